@@ -1,0 +1,22 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/snugfit train examples/tickets.csv --model sentence-transformers/all-MiniLM-L6-v2 \
+		--out demo-model --ram 1GiB --batch-size 8 --epochs 8 --lr 1e-4 --overwrite
+	$(BIN)/snugfit predict demo-model examples/new_tickets.csv --keep text
+
+test: .venv/installed
+	$(BIN)/python -m pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,1 @@
+"""Measurements of snugfit beside its peers. See docs/benchmarks.md."""

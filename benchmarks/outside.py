@@ -1,0 +1,73 @@
+"""Running a command while its memory is read from outside."""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+SNUGFIT = [sys.executable, "-m", "snugfit"]
+
+
+@dataclass(frozen=True)
+class Measured:
+    status: int
+    peak_bytes: int
+    seconds: float
+    stdout: str
+    stderr: str
+
+    def checked(self) -> "Measured":
+        if self.status:
+            raise RuntimeError(f"Exit status {self.status}:\n{self.stderr[-3000:]}")
+        return self
+
+
+def _high_water_mark(process: psutil.Process) -> int:
+    """The kernel's own mark where there is one, which misses no spike between two readings."""
+    status = Path(f"/proc/{process.pid}/status")
+    if status.exists():
+        marks = [line for line in status.read_text().splitlines() if line.startswith("VmHWM")]
+        return int(marks[0].split()[1]) * 1024 if marks else 0
+    memory = process.memory_info()
+    return getattr(memory, "peak_wset", memory.rss)
+
+
+def measure(
+    command: list, *, meanwhile: Callable[[psutil.Process], None] = lambda process: None
+) -> Measured:
+    """The peak is that of the process and its children together."""
+    began, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = psutil.Popen(list(map(str, command)), stdout=stdout, stderr=stderr)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error, OSError):
+                # A child that has not yet started its own program shows its parent's pages.
+                children = [c for c in process.children(True) if time.time() - c.create_time() > 2]
+                peak = max(peak, sum(map(_high_water_mark, [process, *children])))
+                meanwhile(process)
+            time.sleep(0.1)
+        stdout.seek(0)
+        stderr.seek(0)
+        seconds = time.perf_counter() - began
+        return Measured(process.returncode, peak, seconds, stdout.read(), stderr.read())
+
+
+def drop_cached_pages(process: psutil.Process) -> None:
+    """Push the pages of the process's nameless files, which hold its moments, out to the disk."""
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        if str(link.readlink()).endswith("(deleted)"):
+            with link.open("rb") as file:
+                os.fdatasync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def logged_steps(out: Path) -> list[dict]:
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if "tokens" in line]

@@ -1,0 +1,90 @@
+"""Speed and peak memory of a workload, for snugfit and the Trainer in turn."""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.outside import SNUGFIT, drop_cached_pages, logged_steps, measure
+from benchmarks.workloads import WORKLOADS, snugfit_arguments
+
+TUNED = ("group_by_length", "batch_rebalance")
+
+
+def run_side(side: str, name: str, data: Path) -> dict:
+    """A side is a peer's name, `snugfit`, `snugfit:RAM` or `snugfit:RAM:uncached`."""
+    workload = WORKLOADS[name]
+    tool, *settings = side.split(":")
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out")
+        if tool == "snugfit":
+            command = [*SNUGFIT, "train", *snugfit_arguments(workload, data), "--out", out]
+            command += ["--max-steps", workload.steps, "--valid-size", workload.batch_size]
+            command += ["--ram", settings[0]] if settings else []
+        else:
+            command = [sys.executable, "-m", "benchmarks.trainer_peer", name, tool]
+            command += ["--data", data, "--out", out]
+        began, first_step = time.perf_counter(), []
+
+        def meanwhile(process) -> None:
+            if not first_step and (out / "metrics.jsonl").stat().st_size:
+                first_step.append(time.perf_counter() - began)
+            if "uncached" in settings:
+                drop_cached_pages(process)
+
+        measured = measure(command, meanwhile=meanwhile).checked()
+        steps = logged_steps(out)
+    timed = steps[workload.untimed_steps :]
+    seconds = timed[-1]["seconds"] - steps[workload.untimed_steps - 1]["seconds"]
+    return {
+        "side": side,
+        "tokens_a_second": sum(step["tokens"] for step in timed) / seconds,
+        "peak_mib": measured.peak_bytes / 2**20,
+        "start_seconds": first_step[0] - steps[0]["seconds"],
+    }
+
+
+def spread(values: list[float], digits: int) -> str:
+    low, middle, high = (f"{f(values):.{digits}f}" for f in (min, statistics.median, max))
+    return f"{middle} ({low} to {high})"
+
+
+def report(results: dict[str, list[dict]]) -> None:
+    speeds = {side: [run["tokens_a_second"] for run in runs] for side, runs in results.items()}
+    marks = {"default Trainer": "default"} if "default" in speeds else {}
+    if tuned := [side for side in TUNED if side in speeds]:
+        marks["tuned Trainer"] = max(tuned, key=lambda side: statistics.median(speeds[side]))
+    header = ["side", "tokens/s", *(f"× {mark}" for mark in marks), "peak MiB", "start-up s"]
+    print("|", " | ".join(header), "|\n|" + " --- |" * len(header))
+    for side, runs in results.items():
+        ratios = [
+            spread([own / other for own, other in zip(speeds[side], speeds[m], strict=True)], 2)
+            for m in marks.values()
+        ]
+        peak = f"{max(run['peak_mib'] for run in runs):.0f}"
+        start = f"{statistics.median(run['start_seconds'] for run in runs):.1f}"
+        print("|", " | ".join([side, spread(speeds[side], 0), *ratios, peak, start]), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
+    parser.add_argument(
+        "--sides", nargs="+", default=["snugfit", *TUNED, "default"], help=run_side.__doc__
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    results: dict[str, list[dict]] = {side: [] for side in args.sides}
+    for _ in range(args.rounds):
+        for side in args.sides:
+            results[side].append(run_side(side, args.workload, args.data))
+            print(json.dumps(results[side][-1]), file=sys.stderr, flush=True)
+    report(results)
+
+
+if __name__ == "__main__":
+    main()

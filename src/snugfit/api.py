@@ -1,0 +1,90 @@
+"""The Python interface. Keywords are the command's options, with `_` for `-`.
+
+Nothing is printed: warnings go to the `snugfit` logger. torch is imported on first use.
+"""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from snugfit.errors import InputError
+from snugfit.events import Event, Notice
+from snugfit.options import ReadOptions, TrainOptions, UseOptions
+from snugfit.results import Forecast, Prediction, Run, Scores
+from snugfit.training.stopping import Stop
+
+Folder = str | os.PathLike[str]
+
+
+def _log(event: Event) -> None:
+    if isinstance(event, Notice):
+        logging.getLogger("snugfit").warning(event.message)
+
+
+def train(data: Any = None, **options: Any) -> Run:
+    """Fine-tune `model` on `data` into the folder `out`, or resume the run that is there.
+
+    `data` is a path, several paths, a DataFrame, a Dataset or any iterable of records.
+    On Ctrl-C or SIGTERM the run is saved, and then the signal has its usual effect.
+    """
+    settled = TrainOptions.of(options)
+    stop = Stop(settled.time_limit)
+    from snugfit.jobs.train import train
+
+    run = train(data, settled, _log, stop)
+    if stop.signal is not None:
+        signal.raise_signal(stop.signal)
+    return run
+
+
+def plan(data: Any, **options: Any) -> Forecast:
+    """Forecast what `train` would take with the same keywords. Check the result's `fits`."""
+    from snugfit.jobs.plan import plan
+
+    return plan(data, TrainOptions.of(options), _log)
+
+
+class Model:
+    """A trained model, ready to predict inside a budget. Made by `load`."""
+
+    def __init__(self, folder: Folder, **options: Any) -> None:
+        self._options = UseOptions.of(options)
+        from snugfit.jobs.using import Predictor
+
+        self._predictor = Predictor(os.fspath(folder), self._options, _log)
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self._predictor.task.labels)
+
+    def predict(self, data: Any, *, keep: Sequence[str] = (), **reading: Any) -> list[Prediction]:
+        """An answer for each row, in order. A list of strings is texts; one string is a path."""
+        return list(self.stream(data, keep=keep, **reading))
+
+    def stream(
+        self, data: Any, *, keep: Sequence[str] = (), **reading: Any
+    ) -> Iterator[Prediction]:
+        """As `predict`, without holding all the answers."""
+        columns = [keep] if isinstance(keep, str) else [str(column) for column in keep]
+        return self._predictor.predict(data, self._reading(reading), columns)
+
+    def evaluate(self, data: Any, **reading: Any) -> Scores:
+        return self._predictor.evaluate(data, self._reading(reading))
+
+    def _reading(self, reading: dict[str, Any]) -> ReadOptions:
+        if "max_length" in reading:
+            raise InputError("Give max_length to snugfit.load, since the plan depends on it.")
+        return replace(self._options, **ReadOptions.of(reading).given())
+
+
+def load(folder: Folder, **options: Any) -> Model:
+    """Open a trained model's folder. Takes the budget's and the reading options."""
+    return Model(folder, **options)
+
+
+def evaluate(folder: Folder, data: Any, **options: Any) -> Scores:
+    """Score the model in `folder` on labelled rows."""
+    return load(folder, **options).evaluate(data)

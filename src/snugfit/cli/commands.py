@@ -1,0 +1,125 @@
+"""The commands. Each imports its job late, so that `--help` needs no torch."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+from snugfit.data.sources import paths_in
+from snugfit.disk import replacing
+from snugfit.errors import BudgetError, InputError
+from snugfit.options import TrainOptions, UseOptions
+from snugfit.reporting.predictions import write_csv, write_json_lines
+from snugfit.reporting.summaries import run_summary, scores_line, start_summary
+from snugfit.reporting.terminal import Terminal, printable
+from snugfit.training.stopping import Stop
+
+app = App(
+    name="snugfit",
+    help="Fine-tune text models inside a memory budget.",
+    help_format="plaintext",
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+
+Training = Annotated[TrainOptions | None, Parameter(name="*")]
+Using = Annotated[UseOptions | None, Parameter(name="*")]
+AsJson = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
+Data = Annotated[Path, Parameter(help="Files, globs or a folder.")]
+Folder = Annotated[str, Parameter(help="A trained model's folder.")]
+
+
+def _given(options: Any) -> dict[str, Any]:
+    return options.given() if options else {}
+
+
+def _show(text: str) -> None:
+    print(printable(text))
+
+
+def _existing(data: tuple[Path, ...]) -> list[Path]:
+    """Before a model is loaded, so that a mistyped name fails at once."""
+    if not data:
+        raise InputError("Name the data: a file, a glob or a folder.")
+    return paths_in(data) or []
+
+
+@app.command(sort_key=0)
+def train(*data: Data, options: Training = None) -> int:
+    """Fine-tune a model, or resume the run in --out."""
+    settled = TrainOptions.of(_given(options))
+    paths, stop = _existing(data) if data else None, Stop(settled.time_limit)
+    with Terminal() as terminal:
+        from snugfit.jobs.train import train
+
+        run = train(paths, settled, terminal, stop)
+    _show(run_summary(run))
+    return 0 if run.finished else 4
+
+
+@app.command(sort_key=1)
+def plan(*data: Data, options: Training = None, as_json: AsJson = False) -> int:
+    """Forecast a run's memory and time. Trains nothing."""
+    settled, paths = TrainOptions.of(_given(options)), _existing(data)
+    with Terminal(show_start=False) as terminal:
+        from snugfit.jobs.plan import plan
+
+        forecast = plan(paths, settled, terminal)
+    assert terminal.start is not None
+    _show(json.dumps(asdict(forecast)) if as_json else start_summary(terminal.start))
+    if forecast.refusal:
+        raise BudgetError(forecast.refusal)
+    return 0
+
+
+@app.command(sort_key=3)
+def evaluate(folder: Folder, /, *data: Data, options: Using = None, as_json: AsJson = False) -> int:
+    """Score a trained model on labelled rows."""
+    settled, paths = UseOptions.of(_given(options)), _existing(data)
+    with Terminal() as terminal:
+        from snugfit.jobs.using import Predictor
+
+        scores = asdict(Predictor(folder, settled, terminal).evaluate(paths, settled))
+    _show(json.dumps(scores) if as_json else f"{scores['rows']:,} rows: {scores_line(scores)}")
+    return 0
+
+
+@app.command(sort_key=4)
+def predict(
+    folder: Folder,
+    /,
+    *data: Data,
+    out: Annotated[Path | None, Parameter(help="Write here: CSV if it ends in .csv.")] = None,
+    keep: Annotated[tuple[str, ...], Parameter(help="Carry this column over. Repeatable.")] = (),
+    options: Using = None,
+) -> int:
+    """Answer each row with a line of JSON, in order."""
+    settled, paths = UseOptions.of(_given(options)), _existing(data)
+    if out and out.exists() and any(out.samefile(path) for path in paths):
+        raise InputError(f"--out {out} is the input. Name another file.")
+    if out and (not out.parent.is_dir() or (out.exists() and not out.is_file())):
+        raise InputError(f"--out {out} must be a file in a folder that exists.")
+    with Terminal(live=out is not None or not sys.stdout.isatty()) as terminal:
+        from snugfit.jobs.using import Predictor
+
+        predictor = Predictor(folder, settled, terminal)
+        predictions = predictor.predict(paths, settled, keep)
+        if out is None:
+            write_json_lines(predictions, sys.stdout)
+            return 0
+        as_csv = out.suffix.lower() == ".csv"
+        # Excel reads a CSV file as UTF-8 only if it starts with a byte-order mark.
+        encoding = "utf-8-sig" if as_csv else "utf-8"
+        try:
+            with replacing(out) as draft, draft.open("w", encoding=encoding, newline="") as file:
+                if as_csv:
+                    write_csv(predictions, file, predictor.task.labels, keep)
+                else:
+                    write_json_lines(predictions, file)
+        except OSError as error:
+            raise InputError(f"Cannot write {out}: {error.strerror}.") from error
+    return 0

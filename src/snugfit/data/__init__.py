@@ -1,0 +1,1 @@
+"""Readers, the token store and the order of rows."""

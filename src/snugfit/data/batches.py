@@ -1,0 +1,76 @@
+"""Which rows train, which validate, and in what order they come."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugfit.data.store import Store
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Sequence[np.ndarray]
+    targets: np.ndarray
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        return np.array([len(row) for row in self.ids])
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        return Batch([self.ids[row] for row in rows], self.targets[rows])
+
+
+class Split:
+    """Some of a store's rows. Positions count within the split."""
+
+    def __init__(self, store: Store, rows: np.ndarray, labels: list[str]) -> None:
+        self.store, self.rows = store, rows.astype(np.int32)
+        self.lengths = store.lengths[rows]
+        numbers = {label: number for number, label in enumerate(labels)}
+        self._target_of = np.array([numbers.get(label, -1) for label in store.label_places])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, positions: Sequence[int] | np.ndarray) -> Batch:
+        rows = self.rows[positions]
+        ids = [self.store.ids(row, row + 1) for row in rows]
+        return Batch(ids, self._target_of[self.store.labels[rows]])
+
+    def in_order(self, size: int = 512) -> Iterator[Batch]:
+        for start in range(0, len(self), size):
+            yield self.batch(np.arange(start, min(start + size, len(self))))
+
+
+class Order:
+    """A step's rows follow from the seed and the step alone, so a run can resume anywhere."""
+
+    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
+        self._rows, self._batch_size, self._seed = rows, batch_size, seed
+        self._epoch = -1
+        self._shuffled = np.empty(0, dtype=np.int32)
+
+    def positions(self, step: int) -> np.ndarray:
+        """`step` counts from 0."""
+        epoch, number = divmod(step, -(-self._rows // self._batch_size))
+        if epoch != self._epoch:
+            self._epoch, self._shuffled = epoch, np.arange(self._rows, dtype=np.int32)
+            np.random.default_rng([self._seed, 1, epoch]).shuffle(self._shuffled)
+        return self._shuffled[number * self._batch_size : (number + 1) * self._batch_size]
+
+
+def hold_out(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Mark up to `size` rows, each label in proportion, and leave every label a row to train on."""
+    counts = np.bincount(labels)
+    size = min(size, int((counts - 1).clip(min=0).sum()))
+    fair = counts * size / len(labels)
+    quotas = fair.astype(np.int64)
+    for _ in range(size - int(quotas.sum())):
+        quotas[np.where(quotas < counts - 1, fair - quotas, -np.inf).argmax()] += 1
+    random = np.random.default_rng([seed, 0])
+    held = np.zeros(len(labels), dtype=bool)
+    for label in np.flatnonzero(quotas):
+        held[random.choice(np.flatnonzero(labels == label), quotas[label], replace=False)] = True
+    return held

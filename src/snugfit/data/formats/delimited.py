@@ -1,0 +1,162 @@
+"""CSV and TSV. `csv` parses; this file makes sure that a stray quote swallows no line."""
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from snugfit.data import limits
+from snugfit.data.formats.grid import count_names, table_of_grid
+from snugfit.data.table import Record, Table, Unreadable, peek
+from snugfit.data.text import TextFile
+from snugfit.errors import InputError
+
+# Of two that fit equally well, the earlier is less likely to be punctuation.
+_SEPARATORS = "\t;|,"
+_MOST_LINES_IN_A_ROW = 200_000
+
+Line = tuple[int, str]
+
+
+class Layout(NamedTuple):
+    """How well a separator fits the first lines. The better of two compares greater."""
+
+    names: int
+    regular: float
+    preference: int
+    separator: str
+    width: int
+
+
+def find_layout(sample: list[str], expected: set[str], separators: str = _SEPARATORS) -> Layout:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
+    lines = [line for line in sample if line.strip()]
+    layouts = []
+    for separator in separators:
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
+            try:
+                dialect: dict[str, Any] = {"skipinitialspace": True, "quoting": quoting}
+                rows = list(csv.reader(lines, delimiter=separator, **dialect))
+            except csv.Error:
+                continue
+            widths = Counter(len(row) for row in rows if len(row) > 1)
+            if not widths:
+                continue
+            names, header = max(((count_names(r, expected), r) for r in rows[:20] if len(r) > 1),
+                                key=lambda pair: pair[0], default=(0, []))  # fmt: skip
+            width = len(header) if names > 1 else widths.most_common(1)[0][0]
+            regular = round(widths[width] / len(rows), 1)
+            if names > 1 or regular >= 0.6:
+                preference = -separators.index(separator)
+                layouts.append(Layout(names, regular, preference, separator, width))
+    one_column = Layout(0, 0, 0, separators[-1], 1)
+    best = max(layouts, default=one_column)
+    headed = bool(lines) and count_names([lines[0].strip().strip('"')], expected)
+    return one_column if headed and best.names < 2 else best
+
+
+def read_delimited(file: TextFile, expected: set[str], *, tabs_only: bool) -> Table:
+    sample, lines = peek(file.lines())
+    texts = [line for _, line in sample]
+    layout = find_layout(texts, expected, "\t" if tabs_only else _SEPARATORS)
+    parser = _Parser(layout, texts)
+    table = table_of_grid(
+        "tsv" if layout.separator == "\t" else "csv", parser.parse(lines), expected
+    )
+    table.details |= {"separator": layout.separator, "quotes": not parser.quotes_are_text}
+    return table
+
+
+class _Parser:
+    def __init__(self, layout: Layout, sample: list[str]) -> None:
+        self._separator, self._width = layout.separator, layout.width
+        plain = [self._split(line) for line in sample if '"' not in line]
+        plain = [cells for cells in plain if len(cells) == self._width]
+        self._seen = [set(filter(None, column)) for column in zip(*plain, strict=True)]
+        # People who type "a, b" put the space before a quote too.
+        body = [line for line in sample if self._separator in line]
+        spaced = sum(self._separator + " " in line for line in body) == len(body) > 0
+        spaced = spaced and all(c[:1] in (" ", "") for cells in plain for c in cells[1:])
+        self._spaced = spaced and self._width > 1
+        self._dialect = {"delimiter": self._separator, "skipinitialspace": self._spaced}
+
+        # A CSV writer quotes every cell that holds a quote, and doubles that quote.
+        cells = [cell for line in sample if '"' in line for cell in self._split(line)]
+        written = sum(bool(re.fullmatch(r'"([^"]|"")*"', cell)) for cell in cells)
+        typed = sum(bool(re.match(r'[^"]+"[^"]|"[^"]*"[^"]', cell)) for cell in cells)
+        self._raw_tabs = self._separator == "\t" and not written
+        self.quotes_are_text = (
+            self._separator == "\t"
+            and typed > 2 * written
+            and all(len(self._split(line)) == self._width for line in sample if '"' in line)
+        )
+
+    def _split(self, line: str) -> list[str]:
+        line = line.rstrip("\r\n")
+        return line.split(self._separator) if self._width > 1 else [line]
+
+    def parse(self, lines: Iterator[Line]) -> Iterator[Record]:
+        returned: deque[Line] = deque()
+        taken: list[Line] = []
+
+        def take() -> Line | None:
+            return returned.popleft() if returned else next(lines, None)
+
+        def feed() -> Iterator[str]:
+            size = 0
+            while line := take():
+                taken.append(line)
+                size = len(line[1]) + (size if len(taken) > 1 else 0)
+                if size > limits.LINE_CHARACTERS or len(taken) > _MOST_LINES_IN_A_ROW:
+                    return
+                yield line[1]
+
+        quoted = csv.reader(feed(), strict=True, **self._dialect)  # type: ignore[arg-type]
+        while line := take():
+            number, text = line
+            if self.quotes_are_text or '"' not in text:
+                yield number, self._plain(text)
+                continue
+            returned.appendleft(line)
+            taken.clear()
+            try:
+                cells = next(quoted)
+            except csv.Error:
+                cells = None
+                quoted = csv.reader(feed(), strict=True, **self._dialect)  # type: ignore[arg-type]
+            if cells is None or (len(taken) > 1 and self._are_rows(taken, cells)):
+                returned.extendleft(reversed(taken[1:]))
+                yield number, self._despite_quotes(line, taken)
+            else:
+                yield number, cells if self._width > 1 or len(cells) == 1 else self._plain(text)
+
+    def _plain(self, line: str) -> list[str]:
+        if not line.strip("\r\n ") and self._width > 1:
+            return []
+        cells = self._split(line)
+        return [cell.lstrip(" ") for cell in cells] if self._spaced else cells
+
+    def _are_rows(self, lines: list[Line], joined: list[str]) -> bool:
+        """Whether lines that two quotes join into one row are more likely a row each."""
+        rows = [self._split(line) for _, line in lines if line.strip()]
+        if self._width == 1 or any(len(cells) != self._width for cells in rows):
+            return False
+        if len(joined) != self._width or self._raw_tabs:
+            return True
+        return all(any(map(set.__contains__, self._seen, cells)) for cells in rows)
+
+    def _despite_quotes(self, line: Line, taken: list[Line]) -> list[str] | Unreadable:
+        number, text = line
+        if '\\"' in text:
+            escaped = next(csv.reader([text], escapechar="\\", **self._dialect))  # type: ignore[arg-type]
+            if len(escaped) == self._width and not escaped[-1].endswith(("\n", "\r")):
+                return escaped
+        if len(cells := self._plain(text)) == self._width:
+            return cells
+        if sum(len(part) for _, part in taken) > limits.LINE_CHARACTERS:
+            raise InputError(
+                f"The quote on line {number} is not closed within the limit of "
+                f"{limits.LINE_CHARACTERS:,} characters."
+            )
+        return Unreadable("has a quote that is not closed where a cell ends")

@@ -1,0 +1,82 @@
+"""Finding the header of a sheet of cells, below any title, and lining its rows up under it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from snugfit.data.columns import USUAL_NAMES, plain_name
+from snugfit.data.table import Cells, Record, Table, Unreadable, check_width, peek
+
+_MOST_TITLE_ROWS = 20
+
+
+def filled(cells: Cells) -> int:
+    return sum(1 for cell in cells if cell is not None and str(cell).strip())
+
+
+def count_names(cells: Cells, expected: set[str]) -> int:
+    return sum(plain_name(cell) in expected or plain_name(cell) in USUAL_NAMES for cell in cells)
+
+
+def table_of_grid(format: str, records: Iterable[Record], expected: set[str]) -> Table:
+    """`expected` are column names that the user or the trained model gave."""
+    sample, records = peek(records)
+    rows = [
+        (n, cells) for n, cells in sample if not isinstance(cells, Unreadable) and filled(cells)
+    ]
+    header = _find_header([cells for _, cells in rows], expected)
+    if header is None:
+        line, names = 0, None
+        width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0] if rows else 1
+        columns = [str(number) for number in range(width)]
+    else:
+        line, names = rows[header]
+        columns = ["" if name is None else str(name).strip() for name in names]
+    check_width(len(columns))
+    details = {"header_line": line or None, "title_lines": header or 0}
+    body = _lined_up((record for record in records if record[0] > line), len(columns), names)
+    return Table(format, columns, body, named=names is not None, details=details)
+
+
+def _find_header(rows: list[Cells], expected: set[str]) -> int | None:
+    top = rows[:_MOST_TITLE_ROWS]
+    for number, cells in enumerate(top):
+        if count_names(cells, expected) >= 2:
+            return number
+    wide = sum(filled(cells) > 1 for cells in rows) > len(rows) / 2
+    first = next((n for n, cells in enumerate(top) if filled(cells) > wide), None)
+    if first is None:
+        return None
+    return first if _reads_as_header(rows[first], rows[first + 1 :], expected) else None
+
+
+def _reads_as_header(cells: Cells, below: list[Cells], expected: set[str]) -> bool:
+    names = ["" if cell is None else str(cell).strip() for cell in cells]
+    columns = [[str(row[n]).strip() for row in below if n < len(row)] for n in range(len(names))]
+    if any(name and name in column for name, column in zip(names, columns, strict=True)):
+        return False
+    if not all(len(name) <= 40 and len(name.split()) <= 4 for name in names):
+        return count_names(names, expected) > 0 and len(names) > 2
+    if count_names(names, expected):
+        return True
+    # pandas numbers the columns of a frame that has no names.
+    if [name for name in names if name] == [str(n) for n in range(filled(names))]:
+        return len(names) > 1
+    if any(re.fullmatch(r"[-+.,\d]+", name) for name in names):
+        return False
+    # Unknown words are names if they stand over a column whose values repeat, but never them.
+    return any(len(set(column)) <= 0.75 * len(column) for column in columns if column)
+
+
+def _lined_up(records: Iterable[Record], width: int, header: Cells | None) -> Iterator[Record]:
+    for line, cells in records:
+        if isinstance(cells, Unreadable) or not cells:
+            yield line, cells
+        elif cells == header:
+            yield line, Unreadable("repeats the header")
+        elif len(cells) <= width:
+            yield line, cells if len(cells) == width else [*cells, *[None] * (width - len(cells))]
+        elif filled(cells[width:]):
+            yield line, Unreadable("has more cells than there are columns (a missing quote?)")
+        else:
+            yield line, cells[:width]

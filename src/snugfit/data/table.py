@@ -1,0 +1,73 @@
+"""What every format is read into: columns, and a stream of numbered records."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from snugfit.data import limits
+from snugfit.errors import InputError
+
+_SAMPLE_RECORDS = 1000
+_SAMPLE_CHARACTERS = 2_000_000
+
+
+class Unreadable(NamedTuple):
+    reason: str
+    """Completes "a row that"."""
+
+
+Cells = Sequence[Any]
+Record = tuple[int, Cells | Unreadable]
+"""A line number and its cells, one for each column. A blank line has none."""
+
+
+@dataclass
+class Table:
+    format: str
+    columns: list[str]
+    """Numbers, where there is no header."""
+    records: Iterator[Record]
+    named: bool = True
+    unit: str = "line"
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def peek(records: Iterable[tuple[int, Any]]) -> tuple[list[Any], Iterator[Any]]:
+    """The first records, and a stream that still holds them."""
+    stream, sample, size = iter(records), [], 0
+    for record in stream:
+        sample.append(record)
+        size += len(str(record[1]))
+        if len(sample) == _SAMPLE_RECORDS or size > _SAMPLE_CHARACTERS:
+            break
+    return sample, itertools.chain(sample, stream)
+
+
+def check_width(columns: int) -> None:
+    if columns > limits.COLUMNS:
+        raise InputError(f"There are more than {limits.COLUMNS:,} columns, which is the limit.")
+
+
+def table_of_objects(format: str, objects: Iterable[tuple[int, Any]], unit: str = "line") -> Table:
+    """Mappings, sequences or bare strings as a table. None stands for a blank line."""
+    sample, objects = peek(objects)
+    found = [item for _, item in sample if item is not None and not isinstance(item, Unreadable)]
+    keys: list[Any] = list(dict.fromkeys(k for m in found if isinstance(m, Mapping) for k in m))
+    width = 0 if keys else max((len(s) for s in found if isinstance(s, list | tuple)), default=0)
+    check_width(len(keys) + width)
+
+    def cells(item: Any) -> Cells | Unreadable:
+        if item is None or isinstance(item, Unreadable):
+            return item or []
+        if keys and isinstance(item, Mapping):
+            return [item.get(key) for key in keys]
+        if isinstance(item, list | tuple) and 0 < len(item) <= width:
+            return [*item, *[None] * (width - len(item))]
+        if not keys and not width and isinstance(item, str | float):
+            return [item]
+        return Unreadable("is not shaped like the other rows")
+
+    columns = [str(key) for key in keys or range(width)] or ["text"]
+    records = ((number, cells(item)) for number, item in objects)
+    return Table(format, columns, records, named=not width, unit=unit)

@@ -1,0 +1,57 @@
+"""Where scratch files live, and writing so that a kill leaves the old file or the new one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from safetensors import SafetensorError
+
+from snugfit.errors import DiskError
+
+
+def cache_folder() -> Path:
+    """For token stores and moments. Not the temporary folder, which is often held in RAM."""
+    folder = Path(os.environ.get("SNUGFIT_CACHE") or platformdirs.user_cache_dir("snugfit"))
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Explain a failure to write, such as a full disk."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise DiskError(
+            f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}.\n"
+            "Make room there (SNUGFIT_CACHE moves snugfit's cache) and run the same command "
+            "again. A run goes on from its last checkpoint, which is whole."
+        ) from error
+
+
+def flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a draft's path, which becomes `path` once it is written whole."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.unlink(missing_ok=True)
+        yield draft
+        flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,53 @@
+"""What a job reports while it runs. Progress and logs are made from these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from snugfit.recipe import Recipe
+from snugfit.results import Forecast
+
+
+@dataclass(frozen=True)
+class Notice:
+    message: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    rows: int
+    fraction: float | None
+
+
+@dataclass(frozen=True)
+class Started:
+    model: str
+    rows: dict[str, Any]
+    recipe: Recipe
+    forecast: Forecast
+    step: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Stepped:
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    tokens: int
+    pieces: int
+    seconds: float
+    ram_bytes: int
+    vram_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Validated:
+    step: int
+    scores: dict[str, float | None]
+    best: bool
+
+
+Event = Notice | Reading | Started | Stepped | Validated
+Listener = Callable[[Event], None]

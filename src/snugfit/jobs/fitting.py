@@ -1,0 +1,249 @@
+"""Fitting a job into its budget: plan it on a stand-in, then load the real model."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.data.batches import Batch, Order
+from snugfit.errors import BudgetError, DiskError
+from snugfit.events import Listener, Notice
+from snugfit.jobs.preparing import Job
+from snugfit.memory.budget import Budget
+from snugfit.memory.cost import Cost, fit_cost
+from snugfit.memory.devices import DTYPES, find_device, unusable_card_warning
+from snugfit.memory.pieces import Piece, Rung
+from snugfit.memory.plan import Demand, Plan, Planner
+from snugfit.memory.runner import Runner
+from snugfit.memory.watch import Watch, is_out_of_memory
+from snugfit.models.network import Network
+from snugfit.models.transformer.pretrained import Pretrained
+from snugfit.options import BudgetOptions
+from snugfit.results import Forecast
+from snugfit.training.learner import Learner
+from snugfit.training.optimizer import Optimizer, optimizer_bytes
+from snugfit.training.scoring import outputs_of
+from snugfit.training.stopping import Stop
+
+_BATCHES_FORESEEN = 100
+
+
+def open_budget(options: BudgetOptions, listener: Listener) -> tuple[Budget, str]:
+    """The budget, metered from now on, and the precision."""
+    device = find_device(options.device)
+    if options.device is None and (warning := unusable_card_warning()):
+        listener(Notice(warning))
+    budget = Budget(device, ram=options.ram, vram=options.vram)
+    if options.vram and device.torch.type == "cpu":
+        listener(Notice("--vram has no effect, since this job runs on the CPU. --ram limits it."))
+    best = device.best_precision()
+    precision = best if options.precision in (None, "auto") else str(options.precision)
+    if device.torch.type == "cpu" and precision not in (best, "fp32"):
+        listener(Notice(f"{precision} is emulated on this CPU, and far slower than {best}."))
+    return budget, precision
+
+
+def inference_cost(network: Network, max_length: int) -> Cost:
+    def work(lengths: list[int]) -> None:
+        with torch.no_grad():
+            network(network.made_up_rows(lengths))
+
+    network.module.eval()
+    return fit_cost(network.module, work, padded=not network.packed, max_length=max_length)
+
+
+@dataclass
+class Fitted:
+    budget: Budget
+    precision: str
+    packed: bool
+    demand: Demand
+    plan: Plan
+    network: Network | None
+    """None if the plan does not fit."""
+
+    def runner(self, **how: Any) -> Runner:
+        assert self.network is not None
+        cost_of = self.demand.cost_of
+
+        def leap(piece: Piece) -> int:
+            training = torch.is_grad_enabled()
+            cost = cost_of(piece.recompute) if training else self.demand.inference_cost
+            return cost.leap(piece.lengths)
+
+        watch = Watch(self.budget, self.plan.peaks[self.budget.working])
+        return Runner(
+            self.network.module, watch, self.plan.rung, padded=not self.packed, leap=leap, **how
+        )
+
+    def forecast(self, steps: int, **more: Any) -> Forecast:
+        ram, vram, plan = self.budget.ram, self.budget.vram, self.plan
+        return Forecast(
+            fits=plan.fits,
+            ram_bytes=ram.limit,
+            vram_bytes=vram.limit if vram else None,
+            peak_ram_bytes=plan.peaks[ram],
+            peak_vram_bytes=plan.peaks[vram] if vram else None,
+            min_ram_bytes=plan.minimums[ram],
+            min_vram_bytes=plan.minimums[vram] if vram else None,
+            memory=plan.memory,
+            device=str(self.budget.device.torch),
+            precision=self.precision,
+            packed=self.packed,
+            piece_tokens=plan.rung.piece_tokens,
+            recompute_from=plan.rung.recompute_from,
+            moments=plan.rung.moments,
+            steps=steps,
+            **more,
+        )
+
+
+def fit(
+    model: Pretrained,
+    budget: Budget,
+    precision: str,
+    listener: Listener,
+    *,
+    measure: Callable[[Network], Demand],
+    max_length: int,
+    stored: Rung | None = None,
+    seed: int = 0,
+    **how: Any,
+) -> Fitted:
+    """`measure` finds the demand on a stand-in. `how` is for the network."""
+    device, dtype = budget.device.torch, DTYPES[precision]
+    packed = True
+    while True:
+        try:
+            stand_in = model.stand_in(device, dtype, packed=packed, **how)
+            packed, demand = stand_in.packed, measure(stand_in)
+            del stand_in
+            plan = Planner(demand, budget).plan(stored)
+            if not plan.fits:
+                return Fitted(budget, precision, packed, demand, plan, None)
+            # A new head starts from the seed.
+            budget.device.seed(seed)
+            network = model.load(device, dtype, max_length=max_length, packed=packed, **how)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise BudgetError(
+                f"Memory ran out while loading {model.name}. Close other programs, and try again."
+            ) from None
+        if network.packed == packed:
+            return Fitted(budget, precision, packed, demand, plan, network)
+        listener(Notice("Packed rows do not match this model's own forward, so rows are padded."))
+        packed = False
+        del network
+
+
+def fit_training(
+    job: Job, budget: Budget, precision: str, listener: Listener, stored: Rung | None = None
+) -> Fitted:
+    return fit(
+        job.model,
+        budget,
+        precision,
+        listener,
+        measure=lambda network: _training_demand(job, network, budget),
+        max_length=job.recipe.max_length,
+        stored=stored,
+        seed=job.recipe.seed,
+        sample=job.sample,
+        active_ids=job.train.store.distinct_ids(job.train.rows),
+    )
+
+
+def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
+    recipe, train, valid = job.recipe, job.train, job.valid
+
+    def training_cost(recompute: bool) -> Cost:
+        def work(lengths: list[int]) -> None:
+            batch = Batch(network.made_up_rows(lengths), train.batch([0] * len(lengths)).targets)
+            with torch.enable_grad():
+                job.task.summed_loss(network(batch.ids, recompute=recompute), batch).backward()
+
+        network.module.train()
+        return fit_cost(
+            network.module, work, padded=not network.packed, max_length=recipe.max_length
+        )
+
+    order = Order(len(train), recipe.batch_size, recipe.seed)
+    foreseen = min(job.steps, _BATCHES_FORESEEN, max(1, 20_000 // recipe.batch_size))
+    inference = inference_cost(network, recipe.max_length)
+    valid_scores = len(valid) * job.rows["labels"] if valid else 0
+    return Demand(
+        weights=network.weight_bytes(),
+        loading=job.model.loading_bytes(network.weight_bytes()),
+        **optimizer_bytes(network.weights, budget.device.slice_numbers),
+        bookkeeping=8 * len(train) + 8 * min(valid_scores, 4_000_000),
+        cost=training_cost(recompute=False),
+        recomputed_cost=training_cost(recompute=True) if network.can_recompute else None,
+        inference_cost=inference,
+        validation=inference.peak([int(valid.lengths.max())]) if valid else 0,
+        batches=[train.lengths[order.positions(step)] for step in range(foreseen)],
+        longest=np.sort(train.lengths)[::-1][: recipe.batch_size].copy(),
+    )
+
+
+def training_refusal(job: Job, fitted: Fitted) -> BudgetError:
+    memory, longest = fitted.plan.memory, int(fitted.demand.longest[0])
+    choices = [f"a smaller model (this one's weights are {memory['weights'] >> 20}MiB)"]
+    if longest > 64:
+        choices.append(f"a --max-length below the longest row's {longest} tokens")
+    if fitted.precision != "fp32":
+        choices.append("--precision fp32, which needs no second copy of the matrices")
+    return fitted.plan.refusal(
+        f"It would take less with {', or '.join(choices)}. --batch-size makes no difference."
+    )
+
+
+def start_learner(
+    job: Job, fitted: Fitted, stack: ExitStack, listener: Listener, stop: Stop
+) -> Learner:
+    """Allocate all that lasts, and rehearse the hardest moments of the run before step 1."""
+    if fitted.network is None:
+        raise training_refusal(job, fitted)
+    network, budget = fitted.network, fitted.budget
+    budget.release()
+    optimizer = Optimizer(
+        network.weights,
+        job.recipe,
+        place=fitted.plan.rung.moments,
+        slice_numbers=budget.device.slice_numbers,
+    )
+    stack.callback(optimizer.close)
+
+    def move_moments(place: str) -> bool:
+        pool = {"device": budget.working, "ram": budget.ram}.get(place)
+        budget.release()
+        if pool and pool.used() + fitted.demand.moments > pool.line:
+            return False
+        try:
+            optimizer.move_moments(place)
+        except Exception as error:
+            if not (isinstance(error, DiskError) or is_out_of_memory(error)):
+                raise
+            return False
+        return True
+
+    runner = fitted.runner(
+        can_recompute=network.can_recompute,
+        move_moments=move_moments,
+        pause=stop.pause,
+        notify=lambda message: listener(Notice(message)),
+    )
+    scales_loss = fitted.precision == "fp16"
+    learner = Learner(
+        network, job.task, optimizer, runner, job.recipe, scales_loss, stop.raise_if_signalled
+    )
+    learner.accumulate(job.train.batch([int(job.train.lengths.argmax())]), step=0)
+    runner.persist(optimizer.drop_gradients)
+    # With no gradient, no moments and no rate, this changes nothing.
+    learner.update(step=0, lr=0.0, scale=1.0)
+    if job.valid:
+        outputs_of(network, runner, job.valid.batch([int(job.valid.lengths.argmax())]))
+    return learner

@@ -1,0 +1,126 @@
+"""Consuming the loop's events: the log, checkpoints, the published model and the record."""
+
+import importlib.metadata
+import shutil
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from snugfit.disk import replacing, writing_to
+from snugfit.events import Listener, Notice, Stepped, Validated
+from snugfit.jobs.fitting import Fitted
+from snugfit.jobs.preparing import Job
+from snugfit.reporting.card import model_card
+from snugfit.training.folder import RunFolder
+from snugfit.training.learner import Learner
+from snugfit.training.loop import train_steps
+from snugfit.training.progress import Progress
+from snugfit.training.stopping import Interrupted, Stop
+from snugfit.units import show_size
+
+_LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers", "safetensors", "numpy")
+
+
+class Keeper:
+    def __init__(
+        self,
+        folder: RunFolder,
+        job: Job,
+        fitted: Fitted,
+        learner: Learner,
+        progress: Progress,
+        about: dict[str, Any],
+    ) -> None:
+        self._folder, self._job, self._fitted, self._learner = folder, job, fitted, learner
+        self._progress, self._about = progress, about
+        self._persist = learner.runner.persist
+        learner.runner.recoveries += progress.recoveries
+
+    def begin(self, checkpoint: Path | None, listener: Listener) -> None:
+        folder, demand = self._folder, self._fitted.demand
+        self._write_record(finished=False)
+        folder.rewind_log(self._progress.log_bytes)
+        if checkpoint:
+            self._publish_if_best(checkpoint)
+            return
+        with writing_to(folder.path):
+            for name, content in self._job.tokenizer_files.items():
+                with replacing(folder.path / name) as draft:
+                    draft.write_bytes(content)
+        # This rehearses saving, and makes the folder load from the start.
+        self._persist(lambda: folder.checkpoints.publish_network(self._learner.network))
+        needed, free = 2 * (demand.weights + demand.moments), shutil.disk_usage(folder.path).free
+        if free < needed:
+            sizes = f"{show_size(needed)} in {folder.path}, which has {show_size(free)} free"
+            listener(Notice(f"Checkpoints may need {sizes}."))
+
+    def follow(self, checkpoint_seconds: float, listener: Listener, stop: Stop) -> dict[str, Any]:
+        job, progress = self._job, self._progress
+        saved_at = time.monotonic()
+        try:
+            for event in train_steps(self._learner, job.train, job.valid, progress):
+                self._log(event)
+                listener(event)
+                if progress.step == job.steps or progress.out_of_patience(job.recipe):
+                    continue
+                if stop.due:
+                    raise Interrupted
+                best = isinstance(event, Validated) and event.best
+                if best or time.monotonic() - saved_at >= checkpoint_seconds:
+                    self._checkpoint()
+                    saved_at = time.monotonic()
+        except Interrupted:
+            return self._checkpoint()
+        if progress.best_step in (None, progress.step):
+            self._learner.check_weights(progress.step)
+            self._persist(lambda: self._folder.checkpoints.publish_network(self._learner.network))
+        record = self._write_record(finished=True)
+        self._folder.checkpoints.remove()
+        return record
+
+    def _log(self, event: Stepped | Validated) -> None:
+        if isinstance(event, Stepped):
+            self._folder.log({key: v for key, v in asdict(event).items() if v is not None})
+        else:
+            scores = {f"valid_{name}": value for name, value in event.scores.items()}
+            self._folder.log({"step": event.step, **scores, "best": event.best})
+
+    def _checkpoint(self) -> dict[str, Any]:
+        learner, progress, checkpoints = self._learner, self._progress, self._folder.checkpoints
+        learner.check_weights(progress.step)
+        progress.log_bytes = self._folder.flushed_log_bytes()
+        progress.recoveries = learner.runner.recoveries
+        saved = self._persist(
+            lambda: checkpoints.save(learner.network, learner.optimizer, progress)
+        )
+        self._publish_if_best(saved)
+        return self._write_record(finished=False)
+
+    def _publish_if_best(self, checkpoint: Path) -> None:
+        if self._progress.best_step in (None, self._progress.step):
+            self._folder.checkpoints.publish(checkpoint)
+
+    def _write_record(self, *, finished: bool) -> dict[str, Any]:
+        job, progress, budget = self._job, self._progress, self._fitted.budget
+        record = self._about | {
+            "finished": finished,
+            "task": job.task.name,
+            "recipe": asdict(job.recipe),
+            "plan": asdict(self._fitted.forecast(job.steps)),
+            "rows": job.rows,
+            "step": progress.step,
+            "steps": job.steps,
+            "best_step": progress.best_step,
+            "scores": progress.best_scores,
+            "seconds": progress.seconds,
+            "recoveries": self._learner.runner.recoveries,
+            "peak_ram_bytes": budget.peak_ram(),
+            "peak_vram_bytes": budget.peak_vram(),
+            "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        }
+        if finished:
+            with writing_to(self._folder.path), replacing(self._folder.path / "README.md") as draft:
+                draft.write_text(model_card(record), encoding="utf-8")
+        self._folder.write_record(record)
+        return record

@@ -1,0 +1,84 @@
+"""`snugfit plan`: whether a job fits and how long it takes. Nothing is trained or written."""
+
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from snugfit.data.batches import Order
+from snugfit.errors import InputError
+from snugfit.events import Listener, Started
+from snugfit.jobs.fitting import Fitted, fit_training, open_budget, start_learner, training_refusal
+from snugfit.jobs.preparing import Job, open_readers, prepare
+from snugfit.jobs.resuming import model_name
+from snugfit.models.transformer.pretrained import Pretrained
+from snugfit.options import TrainOptions
+from snugfit.results import Forecast
+from snugfit.training.learner import Learner
+from snugfit.training.scoring import outputs_of
+from snugfit.training.stopping import Stop
+
+_TIMING_SECONDS = 3.0
+
+
+def plan(data: Any, options: TrainOptions, listener: Listener) -> Forecast:
+    if data is None or options.model is None:
+        raise InputError("Name the data and --model.")
+    name = model_name(options.model)
+    readers = open_readers(data, options)
+    budget, precision = open_budget(options, listener)
+    with ExitStack() as stack:
+        stack.enter_context(budget.device.computing(precision))
+        job = prepare(
+            readers, options, stack, listener, model=Pretrained(name), tokenizer_from=name
+        )
+        fitted = fit_training(job, budget, precision, listener)
+        if fitted.plan.fits:
+            stack.enter_context(budget.device.held_to(budget.working.limit))
+            learner = start_learner(job, fitted, stack, listener, Stop(None))
+            forecast = fitted.forecast(job.steps, seconds=_seconds(job, fitted, learner))
+        else:
+            forecast = fitted.forecast(job.steps, refusal=str(training_refusal(job, fitted)))
+    listener(Started(name, job.rows, job.recipe, forecast, step=0, steps=job.steps))
+    return forecast
+
+
+def _seconds(job: Job, fitted: Fitted, learner: Learner) -> float:
+    """Time the run's own first rows, and scale by tokens to the whole run."""
+    recipe, train, valid = job.recipe, job.train, job.valid
+    order = Order(len(train), recipe.batch_size, recipe.seed)
+
+    def timed(work: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        work()
+        fitted.budget.device.synchronize()
+        return time.perf_counter() - began
+
+    def a_few_pieces(positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        enough = max(2 * fitted.plan.rung.piece_tokens, 1024)
+        return positions[: max(1, int((np.cumsum(lengths[positions]) <= enough).sum()))]
+
+    def time_step(step: int) -> tuple[float, int, float]:
+        batch = train.batch(a_few_pieces(order.positions(step), train.lengths))
+        pieces = timed(lambda: learner.accumulate(batch, step))
+        return pieces, int(batch.lengths.sum()), timed(lambda: learner.update(step, 1e-30, 0.5))
+
+    # The first one pays for memory that later ones reuse.
+    time_step(0)
+    steps = [time_step(1)]
+    while sum(pieces + update for pieces, _, update in steps) < _TIMING_SECONDS:
+        steps.append(time_step(len(steps) + 1))
+    pieces, tokens, updates = zip(*steps, strict=True)
+    batch_tokens = statistics.fmean(int(lengths.sum()) for lengths in fitted.demand.batches)
+    seconds = job.steps * (batch_tokens * sum(pieces) / sum(tokens) + statistics.fmean(updates))
+    if valid:
+        rows = valid.batch(a_few_pieces(np.arange(len(valid)), valid.lengths))
+        a_token = (
+            timed(lambda: outputs_of(learner.network, learner.runner, rows)) / rows.lengths.sum()
+        )
+        every = recipe.valid_every or recipe.steps_an_epoch(len(train))
+        seconds += -(-job.steps // every) * valid.lengths.sum() * a_token
+    return float(seconds)

@@ -1,0 +1,70 @@
+"""Matching a command against the run that its folder already holds."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snugfit.data.sources import paths_in
+from snugfit.errors import InputError
+from snugfit.options import ReadOptions, TrainOptions, flag
+from snugfit.recipe import Recipe
+
+_THIS_INVOCATION_ONLY = {"out", "config", "overwrite", "time_limit"}
+
+
+def model_name(name: str) -> str:
+    """A folder's full path, which still holds when the run is resumed from elsewhere."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+def full_paths(data: Any) -> list[str] | None:
+    paths = paths_in(data)
+    return [str(path.resolve()) for path in paths] if paths else None
+
+
+def options_to_store(options: TrainOptions) -> dict[str, Any]:
+    stored = {k: v for k, v in options.given().items() if k not in _THIS_INVOCATION_ONLY}
+    if "valid" in stored:
+        stored["valid"] = full_paths(stored["valid"])
+    return stored
+
+
+def stored_recipe(record: dict[str, Any]) -> Recipe:
+    return Recipe(**record["recipe"] | {"betas": tuple(record["recipe"]["betas"])})
+
+
+def resumed_options(options: TrainOptions, record: dict[str, Any]) -> TrainOptions:
+    """The stored options under the given ones, which may change the budget but not the result."""
+    before = vars(stored_recipe(record)) | {"model": record["options"]["model"]}
+    before["precision"] = record["plan"]["precision"]
+    given = options.given()
+    if given.get("precision") == "auto":
+        del given["precision"]
+    changes = [
+        f"{flag(name)} {given[name]} (it was {'not given' if was is None else was})"
+        for name, was in before.items()
+        if given.get(name, was) != was
+    ]
+    if changes:
+        raise another_run(options, f"this command has {', '.join(changes)}")
+    return replace(options, **record["options"] | given | {"precision": before["precision"]})
+
+
+def check_same_rows(options: TrainOptions, record: dict[str, Any], rows: dict[str, Any]) -> None:
+    old = record["rows"]
+    if rows["digests"] == old["digests"]:
+        return
+    which = "training" if rows["digests"][0] != old["digests"][0] else "validation"
+    counts = (f"{n['train']:,} training and {n['valid']:,} validation rows" for n in (old, rows))
+    reading = options.given(ReadOptions).keys() - {"seed", "max_length"}
+    changed = [flag(n) for n in sorted(reading) if getattr(options, n) != record["options"].get(n)]
+    cause = f", and {', '.join(changed)} differs" if changed else ""
+    raise another_run(options, f"its {which} data has changed ({', now '.join(counts)}{cause})")
+
+
+def another_run(options: TrainOptions, difference: str) -> InputError:
+    return InputError(
+        f"{options.out} holds another run: {difference}.\n"
+        "Resume it as it was, name another --out, or start afresh with --overwrite."
+    )

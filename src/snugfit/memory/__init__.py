@@ -1,0 +1,1 @@
+"""Budgets, meters, the cost model, the plan, and running pieces inside it."""

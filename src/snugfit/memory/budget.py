@@ -1,0 +1,75 @@
+"""What the user allows of each kind of memory, and how much of it is in use."""
+
+import gc
+
+from snugfit.memory import host
+from snugfit.memory.devices import Cpu, Device
+from snugfit.units import MIB, parse_size
+
+# Left to the system, however large the budget is.
+_SYSTEM_MARGIN = 128 * MIB
+
+
+class Pool:
+    """One kind of memory: RAM, or a card's own."""
+
+    def __init__(self, meter: Device, sizes: dict[str, str | int | None]) -> None:
+        self.meter = meter
+        self.peak = 0
+        self._in_children = 0
+        free = meter.available()
+        self.held_at_start = meter.used()
+        # More than is free cannot be had, whatever the user allows.
+        self.most = self.held_at_start + free - _SYSTEM_MARGIN
+        asked = [
+            parse_size(size, total=meter.total(), option=option)
+            for option, size in sizes.items()
+            if size is not None
+        ]
+        self.limit = min(*asked, self.most) if asked else self.most - free // 20
+        self.line = self.limit
+        self.look_around()
+
+    def used(self) -> int:
+        used = self.meter.used() + self._in_children
+        self.peak = max(self.peak, used)
+        return used
+
+    def look_around(self) -> None:
+        """Lower the line by what other programs have taken. Far slower than `used`."""
+        if not self.meter.separate_memory:
+            self._in_children = host.resident_in_children()
+        self.line = min(self.limit, self.meter.available() + self.used() - _SYSTEM_MARGIN)
+
+
+class Budget:
+    def __init__(self, device: Device, *, ram: str | int | None, vram: str | int | None) -> None:
+        self.device = device
+        self._peak_before = host.lifetime_peak()
+        # What an earlier job in this process left behind is not this one's to pay for.
+        gc.collect()
+        host.trim()
+        device.release()
+        self.vram: Pool | None = None
+        if device.separate_memory:
+            self.vram = Pool(device, {"--vram": vram})
+            self.ram = Pool(Cpu(), {"--ram": ram})
+        else:
+            shared = None if device.torch.type == "cpu" else vram
+            self.ram = Pool(device, {"--ram": ram, "--vram": shared})
+        self.working = self.vram or self.ram
+        """The pool that holds weights and activations."""
+        self.pools = [self.ram, self.vram] if self.vram else [self.ram]
+
+    def release(self) -> None:
+        gc.collect()
+        for pool in self.pools:
+            pool.meter.release()
+
+    def peak_ram(self) -> int:
+        # The system's mark misses nothing, but is this job's only if it moved since the start.
+        mark = host.lifetime_peak()
+        return max(self.ram.peak, mark if mark > self._peak_before else 0)
+
+    def peak_vram(self) -> int | None:
+        return self.vram.peak if self.vram else None

@@ -1,0 +1,101 @@
+"""Predicting a piece's working memory from a few tiny probes.
+
+Between two layers, both the bytes held and the bytes allocated are linear in a piece's rows,
+tokens and squared lengths. Four probes therefore fix them for any piece. Tensors are counted
+rather than the resident set, so the result is the same on every run.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from snugfit.memory.watch import between_layers
+
+Lengths = Sequence[int] | np.ndarray
+
+
+class Tally(TorchDispatchMode):
+    """Counts the tensor memory that operations allocate, in stretches that `mark` ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._live = 0
+        self.held = [0]
+        self.allocated = [0]
+
+    def mark(self) -> None:
+        self.held.append(self._live)
+        self.allocated.append(0)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        known = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in known:
+                self._live += storage.nbytes()
+                self.allocated[-1] += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        return result
+
+    def _free(self, size: int) -> None:
+        self._live -= size
+
+
+def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
+    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
+    return {storage.data_ptr(): storage for storage in storages}
+
+
+def tally(model: torch.nn.Module, work: Callable[[], object]) -> Tally:
+    with Tally() as counts, between_layers(model, counts.mark):
+        work()
+    return counts
+
+
+def _features(lengths: Lengths, padded: bool) -> np.ndarray:
+    sizes = np.asarray(lengths, dtype=np.float64)
+    if padded:
+        sizes = np.full_like(sizes, sizes.max())
+    return np.array([1, len(sizes), sizes.sum(), sizes @ sizes])
+
+
+@dataclass(frozen=True)
+class Cost:
+    held: np.ndarray
+    """Coefficients of the features, a row for each stretch between layers."""
+    allocated: np.ndarray
+    padded: bool
+
+    def leap(self, lengths: Lengths) -> int:
+        """The most that is allocated between two layers."""
+        return int((self.allocated @ _features(lengths, self.padded)).max())
+
+    def peak(self, lengths: Lengths) -> int:
+        return int((self.held @ _features(lengths, self.padded)).max()) + self.leap(lengths)
+
+
+def fit_cost(
+    model: torch.nn.Module, work: Callable[[list[int]], object], *, padded: bool, max_length: int
+) -> Cost:
+    """`work` runs `model` on made-up rows of the given lengths."""
+    unit = max(2, min(16, max_length // 3))
+    # Unequal rows, so that whatever padding costs is in every probe.
+    probes = [[n * unit, n * unit - 1] * pairs for n, pairs in ((1, 1), (2, 1), (3, 1), (1, 2))]
+    tallies = [tally(model, lambda probe=probe: work(probe)) for probe in probes]  # type: ignore[misc]
+    features = np.stack([_features(probe, padded) for probe in probes])
+
+    def solve(traces: list[list[int]]) -> np.ndarray:
+        if len({len(trace) for trace in traces}) > 1:
+            traces = [[max(trace)] for trace in traces]
+        coefficients = np.linalg.solve(features, np.array(traces, dtype=np.float64)).T.round(3)
+        coefficients[:, 2:] = coefficients[:, 2:].clip(min=0)
+        return coefficients
+
+    return Cost(solve([t.held for t in tallies]), solve([t.allocated for t in tallies]), padded)

@@ -1,0 +1,178 @@
+"""All that differs between a CPU, an NVIDIA card and Apple's GPU."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from snugfit.errors import InputError
+from snugfit.memory import host
+from snugfit.units import MIB
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Cpu:
+    """Also the meter of RAM, whichever device computes."""
+
+    option = "--ram"
+    separate_memory = False
+    # The planner's prices, as a number of tokens that take as long. They are fixed rather than
+    # timed, so that a plan follows from the options and the budget alone.
+    piece_price = 48
+    moments_price: ClassVar[dict[str, int]] = {"device": 0, "disk": 120}
+    # Larger pieces are no faster, and their blocks pass the size that glibc will reuse.
+    most_piece_tokens = 2048
+    slice_numbers = 2**20
+
+    def __init__(self, name: str = "cpu") -> None:
+        self.torch = torch.device(name)
+
+    def best_precision(self) -> str:
+        # Without these instructions bf16 is emulated, and far slower than fp32.
+        cpu = Path("/proc/cpuinfo")
+        native = cpu.exists() and re.search(r"\b(avx512_|amx_)?bf16\b", cpu.read_text())
+        return "bf16" if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else "fp32"
+
+    def used(self) -> int:
+        return host.resident()
+
+    def available(self) -> int:
+        return host.available()
+
+    def total(self) -> int:
+        return host.total()
+
+    def release(self) -> None:
+        host.trim()
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def synchronize(self) -> None:
+        if self.torch.type != "cpu":
+            torch.accelerator.synchronize(self.torch)
+
+    @contextlib.contextmanager
+    def held_to(self, limit: int) -> Iterator[None]:
+        """Make the allocator itself refuse to pass `limit`, where it can."""
+        yield
+
+    @contextlib.contextmanager
+    def computing(self, precision: str) -> Iterator[None]:
+        """Settings for a job's arithmetic, which leave the caller's random state as it was."""
+        devices = [] if self.torch.type == "cpu" else [self.torch]
+        onednn = torch.backends.mkldnn.enabled
+        # oneDNN keeps a kernel for every shape it sees, and in fp32 it is no faster.
+        torch.backends.mkldnn.enabled = onednn and precision != "fp32"  # type: ignore[assignment]
+        try:
+            with torch.random.fork_rng(devices, device_type=self.torch.type if devices else "cuda"):
+                yield
+        finally:
+            torch.backends.mkldnn.enabled = onednn
+
+
+class Cuda(Cpu):
+    option = "--vram"
+    separate_memory = True
+    piece_price = 1024
+    moments_price: ClassVar[dict[str, int]] = {"device": 0, "ram": 5000, "disk": 30000}
+    most_piece_tokens = 65536
+    slice_numbers = 2**22
+    _LARGEST_CONTEXT = 768 * MIB
+    _context = _LARGEST_CONTEXT
+
+    def best_precision(self) -> str:
+        major, _ = torch.cuda.get_device_capability(self.torch)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+
+    def used(self) -> int:
+        return torch.cuda.memory_reserved(self.torch) + self._context
+
+    def available(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.torch)
+        # The driver does not say whose the rest is. Alone on the card, it is all our context.
+        rest = total - free - torch.cuda.memory_reserved(self.torch)
+        self._context = min(max(rest, 0), self._LARGEST_CONTEXT)
+        return free
+
+    def total(self) -> int:
+        return torch.cuda.mem_get_info(self.torch)[1]
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        with torch.cuda.device(self.torch):
+            torch.cuda.manual_seed(seed)
+
+    @contextlib.contextmanager
+    def held_to(self, limit: int) -> Iterator[None]:
+        before = torch.cuda.get_per_process_memory_fraction(self.torch)
+        share = min(max((limit - self._context) / self.total(), 0.0), before)
+        torch.cuda.set_per_process_memory_fraction(share, self.torch)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self.torch)
+
+
+class Mps(Cpu):
+    """Apple's GPU draws on RAM, so one meter covers both."""
+
+    piece_price = 256
+    moments_price: ClassVar[dict[str, int]] = {"device": 0, "disk": 2000}
+    most_piece_tokens = 8192
+    slice_numbers = 2**22
+
+    def best_precision(self) -> str:
+        return "fp32"
+
+    def used(self) -> int:
+        return host.resident() + torch.mps.driver_allocated_memory()
+
+    def release(self) -> None:
+        torch.mps.empty_cache()
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        torch.mps.manual_seed(seed)
+
+
+Device = Cpu
+
+
+def find_device(name: str | None) -> Device:
+    if name in (None, "auto"):
+        accelerated = "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else accelerated
+    if name == "cpu":
+        return Cpu()
+    if name in ("mps", "mps:0") and torch.backends.mps.is_available():
+        return Mps("mps")
+    if (cuda := re.fullmatch(r"cuda(?::(\d+))?", str(name))) and torch.cuda.is_available():
+        index = int(cuda[1] or torch.cuda.current_device())
+        if index < torch.cuda.device_count():
+            return Cuda(f"cuda:{index}")
+    raise InputError(
+        f"--device {name} is not available to torch {torch.__version__}. "
+        "Give cpu, cuda, cuda:N or mps, or leave the option out."
+    )
+
+
+def unusable_card_warning() -> str | None:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    present = shutil.which("nvidia-smi") or Path("/dev/nvidia0").exists()
+    if hidden or not present or torch.cuda.is_available():
+        return None
+    cause = "cannot reach its driver" if torch.version.cuda else "was built without CUDA"
+    return (
+        f"This machine seems to have an NVIDIA card, but torch {torch.__version__} {cause}, so "
+        "the CPU is used. See https://pytorch.org/get-started/locally/ for a matching build."
+    )

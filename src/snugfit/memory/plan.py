@@ -1,0 +1,176 @@
+"""Choosing the quickest rung that fits the budget."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from snugfit.errors import BudgetError
+from snugfit.memory.budget import Budget, Pool
+from snugfit.memory.cost import Cost
+from snugfit.memory.pieces import Piece, Rung, split
+from snugfit.units import MIB, show_size
+
+# Allocators hold more than the live tensors. With this much to spare they rarely need trimming.
+_SLACK = 1.25
+# The resident set at the start varies a little, and a stated minimum must work next time too.
+_MINIMUM_STEP = 16 * MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What a job needs, in bytes unless said otherwise."""
+
+    weights: int
+    loading: int
+    """Held in RAM beside the weights while they are read."""
+    gradients: int = 0
+    moments: int = 0
+    scratch: int = 0
+    bookkeeping: int = 0
+    """RAM for the order of rows and for scoring."""
+    cost: Cost
+    recomputed_cost: Cost | None = None
+    inference_cost: Cost
+    validation: int = 0
+    batches: list[np.ndarray]
+    """The lengths of the rows in the first batches."""
+    longest: np.ndarray
+    """The lengths in the heaviest batch that could be drawn, longest first."""
+
+    def cost_of(self, recompute: bool) -> Cost:
+        return self.recomputed_cost if recompute and self.recomputed_cost else self.cost
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    fits: bool
+    rung: Rung
+    memory: dict[str, int]
+    """Bytes by use in the working pool. They add up to its forecast peak."""
+    peaks: dict[Pool, int]
+    minimums: dict[Pool, int]
+
+    def refusal(self, advice: str) -> BudgetError:
+        lines = []
+        for pool, least in self.minimums.items():
+            if self.peaks[pool] <= pool.limit:
+                continue
+            option = pool.meter.option
+            free = " (all that is free)" if pool.limit >= 0.94 * pool.most else ""
+            lines.append(
+                f"This job does not fit in {option} {show_size(pool.limit)}{free}. The least "
+                f"that works is {option} {least // MIB}MiB, counting the "
+                f"{show_size(pool.held_at_start)} that the process held at the start."
+            )
+        uses = ", ".join(f"{use} {show_size(size)}" for use, size in self.memory.items() if size)
+        ram, *vram = self.minimums.values()
+        return BudgetError(
+            "\n".join([*lines, f"Where it goes: {uses}.", advice]),
+            min_ram_bytes=ram,
+            min_vram_bytes=vram[0] if vram else None,
+        )
+
+
+class Planner:
+    def __init__(self, demand: Demand, budget: Budget) -> None:
+        self.demand, self.budget, self.device = demand, budget, budget.device
+        budget.release()
+        for pool in budget.pools:
+            pool.look_around()
+        # Matrix libraries keep buffers for each thread, which tiny probes do not fill.
+        buffers = (20 + 4 * torch.get_num_threads()) * MIB
+        self._process = {pool: pool.used() + buffers for pool in budget.pools}
+        self._process[budget.ram] += demand.bookkeeping
+
+    def plan(self, stored: Rung | None = None) -> Plan:
+        """The `stored` rung is kept while it fits, so that a resumed run repeats its pieces."""
+        rungs = list(self._rungs())
+        leanest = min(rungs, key=lambda rung: list(self._needs(rung, 1).values())[::-1])
+        fitting = [rung for rung in rungs if self._fits(rung, slack=1)]
+        if stored and stored.moments in self.device.moments_price and self._fits(stored, slack=1):
+            rung = stored
+        else:
+            rung = min(fitting, key=self._price, default=leanest)
+        if fitting:
+            pieces = itertools.chain(*(self._split(b, rung) for b in self.demand.batches))
+            largest = max(self.demand.cost_of(p.recompute).peak(p.lengths) for p in pieces)
+            room = self.budget.working.limit - sum(self._lasting(rung).values())
+            working = min(int(_SLACK * max(largest, self._longest_row(rung))), room)
+        else:
+            working = self._worst_piece(rung)
+        needs = self._needs(leanest, slack=1)
+        return Plan(
+            fits=bool(fitting),
+            rung=rung,
+            memory=self._lasting(rung) | {"activations": working},
+            peaks=self._peaks(rung, working),
+            minimums={p: (need // _MINIMUM_STEP + 2) * _MINIMUM_STEP for p, need in needs.items()},
+        )
+
+    def _rungs(self) -> Iterator[Rung]:
+        sizes = [base * 2**power for power in range(4, 17) for base in (2, 3)]
+        places = self.device.moments_price if self.demand.moments else ["device"]
+        for tokens, moments in itertools.product(sizes, places):
+            if tokens <= self.device.most_piece_tokens:
+                yield Rung(tokens, None, moments)
+                if self.demand.recomputed_cost:
+                    yield Rung(tokens, tokens + 1, moments)
+                    yield Rung(tokens, 0, moments)
+
+    def _split(self, lengths: np.ndarray, rung: Rung) -> list[Piece]:
+        padded = self.demand.cost.padded
+        return split(lengths, rung, padded=padded, piece_price=self.device.piece_price)
+
+    def _price(self, rung: Rung) -> tuple[float, int, int]:
+        """A step's time in tokens. Of equally quick rungs, the one that needs least wins."""
+        batches = self.demand.batches[:8]
+        work = sum(
+            piece.tokens * (4 / 3 if piece.recompute else 1) + self.device.piece_price
+            for batch in batches
+            for piece in self._split(batch, rung)
+        )
+        price = work / len(batches) + self.device.moments_price[rung.moments]
+        cramped = 1 if self._fits(rung, _SLACK) else 1.05
+        return round(price * cramped), rung.recompute_from is not None, rung.piece_tokens
+
+    def _longest_row(self, rung: Rung) -> int:
+        length = int(self.demand.longest[0])
+        training = self.demand.cost_of(rung.recomputes(length)).peak([length])
+        return max(training, self.demand.validation)
+
+    def _worst_piece(self, rung: Rung) -> int:
+        longest = self.demand.longest
+        length = min(int(longest[0]), rung.piece_tokens)
+        tokens = min(rung.piece_tokens, int(longest.sum()))
+        whole, rest = divmod(tokens, length)
+        lengths = [length] * whole + ([rest] if rest and not self.demand.cost.padded else [])
+        return max(
+            self.demand.cost_of(rung.recomputes(tokens)).peak(lengths), self._longest_row(rung)
+        )
+
+    def _lasting(self, rung: Rung) -> dict[str, int]:
+        return {
+            "process": self._process[self.budget.working],
+            "weights": self.demand.weights,
+            "gradients": self.demand.gradients,
+            "optimizer": self.demand.scratch + self.demand.moments * (rung.moments == "device"),
+        }
+
+    def _peaks(self, rung: Rung, working: int) -> dict[Pool, int]:
+        budget, demand = self.budget, self.demand
+        ram = self._process[budget.ram] + demand.weights
+        training = sum(self._lasting(rung).values()) + working
+        if budget.vram is None:
+            return {budget.ram: max(training, ram + demand.loading)}
+        # Weights pass through RAM on their way to the card and back to the disk.
+        beside = demand.scratch + demand.moments * (rung.moments == "ram")
+        return {budget.ram: ram + max(beside, demand.loading), budget.vram: training}
+
+    def _needs(self, rung: Rung, slack: float) -> dict[Pool, int]:
+        return self._peaks(rung, int(slack * self._worst_piece(rung)))
+
+    def _fits(self, rung: Rung, slack: float) -> bool:
+        return all(need <= pool.limit for pool, need in self._needs(rung, slack).items())

@@ -1,0 +1,140 @@
+"""Running a function over a batch's pieces, and again in smaller ones when memory runs short."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from snugfit.errors import BudgetError
+from snugfit.memory.pieces import Piece, Rung, split
+from snugfit.memory.watch import Watch, between_layers, is_out_of_memory
+from snugfit.units import show_size
+
+T = TypeVar("T")
+
+_CALM_BATCHES = 8
+_TRIES_AT_THE_BOTTOM = 4
+
+
+class Runner:
+    """Knows no loss and no model family: training, scoring and Guard all run on it."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        watch: Watch,
+        rung: Rung,
+        *,
+        padded: bool,
+        leap: Callable[[Piece], int],
+        can_recompute: bool = False,
+        move_moments: Callable[[str], bool] = lambda place: False,
+        pause: Callable[[float], None] = time.sleep,
+        notify: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        """`move_moments` says whether it could. `pause` may raise, to end a wait for memory."""
+        self.watch, self.rung = watch, rung
+        self.recoveries = 0
+        self._model, self._padded, self._leap = model, padded, leap
+        self._can_recompute, self._move_moments = can_recompute, move_moments
+        self._pause, self._notify = pause, notify
+        self._rungs_above: list[Rung] = []
+        self._calm, self._calm_needed = 0, _CALM_BATCHES
+        self._on_trial = False
+
+    def run(
+        self,
+        lengths: np.ndarray,
+        work: Callable[[Piece], T],
+        *,
+        reset: Callable[[], None] = lambda: None,
+    ) -> list[tuple[Piece, T]]:
+        """Call `work` on pieces that cover every row once. `reset` undoes an abandoned try."""
+        self._climb()
+        price = self.watch.budget.device.piece_price
+        stuck = 0
+        for attempt in itertools.count():
+            pieces = split(lengths, self.rung, padded=self._padded, piece_price=price)
+            done: list[tuple[Piece, T]] = []
+            try:
+                with between_layers(self._model, self.watch.check):
+                    if attempt:
+                        reset()
+                    for piece in pieces:
+                        self.watch.leap = self._leap(piece)
+                        self.watch.check()
+                        done.append((piece, work(piece)))
+                break
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside the except block, whose traceback holds the piece's tensors.
+            failed = pieces[len(done)]
+            done.clear()
+            stuck = self._recover(failed, stuck)
+        self._calm += 1
+        return done
+
+    def persist(self, action: Callable[[], T]) -> T:
+        """Repeat an action that cannot shrink, and is safe to repeat, until it finds memory."""
+        for attempt in range(10):
+            try:
+                return action()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            self.recoveries += 1
+            self.watch.budget.release()
+            time.sleep(0.1 * (2**attempt - 1))
+        raise self._exhausted("updating or saving the weights")
+
+    def _recover(self, failed: Piece, stuck: int) -> int:
+        """Make another try worthwhile. Returns how many there have been with nothing to give."""
+        self.recoveries += 1
+        self.watch.budget.release()
+        if self._on_trial:
+            self._calm_needed *= 2
+        self._calm, self._on_trial = 0, False
+        if lower := self._rung_below(failed):
+            self._rungs_above.append(self.rung)
+            self.rung = lower
+            return stuck
+        if self.watch.crowded():
+            self._notify("Other programs hold the memory that this job needs. Waiting for it.")
+            while self.watch.crowded():
+                self._pause(0.5)
+            return stuck
+        if stuck + 1 == _TRIES_AT_THE_BOTTOM:
+            raise self._exhausted(f"running one row of length {failed.tokens}")
+        return stuck + 1
+
+    def _rung_below(self, failed: Piece) -> Rung | None:
+        if len(failed.rows) > 1:
+            return replace(self.rung, piece_tokens=failed.tokens // 2)
+        if self._can_recompute and not failed.recompute and torch.is_grad_enabled():
+            return replace(self.rung, recompute_from=failed.tokens)
+        places = list(self.watch.budget.device.moments_price)
+        for place in places[places.index(self.rung.moments) + 1 :]:
+            if self._move_moments(place):
+                return replace(self.rung, moments=place)
+        return None
+
+    def _climb(self) -> None:
+        if not self._rungs_above or self._calm < self._calm_needed or self.watch.crowded():
+            return
+        above = self._rungs_above[-1]
+        self._calm = 0
+        if above.moments == self.rung.moments or self._move_moments(above.moments):
+            self.rung, self._on_trial = self._rungs_above.pop(), True
+
+    def _exhausted(self, doing: str) -> BudgetError:
+        pool = self.watch.budget.working
+        return BudgetError(
+            f"Memory ran out while {doing}, with nothing left to shrink. The process holds "
+            f"{show_size(pool.used())} of {pool.meter.option} {show_size(pool.limit)}.\n"
+            "Allow more memory, or use shorter rows or a smaller model."
+        )

@@ -1,0 +1,78 @@
+"""Reading the meter between layers, to abandon a piece before it crosses the line."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from snugfit.memory.budget import Budget
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "alloc_failed",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "not enough memory",
+    "invalid buffer size",
+    "bad_alloc",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    message = str(error).lower() if isinstance(error, RuntimeError | OSError) else ""
+    return any(spelling in message for spelling in _OUT_OF_MEMORY)
+
+
+@contextmanager
+def between_layers(model: torch.nn.Module, visit: Callable[[], None]) -> Iterator[None]:
+    """Call `visit` after each layer that has weights, on the way forward and back."""
+
+    def after_forward(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        visit()
+        if isinstance(output, torch.Tensor) and output.grad_fn is not None:
+            output.register_hook(lambda gradient: visit())
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                hooks.enter_context(module.register_forward_hook(after_forward))
+        yield
+
+
+class Watch:
+    """Linux kills without raising and Windows spills silently, so the watch raises first."""
+
+    def __init__(self, budget: Budget, forecast: int | None = None) -> None:
+        self.budget = budget
+        self.leap = 0
+        """The most that the running piece allocates between two checks."""
+        self._forecast = forecast or budget.working.limit
+        self._looked = 0.0
+
+    def check(self) -> None:
+        pool = self.budget.working
+        if time.monotonic() - self._looked > _SECONDS_BETWEEN_LOOKS:
+            self.look_around()
+        # Freed blocks are quick to reuse, so they go back to the system only near a line.
+        if pool.used() > min(self._forecast, pool.line - self.leap):
+            pool.meter.release()
+            used = pool.used()
+            if used + self.leap > pool.line:
+                raise MemoryError("The next layer might cross the budget.")
+            self._forecast = max(self._forecast, used + self.leap)
+
+    def look_around(self) -> None:
+        for pool in self.budget.pools:
+            pool.look_around()
+        self._looked = time.monotonic()
+
+    def crowded(self) -> bool:
+        """Whether other programs hold memory that the plan counted on."""
+        self.look_around()
+        pool = self.budget.working
+        return pool.line < min(pool.limit, self._forecast + self.leap)

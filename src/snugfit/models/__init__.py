@@ -1,0 +1,1 @@
+"""A package a family: loading, running a piece and saving."""

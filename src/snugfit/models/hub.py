@@ -1,0 +1,56 @@
+"""Fetching from the Hugging Face Hub or a folder, with errors that a user can act on."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors import SafetensorError
+from transformers.utils import logging
+
+from snugfit.errors import InputError
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back transformers' reports, such as the one on a new head, but not download bars."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def loading_from(name: str) -> Iterator[None]:
+    try:
+        with quiet():
+            yield
+    except (SafetensorError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"The weights of {name} are damaged, or hold more than tensors. "
+            "Download or copy the model again."
+        ) from error
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        if Path(name).is_dir():
+            raise InputError(f"Cannot load the model in the folder {name}: {cause}") from error
+        raise InputError(
+            f"Cannot load the model {name}. It is not a folder here, and the Hugging Face Hub did "
+            f"not give it: {cause}\nCheck its spelling (such as distilbert/distilroberta-base), "
+            "the network and, for a private model, `hf auth login`."
+        ) from error
+
+
+def load_tokenizer(name: str) -> Any:
+    with loading_from(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Given no files, transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
+        raise InputError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer

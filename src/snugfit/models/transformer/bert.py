@@ -1,0 +1,102 @@
+"""The packed forward of BERT and its relatives, over the stock model's own layers."""
+
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from snugfit.models.transformer.attention import attend
+from snugfit.models.transformer.packing import Packed
+
+_COUNT_FROM_PADDING = {"roberta", "camembert", "xlm-roberta"}
+
+
+@dataclass(frozen=True)
+class _Block:
+    """The parts of a post-norm layer, whatever the family calls them."""
+
+    query: Any
+    key: Any
+    value: Any
+    share_dropout: Any
+    mix: Any
+    first_norm: Any
+    widen: Any
+    activation: Any
+    narrow: Any
+    last_dropout: Any
+    last_norm: Any
+    mix_dropout: Any = None
+
+
+_BERT_PARTS = attrgetter(
+    *("attention.self.query", "attention.self.key", "attention.self.value"),
+    *("attention.self.dropout", "attention.output.dense", "attention.output.LayerNorm"),
+    *("intermediate.dense", "intermediate.intermediate_act_fn"),
+    *("output.dense", "output.dropout", "output.LayerNorm", "attention.output.dropout"),
+)
+_DISTILBERT_PARTS = attrgetter(
+    *("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+    *("attention.dropout", "attention.out_lin", "sa_layer_norm"),
+    *("ffn.lin1", "ffn.activation", "ffn.lin2", "ffn.dropout", "output_layer_norm"),
+)
+
+
+def classify(model: Any, piece: Packed) -> torch.Tensor:
+    first = _encode(model.base_model, piece, first_only=True)
+    match model.config.model_type:
+        case "bert":
+            return model.classifier(model.dropout(model.bert.pooler(first.unsqueeze(1))))
+        case "distilbert":
+            return model.classifier(model.dropout(model.pre_classifier(first).relu()))
+        case _:
+            return model.classifier(first.unsqueeze(1))
+
+
+def _encode(base: Any, piece: Packed, *, first_only: bool) -> torch.Tensor:
+    if base.config.model_type == "distilbert":
+        blocks = [_Block(*_DISTILBERT_PARTS(layer)) for layer in base.transformer.layer]
+    else:
+        blocks = [_Block(*_BERT_PARTS(layer)) for layer in base.encoder.layer]
+    hidden = _embed(base, piece)
+    for block in blocks:
+        cut = first_only and block is blocks[-1]
+        hidden = piece.through(_layer, block, hidden, piece, base.config.num_attention_heads, cut)
+    return hidden
+
+
+def _embed(base: Any, piece: Packed) -> torch.Tensor:
+    positions = piece.places
+    if base.config.model_type in _COUNT_FROM_PADDING:
+        # These count from the padding id, and pass over that id where a text spells it out.
+        padding = base.embeddings.padding_idx
+        counted = (piece.ids != padding).long()
+        total = counted.cumsum(0)
+        before_row = (total - counted)[piece.starts]
+        positions = (total - before_row[piece.row_of_token]) * counted + padding
+    inputs = {"input_ids": piece.ids[None], "position_ids": positions[None]}
+    if hasattr(base.embeddings, "token_type_embeddings"):
+        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    hidden = base.embeddings(**inputs).squeeze(0)
+    return base.embeddings_project(hidden) if hasattr(base, "embeddings_project") else hidden
+
+
+def _layer(
+    block: _Block, hidden: torch.Tensor, piece: Packed, heads: int, first_only: bool
+) -> torch.Tensor:
+    keys = queries = hidden.to(piece.dtype)
+    if first_only:
+        hidden = queries = hidden.index_select(0, piece.starts)
+    attended = attend(
+        block.query(queries).unflatten(1, (heads, -1)),
+        block.key(keys).unflatten(1, (heads, -1)),
+        block.value(keys).unflatten(1, (heads, -1)),
+        piece,
+        dropout=block.share_dropout.p if block.share_dropout.training else 0.0,
+        first_only=first_only,
+    )
+    mixed = block.mix(attended)
+    hidden = block.first_norm(hidden + (block.mix_dropout(mixed) if block.mix_dropout else mixed))
+    fed = block.narrow(block.activation(block.widen(hidden)))
+    return block.last_norm(hidden + block.last_dropout(fed))

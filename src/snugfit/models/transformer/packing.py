@@ -1,0 +1,100 @@
+"""A piece's rows laid end to end. Only attention sees them as rows, in groups of like length."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+
+@dataclass(frozen=True)
+class Group:
+    """Neighbouring rows that attention pads to one width."""
+
+    lengths: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def width(self) -> int:
+        return int(self.lengths[0])
+
+
+def _group(lengths: np.ndarray) -> list[Group]:
+    starts = [0]
+    for row, length in enumerate(lengths):
+        width = lengths[starts[-1]]
+        if width - length > max(8, width // 5):
+            starts.append(row)
+    return [Group(part) for part in np.split(lengths, starts[1:])]
+
+
+class Packed:
+    def __init__(
+        self, rows: Sequence[np.ndarray], device: torch.device, dtype: torch.dtype, recompute: bool
+    ) -> None:
+        """`rows` come longest first. `dtype` is that of matrix products."""
+        self.device, self.dtype, self._recompute = device, dtype, recompute
+        lengths = np.array([len(row) for row in rows])
+        starts = np.cumsum(lengths) - lengths
+        places = np.arange(lengths.sum()) - np.repeat(starts, lengths)
+        self.ids = self._tensor(np.concatenate(rows))
+        self.lengths, self.starts = self._tensor(lengths), self._tensor(starts)
+        self.places = self._tensor(places)
+        """Each token's place in its row."""
+        self.row_of_token = self._tensor(np.repeat(np.arange(len(rows)), lengths))
+        self.groups = _group(lengths)
+        self._masks: dict[tuple[int, int | None, bool], torch.Tensor] = {}
+
+        widths = np.concatenate([np.full(group.rows, group.width) for group in self.groups])
+        self._real: torch.Tensor | None = None
+        if widths.sum() > lengths.sum():
+            real = np.repeat(np.cumsum(widths) - widths, lengths) + places
+            # Padding repeats token 0. It is masked as a key and dropped as a query.
+            source = np.zeros(widths.sum(), dtype=np.int64)
+            source[real] = np.arange(len(real))
+            self._real, self._source = self._tensor(real), self._tensor(source)
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values.astype(np.int64)).to(self.device)
+
+    def pad(self, tokens: torch.Tensor) -> list[torch.Tensor]:
+        """[tokens, heads, size] to [rows, heads, width, size] for each group."""
+        if self._real is not None:
+            tokens = tokens.index_select(0, self._source)
+        sizes = [group.rows * group.width for group in self.groups]
+        parts = tokens.split(sizes) if len(sizes) > 1 else [tokens]
+        return [
+            part.unflatten(0, (group.rows, group.width)).transpose(1, 2)
+            for group, part in zip(self.groups, parts, strict=True)
+        ]
+
+    def unpad(self, padded: torch.Tensor) -> torch.Tensor:
+        return padded if self._real is None else padded.index_select(0, self._real)
+
+    def mask(self, number: int, window: int | None, first_only: bool) -> torch.Tensor | None:
+        """What to add to a group's scores, as [rows, 1, queries or 1, keys]."""
+        group, key = self.groups[number], (number, window, first_only)
+        if window is None and group.lengths[-1] == group.width:
+            return None
+        if key not in self._masks:
+            keys = np.arange(group.width, dtype=np.int32)
+            hidden = keys >= group.lengths[:, None, None, None]
+            if window is not None:
+                queries = keys[: 1 if first_only else None, None]
+                hidden = hidden | (keys > queries + window) | (keys < queries - window)
+            mask = torch.zeros(hidden.shape, dtype=self.dtype, device=self.device)
+            # Not -inf: a padded query may see no key at all, and must not become NaN.
+            lowest = torch.finfo(self.dtype).min / 2
+            self._masks[key] = mask.masked_fill_(torch.from_numpy(hidden).to(self.device), lowest)
+        return self._masks[key]
+
+    def through(self, layer: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
+        """Run a layer, keeping only its inputs for the way back if this piece recomputes."""
+        if self._recompute:
+            return checkpoint(layer, *inputs, use_reentrant=False)
+        return layer(*inputs)

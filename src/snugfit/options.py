@@ -1,0 +1,185 @@
+"""What the user asked for, filled alike by the command line, a TOML file and Python.
+
+`None` means "not given": defaults are settled later, from the model's family or a stored run.
+"""
+
+import math
+import os
+import tomllib
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_type_hints
+
+import cyclopts
+
+from snugfit.errors import InputError, did_you_mean
+from snugfit.units import parse_duration, parse_size
+
+READING, VALIDATION, BUDGET, RECIPE, RUN = (
+    cyclopts.Parameter(group=cyclopts.Group.create_ordered(name))
+    for name in ("Reading", "Validation", "Budget", "Recipe", "Run")
+)
+Format = Literal["csv", "tsv", "jsonl"]
+Schedule = Literal["linear", "cosine", "constant", "one-cycle", "plateau"]
+
+_POSITIVE = {
+    *("max_rows", "max_length", "valid_every", "patience"),
+    *("batch_size", "epochs", "max_steps", "lr", "eps"),
+}
+_BELOW_ONE = {"dropout", "betas"}
+# Python callers may give a DataFrame or records here.
+_ANY_DATA = {"valid"}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        """Check keywords and convert them. They overrule those in a `config` file."""
+        given = {name: value for name, value in given.items() if value is not None}
+        hints = get_type_hints(cls)
+        if "config" in given and "config" in hints:
+            given = _read_config(Path(given["config"])) | given
+        for name in given.keys() - hints.keys():
+            raise InputError(f"Unknown option {name}.{did_you_mean(name, hints)}")
+        return cls(**{name: _convert(name, value, hints[name]) for name, value in given.items()})
+
+    def given(self, *groups: type) -> dict[str, Any]:
+        """The options that were given, of all or of those that are fields of `groups`."""
+        names = [field.name for group in groups or [type(self)] for field in fields(group)]
+        return {name: value for name in names if (value := getattr(self, name, None)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Options):
+    task: Annotated[Literal["classify"] | None, READING] = None
+    """What to learn. Default: classify."""
+    text: Annotated[str | None, READING] = None
+    """The text's column, by name or 0-based number. Default: the only sensible one."""
+    label: Annotated[str | None, READING] = None
+    """The label's column, by name or 0-based number. Default: the only sensible one."""
+    format: Annotated[Format | None, READING] = None
+    """Default: found from the file's name and content."""
+    encoding: Annotated[str | None, READING] = None
+    """Default: found from the file's bytes."""
+    max_rows: Annotated[int | None, READING] = None
+    """Use a random sample of this many rows."""
+    max_skipped: Annotated[float | None, READING] = None
+    """The fraction of rows that may be unusable. Default: 0.1, or ten rows of a small file."""
+    max_length: Annotated[int | None, READING] = None
+    """Cut rows to this many tokens. Default: the model's limit."""
+    seed: Annotated[int | None, RECIPE] = None
+    """Decides the sample, the split, the order of rows and dropout. Default: 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetOptions(Options):
+    ram: Annotated[str | None, BUDGET] = None
+    """The most RAM to hold, such as 2GiB or 80%. Default: what is free."""
+    vram: Annotated[str | None, BUDGET] = None
+    """The most GPU memory to hold. Default: what is free."""
+    device: Annotated[str | None, BUDGET] = None
+    """cpu, cuda, cuda:N or mps. Default: the fastest one present."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"] | None, BUDGET] = None
+    """Of matrix products; weights stay fp32. Default: auto, the fastest on this device."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UseOptions(BudgetOptions, ReadOptions):
+    """For evaluating and predicting with a trained model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(BudgetOptions, ReadOptions):
+    model: Annotated[str | None, RUN] = None
+    """A model's name on the Hugging Face Hub, or its folder."""
+    out: Annotated[str | None, RUN] = None
+    """The folder for the trained model. An unfinished run there is resumed."""
+    config: Annotated[str | None, RUN] = None
+    """A TOML file of options. The command line overrules it."""
+    overwrite: Annotated[bool | None, RUN] = None
+    """Start afresh in a folder that holds another run or other files."""
+    checkpoint_every: Annotated[str | None, RUN] = None
+    """Time between checkpoints. Default: 5m."""
+    time_limit: Annotated[str | None, BUDGET] = None
+    """Save and stop after this long, such as 90m. Counts for this invocation."""
+
+    valid: Annotated[str | None, VALIDATION] = None
+    """A file of validation rows."""
+    valid_column: Annotated[str | None, VALIDATION] = None
+    """A column that marks validation rows with true, 1, valid, dev or test."""
+    valid_size: Annotated[float | None, VALIDATION] = None
+    """The fraction or count of rows to hold out; 0 for none. Default: 10%, at most 5,000."""
+    valid_every: Annotated[int | None, VALIDATION] = None
+    """Steps between validations. Default: an epoch."""
+    metric: Annotated[str | None, VALIDATION] = None
+    """The score that picks the best weights. Default: macro_f1."""
+    patience: Annotated[int | None, VALIDATION] = None
+    """Stop after this many validations without a better score."""
+    min_delta: Annotated[float | None, VALIDATION] = None
+    """The least gain that counts as better. Default: 0."""
+
+    batch_size: Annotated[int | None, RECIPE] = None
+    """Rows in an update. Never a memory setting. Default: 32."""
+    epochs: Annotated[float | None, RECIPE] = None
+    """Default: 3."""
+    max_steps: Annotated[int | None, RECIPE] = None
+    """Train for this many steps, or fewer if --epochs is given and ends first."""
+    lr: Annotated[float | None, RECIPE] = None
+    """The peak learning rate. Default: the model family's."""
+    schedule: Annotated[Schedule | None, RECIPE] = None
+    """Default: linear."""
+    warmup: Annotated[float | None, RECIPE] = None
+    """The fraction or count of steps over which the rate rises. Default: the family's."""
+    weight_decay: Annotated[float | None, RECIPE] = None
+    """On matrices, not on biases and norms. Default: the family's."""
+    clip: Annotated[float | None, RECIPE] = None
+    """The largest gradient norm; 0 for no clipping. Default: 1."""
+    dropout: Annotated[float | None, RECIPE] = None
+    """Every dropout rate of the model. Default: the model's own."""
+    optimizer: Annotated[Literal["adamw"] | None, RECIPE] = None
+    """Default: adamw."""
+    betas: Annotated[tuple[float, float] | None, RECIPE] = None
+    """Default: the family's."""
+    eps: Annotated[float | None, RECIPE] = None
+    """Default: the family's."""
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read --config {path}: {error}") from error
+    return {name.replace("-", "_"): value for name, value in table.items()}
+
+
+def _convert(name: str, value: Any, hint: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if name in _ANY_DATA:
+        return value
+    words = [str(part) for part in (value if isinstance(value, list | tuple) else [value])]
+    try:
+        value = cyclopts.convert(hint, words)
+    except (cyclopts.CycloptsError, ValueError, OverflowError) as error:
+        raise InputError(f"{flag(name)} cannot be {value!r}. {error}") from error
+    for part in value if isinstance(value, tuple) else [value]:
+        _check(name, part)
+    return value
+
+
+def _check(name: str, value: Any) -> None:
+    if name in ("ram", "vram"):
+        parse_size(value, total=0, option=flag(name))
+    elif name in ("time_limit", "checkpoint_every"):
+        parse_duration(value, option=flag(name))
+    elif isinstance(value, int | float):
+        if not math.isfinite(value) or value < 0 or (value == 0 and name in _POSITIVE):
+            least = "above 0" if name in _POSITIVE else "0 or more"
+            raise InputError(f"{flag(name)} must be a number {least}, not {value}.")
+        if name in _BELOW_ONE and value >= 1:
+            raise InputError(f"{flag(name)} must be below 1, not {value}.")

@@ -1,0 +1,1 @@
+"""What people see: the terminal, files of predictions and the model card."""

@@ -1,0 +1,95 @@
+"""Results, put into lines for people."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from snugfit.events import Started
+from snugfit.results import Forecast, Run
+from snugfit.units import show_duration, show_size
+
+_MOMENTS = {"device": None, "ram": "moments in RAM", "disk": "moments on disk"}
+
+
+def aligned(pairs: dict[str, str]) -> str:
+    return "\n".join(f"{name:<8} {text}" for name, text in pairs.items())
+
+
+def scores_line(scores: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {v:.4f}" for name, v in scores.items() if isinstance(v, float))
+
+
+def source_line(source: dict[str, Any]) -> str:
+    how = [source["format"], source.get("encoding")]
+    how += [f"{role} from {name!r}" for role, name in source.get("columns", {}).items()]
+    if "header_line" in source:
+        line = source["header_line"]
+        how.append(f"header on line {line}" if line else "no header")
+    name = f"{Path(source['file']).name}: " if source["file"] else ""
+    return name + ", ".join(filter(None, how))
+
+
+def start_summary(start: Started) -> str:
+    rows, recipe, forecast = start.rows, start.recipe, start.forecast
+    counts = (
+        f"{rows['train']:,} to train on, {rows['valid']:,} to validate, {rows['labels']:,} labels"
+    )
+    if rows["skipped"]:
+        counts += f", {rows['skipped']:,} skipped"
+    if rows["cut"]:
+        counts += f", {rows['cut']:,} cut to {recipe.max_length} tokens"
+    epochs = start.steps / recipe.steps_an_epoch(rows["train"])
+    lines = {
+        "Data": source_line(rows["sources"][0]),
+        "Rows": counts,
+        "Model": start.model,
+        "Recipe": f"{start.steps:,} steps of {recipe.batch_size} rows ({epochs:.3g} epochs), "
+        f"{recipe.optimizer}, lr {recipe.lr:g} {recipe.schedule}, warmup {recipe.warmup:g}, "
+        f"weight decay {recipe.weight_decay:g}, clip {recipe.clip:g}, seed {recipe.seed}",
+    }
+    if forecast.fits:
+        lines |= _plan_lines(forecast)
+    if start.step:
+        lines["Resuming"] = f"after step {start.step:,}"
+    return aligned(lines)
+
+
+def _plan_lines(forecast: Forecast) -> dict[str, str]:
+    recompute, layout = forecast.recompute_from, "packed" if forecast.packed else "padded"
+    savings = [
+        f"{forecast.device} in {forecast.precision}",
+        f"{layout} pieces of up to {forecast.piece_tokens:,} tokens",
+        "activations recomputed" if recompute == 0 else None,
+        f"activations recomputed from {recompute:,} tokens" if recompute else None,
+        _MOMENTS[forecast.moments],
+    ]
+    peaks = f"{show_size(forecast.peak_ram_bytes)} of {show_size(forecast.ram_bytes)} RAM"
+    least = f"--ram {show_size(forecast.min_ram_bytes)}"
+    if forecast.vram_bytes and forecast.peak_vram_bytes and forecast.min_vram_bytes:
+        peaks += f", {show_size(forecast.peak_vram_bytes)} of {show_size(forecast.vram_bytes)} VRAM"
+        least += f" --vram {show_size(forecast.min_vram_bytes)}"
+    lines = {
+        "Plan": ", ".join(filter(None, savings)),
+        "Memory": f"about {peaks} (the least that works is {least})",
+        "": ", ".join(f"{use} {show_size(size)}" for use, size in forecast.memory.items()),
+    }
+    if forecast.seconds is not None:
+        lines["Time"] = f"about {show_duration(forecast.seconds)}"
+    return lines
+
+
+def run_summary(run: Run) -> str:
+    out = shlex.quote(str(run.out))
+    peaks = f"{show_size(run.peak_ram_bytes)} RAM"
+    if run.peak_vram_bytes:
+        peaks += f", {show_size(run.peak_vram_bytes)} VRAM"
+    steps = f"{run.step:,} of {run.steps:,} steps in {show_duration(run.seconds)}"
+    if run.finished and run.step < run.steps:
+        steps += ", ended by --patience"
+    lines = {"Done" if run.finished else "Stopped": steps, "Peak": peaks}
+    if run.recoveries:
+        lines["Peak"] += f", {run.recoveries:,} recoveries from a shortage"
+    if run.scores:
+        lines["Scores"] = f"{scores_line(run.scores)} (step {run.best_step:,}, the weights kept)"
+    lines["Next"] = f"snugfit predict {out} FILE" if run.finished else f"snugfit train --out {out}"
+    return aligned(lines)

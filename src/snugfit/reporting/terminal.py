@@ -1,0 +1,98 @@
+"""Showing a job's events on standard error: a live bar on a terminal, plain lines in a log."""
+
+import re
+import time
+from collections import deque
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from snugfit.events import Event, Notice, Reading, Started, Stepped, Validated
+from snugfit.reporting.summaries import scores_line, start_summary
+from snugfit.units import show_duration, show_size
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+class Terminal:
+    def __init__(self, *, show_start: bool = True, live: bool = True) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._show_start = show_start
+        self.start: Started | None = None
+        self._recent: deque[Stepped] = deque(maxlen=50)
+        self._last_line = time.monotonic()
+        self._bar = Progress(
+            BarColumn(12),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._live = live and self._console.is_terminal
+        self._task = self._bar.add_task("Starting", total=None)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text), style=style, soft_wrap=True)
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Notice():
+                self.say(f"Warning: {event.message}", "yellow")
+            case Reading():
+                share = f" ({event.fraction:.0%})" if event.fraction else ""
+                self._progress(f"{event.rows:,} rows{share}", event.fraction)
+            case Started():
+                self.start = event
+                if self._show_start:
+                    self.say(start_summary(event))
+                    self._bar.update(self._task, description="Training", total=1, completed=0)
+            case Stepped():
+                self._step(event)
+            case Validated():
+                best = "  (best)" if event.best else ""
+                self.say(f"Step {event.step:,}: {scores_line(event.scores)}{best}")
+
+    def _step(self, event: Stepped) -> None:
+        assert self.start is not None
+        self._recent.append(event)
+        first, *later = self._recent
+        steps, forecast = self.start.steps, self.start.forecast
+        parts = [
+            f"{event.step:,}/{steps:,}",
+            f"loss {sum(step.loss for step in self._recent) / len(self._recent):.3f}",
+        ]
+        if later and (seconds := event.seconds - first.seconds):
+            parts.append(f"{sum(step.tokens for step in later) / seconds:,.0f} tokens/s")
+            parts.append(f"{show_duration(seconds / len(later) * (steps - event.step))} left")
+        if event.vram_bytes and forecast.vram_bytes:
+            parts.append(f"{show_size(event.vram_bytes)}/{show_size(forecast.vram_bytes)} VRAM")
+        else:
+            parts.append(f"{show_size(event.ram_bytes)}/{show_size(forecast.ram_bytes)}")
+        self._progress("  ".join(parts), event.step / steps, now=event.step == steps)
+
+    def _progress(self, text: str, fraction: float | None, *, now: bool = False) -> None:
+        if self._live:
+            total = None if fraction is None else 1
+            self._bar.update(self._task, description=text, total=total, completed=fraction or 0)
+        elif now or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self.say(text)
+            self._last_line = time.monotonic()

@@ -1,0 +1,70 @@
+"""What the public functions return."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """Whether a job fits, and how. The `vram` fields are None without a GPU."""
+
+    fits: bool
+    ram_bytes: int
+    vram_bytes: int | None
+    peak_ram_bytes: int
+    peak_vram_bytes: int | None
+    min_ram_bytes: int
+    min_vram_bytes: int | None
+    memory: dict[str, int]
+    """Bytes by use, in the memory of the device that trains."""
+    device: str
+    precision: str
+    packed: bool
+    piece_tokens: int
+    recompute_from: int | None
+    moments: str
+    steps: int
+    seconds: float | None = None
+    refusal: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A training run, finished or stopped early. `scores` belong to the weights in `out`."""
+
+    out: Path
+    finished: bool
+    step: int
+    steps: int
+    best_step: int | None
+    scores: dict[str, float | None]
+    seconds: float
+    peak_ram_bytes: int
+    peak_vram_bytes: int | None
+    recoveries: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """A model's scores on labelled rows. One that the rows leave undefined is None."""
+
+    rows: int
+    skipped: int
+    loss: float
+    accuracy: float | None = None
+    macro_f1: float | None = None
+    micro_f1: float | None = None
+    mcc: float | None = None
+    roc_auc: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """The answer for one input row. A row that cannot be read has only `skipped`, the reason."""
+
+    label: str | None = None
+    score: float | None = None
+    scores: dict[str, float] | None = None
+    skipped: str | None = None
+    kept: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""A file a task: its targets, summed loss, scores and answers."""

@@ -1,0 +1,100 @@
+"""Checkpoints. Each is a folder that appears whole or not at all, and is a stock model too."""
+
+import json
+import os
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+from snugfit.disk import flush, replacing, writing_to
+from snugfit.errors import InputError
+from snugfit.models.network import Network
+from snugfit.training.optimizer import Optimizer
+from snugfit.training.progress import Progress
+
+FORMAT_VERSION = 1
+FOLDER = "snugfit-checkpoint"
+_MOMENTS, _STATE = "moments.bin", "state.json"
+
+
+class Checkpoints:
+    def __init__(self, out: Path) -> None:
+        self._out, self._folder = out, out / FOLDER
+
+    def latest(self) -> Path | None:
+        return max(self._folder.glob("step-*"), default=None)
+
+    def save(self, network: Network, optimizer: Optimizer, progress: Progress) -> Path:
+        final = self._folder / f"step-{progress.step:010}-{progress.validated_step:010}"
+        if not final.exists():
+            with writing_to(self._out):
+                draft = self._fresh_draft()
+                try:
+                    network.save(draft)
+                    optimizer.save_moments(draft / _MOMENTS)
+                    state = {
+                        "format_version": FORMAT_VERSION,
+                        "progress": asdict(progress),
+                        "sizes": {file.name: file.stat().st_size for file in draft.iterdir()},
+                    }
+                    (draft / _STATE).write_text(json.dumps(state), encoding="utf-8")
+                    for file in draft.iterdir():
+                        flush(file)
+                    draft.rename(final)
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
+        for older in set(self._folder.iterdir()) - {final}:
+            shutil.rmtree(older, ignore_errors=True)
+        return final
+
+    def progress(self, checkpoint: Path) -> Progress:
+        try:
+            state = json.loads((checkpoint / _STATE).read_text(encoding="utf-8"))
+            if state["format_version"] > FORMAT_VERSION:
+                raise InputError("it was written by a newer snugfit")
+            for name, size in state["sizes"].items():
+                if (checkpoint / name).stat().st_size != size:
+                    raise InputError(f"{name} is cut short")
+            return Progress(**state["progress"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"Cannot resume from {checkpoint}: {error}.\n"
+                "Copy the folder again, or start afresh with --overwrite."
+            ) from error
+
+    def restore_moments(self, checkpoint: Path, optimizer: Optimizer) -> None:
+        optimizer.load_moments(checkpoint / _MOMENTS)
+
+    def publish(self, source: Path) -> None:
+        """Make the model in `source` the one in the run's folder."""
+        with writing_to(self._out):
+            for file in source.iterdir():
+                if file.name not in (_MOMENTS, _STATE):
+                    _link_or_copy(file, self._out / file.name)
+
+    def publish_network(self, network: Network) -> None:
+        with writing_to(self._out):
+            draft = self._fresh_draft()
+            try:
+                network.save(draft)
+                self.publish(draft)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _fresh_draft(self) -> Path:
+        draft = self._folder / "draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        return draft
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    with replacing(target) as draft:
+        try:
+            os.link(source, draft)
+        except OSError:
+            # Memory sticks and cloud drives have no hard links.
+            shutil.copyfile(source, draft)

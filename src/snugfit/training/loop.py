@@ -1,0 +1,55 @@
+"""The one training loop. It yields events; progress, logs and saving happen outside it."""
+
+import math
+import time
+from collections.abc import Iterator
+
+from snugfit.data.batches import Order, Split
+from snugfit.errors import DivergedError
+from snugfit.events import Stepped, Validated
+from snugfit.training.learner import Learner
+from snugfit.training.progress import Progress
+from snugfit.training.schedule import learning_rate
+from snugfit.training.scoring import score
+
+
+def train_steps(
+    learner: Learner, train: Split, valid: Split | None, progress: Progress
+) -> Iterator[Stepped | Validated]:
+    """Go on from `progress`, which is fit for a checkpoint at every yield."""
+    recipe, budget = learner.recipe, learner.runner.watch.budget
+    steps = recipe.steps(len(train))
+    valid_every = recipe.valid_every or recipe.steps_an_epoch(len(train))
+    order = Order(len(train), recipe.batch_size, recipe.seed)
+    began = time.perf_counter() - progress.seconds
+    while True:
+        due = progress.step % valid_every == 0 or progress.step == steps
+        if valid and due and progress.validated_step < progress.step:
+            scores = score(
+                learner.network,
+                learner.runner,
+                learner.task,
+                valid.in_order(),
+                learner.before_piece,
+            )
+            if not math.isfinite(scores["loss"] or 0.0):
+                raise DivergedError("validation loss", progress.step)
+            progress.seconds = time.perf_counter() - began
+            yield Validated(progress.step, scores, best=progress.record(scores, recipe))
+        if progress.step == steps or progress.out_of_patience(recipe):
+            return
+        batch = train.batch(order.positions(progress.step))
+        lr = learning_rate(recipe, progress.step, steps, progress.halvings)
+        outcome = learner.step(batch, lr, progress)
+        progress.seconds = time.perf_counter() - began
+        yield Stepped(
+            step=progress.step,
+            loss=outcome.loss,
+            lr=lr,
+            grad_norm=outcome.grad_norm,
+            tokens=int(batch.lengths.sum()),
+            pieces=outcome.pieces,
+            seconds=progress.seconds,
+            ram_bytes=budget.ram.used(),
+            vram_bytes=budget.vram.used() if budget.vram else None,
+        )

@@ -1,0 +1,48 @@
+"""Where a run stands. With the weights and the moments, this is all that a checkpoint holds."""
+
+import math
+from dataclasses import dataclass, field
+
+from snugfit.recipe import Recipe
+from snugfit.training.schedule import PLATEAU_VALIDATIONS
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    """Updates done."""
+    seconds: float = 0.0
+    recoveries: int = 0
+    loss_scale: float = 1.0
+    steps_at_scale: int = 0
+    validated_step: int = 0
+    best_step: int | None = None
+    best_scores: dict[str, float | None] = field(default_factory=dict)
+    score_to_beat: float | None = None
+    stale_validations: int = 0
+    halvings: int = 0
+    log_bytes: int = 0
+    """The length of metrics.jsonl at this point."""
+
+    def record(self, scores: dict[str, float | None], recipe: Recipe) -> bool:
+        """Take in a validation, and say whether its weights are the best so far."""
+        self.validated_step = self.step
+        rank = _rank(scores, recipe.metric)
+        if self.score_to_beat is None or rank[0] > self.score_to_beat + recipe.min_delta:
+            self.score_to_beat, self.stale_validations = rank[0], 0
+        else:
+            self.stale_validations += 1
+            self.halvings += self.stale_validations % PLATEAU_VALIDATIONS == 0
+        best = self.best_step is None or rank > _rank(self.best_scores, recipe.metric)
+        if best:
+            self.best_step, self.best_scores = self.step, scores
+        return best
+
+    def out_of_patience(self, recipe: Recipe) -> bool:
+        return self.stale_validations >= (recipe.patience or math.inf)
+
+
+def _rank(scores: dict[str, float | None], metric: str) -> tuple[float, float]:
+    """Higher is better. The loss breaks ties, and stands in for a score that is undefined."""
+    fit, score = -(scores["loss"] or 0.0), scores[metric]
+    return fit if score is None or metric == "loss" else score, fit
