@@ -1,14 +1,20 @@
 """Fine-tune text models inside a memory budget."""
 
+from typing import TYPE_CHECKING
+
 from snugfit.api import Model, evaluate, load, plan, train
 from snugfit.errors import BudgetError, DiskError, DivergedError, InputError, SnugfitError
 from snugfit.results import Forecast, Prediction, Run, Scores
+
+if TYPE_CHECKING:
+    from snugfit.guard.guard import Guard
 
 __all__ = [
     "BudgetError",
     "DiskError",
     "DivergedError",
     "Forecast",
+    "Guard",
     "InputError",
     "Model",
     "Prediction",
@@ -20,3 +26,12 @@ __all__ = [
     "plan",
     "train",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # Guard imports torch, which `import snugfit` and `--help` do without.
+    if name == "Guard":
+        from snugfit.guard.guard import Guard
+
+        return Guard
+    raise AttributeError(f"module 'snugfit' has no attribute {name!r}")

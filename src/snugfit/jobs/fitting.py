@@ -13,7 +13,7 @@ from snugfit.errors import BudgetError, DiskError
 from snugfit.events import Listener, Notice
 from snugfit.jobs.preparing import Job
 from snugfit.memory.budget import Budget
-from snugfit.memory.cost import Cost, fit_cost
+from snugfit.memory.cost import Cost, fit_cost, tiny_probes
 from snugfit.memory.devices import DTYPES, find_device, unusable_card_warning
 from snugfit.memory.pieces import Piece, Rung
 from snugfit.memory.plan import Demand, Plan, Planner
@@ -52,7 +52,7 @@ def inference_cost(network: Network, max_length: int) -> Cost:
             network(network.made_up_rows(lengths))
 
     network.module.eval()
-    return fit_cost(network.module, work, padded=not network.packed, max_length=max_length)
+    return fit_cost(network.module, work, tiny_probes(max_length), padded=not network.packed)
 
 
 @dataclass
@@ -168,7 +168,7 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
 
         network.module.train()
         return fit_cost(
-            network.module, work, padded=not network.packed, max_length=recipe.max_length
+            network.module, work, tiny_probes(recipe.max_length), padded=not network.packed
         )
 
     order = Order(len(train), recipe.batch_size, recipe.seed)

@@ -11,6 +11,7 @@ from snugfit.disk import replacing, writing_to
 from snugfit.events import Listener, Notice, Stepped, Validated
 from snugfit.jobs.fitting import Fitted
 from snugfit.jobs.preparing import Job
+from snugfit.memory.runner import ShortageError
 from snugfit.reporting.card import model_card
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
@@ -72,6 +73,9 @@ class Keeper:
                     saved_at = time.monotonic()
         except Interrupted:
             return self._checkpoint()
+        except ShortageError:
+            self._checkpoint()
+            raise
         if progress.best_step in (None, progress.step):
             self._learner.check_weights(progress.step)
             self._persist(lambda: self._folder.checkpoints.publish_network(self._learner.network))

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from snugfit.memory.watch import between_layers
 
 Lengths = Sequence[int] | np.ndarray
+_FIXED, _ROWS, _TOKENS, _SQUARES = range(4)
 
 
 class Tally(TorchDispatchMode):
@@ -53,12 +54,6 @@ def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
     return {storage.data_ptr(): storage for storage in storages}
 
 
-def tally(model: torch.nn.Module, work: Callable[[], object]) -> Tally:
-    with Tally() as counts, between_layers(model, counts.mark):
-        work()
-    return counts
-
-
 def _features(lengths: Lengths, padded: bool) -> np.ndarray:
     sizes = np.asarray(lengths, dtype=np.float64)
     if padded:
@@ -81,21 +76,37 @@ class Cost:
         return int((self.held @ _features(lengths, self.padded)).max()) + self.leap(lengths)
 
 
-def fit_cost(
-    model: torch.nn.Module, work: Callable[[list[int]], object], *, padded: bool, max_length: int
-) -> Cost:
-    """`work` runs `model` on made-up rows of the given lengths."""
+def tiny_probes(max_length: int) -> list[list[int]]:
+    """Of unequal rows, so that whatever padding costs is in each."""
     unit = max(2, min(16, max_length // 3))
-    # Unequal rows, so that whatever padding costs is in every probe.
-    probes = [[n * unit, n * unit - 1] * pairs for n, pairs in ((1, 1), (2, 1), (3, 1), (1, 2))]
-    tallies = [tally(model, lambda probe=probe: work(probe)) for probe in probes]  # type: ignore[misc]
-    features = np.stack([_features(probe, padded) for probe in probes])
+    return [[n * unit, n * unit - 1] * pairs for n, pairs in ((1, 1), (2, 1), (3, 1), (1, 2))]
+
+
+def fit_cost(
+    model: torch.nn.Module,
+    work: Callable[[list[int]], object],
+    probes: list[list[int]],
+    *,
+    padded: bool,
+) -> Cost:
+    """`work` runs `model` on rows of the given lengths.
+
+    Fewer than four probes fit fewer features, and the cost then holds up to their length.
+    """
+    tallies = []
+    for probe in probes:
+        with Tally() as tally, between_layers(model, tally.mark):
+            work(probe)
+        tallies.append(tally)
+    fitted = [_TOKENS, _FIXED, _ROWS, _SQUARES][: len(probes)]
+    features = np.stack([_features(probe, padded)[fitted] for probe in probes])
 
     def solve(traces: list[list[int]]) -> np.ndarray:
         if len({len(trace) for trace in traces}) > 1:
             traces = [[max(trace)] for trace in traces]
-        coefficients = np.linalg.solve(features, np.array(traces, dtype=np.float64)).T.round(3)
-        coefficients[:, 2:] = coefficients[:, 2:].clip(min=0)
+        coefficients = np.zeros((len(traces[0]), 4))
+        coefficients[:, fitted] = np.linalg.solve(features, np.array(traces, float)).T.round(3)
+        coefficients[:, _TOKENS:] = coefficients[:, _TOKENS:].clip(min=0)
         return coefficients
 
     return Cost(solve([t.held for t in tallies]), solve([t.allocated for t in tallies]), padded)

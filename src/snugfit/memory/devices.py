@@ -63,15 +63,19 @@ class Cpu:
         """Make the allocator itself refuse to pass `limit`, where it can."""
         yield
 
+    def keeping_randomness(self) -> contextlib.AbstractContextManager[None]:
+        if self.torch.type == "cpu":
+            return torch.random.fork_rng([])
+        return torch.random.fork_rng([self.torch], device_type=self.torch.type)
+
     @contextlib.contextmanager
     def computing(self, precision: str) -> Iterator[None]:
         """Settings for a job's arithmetic, which leave the caller's random state as it was."""
-        devices = [] if self.torch.type == "cpu" else [self.torch]
         onednn = torch.backends.mkldnn.enabled
         # oneDNN keeps a kernel for every shape it sees, and in fp32 it is no faster.
         torch.backends.mkldnn.enabled = onednn and precision != "fp32"  # type: ignore[assignment]
         try:
-            with torch.random.fork_rng(devices, device_type=self.torch.type if devices else "cuda"):
+            with self.keeping_randomness():
                 yield
         finally:
             torch.backends.mkldnn.enabled = onednn

@@ -14,9 +14,14 @@ from snugfit.memory.pieces import Piece, Rung, split
 from snugfit.units import MIB, show_size
 
 # Allocators hold more than the live tensors. With this much to spare they rarely need trimming.
-_SLACK = 1.25
+SLACK = 1.25
 # The resident set at the start varies a little, and a stated minimum must work next time too.
 _MINIMUM_STEP = 16 * MIB
+
+
+def library_bytes() -> int:
+    """Matrix libraries keep buffers for each thread, which tiny probes do not fill."""
+    return (20 + 4 * torch.get_num_threads()) * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +85,7 @@ class Planner:
         budget.release()
         for pool in budget.pools:
             pool.look_around()
-        # Matrix libraries keep buffers for each thread, which tiny probes do not fill.
-        buffers = (20 + 4 * torch.get_num_threads()) * MIB
-        self._process = {pool: pool.used() + buffers for pool in budget.pools}
+        self._process = {pool: pool.used() + library_bytes() for pool in budget.pools}
         self._process[budget.ram] += demand.bookkeeping
 
     def plan(self, stored: Rung | None = None) -> Plan:
@@ -98,7 +101,7 @@ class Planner:
             pieces = itertools.chain(*(self._split(b, rung) for b in self.demand.batches))
             largest = max(self.demand.cost_of(p.recompute).peak(p.lengths) for p in pieces)
             room = self.budget.working.limit - sum(self._lasting(rung).values())
-            working = min(int(_SLACK * max(largest, self._longest_row(rung))), room)
+            working = min(int(SLACK * max(largest, self._longest_row(rung))), room)
         else:
             working = self._worst_piece(rung)
         needs = self._needs(leanest, slack=1)
@@ -133,7 +136,7 @@ class Planner:
             for piece in self._split(batch, rung)
         )
         price = work / len(batches) + self.device.moments_price[rung.moments]
-        cramped = 1 if self._fits(rung, _SLACK) else 1.05
+        cramped = 1 if self._fits(rung, SLACK) else 1.05
         return round(price * cramped), rung.recompute_from is not None, rung.piece_tokens
 
     def _longest_row(self, rung: Rung) -> int:

@@ -20,6 +20,10 @@ _CALM_BATCHES = 8
 _TRIES_AT_THE_BOTTOM = 4
 
 
+class ShortageError(BudgetError):
+    """Not even one row fits any longer. No weight has changed, so the run can be saved."""
+
+
 class Runner:
     """Knows no loss and no model family: training, scoring and Guard all run on it."""
 
@@ -79,6 +83,11 @@ class Runner:
         self._calm += 1
         return done
 
+    def replan(self, rung: Rung) -> None:
+        """Take a new rung, unless a shortage still holds the runner lower."""
+        if not self._rungs_above:
+            self.rung = rung
+
     def persist(self, action: Callable[[], T]) -> T:
         """Repeat an action that cannot shrink, and is safe to repeat, until it finds memory."""
         for attempt in range(10):
@@ -90,7 +99,7 @@ class Runner:
             self.recoveries += 1
             self.watch.budget.release()
             time.sleep(0.1 * (2**attempt - 1))
-        raise self._exhausted("updating or saving the weights")
+        raise BudgetError(self._exhausted("updating or saving the weights"))
 
     def _recover(self, failed: Piece, stuck: int) -> int:
         """Make another try worthwhile. Returns how many there have been with nothing to give."""
@@ -109,7 +118,7 @@ class Runner:
                 self._pause(0.5)
             return stuck
         if stuck + 1 == _TRIES_AT_THE_BOTTOM:
-            raise self._exhausted(f"running one row of length {failed.tokens}")
+            raise ShortageError(self._exhausted(f"running one row of length {failed.tokens}"))
         return stuck + 1
 
     def _rung_below(self, failed: Piece) -> Rung | None:
@@ -131,9 +140,9 @@ class Runner:
         if above.moments == self.rung.moments or self._move_moments(above.moments):
             self.rung, self._on_trial = self._rungs_above.pop(), True
 
-    def _exhausted(self, doing: str) -> BudgetError:
+    def _exhausted(self, doing: str) -> str:
         pool = self.watch.budget.working
-        return BudgetError(
+        return (
             f"Memory ran out while {doing}, with nothing left to shrink. The process holds "
             f"{show_size(pool.used())} of {pool.meter.option} {show_size(pool.limit)}.\n"
             "Allow more memory, or use shorter rows or a smaller model."

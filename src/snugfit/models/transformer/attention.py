@@ -16,7 +16,7 @@ def attend(
     piece: Packed,
     *,
     dropout: float,
-    first_only: bool,
+    first_only: bool = False,
     window: int | None = None,
 ) -> torch.Tensor:
     """[tokens, heads, size] each, to [tokens, heads × size].
@@ -38,6 +38,30 @@ def attend(
         outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
     joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     return joined if first_only else piece.unpad(joined)
+
+
+def attend_from_first(
+    query: torch.Tensor, hidden: torch.Tensor, key: Any, value: Any, piece: Packed, dropout: Any
+) -> torch.Tensor:
+    """Attention from each row's first token, [rows, heads, size], with no keys or values made.
+
+    q·(Kx) is (qK)·x and Σp(Vx) is V(Σpx), so both matrices meet one vector a head rather than
+    every token. The key's bias moves all of a query's scores alike, and drops out.
+    """
+    heads, size = query.shape[1:]
+    key_matrix, value_matrix = (layer.weight.view(heads, size, -1) for layer in (key, value))
+    probes = torch.einsum("rhs,hsw->rhw", query * size**-0.5, key_matrix)
+    by_group = probes.unsqueeze(1).split([group.rows for group in piece.groups])
+    mixes, totals = [], []
+    for number, (probe, tokens) in enumerate(
+        zip(by_group, piece.pad(hidden[:, None]), strict=True)
+    ):
+        scores, mask = probe @ tokens.mT, piece.mask(number, None, first_only=True)
+        shares = dropout((scores if mask is None else scores + mask).softmax(-1)).to(tokens.dtype)
+        mixes.append((shares @ tokens).squeeze(1))
+        totals.append(shares.sum(-1).flatten(1))
+    values = torch.einsum("rhw,hsw->rhs", torch.cat(mixes), value_matrix)
+    return (values + torch.cat(totals)[..., None] * value.bias.view(heads, size)).flatten(1)
 
 
 class _DroppedAttention(torch.autograd.Function):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from snugfit.models.transformer.attention import attend
+from snugfit.models.transformer.attention import attend, attend_from_first
 from snugfit.models.transformer.packing import Packed
 
 _COUNT_FROM_PADDING = {"roberta", "camembert", "xlm-roberta"}
@@ -85,17 +85,19 @@ def _embed(base: Any, piece: Packed) -> torch.Tensor:
 def _layer(
     block: _Block, hidden: torch.Tensor, piece: Packed, heads: int, first_only: bool
 ) -> torch.Tensor:
-    keys = queries = hidden.to(piece.dtype)
+    tokens = hidden.to(piece.dtype)
     if first_only:
-        hidden = queries = hidden.index_select(0, piece.starts)
-    attended = attend(
-        block.query(queries).unflatten(1, (heads, -1)),
-        block.key(keys).unflatten(1, (heads, -1)),
-        block.value(keys).unflatten(1, (heads, -1)),
-        piece,
-        dropout=block.share_dropout.p if block.share_dropout.training else 0.0,
-        first_only=first_only,
-    )
+        hidden = hidden.index_select(0, piece.starts)
+        query = block.query(hidden).unflatten(1, (heads, -1))
+        dropout = block.share_dropout
+        attended = attend_from_first(query, tokens, block.key, block.value, piece, dropout)
+    else:
+        query, key, value = (
+            layer(tokens).unflatten(1, (heads, -1))
+            for layer in (block.query, block.key, block.value)
+        )
+        rate = block.share_dropout.p if block.share_dropout.training else 0.0
+        attended = attend(query, key, value, piece, dropout=rate)
     mixed = block.mix(attended)
     hidden = block.first_norm(hidden + (block.mix_dropout(mixed) if block.mix_dropout else mixed))
     fed = block.narrow(block.activation(block.widen(hidden)))

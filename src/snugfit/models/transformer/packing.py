@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
+# For each head. More than this leaves the cache, and makes blocks too large for glibc to reuse.
+_CPU_SCORES = 2**17
+
 
 @dataclass(frozen=True)
 class Group:
@@ -24,11 +27,11 @@ class Group:
         return int(self.lengths[0])
 
 
-def _group(lengths: np.ndarray) -> list[Group]:
+def _group(lengths: np.ndarray, most_scores: float) -> list[Group]:
     starts = [0]
-    for row, length in enumerate(lengths):
-        width = lengths[starts[-1]]
-        if width - length > max(8, width // 5):
+    for row, length in enumerate(lengths[1:], start=1):
+        width, rows = lengths[starts[-1]], row - starts[-1] + 1
+        if width - length > max(8, width // 5) or rows * width**2 > most_scores:
             starts.append(row)
     return [Group(part) for part in np.split(lengths, starts[1:])]
 
@@ -47,7 +50,7 @@ class Packed:
         self.places = self._tensor(places)
         """Each token's place in its row."""
         self.row_of_token = self._tensor(np.repeat(np.arange(len(rows)), lengths))
-        self.groups = _group(lengths)
+        self.groups = _group(lengths, _CPU_SCORES if device.type == "cpu" else np.inf)
         self._masks: dict[tuple[int, int | None, bool], torch.Tensor] = {}
 
         widths = np.concatenate([np.full(group.rows, group.width) for group in self.groups])

@@ -1,0 +1,1 @@
+"""The budget for people who keep their own training loop."""

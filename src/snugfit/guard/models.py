@@ -1,0 +1,90 @@
+"""What Guard reads from a user's model and optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from snugfit.errors import InputError
+from snugfit.guard.rows import IGNORED
+
+# These reduce gradients inside backward, so one process that retries would strand the others.
+_DISTRIBUTED = {
+    "DistributedDataParallel": "DistributedDataParallel (DDP)",
+    "FullyShardedDataParallel": "FSDP",
+    "FSDPModule": "FSDP",
+    "DeepSpeedEngine": "DeepSpeed",
+}
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    for module in model.modules():
+        for kind in type(module).__mro__:
+            if name := _DISTRIBUTED.get(kind.__name__):
+                raise InputError(f"Guard cannot run a model under {name}. Give it the plain model.")
+    return model.module if isinstance(model, torch.nn.DataParallel) else model
+
+
+def refuse_batch_norm(model: torch.nn.Module) -> None:
+    for name, module in model.named_modules():
+        is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+        if is_batch_norm and (module.training or module.running_mean is None):
+            raise InputError(
+                f"The BatchNorm {name!r} uses the whole batch's statistics, so pieces would change "
+                "the result. Put it in eval mode, or use LayerNorm."
+            )
+
+
+def is_encoder_decoder(model: torch.nn.Module) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def stock_loss(model: Any, piece: Any) -> tuple[torch.Tensor, float]:
+    """A Hugging Face model's mean loss, turned back into a sum and its count."""
+    if not isinstance(piece, Mapping) or [key for key in piece if "label" in key] != ["labels"]:
+        raise InputError(
+            'Without loss_fn, the batch must be a dict with "labels" as its only targets. '
+            "Otherwise give loss_fn(model, piece), which returns the summed loss and its count."
+        )
+    labels = piece["labels"]
+    if labels.is_floating_point():
+        count = len(labels)
+    else:
+        causal = getattr(model, "can_generate", bool)() and not is_encoder_decoder(model)
+        count = int(((labels[:, 1:] if causal else labels) != IGNORED).sum())
+    # A cache would be written twice when a layer is recomputed.
+    caches = getattr(getattr(model, "config", None), "use_cache", False)
+    output = model(**{"use_cache": False, **piece} if caches else piece)
+    loss = output[0] if isinstance(output, tuple) else getattr(output, "loss", None)
+    if loss is None or loss.ndim:
+        raise InputError("The model returned no mean loss. Give loss_fn(model, piece).")
+    return loss * count, count
+
+
+def logits_of(model: torch.nn.Module, piece: Any) -> torch.Tensor:
+    if isinstance(piece, Mapping):
+        # An encoder-decoder makes its decoder's input from the labels.
+        skipped = None if is_encoder_decoder(model) else "labels"
+        output = model(**{key: value for key, value in piece.items() if key != skipped})
+    else:
+        output = model(*piece)
+    if isinstance(output, Mapping):
+        return output["logits"] if "logits" in output else next(iter(output.values()))
+    return output if isinstance(output, torch.Tensor) else output[0]
+
+
+def optimizer_needs(optimizer: torch.optim.Optimizer | None) -> tuple[int, int]:
+    """The bytes of state that the optimizer has yet to allocate, and those that a step borrows."""
+    if optimizer is None:
+        return 0, 0
+    state = borrowed = 0
+    for group in optimizer.param_groups:
+        trained = [parameter for parameter in group["params"] if parameter.requires_grad]
+        copies = 2 * ("betas" in group or "rho" in group) + ("alpha" in group)
+        copies += sum(bool(group.get(name)) for name in ("momentum", "amsgrad", "centered"))
+        state += copies * sum(p.nbytes for p in trained if not optimizer.state.get(p))
+        if trained and not group.get("fused"):
+            foreach = trained[0].is_cuda if group.get("foreach") is None else group["foreach"]
+            sizes = [parameter.nbytes for parameter in trained]
+            borrowed = max(borrowed, sum(sizes) if foreach else 2 * max(sizes))
+    return state, borrowed

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from snugfit.models.transformer import attention, dropout
+from snugfit.models.transformer.packing import Packed
+from snugfit.models.transformer.pretrained import Pretrained
+from tests import oracle, tiny
+
+SPLITS = {"one piece": [], "uneven pieces": [1, 8], "row by row": range(1, 12)}
+
+
+def network_gradients(folder, rows, cuts, *, recompute=False, dtype=torch.float32, rate=0.0):
+    rows = sorted(rows, key=lambda row: -len(row["text"].split()))
+    ids = [np.array(tiny.tokenizer()(row["text"])["input_ids"]) for row in rows]
+    pretrained = Pretrained(str(folder))
+    pretrained.set_dropout(rate)
+    network = pretrained.load(
+        *(torch.device("cpu"), dtype),
+        max_length=128,
+        packed=True,
+        sample=ids[0],
+        active_ids=np.concatenate(ids),
+    )
+    network.module.train()
+    for weight in network.weights:
+        weight.accumulate_in(torch.zeros(weight.size))
+    labels = oracle.padded(rows)["labels"]
+    torch.manual_seed(0)
+    for piece in np.split(np.arange(len(rows)), list(cuts)):
+        logits = network([ids[row] for row in piece], recompute=recompute)
+        (F.cross_entropy(logits, labels[piece], reduction="sum") / len(rows)).backward()
+    found = {weight.name: weight.gradient for weight in network.weights}
+    for weight in network.weights:
+        if weight.active_rows is not None:
+            table = torch.zeros_like(weight.parameter)
+            found[weight.name] = table.index_copy(0, weight.active_rows, weight.gradient)
+    return network, found
+
+
+def stock_gradients(family, rows):
+    model = tiny.model(family)
+    model(**oracle.padded(rows)).loss.backward()
+    return oracle.gradients(model)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_gradient_equals_the_stock_models(model_folder, family, split, recompute):
+    rows = tiny.records(12)
+    network, found = network_gradients(
+        model_folder(family), rows, SPLITS[split], recompute=recompute
+    )
+    assert network.packed == (family in tiny.PACKED)
+    assert tiny.relative_error(found, stock_gradients(family, rows)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["roberta", "bert"])
+def test_a_text_may_spell_out_the_padding_token(model_folder, family):
+    rows = [{"text": "w1 <pad> w2 w3", "label": "cat"}, {"text": "<pad> w9", "label": "dog"}]
+    _, found = network_gradients(model_folder(family), rows, [])
+    assert tiny.relative_error(found, stock_gradients(family, rows)) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "modernbert", "gpt2", "mpnet"])
+def test_half_precision_stays_close(model_folder, family, dtype):
+    rows = tiny.records(12)
+    # A rate that drops nothing still takes the path of dropout.
+    _, found = network_gradients(model_folder(family), rows, [5], dtype=dtype, rate=1e-9)
+    assert 1e-5 < tiny.relative_error(found, stock_gradients(family, rows)) < 0.15
+
+
+@pytest.mark.parametrize("family", ["roberta", "distilbert", "modernbert", "mpnet"])
+def test_recomputing_repeats_the_dropout_masks(model_folder, family):
+    rows = tiny.records(12)
+    plain, again = (
+        network_gradients(model_folder(family), rows, [5], recompute=recompute, rate=0.3)[1]
+        for recompute in (False, True)
+    )
+    assert tiny.relative_error(again, plain) < 1e-6
+    assert tiny.relative_error(plain, stock_gradients(family, rows)) > 0.1
+
+
+def test_a_model_that_packing_would_change_is_padded(model_folder):
+    network, _ = network_gradients(model_folder("bert", is_decoder=True), tiny.records(4), [])
+    assert not network.packed
+
+
+def test_only_a_table_with_no_other_user_trains_by_active_rows(model_folder):
+    def active(family):
+        network, _ = network_gradients(model_folder(family), tiny.records(4), [])
+        return [weight.name for weight in network.weights if weight.active_rows is not None]
+
+    assert active("roberta") == ["roberta.embeddings.word_embeddings.weight"]
+    assert active("bart") == []
+
+
+def test_dropout_drops_its_rate_and_keeps_the_mean():
+    torch.manual_seed(0)
+    values = torch.ones(1001, 999, requires_grad=True)
+    dropped = dropout.Dropout(0.1)(values)
+    dropped.sum().backward()
+    assert (dropped == 0).float().mean().item() == pytest.approx(0.1, abs=1e-3)
+    assert dropped.mean().item() == pytest.approx(1, abs=2e-3)
+    assert torch.equal(values.grad, dropped)
+
+
+def test_attention_with_dropout_has_the_gradient_of_its_own_output():
+    piece = Packed([np.arange(n) for n in (5, 4, 2)], torch.device("cpu"), torch.float64, False)
+
+    def attend(*inputs):
+        torch.manual_seed(0)
+        return attention.attend(*inputs, piece, dropout=0.3)
+
+    inputs = [torch.randn(11, 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert torch.autograd.gradcheck(attend, inputs)

@@ -1,0 +1,115 @@
+"""Tiny random models and made-up rows, so that most tests need no network."""
+
+import random
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+LABELS = ["bird", "cat", "dog"]
+WORDS = [f"w{number}" for number in range(196)]
+SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
+
+_SHARED = {
+    "vocab_size": len(SPECIAL + WORDS),
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 130,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    # Far above the usual 0.02, at which attention is so even that a wrong mask hardly shows.
+    "initializer_range": 0.2,
+}
+_WIDE = {"intermediate_size": 64}
+_MODERN = _WIDE | {
+    "local_attention": 8,
+    "num_hidden_layers": 3,
+    "cls_token_id": 0,
+    "sep_token_id": 2,
+}
+PACKED = {
+    "bert": _WIDE,
+    "roberta": _WIDE,
+    "xlm-roberta": _WIDE,
+    "camembert": _WIDE,
+    "distilbert": {"hidden_dim": 64},
+    "electra": _WIDE | {"embedding_size": 16},
+    "modernbert": _MODERN | {"classifier_pooling": "cls"},
+    "modernbert mean": _MODERN | {"classifier_pooling": "mean"},
+}
+PADDED = {
+    "albert": _WIDE | {"embedding_size": 16},
+    "deberta-v2": _WIDE | {"relative_attention": True, "pooler_hidden_size": 32},
+    "mpnet": _WIDE,
+    "gpt2": {},
+    "llama": _WIDE | {"num_key_value_heads": 2},
+    "bart": {"decoder_layers": 1, "decoder_attention_heads": 4}
+    | {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.2},
+}
+FAMILIES = PACKED | PADDED
+
+
+def config(family, **changes):
+    settings = _SHARED | FAMILIES[family] | {"id2label": dict(enumerate(LABELS))} | changes
+    return transformers.AutoConfig.for_model(family.split()[0], **settings)
+
+
+def model(family, auto=transformers.AutoModelForSequenceClassification, **changes):
+    torch.manual_seed(0)
+    built = auto.from_config(config(family, **changes))
+    for parameter in built.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return built.eval()
+
+
+def tokenizer():
+    vocabulary = {word: number for number, word in enumerate(SPECIAL + WORDS)}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>",
+        pair="<s> $A </s> $B:1 </s>:1",
+        special_tokens=[("<s>", 0), ("</s>", 2)],
+    )
+    names = dict(zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIAL, strict=True))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, model_max_length=128, **names
+    )
+
+
+def records(count=48, seed=0, longest=40):
+    """Rows whose label shows in their words. They use only the first half of the vocabulary."""
+    draw = random.Random(seed)
+    rows = []
+    for number in range(count):
+        own = WORDS[30 * (number % 3) :][:30]
+        text = " ".join(draw.choices(own, k=draw.randint(1, longest)))
+        rows.append({"text": text, "label": LABELS[number % 3]})
+    return rows
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def relative_error(found, expected):
+    """Over all tensors together, since some have a true gradient of zero."""
+    assert found.keys() == expected.keys()
+    wrong = sum((found[name].double() - expected[name]).square().sum() for name in expected)
+    return float(wrong / sum(value.double().square().sum() for value in expected.values())) ** 0.5
+
+
+def update_error(found, expected, start):
+    """The error of the change in the weights, which is far stricter than that of the weights."""
+    changes = ({name: w[name].double() - start[name] for name in start} for w in (found, expected))
+    return relative_error(*changes)
+
+
+def same_bits(found, expected):
+    return found.keys() == expected.keys() and all(
+        torch.equal(found[k], expected[k]) for k in found
+    )
