@@ -49,7 +49,7 @@ def run_side(side: str, name: str, data: Path) -> dict:
 
 def spread(values: list[float], digits: int) -> str:
     low, middle, high = (f"{f(values):.{digits}f}" for f in (min, statistics.median, max))
-    return f"{middle} ({low} to {high})"
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
 
 
 def report(results: dict[str, list[dict]]) -> None:
@@ -61,7 +61,7 @@ def report(results: dict[str, list[dict]]) -> None:
     print("|", " | ".join(header), "|\n|" + " --- |" * len(header))
     for side, runs in results.items():
         ratios = [
-            spread([own / other for own, other in zip(speeds[side], speeds[m], strict=True)], 2)
+            spread([own / other for own, other in zip(speeds[side], speeds[m], strict=False)], 2)
             for m in marks.values()
         ]
         peak = f"{max(run['peak_mib'] for run in runs):.0f}"
@@ -76,11 +76,12 @@ def main() -> None:
     parser.add_argument(
         "--sides", nargs="+", default=["snugfit", *TUNED, "default"], help=run_side.__doc__
     )
+    parser.add_argument("--once", nargs="+", default=[], help="sides for the first round only")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    results: dict[str, list[dict]] = {side: [] for side in args.sides}
-    for _ in range(args.rounds):
-        for side in args.sides:
+    results: dict[str, list[dict]] = {side: [] for side in args.sides + args.once}
+    for number in range(args.rounds):
+        for side in args.sides + (args.once if number == 0 else []):
             results[side].append(run_side(side, args.workload, args.data))
             print(json.dumps(results[side][-1]), file=sys.stderr, flush=True)
     report(results)

@@ -1,5 +1,6 @@
 import csv
 import functools
+import gc
 from typing import NamedTuple
 
 import pytest
@@ -13,6 +14,12 @@ from tests import tiny
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each job collects garbage, and would walk all of torch's and transformers' objects again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

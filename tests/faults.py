@@ -17,7 +17,7 @@ SPELLINGS = [
 
 
 class FailingOperation(TorchDispatchMode):
-    """Counts torch's operations, and makes one of them run out of memory."""
+    """Counts torch's operations, views apart, and makes one of them run out of memory."""
 
     def __init__(self, number=None, spelling=0):
         super().__init__()
@@ -25,8 +25,8 @@ class FailingOperation(TorchDispatchMode):
         self.seen = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen += 1
-        if self.seen - 1 == self.number:
+        self.seen += not func.is_view
+        if self.seen - 1 == self.number and not func.is_view:
             kind, message = self.spelling
             raise kind(message)
         return func(*args, **(kwargs or {}))

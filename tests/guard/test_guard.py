@@ -71,7 +71,7 @@ def test_labels_on_padding_keep_that_padding():
     assert tiny.relative_error(oracle.gradients(model), expected) < 1e-4
 
 
-@pytest.mark.parametrize("failing", [None, 150, 400, 700])
+@pytest.mark.parametrize("failing", [None, 100, 250, 400])
 def test_accumulating_and_scaling_survive_a_shortage(failing):
     model, batch = model_and_batch("tagger")
     _, expected = unsplit(model, batch)
@@ -79,7 +79,7 @@ def test_accumulating_and_scaling_survive_a_shortage(failing):
     guard.backward(batch, scaler=scaler)
     with faults.FailingOperation(failing) as fault:
         guard.backward(batch, accumulate=True, scaler=scaler)
-    assert fault.seen > 700
+    assert fault.seen > 400
     expected = {name: 16 * gradient for name, gradient in expected.items()}
     assert tiny.relative_error(oracle.gradients(model), expected) < 1e-4
 

@@ -103,7 +103,9 @@ class Guard:
             self._make_room(gradient_bytes + state + borrowed, "gradients and the optimizer")
             reset()
             with torch.enable_grad():
-                runner = self._plan(rows, functools.partial(work, probing=True), state, loss_fn is None)
+                runner = self._plan(
+                    rows, functools.partial(work, probing=True), state, loss_fn is None
+                )
                 reset()
                 done = self._run(
                     runner, rows, lambda piece, tensors: work(tensors, piece.recompute), reset
@@ -143,7 +145,10 @@ class Guard:
                 if rows.home.type == self._budget.device.torch.type:
                     self._make_room(int(np.prod(shape)) * logits.itemsize, "the batch's logits")
                 whole.append(logits.new_zeros(shape))
-            place: list[Any] = [torch.as_tensor(piece.rows), *(slice(size) for size in logits.shape[1:])]
+            place: list[Any] = [
+                torch.as_tensor(piece.rows),
+                *(slice(size) for size in logits.shape[1:]),
+            ]
             whole[0][tuple(place)] = logits
 
         with torch.no_grad():
@@ -229,7 +234,7 @@ class Guard:
 
         choices = [[[longest], [longest] * 2], [[longest]]]
         if shortened := may_shorten and longest >= 12:
-            choices = [tiny_probes(longest)]
+            choices = [tiny_probes(longest, device.torch)]
         largest = max(parameter.nbytes for parameter in self._model.parameters())
         self._watch.leap = largest * torch.is_grad_enabled()
         for probes in choices:

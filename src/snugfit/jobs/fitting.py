@@ -12,6 +12,7 @@ from snugfit.data.batches import Batch, Order
 from snugfit.errors import BudgetError, DiskError
 from snugfit.events import Listener, Notice
 from snugfit.jobs.preparing import Job
+from snugfit.memory import host
 from snugfit.memory.budget import Budget
 from snugfit.memory.cost import Cost, fit_cost, tiny_probes
 from snugfit.memory.devices import DTYPES, find_device, unusable_card_warning
@@ -52,7 +53,9 @@ def inference_cost(network: Network, max_length: int) -> Cost:
             network(network.made_up_rows(lengths))
 
     network.module.eval()
-    return fit_cost(network.module, work, tiny_probes(max_length), padded=not network.packed)
+    return fit_cost(
+        network.module, work, tiny_probes(max_length, network.device), padded=not network.packed
+    )
 
 
 @dataclass
@@ -168,7 +171,10 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
 
         network.module.train()
         return fit_cost(
-            network.module, work, tiny_probes(recipe.max_length), padded=not network.packed
+            network.module,
+            work,
+            tiny_probes(recipe.max_length, network.device),
+            padded=not network.packed,
         )
 
     order = Order(len(train), recipe.batch_size, recipe.seed)
@@ -208,7 +214,7 @@ def start_learner(
     if fitted.network is None:
         raise training_refusal(job, fitted)
     network, budget = fitted.network, fitted.budget
-    budget.release()
+    host.trim()
     optimizer = Optimizer(
         network.weights,
         job.recipe,

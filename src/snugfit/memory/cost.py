@@ -76,9 +76,10 @@ class Cost:
         return int((self.held @ _features(lengths, self.padded)).max()) + self.leap(lengths)
 
 
-def tiny_probes(max_length: int) -> list[list[int]]:
+def tiny_probes(max_length: int, device: torch.device) -> list[list[int]]:
     """Of unequal rows, so that whatever padding costs is in each."""
-    unit = max(2, min(16, max_length // 3))
+    # GPU kernels round lengths up, which would bend the fit of shorter ones.
+    unit = max(2, min(4 if device.type == "cpu" else 32, max_length // 3))
     return [[n * unit, n * unit - 1] * pairs for n, pairs in ((1, 1), (2, 1), (3, 1), (1, 2))]
 
 

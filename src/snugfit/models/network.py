@@ -41,6 +41,7 @@ class Weight:
 
 class Network(Protocol):
     module: torch.nn.Module
+    device: torch.device
     weights: list[Weight]
     packed: bool
     can_recompute: bool

@@ -29,7 +29,7 @@ class TransformerNetwork:
         Without `active_ids` the network only predicts.
         """
         self.module = model.eval()
-        self._device, self._dtype = model.device, model.dtype
+        self.device, self._dtype = model.device, model.dtype
         self._sample = sample
         self._casting: list[layers.Linear] = []
         self._packed_forward = family_of(model.config.model_type).packed_forward
@@ -40,9 +40,9 @@ class TransformerNetwork:
         self.weights = [] if active_ids is None else self._find_weights(active_ids)
 
     def __call__(self, rows: Sequence[np.ndarray], *, recompute: bool = False) -> torch.Tensor:
-        with torch.autocast(self._device.type, self._dtype, enabled=bool(self._casting)):
+        with torch.autocast(self.device.type, self._dtype, enabled=bool(self._casting)):
             if self.packed and self._packed_forward:
-                piece = Packed(rows, self._device, self._dtype, recompute)
+                piece = Packed(rows, self.device, self._dtype, recompute)
                 outputs = self._packed_forward(self.module, piece)
             else:
                 outputs = self._padded_forward(rows, recompute)
@@ -56,8 +56,8 @@ class TransformerNetwork:
         no_cache = {"use_cache": False} if getattr(self.module.config, "use_cache", False) else {}
         with recomputing(self._blocks if recompute else []):
             return self.module(
-                input_ids=torch.from_numpy(ids).to(self._device),
-                attention_mask=torch.from_numpy(mask).to(self._device, torch.int64),
+                input_ids=torch.from_numpy(ids).to(self.device),
+                attention_mask=torch.from_numpy(mask).to(self.device, torch.int64),
                 return_dict=True,
                 **no_cache,
             ).logits
@@ -93,9 +93,9 @@ class TransformerNetwork:
         if type(table) is layers.Embedding and users[id(table.weight)] == ["LookupBackward"]:
             (weight,) = (weight for weight in weights if weight.parameter is table.weight)
             rows = np.union1d(active_ids, [self.module.config.pad_token_id, *self._sample])
-            weight.active_rows = torch.from_numpy(rows.astype(np.int64)).to(self._device)
-            row_of_id = torch.full((table.num_embeddings,), -1, device=self._device)
-            row_of_id[weight.active_rows] = torch.arange(len(rows), device=self._device)
+            weight.active_rows = torch.from_numpy(rows.astype(np.int64)).to(self.device)
+            row_of_id = torch.full((table.num_embeddings,), -1, device=self.device)
+            row_of_id[weight.active_rows] = torch.arange(len(rows), device=self.device)
             table.active = weight, row_of_id
         return weights
 
