@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 
 import cyclopts
@@ -22,12 +23,14 @@ def run(arguments: list[str]) -> int:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return error.status
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from the last checkpoint.", file=sys.stderr)
+        print("Stopped. A training run goes on from its last checkpoint.", file=sys.stderr)
         return 4
 
 
 def main() -> None:
     host.keep_freed_blocks()
+    # Outside the training loop there is nothing to save, but drafts to clear away.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # In bf16, oneDNN would keep a kernel for each of a thousand shapes.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

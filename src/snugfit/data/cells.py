@@ -8,7 +8,7 @@ from typing import Any
 from snugfit.data import limits
 from snugfit.errors import InputError
 
-_WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))[.,]0{1,2}")
+_WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))\.0{1,2}")
 _HELD_OUT = {"true", "1", "yes", "valid", "validation", "val", "dev", "test", "eval"}
 _TRAINED_ON = {"false", "0", "no", "train", "training", ""}
 

@@ -19,7 +19,7 @@ from snugfit.memory.pieces import Piece, Rung
 from snugfit.memory.plan import SLACK, library_bytes
 from snugfit.memory.recompute import blocks_of, recomputing
 from snugfit.memory.runner import Runner
-from snugfit.memory.watch import Watch, between_layers, is_out_of_memory
+from snugfit.memory.watch import Watch, is_out_of_memory
 from snugfit.units import MIB, show_size
 
 LossFunction = Callable[[Any, Any], tuple[torch.Tensor, Any]]
@@ -239,7 +239,7 @@ class Guard:
         self._watch.leap = largest * torch.is_grad_enabled()
         for probes in choices:
             try:
-                with device.keeping_randomness(), between_layers(self._model, self._watch.check):
+                with device.keeping_randomness(), self._watch.over(self._model):
                     cost = fit_cost(self._model, probe, probes, padded=True)
             except Exception as error:
                 if not is_out_of_memory(error):

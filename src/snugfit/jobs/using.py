@@ -41,6 +41,8 @@ class Predictor:
             step = record["best_step"] or record["step"]
             listener(Notice(f"The run in {folder} is unfinished. These are step {step}'s weights."))
         model, tokenizer = Pretrained(name), load_tokenizer(name)
+        if len(model.labels) < 2 or model.config.problem_type == "multi_label_classification":
+            raise InputError(f"{folder} is not a classifier that gives one label a row.")
         model.agree_on_padding(tokenizer)
         trained_length = record["recipe"]["max_length"] if record else None
         max_length = settle_max_length(options.max_length or trained_length, model, tokenizer)

@@ -22,6 +22,8 @@ class Cpu:
 
     option = "--ram"
     separate_memory = False
+    refuses_at_limit = False
+    """Whether `held_to` works, which spares reading the meter between layers."""
     # The planner's prices, as a number of tokens that take as long. They are fixed rather than
     # timed, so that a plan follows from the options and the budget alone.
     piece_price = 48
@@ -84,6 +86,7 @@ class Cpu:
 class Cuda(Cpu):
     option = "--vram"
     separate_memory = True
+    refuses_at_limit = True
     piece_price = 1024
     moments_price: ClassVar[dict[str, int]] = {"device": 0, "ram": 5000, "disk": 30000}
     most_piece_tokens = 65536

@@ -87,6 +87,7 @@ class Planner:
             pool.look_around()
         self._process = {pool: pool.used() + library_bytes() for pool in budget.pools}
         self._process[budget.ram] += demand.bookkeeping
+        self._preparing = budget.peak_ram()
 
     def plan(self, stored: Rung | None = None) -> Plan:
         """The `stored` rung is kept while it fits, so that a resumed run repeats its pieces."""
@@ -167,10 +168,11 @@ class Planner:
         ram = self._process[budget.ram] + demand.weights
         training = sum(self._lasting(rung).values()) + working
         if budget.vram is None:
-            return {budget.ram: max(training, ram + demand.loading)}
+            return {budget.ram: max(training, ram + demand.loading, self._preparing)}
         # Weights pass through RAM on their way to the card and back to the disk.
         beside = demand.scratch + demand.moments * (rung.moments == "ram")
-        return {budget.ram: ram + max(beside, demand.loading), budget.vram: training}
+        ram = max(ram + beside, ram + demand.loading, self._preparing)
+        return {budget.ram: ram, budget.vram: training}
 
     def _needs(self, rung: Rung, slack: float) -> dict[Pool, int]:
         return self._peaks(rung, int(slack * self._worst_piece(rung)))

@@ -11,7 +11,7 @@ import torch
 
 from snugfit.errors import BudgetError
 from snugfit.memory.pieces import Piece, Rung, split
-from snugfit.memory.watch import Watch, between_layers, is_out_of_memory
+from snugfit.memory.watch import Watch, is_out_of_memory
 from snugfit.units import show_size
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class Runner:
             pieces = split(lengths, self.rung, padded=self._padded, piece_price=price)
             done: list[tuple[Piece, T]] = []
             try:
-                with between_layers(self._model, self.watch.check):
+                with self.watch.over(self._model):
                     if attempt:
                         reset()
                     for piece in pieces:

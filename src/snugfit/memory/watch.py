@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from snugfit.memory.budget import Budget
 
-_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_BETWEEN_LOOKS = 0.25
 _OUT_OF_MEMORY = (
     "out of memory",
     "alloc_failed",
@@ -52,14 +52,19 @@ class Watch:
         self.leap = 0
         """The most that the running piece allocates between two checks."""
         self._forecast = forecast or budget.working.limit
+        self._refuses = budget.device.refuses_at_limit
         self._looked = 0.0
+
+    def over(self, model: torch.nn.Module) -> AbstractContextManager[None]:
+        return nullcontext() if self._refuses else between_layers(model, self.check)
 
     def check(self) -> None:
         pool = self.budget.working
         if time.monotonic() - self._looked > _SECONDS_BETWEEN_LOOKS:
             self.look_around()
         # Freed blocks are quick to reuse, so they go back to the system only near a line.
-        if pool.used() > min(self._forecast, pool.line - self.leap):
+        near = pool.line if self._refuses else min(self._forecast, pool.line - self.leap)
+        if pool.used() > near:
             pool.meter.release()
             used = pool.used()
             if used + self.leap > pool.line:

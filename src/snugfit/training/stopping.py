@@ -8,11 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from snugfit.errors import SnugfitError
 from snugfit.units import parse_duration
 
 
-class Interrupted(Exception):
+class Interrupted(SnugfitError):
     """A step or a validation is abandoned. No weight has changed."""
+
+    status = 4
+
+    def __init__(self) -> None:
+        super().__init__("Stopped early. The same command goes on from here.")
 
 
 class Stop:

@@ -3,13 +3,14 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from snugfit.errors import InputError
 from snugfit.memory.recompute import blocks_of, recomputing
 from snugfit.models.hub import quiet
 from snugfit.models.network import Weight
@@ -40,7 +41,7 @@ class TransformerNetwork:
         self.weights = [] if active_ids is None else self._find_weights(active_ids)
 
     def __call__(self, rows: Sequence[np.ndarray], *, recompute: bool = False) -> torch.Tensor:
-        with torch.autocast(self.device.type, self._dtype, enabled=bool(self._casting)):
+        with torch.autocast(self.device.type, self._dtype) if self._casting else nullcontext():
             if self.packed and self._packed_forward:
                 piece = Packed(rows, self.device, self._dtype, recompute)
                 outputs = self._packed_forward(self.module, piece)
@@ -89,6 +90,11 @@ class TransformerNetwork:
             if id(parameter) in users
         ]
         table = self.module.get_input_embeddings()
+        if active_ids.max() >= len(table.weight):
+            raise InputError(
+                f"The tokenizer gives the id {active_ids.max()}, but the model has only "
+                f"{len(table.weight)} embeddings. Save the model with its own tokenizer."
+            )
         # A table with any other user, such as a decoder or a tied head, may train in every row.
         if type(table) is layers.Embedding and users[id(table.weight)] == ["LookupBackward"]:
             (weight,) = (weight for weight in weights if weight.parameter is table.weight)

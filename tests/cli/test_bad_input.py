@@ -1,0 +1,133 @@
+import json
+import re
+import shutil
+
+import pytest
+
+import snugfit
+from tests import tiny
+
+
+@pytest.fixture
+def train(command, model_folder, write_csv, tmp_path):
+    def run(*options, rows=None, data=None, model=None):
+        data = data or write_csv(rows or tiny.records())
+        model, out = model or model_folder(), tmp_path / "out"
+        return command("train", data, "--model", model, "--out", out, "--max-steps", 1, *options)
+
+    return run
+
+
+def assert_refused(outcome, *phrases, status=2):
+    assert outcome.status == status
+    assert outcome.out == "" and "Traceback" not in outcome.err
+    for phrase in phrases:
+        assert phrase in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("options", "phrases"),
+    [
+        (["--text", "txt"], ["no column 'txt'", "Did you mean text?"]),
+        (["--label", "7"], ["no column '7'", "'text', 'label'"]),
+        (["--text", "0", "--label", "text"], ["the same column"]),
+        (["--bach-size", "8"], ["--bach-size", "--batch-size"]),
+        (["--batch-size", "0"], ["--batch-size", "above 0"]),
+        (["--lr", "fast"], ["--lr", "fast"]),
+        (["--lr", "nan"], ["--lr"]),
+        (["--dropout", "1"], ["below 1"]),
+        (["--ram", "2"], ["--ram 2", "2GiB"]),
+        (["--time-limit", "soon"], ["90m"]),
+        (["--device", "cuda:99"], ["cuda:99", "not available"]),
+        (["--metric", "acuracy"], ["Did you mean accuracy?"]),
+        (["--max-length", "129"], ["more than the 128"]),
+        (["--max-length", "2"], ["no room"]),
+        (["--valid-size", "48"], ["leaves none"]),
+        (["--valid-size", "0", "--patience", "2"], ["need validation rows"]),
+        (["--valid-size", "2", "--valid-column", "x"], ["only one of"]),
+        (["--encoding", "utf-9"], ["utf-9 is unknown"]),
+        (["--config", "nowhere.toml"], ["nowhere.toml"]),
+    ],
+)
+def test_a_bad_option_is_explained_and_leaves_nothing(train, tmp_path, options, phrases):
+    assert_refused(train(*options), *phrases)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_file_suggests_its_neighbour(train, write_csv, tmp_path):
+    write_csv(tiny.records(), "reviews.csv")
+    assert_refused(train(data=tmp_path / "review.csv"), "no file", "Did you mean reviews.csv?")
+
+
+def test_a_missing_model(train, tmp_path):
+    assert_refused(train(model=tmp_path / "no" / "model"), "Cannot load the model", "not a folder")
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "phrase"),
+    [
+        ("model.safetensors", b"not weights", "damaged"),
+        ("model.safetensors", None, "Cannot load the model in the folder"),
+        ("config.json", b"{", "Cannot load the model in the folder"),
+        ("tokenizer.json", None, "tokenizer"),
+    ],
+)
+def test_a_damaged_model(train, model_folder, tmp_path, file, content, phrase):
+    broken = shutil.copytree(model_folder(), tmp_path / "broken")
+    (broken / file).unlink()
+    if content:
+        (broken / file).write_bytes(content)
+    assert_refused(train(model=broken), phrase)
+
+
+def test_one_class(train):
+    assert_refused(train(rows=[row | {"label": "cat"} for row in tiny.records()]), "one class")
+
+
+def test_a_label_first_seen_in_validation(train, write_csv):
+    valid = write_csv([*tiny.records(3), {"text": "w1", "label": "cats"}], "valid.csv")
+    assert_refused(train("--valid", valid), "valid.csv, line 5", "'cats'", "Did you mean cat?")
+
+
+def test_too_small_a_budget_names_the_least(train, tmp_path):
+    refusal = train("--ram", "100MiB")
+    assert_refused(refusal, "does not fit in --ram 100MiB", "smaller model", status=3)
+    assert int(re.search(r"least that works is --ram (\d+)MiB", refusal.err)[1]) > 100
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_of_something_else_is_kept(train, tmp_path):
+    (tmp_path / "out").mkdir()
+    for name in ("thesis.txt", "config.json", "pytorch_model.bin"):
+        (tmp_path / "out" / name).write_text("mine")
+    assert_refused(train(), "holds something else", "--overwrite")
+    assert_refused(train("--overwrite", "--text", "nope"), "no column")
+    assert (tmp_path / "out" / "config.json").read_text() == "mine"
+    assert train("--overwrite").status == 0
+    assert (tmp_path / "out" / "thesis.txt").read_text() == "mine"
+    assert not (tmp_path / "out" / "pytorch_model.bin").exists()
+
+
+def test_a_model_is_not_trained_over_itself(train, tmp_path):
+    train()
+    assert_refused(train("--overwrite", model=tmp_path / "out"), "same folder")
+
+
+def test_a_newer_format_is_named(train, command, tmp_path):
+    train()
+    record = json.loads((tmp_path / "out" / "run.json").read_text())
+    (tmp_path / "out" / "run.json").write_text(json.dumps(record | {"format_version": 99}))
+    assert_refused(command("train", "--out", tmp_path / "out"), "newer snugfit")
+
+
+def test_an_unknown_keyword_names_the_nearest():
+    with pytest.raises(snugfit.InputError, match="Did you mean batch_size"):
+        snugfit.train([], bach_size=8)
+
+
+def test_warnings(train, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    warned = train("--lr", "1e-3").err
+    assert "NVIDIA card" in warned and "--lr 0.001 is far from the 3e-05" in warned
