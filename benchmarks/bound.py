@@ -29,7 +29,7 @@ TIMES_THE_LEAST_BUDGET = (1, 1.25, 2.5)
 
 
 def sweep(data: Path, jobs: list[tuple]) -> None:
-    print("| model | length | batch | budget | peak | peak ÷ forecast | time ÷ forecast | recoveries |")
+    print("| model | length | batch | budget | peak | ÷ forecast | time ÷ forecast | recoveries |")
     print("|" + " --- |" * 8)
     for model, file, length, batch, steps in jobs:
         job = [data / file, "--model", model, "--max-length", length, "--batch-size", batch]

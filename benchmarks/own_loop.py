@@ -24,7 +24,9 @@ RAM = "1280MiB"
 
 def loop(head: str, data: Path, gradient_file: str, guarded: bool) -> None:
     torch.manual_seed(0)
-    model = HEADS[head].from_pretrained(MODEL, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    model = HEADS[head].from_pretrained(
+        MODEL, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+    )
     lines = (data / "movie_reviews/train.jsonl").read_text().splitlines()[:16]
     texts = [json.loads(line)["text"][: 200 + 80 * n] for n, line in enumerate(lines)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -67,7 +69,9 @@ def main() -> None:
                 run = measure([*child, "--child", head, Path(folder, side), side]).checked()
                 peaks.append(run.peak_bytes // 2**20)
                 saved = load_file(Path(folder, side))
-                gradients.append(torch.cat([saved[name].double().flatten() for name in sorted(saved)]))
+                gradients.append(
+                    torch.cat([saved[name].double().flatten() for name in sorted(saved)])
+                )
         error = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
         print(f"| {head} | {peaks[0]} | {peaks[1]} | {error:.1e} |", flush=True)
 

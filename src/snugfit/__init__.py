@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from snugfit.api import Model, evaluate, load, plan, train
+from snugfit.api import Model, check, evaluate, load, plan, train
 from snugfit.errors import BudgetError, DiskError, DivergedError, InputError, SnugfitError
-from snugfit.results import Forecast, Prediction, Run, Scores
+from snugfit.results import Findings, Forecast, Prediction, Run, Scores
 
 if TYPE_CHECKING:
     from snugfit.guard.guard import Guard
@@ -13,6 +13,7 @@ __all__ = [
     "BudgetError",
     "DiskError",
     "DivergedError",
+    "Findings",
     "Forecast",
     "Guard",
     "InputError",
@@ -21,6 +22,7 @@ __all__ = [
     "Run",
     "Scores",
     "SnugfitError",
+    "check",
     "evaluate",
     "load",
     "plan",

@@ -12,8 +12,8 @@ from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.events import Event, Notice
-from snugfit.options import ReadOptions, TrainOptions, UseOptions
-from snugfit.results import Forecast, Prediction, Run, Scores
+from snugfit.options import CheckOptions, ReadOptions, TrainOptions, UseOptions
+from snugfit.results import Findings, Forecast, Prediction, Run, Scores
 from snugfit.training.stopping import Stop
 
 Folder = str | os.PathLike[str]
@@ -45,6 +45,13 @@ def plan(data: Any, **options: Any) -> Forecast:
     from snugfit.jobs.plan import plan
 
     return plan(data, TrainOptions.of(options), _log)
+
+
+def check(data: Any, **options: Any) -> Findings:
+    """Read `data` as training would, and report on it. With `model`, lengths are in tokens."""
+    from snugfit.jobs.check import check
+
+    return check(data, CheckOptions.of(options), _log)
 
 
 class Model:

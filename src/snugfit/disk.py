@@ -29,8 +29,8 @@ def writing_to(folder: Path) -> Iterator[None]:
     except (OSError, SafetensorError) as error:
         raise DiskError(
             f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}.\n"
-            "Make room there (SNUGFIT_CACHE moves snugfit's cache) and run the same command "
-            "again. A run goes on from its last checkpoint, which is whole."
+            "Make room there (SNUGFIT_CACHE moves snugfit's cache). A run's last checkpoint is "
+            "whole, and `snugfit train --out DIR` goes on from it."
         ) from error
 
 

@@ -19,14 +19,16 @@ READING, VALIDATION, BUDGET, RECIPE, RUN = (
     cyclopts.Parameter(group=cyclopts.Group.create_ordered(name))
     for name in ("Reading", "Validation", "Budget", "Recipe", "Run")
 )
-Format = Literal["csv", "tsv", "jsonl"]
+Format = Literal[
+    "csv", "tsv", "jsonl", "json", "parquet", "excel", "fasttext", "text", "conll", "conllu"
+]
 Schedule = Literal["linear", "cosine", "constant", "one-cycle", "plateau"]
 
 _POSITIVE = {
     *("max_rows", "max_length", "valid_every", "patience"),
     *("batch_size", "epochs", "max_steps", "lr", "eps"),
 }
-_BELOW_ONE = {"dropout", "betas"}
+_BELOW = {"dropout": 1, "betas": 1, "seed": 2**63, "max_length": 2**31}
 # Python callers may give a DataFrame or records here.
 _ANY_DATA = {"valid"}
 
@@ -56,14 +58,16 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions(Options):
-    task: Annotated[Literal["classify"] | None, READING] = None
-    """What to learn. Default: classify."""
+    task: Annotated[Literal["classify", "tag", "lm"] | None, READING] = None
+    """Default: classify, or what the format is for. Only check takes tag and lm."""
     text: Annotated[str | None, READING] = None
     """The text's column, by name or 0-based number. Default: the only sensible one."""
     label: Annotated[str | None, READING] = None
     """The label's column, by name or 0-based number. Default: the only sensible one."""
     format: Annotated[Format | None, READING] = None
     """Default: found from the file's name and content."""
+    sheet: Annotated[str | None, READING] = None
+    """Of an Excel workbook. Default: the only one that holds rows."""
     encoding: Annotated[str | None, READING] = None
     """Default: found from the file's bytes."""
     max_rows: Annotated[int | None, READING] = None
@@ -74,6 +78,22 @@ class ReadOptions(Options):
     """Cut rows to this many tokens. Default: the model's limit."""
     seed: Annotated[int | None, RECIPE] = None
     """Decides the sample, the split, the order of rows and dropout. Default: 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ReadOptions):
+    valid: Annotated[str | None, VALIDATION] = None
+    """A file of validation rows."""
+    valid_column: Annotated[str | None, VALIDATION] = None
+    """A column that marks validation rows with true, 1, valid, dev or test."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(DataOptions):
+    model: Annotated[str | None, READING] = None
+    """Count lengths in this model's tokens, not in words."""
+    show: Annotated[int | None, READING] = None
+    """How many of the first rows to show. Default: 3."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +114,7 @@ class UseOptions(BudgetOptions, ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(BudgetOptions, ReadOptions):
+class TrainOptions(BudgetOptions, DataOptions):
     model: Annotated[str | None, RUN] = None
     """A model's name on the Hugging Face Hub, or its folder."""
     out: Annotated[str | None, RUN] = None
@@ -108,10 +128,6 @@ class TrainOptions(BudgetOptions, ReadOptions):
     time_limit: Annotated[str | None, BUDGET] = None
     """Save and stop after this long, such as 90m. Counts for this invocation."""
 
-    valid: Annotated[str | None, VALIDATION] = None
-    """A file of validation rows."""
-    valid_column: Annotated[str | None, VALIDATION] = None
-    """A column that marks validation rows with true, 1, valid, dev or test."""
     valid_size: Annotated[float | None, VALIDATION] = None
     """The fraction or count of rows to hold out; 0 for none. Default: 10%, at most 5,000."""
     valid_every: Annotated[int | None, VALIDATION] = None
@@ -181,5 +197,5 @@ def _check(name: str, value: Any) -> None:
         if not math.isfinite(value) or value < 0 or (value == 0 and name in _POSITIVE):
             least = "above 0" if name in _POSITIVE else "0 or more"
             raise InputError(f"{flag(name)} must be a number {least}, not {value}.")
-        if name in _BELOW_ONE and value >= 1:
-            raise InputError(f"{flag(name)} must be below 1, not {value}.")
+        if value >= _BELOW.get(name, math.inf):
+            raise InputError(f"{flag(name)} must be below {_BELOW[name]}, not {value}.")

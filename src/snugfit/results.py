@@ -6,6 +6,30 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
+class Findings:
+    """How data was read, and what is in it."""
+
+    task: str
+    sources: list[dict[str, Any]]
+    rows: int
+    skipped: int
+    blank: int
+    labels: dict[str, int]
+    examples: list[dict[str, Any]]
+    length_unit: str
+    lengths: dict[str, int]
+    histogram: list[dict[str, int]]
+    max_length: int | None
+    cut: int | None
+    longest_rows: list[dict[str, Any]]
+    longest_words: list[dict[str, Any]]
+    duplicates: int
+    conflicts: int
+    overlap: int | None
+    problems: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Forecast:
     """Whether a job fits, and how. The `vram` fields are None without a GPU."""
 

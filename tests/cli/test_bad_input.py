@@ -98,13 +98,13 @@ def test_too_small_a_budget_names_the_least(train, tmp_path):
 
 def test_a_folder_of_something_else_is_kept(train, tmp_path):
     (tmp_path / "out").mkdir()
-    for name in ("thesis.txt", "config.json", "pytorch_model.bin"):
+    for name in ("README.md", "config.json", "pytorch_model.bin"):
         (tmp_path / "out" / name).write_text("mine")
     assert_refused(train(), "holds something else", "--overwrite")
     assert_refused(train("--overwrite", "--text", "nope"), "no column")
     assert (tmp_path / "out" / "config.json").read_text() == "mine"
     assert train("--overwrite").status == 0
-    assert (tmp_path / "out" / "thesis.txt").read_text() == "mine"
+    assert (tmp_path / "out" / "README.md").read_text() == "mine"
     assert not (tmp_path / "out" / "pytorch_model.bin").exists()
 
 

@@ -8,13 +8,14 @@ import pytest
 from tests import tiny
 
 
-def test_help_imports_no_torch():
+def test_help_and_check_import_no_torch(write_csv):
     script = (
         "import sys; from snugfit.cli.main import run; run(['train', '--help']);"
+        f"run(['check', {str(write_csv(tiny.records()))!r}]);"
         "sys.exit('torch' in sys.modules)"
     )
     shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert shown.returncode == 0 and "--batch-size" in shown.stdout
+    assert shown.returncode == 0 and "--batch-size" in shown.stdout and "48 rows" in shown.stdout
 
 
 def test_train_evaluate_and_predict(command, model_folder, write_csv, tmp_path):

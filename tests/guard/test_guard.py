@@ -63,6 +63,53 @@ def test_backward_gives_the_unsplit_gradient(kind):
         assert len(shapes) > 2 and shapes[-1][1] < shapes[0][1]
 
 
+def test_an_enclosing_autocast_does_not_shrink_the_pieces():
+    model, batch = model_and_batch("classifier")
+    _, expected = unsplit(model, batch)
+    guard = snugfit.Guard(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        guard.forward(batch)
+        guard.backward(batch)
+    assert tiny.relative_error(oracle.gradients(model), expected) < 0.1
+    assert all(probed.cost.peak([512]) < 64 * 2**20 for probed in guard._probed.values())
+
+
+def test_a_second_text_and_a_weight_outside_the_model():
+    model, batch = model_and_batch("classifier")
+    scale = torch.nn.Parameter(torch.tensor(2.0))
+    batch |= {"ids_b": batch["input_ids"].flip(0), "mask_b": batch["attention_mask"].flip(0)}
+
+    def loss_fn(model, piece):
+        first = model(piece["input_ids"], piece["attention_mask"]).logits
+        second = model(piece["ids_b"], piece["mask_b"]).logits
+        return (scale * first * second).sum(), first.numel()
+
+    loss, count = loss_fn(model, batch)
+    (loss / count).backward()
+    expected = oracle.gradients(model) | {"scale": scale.grad.clone()}
+    optimizer = torch.optim.SGD([*model.parameters(), scale])
+    snugfit.Guard(model, optimizer).backward(batch, loss_fn=loss_fn)
+    assert tiny.relative_error(oracle.gradients(model) | {"scale": scale.grad}, expected) < 1e-4
+
+
+def test_a_decoder_is_recomputed_when_one_row_does_not_fit():
+    model, batch = (
+        tiny.model("llama", transformers.AutoModelForCausalLM),
+        model_and_batch("causal")[1],
+    )
+    _, expected = unsplit(model, batch)
+
+    def loss_fn(model, piece):
+        if "forward" not in vars(model.model.layers[0]):
+            raise MemoryError
+        count = (piece["labels"][:, 1:] != -100).sum()
+        return model(**piece).loss * count, count
+
+    snugfit.Guard(model).backward(batch, loss_fn=loss_fn)
+    assert tiny.relative_error(oracle.gradients(model), expected) < 1e-4
+    assert model.config.use_cache
+
+
 def test_labels_on_padding_keep_that_padding():
     model, batch = model_and_batch("tagger")
     batch["labels"] = batch["input_ids"] % 3

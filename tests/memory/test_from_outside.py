@@ -28,5 +28,14 @@ def test_the_least_budget_holds_through_validation_saving_and_prediction(
     assert peak <= least
     assert record["plan"]["peak_ram_bytes"] == pytest.approx(peak, rel=0.1)
     assert record["peak_ram_bytes"] == pytest.approx(peak, rel=0.03)
-    predict = [*SNUGFIT, "predict", tmp_path / "out", data, "--device", "cpu", "--ram", least + 32 * MIB]
+    predict = [
+        *SNUGFIT,
+        "predict",
+        tmp_path / "out",
+        data,
+        "--device",
+        "cpu",
+        "--ram",
+        least + 32 * MIB,
+    ]
     assert measure(predict).checked().peak_bytes <= least + 32 * MIB

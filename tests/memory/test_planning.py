@@ -18,7 +18,13 @@ from snugfit.units import GIB, MIB, parse_duration, parse_size
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("2GiB", 2 * GIB), ("1500M", 1500 * MIB), ("2GB", 2 * 10**9), ("80%", 800), ("1.5 g", 1.5 * GIB)],
+    [
+        ("2GiB", 2 * GIB),
+        ("1500M", 1500 * MIB),
+        ("2GB", 2 * 10**9),
+        ("80%", 800),
+        ("1.5 g", 1.5 * GIB),
+    ],
 )
 def test_sizes(text, size):
     assert parse_size(text, total=1000, option="--ram") == size

@@ -89,6 +89,14 @@ def test_a_model_that_packing_would_change_is_padded(model_folder):
     assert not network.packed
 
 
+def test_a_model_whose_layers_have_moved_is_padded(model_folder, monkeypatch):
+    monkeypatch.setattr("snugfit.models.transformer.bert._BERT_PARTS", lambda layer: layer.moved)
+    rows = tiny.records(4)
+    network, found = network_gradients(model_folder("bert"), rows, [])
+    assert not network.packed
+    assert tiny.relative_error(found, stock_gradients("bert", rows)) < 1e-4
+
+
 def test_only_a_table_with_no_other_user_trains_by_active_rows(model_folder):
     def active(family):
         network, _ = network_gradients(model_folder(family), tiny.records(4), [])

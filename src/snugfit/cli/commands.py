@@ -11,7 +11,8 @@ from cyclopts import App, Parameter
 from snugfit.data.sources import paths_in
 from snugfit.disk import replacing
 from snugfit.errors import BudgetError, InputError
-from snugfit.options import TrainOptions, UseOptions
+from snugfit.options import CheckOptions, TrainOptions, UseOptions
+from snugfit.reporting.findings import findings_summary
 from snugfit.reporting.predictions import write_csv, write_json_lines
 from snugfit.reporting.summaries import run_summary, scores_line, start_summary
 from snugfit.reporting.terminal import Terminal, printable
@@ -27,6 +28,7 @@ app = App(
 )
 
 Training = Annotated[TrainOptions | None, Parameter(name="*")]
+Checking = Annotated[CheckOptions | None, Parameter(name="*")]
 Using = Annotated[UseOptions | None, Parameter(name="*")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 Data = Annotated[Path, Parameter(help="Files, globs or a folder.")]
@@ -73,6 +75,18 @@ def plan(*data: Data, options: Training = None, as_json: AsJson = False) -> int:
     _show(json.dumps(asdict(forecast)) if as_json else start_summary(terminal.start))
     if forecast.refusal:
         raise BudgetError(forecast.refusal)
+    return 0
+
+
+@app.command(sort_key=2)
+def check(*data: Data, options: Checking = None, as_json: AsJson = False) -> int:
+    """Show how data is read, and what in it would harm a run."""
+    settled, paths = CheckOptions.of(_given(options)), _existing(data)
+    with Terminal() as terminal:
+        from snugfit.jobs.check import check
+
+        findings = check(paths, settled, terminal)
+    _show(json.dumps(asdict(findings)) if as_json else findings_summary(findings))
     return 0
 
 

@@ -22,6 +22,9 @@ def run(arguments: list[str]) -> int:
     except SnugfitError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return error.status
+    except PermissionError as error:
+        print(f"Error: No permission to use {printable(str(error.filename))}.", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("Stopped. A training run goes on from its last checkpoint.", file=sys.stderr)
         return 4

@@ -1,12 +1,16 @@
 """A cell's value as a text, a label or a mark."""
 
+import functools
 import math
 import re
 import unicodedata
+from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from snugfit.data import limits
-from snugfit.errors import InputError
+from snugfit.errors import InputError, listing
 
 _WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))\.0{1,2}")
 _HELD_OUT = {"true", "1", "yes", "valid", "validation", "val", "dev", "test", "eval"}
@@ -25,24 +29,32 @@ def as_text(cell: Any) -> str:
             raise Unusable(f"has a {type(cell).__name__} where one value is expected")
         return str(cell)
     if len(cell) > limits.CELL_CHARACTERS:
-        raise InputError(
-            f"A cell is longer than the limit of {limits.CELL_CHARACTERS:,} characters."
-        )
+        raise limits.past("A cell", limits.CELL_CHARACTERS, "characters")
     if cell.isascii():
         return cell
     # JSON can spell half of an emoji, as in a tweet cut short, and tokenizers refuse that.
     return cell.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def as_words(cell: Any) -> list[str]:
+    if isinstance(cell, list | tuple | np.ndarray):
+        return [as_text(word) for word in cell]
+    return as_text(cell).split()
+
+
 def as_label(cell: Any) -> str:
-    label = unicodedata.normalize("NFC", as_text(cell).strip())
-    if not label:
+    text = as_text(cell).strip()
+    if not text:
         raise Unusable("has no label")
-    if len(label) > limits.LABEL_CHARACTERS:
-        raise InputError(
-            f"A label is longer than the limit of {limits.LABEL_CHARACTERS:,} characters. "
-            "Is --label the right column?"
-        )
+    if len(text) > limits.LABEL_CHARACTERS:
+        remedy = "Is --label the right column?"
+        raise limits.past("A label", limits.LABEL_CHARACTERS, "characters", remedy)
+    return _one_spelling(text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _one_spelling(label: str) -> str:
+    label = unicodedata.normalize("NFC", label)
     # One gap in a column of whole numbers makes pandas write them all as floats.
     return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(label)) else label
 
@@ -55,6 +67,16 @@ def as_held_out(cell: Any) -> bool:
             "test, and the others with false, 0 or train."
         )
     return mark in _HELD_OUT
+
+
+def label_warnings(labels: list[str], rows: int) -> list[str]:
+    warnings = []
+    if len(labels) > max(20, 0.9 * rows):
+        warnings.append("Nearly every row has a label of its own. Is --label the right column?")
+    spellings = Counter(label.casefold() for label in labels)
+    if alike := [label for label in labels if spellings[label.casefold()] > 1]:
+        warnings.append(f"Labels that differ only in letter case stay apart: {listing(alike)}.")
+    return warnings
 
 
 def label_order(label: str) -> tuple[float, str]:

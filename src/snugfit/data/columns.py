@@ -17,6 +17,7 @@ _LABEL_NAMES = (
     {"label", "labels"},
     {"category", "class", "target", "sentiment", "polarity", "intent", "topic", "emotion", "y"},
 )
+_TAGGING_NAMES = {"text": {"tokens", "words"}, "label": {"tags", "ner_tags"}}
 _INDEX_NAME = re.compile(r"|unnamed:_\d+|index|idx|(.*_)?id")
 USUAL_NAMES = set().union(*_TEXT_NAMES, *_LABEL_NAMES)
 
@@ -44,22 +45,22 @@ def named_column(table: Table, wanted: str, option: str) -> int:
     raise InputError(f"There is no column {wanted!r} for {option}. {known}")
 
 
-def find_text(table: Table, sample: Sequence[Cells], taken: set[int]) -> int:
+def find_column(
+    role: str, table: Table, sample: Sequence[Cells], task: str, taken: set[int]
+) -> int:
+    """The only sensible column for the role, `text` or `label`: by its name, else its content."""
+    if role in table.roles and table.roles[role] not in taken:
+        return table.roles[role]
     free = _free_columns(table, taken)
-    found = _by_name(table, free, _TEXT_NAMES)
-    if not found:
+    names = _TEXT_NAMES if role == "text" else _LABEL_NAMES
+    found = _by_name(table, free, (_TAGGING_NAMES[role], *names) if task == "tag" else names)
+    if not found and role == "text":
         free = [n for n in free if n not in _by_name(table, free, _LABEL_NAMES)]
         found = [n for n in free if _is_prose(_values(sample, n))] or free
-    return _the_only(table, sample, found, "text")
-
-
-def find_label(table: Table, sample: Sequence[Cells], taken: set[int]) -> int:
-    free = _free_columns(table, taken)
-    found = _by_name(table, free, _LABEL_NAMES)
-    if not found:
+    elif not found:
         free = [n for n in free if _values(sample, n)]
         found = [n for n in free if _repeats(_values(sample, n))] or free
-    return _the_only(table, sample, found, "label")
+    return _the_only(table, sample, found, role)
 
 
 def _free_columns(table: Table, taken: set[int]) -> list[int]:
@@ -73,7 +74,7 @@ def _by_name(table: Table, free: list[int], tiers: Sequence[set[str]]) -> list[i
 
 
 def _values(sample: Sequence[Cells], column: int) -> list[Any]:
-    return [cells[column] for cells in sample if cells[column] is not None and cells[column] != ""]
+    return [cells[column] for cells in sample if cells[column] is not None and str(cells[column])]
 
 
 def _repeats(values: list[Any]) -> bool:

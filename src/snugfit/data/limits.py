@@ -1,8 +1,28 @@
 """How large input may be. Each is far above real use, and keeps a wrong file from filling RAM."""
 
+from snugfit.errors import InputError
+
 CELL_CHARACTERS = 10_000_000
+CELL_LINES = 200_000
 LINE_CHARACTERS = 16_000_000
+SENTENCE_WORDS = 200_000
 COLUMNS = 20_000
 NESTING = 100
 LABELS = 50_000
 LABEL_CHARACTERS = 1_000
+WORKBOOK_TEXT_BYTES = 500_000_000
+PARQUET_BYTES_A_ROW = 64_000_000
+
+
+def past(what: str, limit: int, unit: str, remedy: str = "") -> InputError:
+    return InputError(f"{what} is past the limit of {limit:,} {unit}. {remedy}".rstrip())
+
+
+def check_labels(count: int, name: str) -> None:
+    if count > LABELS:
+        raise past(name, LABELS, "labels", "Is --label the right column?")
+
+
+def check_width(columns: int) -> None:
+    if columns > COLUMNS:
+        raise past("A row", COLUMNS, "columns")

@@ -4,59 +4,50 @@ import gzip
 import pickle
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from snugfit.data import columns
 from snugfit.data.account import Account
-from snugfit.data.cells import Unusable, as_held_out, as_label, as_text
-from snugfit.data.formats.grid import filled
+from snugfit.data.cells import Unusable
+from snugfit.data.columns import plain_name
 from snugfit.data.formats.objects import read_objects
-from snugfit.data.sources import Opened, open_file, paths_in
+from snugfit.data.roles import Roles, Row
+from snugfit.data.sources import open_table, paths_in
 from snugfit.data.table import Cells, Table, Unreadable, peek
 from snugfit.disk import cache_folder, writing_to
 from snugfit.errors import InputError
 from snugfit.options import ReadOptions
 
 
-@dataclass(slots=True)
-class Row:
-    place: str
-    """Such as "line 7", with the file's name if there are several."""
-    text: str = ""
-    label: str | None = None
-    held_out: bool = False
-    kept: dict[str, Any] | None = None
-    skipped: str | None = None
-
-
 class Reader:
-    """Labelled rows leave out what is unusable. Unlabelled ones never do: each needs an answer."""
-
     def __init__(
         self,
         data: Any,
         options: ReadOptions,
         *,
-        labelled: bool = True,
+        purpose: Literal["classify", "check", "predict"] = "classify",
         valid_column: str | None = None,
         keep: Sequence[str] = (),
-        trained_on: dict[str, str] | None = None,
+        trained_on: dict[str, Any] | None = None,
     ) -> None:
-        """`trained_on` names the columns that a model was trained on, to use if they are here."""
+        """Only `predict` gets unusable rows too, since each needs an answer.
+
+        `trained_on` is how a model's training file was read. Its columns are used if they are here.
+        """
         self.options, self.valid_column = options, valid_column
-        self.paths = paths_in(data, strings_are_texts=not labelled)
+        self.paths = paths_in(data, strings_are_texts=purpose == "predict")
         self.name = "The data" if self.paths is None else str(self.paths[0])
+        self.task: str | None = options.task
+        """If it was not given, the first table settles it."""
         self.account = Account()
-        self._data, self._labelled, self._keep = data, labelled, keep
-        self._trained_on = trained_on or {}
-        self._bytes_done = 0
-        self._opened: Opened | None = None
+        self._data, self._purpose, self._keep = data, purpose, keep
+        self._trained_on = {"columns": {}} | (trained_on or {})
+        self._tables: list[Table] = []
+        self._sizes = [path.stat().st_size for path in self.paths or []]
 
     def __iter__(self) -> Iterator[Row]:
         rows = self._all_rows()
@@ -64,96 +55,84 @@ class Reader:
             return _sample(rows, self.options.max_rows, self.options.seed or 0)
         return rows
 
+    def place(self, source: int, number: int) -> str:
+        """Such as "line 7", with the file's name if there are several."""
+        table = self._tables[source]
+        file = f"{self.paths[source].name} " if self.paths and len(self.paths) > 1 else ""
+        return f"{file}{table.unit} {table.names[number] if table.names else number}"
+
     def fraction(self) -> float | None:
         """How much has been read, where that is known."""
-        if not self.paths or not self._opened or not self._opened.file:
+        if not self._tables or not (bytes_read := self._tables[-1].bytes_read):
             return None
-        total = sum(path.stat().st_size for path in self.paths)
-        return min(1, (self._bytes_done + self._opened.file.bytes_read) / total)
+        done = sum(self._sizes[: len(self._tables) - 1]) + bytes_read()
+        return min(1, done / max(sum(self._sizes), 1))
 
     def _all_rows(self) -> Iterator[Row]:
         named = [self.options.text, self.options.label, self.valid_column, *self._keep]
-        named += self._trained_on.values()
-        expected = {columns.plain_name(name) for name in named if name and not name.isdecimal()}
+        named += self._trained_on["columns"].values()
+        expected = {plain_name(name) for name in named if name and not name.isdecimal()}
         if self.paths is None:
             yield from self._rows(read_objects(self._data), None)
         for path in self.paths or []:
             with _reading(path):
-                self._opened = open_file(path, self.options, expected)
-                yield from self._rows(self._opened.table, path)
-            self._bytes_done += path.stat().st_size
-        if self._labelled:
+                yield from self._rows(open_table(path, self.options, expected), path)
+        if self._purpose != "predict":
             self.account.check(self.name, self.options.max_skipped)
 
     def _rows(self, table: Table, path: Path | None) -> Iterator[Row]:
+        source, account, answering = len(self._tables), self.account, self._purpose == "predict"
+        self._tables.append(table)
+        about = {"file": path and str(path), "format": table.format, "width": len(table.columns)}
+        account.sources.append(about | table.details)
         first, records = peek(table.records)
         sample = [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
-        source = {"file": path and str(path), "format": table.format, **table.details}
-        self.account.sources.append(source)
-        build = self._builder(table, sample, source) if sample else None
-        prefix = f"{path.name} " if path and len(self.paths or ()) > 1 else ""
+        build = None
         for number, cells in records:
-            place = f"{prefix}{table.unit} {number}"
             try:
                 if isinstance(cells, Unreadable):
                     raise Unusable(cells.reason)
-                row = build(place, cells) if cells and build else None
                 if cells and not build:
-                    raise Unusable("comes after a thousand lines that could not be read")
+                    roles = self._roles(table, sample or [cells])
+                    account.sources[-1]["columns"] = roles.names
+                    build = roles.to_answer if answering else roles.to_learn
+                row = self._built(build, source, number, cells) if cells else None
             except Unusable as reason:
-                self.account.skip(str(reason), place)
-                if not self._labelled:
-                    yield Row(place, kept=dict.fromkeys(self._keep), skipped=f"{place} {reason}")
+                account.skip(str(reason), place := self.place(source, number))
+                if answering:
+                    kept = dict.fromkeys(self._keep)
+                    yield Row(source, number, kept=kept, skipped=f"{place} {reason}")
                 continue
-            except InputError as error:
-                raise InputError(f"{place.capitalize()}: {error}") from error
             if row is None:
-                self.account.blank += 1
+                account.blank += 1
             else:
-                self.account.kept += 1
+                account.kept += 1
                 yield row
 
-    def _builder(
-        self, table: Table, sample: list[Cells], source: dict[str, Any]
-    ) -> Callable[[str, Cells], Row | None]:
-        found = self._find_columns(table, sample)
-        source["columns"] = {role: table.columns[number] for role, number in found.items()}
-        text, label, valid = found["text"], found.get("label"), found.get("valid-column")
-        kept = {name: columns.named_column(table, name, "--keep") for name in self._keep}
+    def _built(self, build: Any, source: int, number: int, cells: Cells) -> Row | None:
+        try:
+            return build(source, number, cells)
+        except InputError as error:
+            raise InputError(f"On {self.place(source, number)}: {error}") from error
 
-        def unlabelled(place: str, cells: Cells) -> Row:
-            return Row(place, as_text(cells[text]), kept={k: cells[n] for k, n in kept.items()})
-
-        def labelled(place: str, cells: Cells) -> Row | None:
-            assert label is not None
-            content = as_text(cells[text])
-            if not content or content.isspace():
-                if not filled(cells):
-                    return None
-                raise Unusable("has no text")
-            held_out = valid is not None and as_held_out(cells[valid])
-            return Row(place, content, as_label(cells[label]), held_out)
-
-        return labelled if self._labelled else unlabelled
-
-    def _find_columns(self, table: Table, sample: list[Cells]) -> dict[str, int]:
+    def _roles(self, table: Table, sample: list[Cells]) -> Roles:
+        self.task = self.task or table.task
+        if self._purpose == "classify" and self.task != "classify":
+            raise InputError(
+                f"Read as {table.format} for --task {self.task}, it has no label for each text, "
+                "and only classifiers can be trained and scored. If it is a table, give --format."
+            )
         wanted = {"text": self.options.text}
-        if self._labelled:
+        if self._purpose != "predict" and self.task != "lm":
             wanted["label"] = self.options.label
         if self.valid_column:
             wanted["valid-column"] = self.valid_column
-        found = {}
-        for role, name in wanted.items():
-            if name is None and self._trained_on.get(role) in table.columns:
-                name = self._trained_on[role]
-            if name is not None:
-                found[role] = columns.named_column(table, name, f"--{role}")
-        if len(set(found.values())) < len(found):
-            raise InputError(f"{' and '.join('--' + role for role in found)} name the same column.")
-        for role, find in (("text", columns.find_text), ("label", columns.find_label)):
-            if role in wanted and role not in found:
-                found[role] = find(table, sample, set(found.values()))
-        return found
+        # A number means the same column only in a file of the same shape.
+        if table.named or len(table.columns) == self._trained_on.get("width"):
+            for role, name in self._trained_on["columns"].items():
+                if role in wanted and wanted[role] is None and name in table.columns:
+                    wanted[role] = name
+        return Roles(table, sample, self.task, wanted, self._keep)
 
 
 @contextmanager

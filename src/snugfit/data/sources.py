@@ -1,17 +1,27 @@
-"""From what the user named to tables: files, their formats, or objects in memory."""
+"""From what the user named to files, and from a file to a table in its format."""
 
 import glob
+import itertools
 import os
-from dataclasses import dataclass
+import re
 from pathlib import Path
 from typing import Any
 
-from snugfit.data.formats.delimited import read_delimited
-from snugfit.data.formats.jsons import read_json_lines
+from snugfit.data.formats import conll, delimited, folder, jsons, lines
 from snugfit.data.table import Table
 from snugfit.data.text import TextFile
 from snugfit.errors import InputError, did_you_mean
 from snugfit.options import ReadOptions
+
+_TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
+_DATA_SUFFIXES = _TABLE_SUFFIXES | {".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".conllu"}
+_OTHER_SPREADSHEETS = "It is an old, encrypted or OpenDocument workbook. Save it as .xlsx or CSV."
+_UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": _OTHER_SPREADSHEETS,
+    b"BZh91AY": "It is compressed with bzip2. Unpack it, or use gzip.",
+    b"\xfd7zXZ": "It is compressed with xz. Unpack it, or use gzip.",
+    b"\x28\xb5\x2f\xfd": "It is compressed with zstd. Unpack it, or use gzip.",
+}
 
 
 def paths_in(data: Any, *, strings_are_texts: bool = False) -> list[Path] | None:
@@ -20,39 +30,117 @@ def paths_in(data: Any, *, strings_are_texts: bool = False) -> list[Path] | None
     kinds = os.PathLike if strings_are_texts and names is data else str | os.PathLike
     if not all(isinstance(name, kinds) for name in names):
         return None
-    return [path for name in names for path in _expand(Path(name).expanduser())]
+    return [path for name in names for path in _expand(os.path.expanduser(name))]
 
 
-def _expand(path: Path) -> list[Path]:
-    # Unlike Path's methods, these answer for a name that is too long to be a file's.
-    if os.path.exists(path):  # noqa: PTH110
-        if not (path.is_file() or path.is_dir()):
-            raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
+def _expand(name: str) -> list[Path]:
+    path = Path(name)
+    # Unlike Path's method, this one answers for a text that is too long to be a file's name.
+    if not os.path.exists(name):
+        if matches := sorted(glob.glob(name, recursive=True)):  # noqa: PTH207
+            return [path for match in matches if Path(match).exists() for path in _expand(match)]
+        beside = glob.glob(glob.escape(str(path.parent)) + "/*")  # noqa: PTH207
+        hint = did_you_mean(path.name, (Path(other).name for other in beside))
+        raise InputError(f"There is no file {name[:200]}.{hint}")
+    if path.is_file():
         return [path]
-    if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
-        return [Path(match) for match in matches]
-    beside = glob.glob(glob.escape(str(path.parent)) + "/*")  # noqa: PTH207
-    hint = did_you_mean(path.name, (Path(name).name for name in beside))
-    raise InputError(f"There is no file {str(path)[:200]}.{hint}")
+    if not path.is_dir():
+        raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
+    inside = [path / entry for entry in folder.visible_names(path)]
+    tables = [entry for entry in inside if _suffix(entry) in _DATA_SUFFIXES]
+    if tables and not any(entry.is_dir() for entry in inside):
+        # Reading them all would mix a test file in with the training rows.
+        raise InputError(
+            f"{path} holds tables, not a folder for each class. Name one, such as {tables[0]}, "
+            "or several with a glob."
+        )
+    return [path]
 
 
-@dataclass
-class Opened:
-    table: Table
-    file: TextFile | None = None
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def open_file(path: Path, options: ReadOptions, expected: set[str]) -> Opened:
+def open_table(path: Path, options: ReadOptions, expected: set[str]) -> Table:
+    """`expected` are column names that the user or the trained model gave."""
+    if path.is_dir():
+        return folder.read_folder(path, options.encoding)
+    # pyarrow and openpyxl are imported late, since they add to every budget.
+    match options.format or _binary_format(path):
+        case "parquet":
+            from snugfit.data.formats.parquet import read_parquet
+
+            return read_parquet(path)
+        case "excel":
+            from snugfit.data.formats.excel import read_excel
+
+            return read_excel(path, options.sheet, expected)
     file = TextFile(path, options.encoding)
-    format = options.format or _find_format(file)
-    if format == "jsonl":
-        table = read_json_lines(file)
+    format = options.format or _text_format(file, options, expected)
+    if format in ("csv", "tsv"):
+        table = delimited.read_delimited(file, expected, tabs_only=format == "tsv")
     else:
-        table = read_delimited(file, expected, tabs_only=format == "tsv")
+        table = {
+            "jsonl": jsons.read_json_lines,
+            "json": jsons.read_json,
+            "conll": conll.read_conll,
+            "conllu": conll.read_conllu,
+            "fasttext": lines.read_fasttext,
+            "text": lines.read_plain_text,
+        }[format](file)
     table.details["encoding"] = file.encoding
-    return Opened(table, file)
+    table.bytes_read = lambda: file.bytes_read
+    return table
 
 
-def _find_format(file: TextFile) -> str:
-    suffix = Path(file.path.name.lower().removesuffix(".gz")).suffix
-    return "jsonl" if suffix in (".jsonl", ".ndjson", ".json") else "csv"
+def _binary_format(path: Path) -> str | None:
+    with path.open("rb") as file:
+        start = file.read(100)
+    for mark, message in _UNREADABLE.items():
+        if start.startswith(mark):
+            raise InputError(message)
+    if start.startswith(b"PK\x03\x04"):
+        if b"opendocument" in start:
+            raise InputError(_OTHER_SPREADSHEETS)
+        if _suffix(path) == ".zip":
+            raise InputError("It is a zip archive. Unpack it first.")
+        return "excel"
+    return "parquet" if start.startswith(b"PAR1\x15") or _suffix(path) == ".parquet" else None
+
+
+def _text_format(file: TextFile, options: ReadOptions, expected: set[str]) -> str:
+    """By content where that is telling, since files are often misnamed."""
+    suffix = _suffix(file.path)
+    sample = list(itertools.islice(file.parts(2**14), 300))
+    content = [line.strip() for line in sample if line.strip()]
+    if not content:
+        return "text"
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(
+        r'(\[\s*)?\{\s*"|\[\s*\[', "".join(content[:3])
+    ):
+        return _json_format(content, suffix)
+    marked = sum(bool(lines.LABEL_MARK.match(line)) for line in content) > len(content) / 2
+    if marked and not (suffix == ".csv" and re.match(r"\S*?[,;]", content[0])):
+        return "fasttext"
+    if suffix == ".conllu" or conll.looks_like_conllu(sample):
+        return "conllu"
+    if re.search(r"\.(conll\w*|iob2?|bio)\b", file.path.name.lower()):
+        return "conll"
+    if suffix != ".csv" and options.task in (None, "tag") and conll.looks_like_conll(sample):
+        return "conll"
+    if suffix in _TABLE_SUFFIXES or options.label or options.text:
+        return "csv"
+    # Prose has commas too, so only a header or a rarer separator makes a table of it.
+    layout = delimited.find_layout(sample, expected)
+    regular = layout.separator != "," and layout.regular >= 0.9
+    if layout.names > 1 or regular:
+        return "csv"
+    return "conll" if options.task == "tag" else "text"
+
+
+def _json_format(content: list[str], suffix: str) -> str:
+    if len(content) < 2 or content[0] in ("[", "{"):
+        return "json"
+    whole_lines = sum(bool(re.fullmatch(r'\{.*\}|\[.*\]|".*"', line)) for line in content[:20])
+    named_lines = suffix in (".jsonl", ".ndjson") and not re.match(r"\[\s*\{", content[0])
+    return "jsonl" if named_lines or whole_lines > len(content[:20]) / 2 else "json"

@@ -20,7 +20,6 @@ from snugfit.data.account import Account
 from snugfit.data.reader import Reader
 from snugfit.data.tokenizing import Encoder
 from snugfit.disk import cache_folder, flush, writing_to
-from snugfit.errors import InputError
 from snugfit.options import ReadOptions
 
 # Raise it when the layout, or what a reader makes of a file, changes. Stores are then rebuilt.
@@ -126,12 +125,9 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
     for rows, encoded in encoder.stream(reader):
         for row in rows:
             if row.label not in numbers:
-                numbers[row.label], places[row.label] = len(numbers), row.place
-        if len(numbers) > limits.LABELS:
-            raise InputError(
-                f"{reader.name} has more than {limits.LABELS:,} labels, which is the limit. "
-                "Is --label the right column?"
-            )
+                numbers[row.label] = len(numbers)
+                places[row.label] = reader.place(row.source, row.number)
+        limits.check_labels(len(numbers), reader.name)
         columns = {
             "ids": itertools.chain.from_iterable(encoded.ids),
             "lengths": map(len, encoded.ids),

@@ -1,12 +1,11 @@
 """What every format is read into: columns, and a stream of numbered records."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from snugfit.data import limits
-from snugfit.errors import InputError
 
 _SAMPLE_RECORDS = 1000
 _SAMPLE_CHARACTERS = 2_000_000
@@ -30,7 +29,14 @@ class Table:
     records: Iterator[Record]
     named: bool = True
     unit: str = "line"
+    names: Sequence[str] = ()
+    """Of the records, where a number would not tell a person which is meant."""
+    task: str = "classify"
+    """What the format is for, unless the user says otherwise."""
+    roles: dict[str, int] = field(default_factory=dict)
+    """The columns that the format itself gives a role."""
     details: dict[str, Any] = field(default_factory=dict)
+    bytes_read: Callable[[], int] | None = None
 
 
 def peek(records: Iterable[tuple[int, Any]]) -> tuple[list[Any], Iterator[Any]]:
@@ -44,18 +50,13 @@ def peek(records: Iterable[tuple[int, Any]]) -> tuple[list[Any], Iterator[Any]]:
     return sample, itertools.chain(sample, stream)
 
 
-def check_width(columns: int) -> None:
-    if columns > limits.COLUMNS:
-        raise InputError(f"There are more than {limits.COLUMNS:,} columns, which is the limit.")
-
-
 def table_of_objects(format: str, objects: Iterable[tuple[int, Any]], unit: str = "line") -> Table:
     """Mappings, sequences or bare strings as a table. None stands for a blank line."""
     sample, objects = peek(objects)
     found = [item for _, item in sample if item is not None and not isinstance(item, Unreadable)]
     keys: list[Any] = list(dict.fromkeys(k for m in found if isinstance(m, Mapping) for k in m))
     width = 0 if keys else max((len(s) for s in found if isinstance(s, list | tuple)), default=0)
-    check_width(len(keys) + width)
+    limits.check_width(len(keys) + width)
 
     def cells(item: Any) -> Cells | Unreadable:
         if item is None or isinstance(item, Unreadable):

@@ -47,10 +47,7 @@ class TextFile:
         """Numbered from 1, with their line ends."""
         for number, line in enumerate(self.parts(limits.LINE_CHARACTERS + 1), start=1):
             if len(line) > limits.LINE_CHARACTERS:
-                raise InputError(
-                    f"Line {number} is longer than the limit of "
-                    f"{limits.LINE_CHARACTERS:,} characters."
-                )
+                raise limits.past(f"Line {number}", limits.LINE_CHARACTERS, "characters")
             yield number, line
 
     def parts(self, most: int) -> Iterator[str]:

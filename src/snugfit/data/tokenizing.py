@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.reader import Row
+from snugfit.data.roles import Row
 from snugfit.errors import InputError
 
 # A tokenizer takes about a hundred times the size of the text that it is given at once.
@@ -72,7 +72,7 @@ class Encoder:
         """One chunk is tokenized, on all cores, while the next is read."""
         with ThreadPoolExecutor(1) as worker:
             ahead: tuple[list[Row], Future[Encoded]] | None = None
-            for chunk in _chunks(rows, min(most_rows, _CHUNK_ROWS)):
+            for chunk in chunks(rows, min(most_rows, _CHUNK_ROWS)):
                 started = chunk, worker.submit(self.encode, [row.text for row in chunk])
                 if ahead:
                     yield ahead[0], ahead[1].result()
@@ -81,7 +81,7 @@ class Encoder:
                 yield ahead[0], ahead[1].result()
 
 
-def _chunks(rows: Iterable[Row], most_rows: int) -> Iterator[list[Row]]:
+def chunks(rows: Iterable[Row], most_rows: int = _CHUNK_ROWS) -> Iterator[list[Row]]:
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,15 +75,15 @@ class Guard:
         than once for a row. `accumulate` adds to the gradients that are there.
         """
         rows = self._rows(batch)
-        trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        trained = models.trained_parameters(self._model, self._optimizer)
         earlier = [parameter.grad if accumulate else None for parameter in trained]
-        self._model.zero_grad(set_to_none=True)
+        models.drop_gradients(trained)
         state, borrowed = models.optimizer_needs(self._optimizer)
         gradient_bytes = sum(parameter.nbytes for parameter in trained)
         versions: list[int] = []
 
         def reset() -> None:
-            self._model.zero_grad(set_to_none=True)
+            models.drop_gradients(trained)
             gradients = [torch.zeros_like(parameter) for parameter in trained]
             versions[:] = [gradient._version for gradient in gradients]
             for parameter, gradient in zip(trained, gradients, strict=True):
@@ -102,7 +103,7 @@ class Guard:
         try:
             self._make_room(gradient_bytes + state + borrowed, "gradients and the optimizer")
             reset()
-            with torch.enable_grad():
+            with torch.enable_grad(), self._running():
                 runner = self._plan(
                     rows, functools.partial(work, probing=True), state, loss_fn is None
                 )
@@ -151,7 +152,7 @@ class Guard:
             ]
             whole[0][tuple(place)] = logits
 
-        with torch.no_grad():
+        with torch.no_grad(), self._running():
             runner = self._plan(rows, lambda t, _: models.logits_of(self._model, t), 0, True)
             self._run(runner, rows, keep, lambda: None)
         return whole[0]
@@ -171,8 +172,15 @@ class Guard:
         def run_piece(piece: Piece) -> Any:
             return work(piece, rows.piece(piece.rows, int(piece.lengths[0])))
 
-        with self._budget.device.held_to(self._budget.working.limit):
-            return [result for _, result in runner.run(rows.lengths, run_piece, reset=reset)]
+        return [result for _, result in runner.run(rows.lengths, run_piece, reset=reset)]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        # Casts that an enclosing autocast kept may be of old weights, or carry no gradient.
+        torch.clear_autocast_cache()
+        device, limit = self._budget.device, self._budget.working.limit
+        with device.held_to(limit), models.without_cache(self._model):
+            yield
 
     def _room(self, wanted: int) -> int:
         """The bytes that are free, after giving freed blocks back if fewer than `wanted` were."""
@@ -207,6 +215,8 @@ class Guard:
         while count > 1 and SLACK * costs[recompute].peak([longest] * count) > room:
             count = (count + 1) // 2
         self._leap = lambda piece: costs.get(piece.recompute, costs[False]).leap(piece.lengths)
+        pool, working = self._budget.working, costs[recompute].peak([longest] * count)
+        self._watch.forecast = min(pool.limit, pool.used() + int(SLACK * working))
         rung = Rung(count * longest, 0 if recompute else None)
         if training not in self._runners:
             self._runners[training] = Runner(

@@ -1,6 +1,7 @@
 """What Guard reads from a user's model and optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +40,33 @@ def is_encoder_decoder(model: torch.nn.Module) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
+def trained_parameters(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
+) -> list[torch.Tensor]:
+    """The optimizer may hold more than the model does, such as a CRF that `loss_fn` uses."""
+    groups = [model.parameters(), *(g["params"] for g in getattr(optimizer, "param_groups", ()))]
+    return list(dict.fromkeys(p for group in groups for p in group if p.requires_grad))
+
+
+def drop_gradients(parameters: list[torch.Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
+
+
+@contextmanager
+def without_cache(model: torch.nn.Module) -> Iterator[None]:
+    """A decoder's cache wastes memory here, and would be written twice by a recomputed layer."""
+    configs: list[Any] = [getattr(module, "config", None) for module in model.modules()]
+    caching = [config for config in configs if getattr(config, "use_cache", False)]
+    for config in caching:
+        config.use_cache = False
+    try:
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True
+
+
 def stock_loss(model: Any, piece: Any) -> tuple[torch.Tensor, float]:
     """A Hugging Face model's mean loss, turned back into a sum and its count."""
     if not isinstance(piece, Mapping) or [key for key in piece if "label" in key] != ["labels"]:
@@ -52,9 +80,7 @@ def stock_loss(model: Any, piece: Any) -> tuple[torch.Tensor, float]:
     else:
         causal = getattr(model, "can_generate", bool)() and not is_encoder_decoder(model)
         count = int(((labels[:, 1:] if causal else labels) != IGNORED).sum())
-    # A cache would be written twice when a layer is recomputed.
-    caches = getattr(getattr(model, "config", None), "use_cache", False)
-    output = model(**{"use_cache": False, **piece} if caches else piece)
+    output = model(**piece)
     loss = output[0] if isinstance(output, tuple) else getattr(output, "loss", None)
     if loss is None or loss.ndim:
         raise InputError("The model returned no mean loss. Give loss_fn(model, piece).")

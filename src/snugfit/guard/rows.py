@@ -9,6 +9,8 @@ import torch
 from snugfit.errors import InputError
 
 IGNORED = -100
+_BY_TOKEN = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids"}
+_BY_TOKEN |= {"special_tokens_mask", "offset_mapping", "labels"}
 
 
 class Rows:
@@ -31,7 +33,7 @@ class Rows:
         self.width: int | None = None
         """Of the padded batch, if a mask says what is padding."""
         self.lengths = np.ones(self.count, dtype=np.int64)
-        if may_trim and isinstance(mask, torch.Tensor) and mask.ndim == 2:
+        if may_trim and isinstance(mask, torch.Tensor) and self._speaks_for_all(mask):
             self.width, needed = mask.shape[1], mask.cpu() != 0
             # A label on padding is part of the user's loss, so that padding stays.
             if self._follows_tokens("labels") and self._values["labels"].ndim == 2:
@@ -39,6 +41,11 @@ class Rows:
             # Padding on the left stays too: it shifts the positions.
             ends = (needed * torch.arange(1, mask.shape[1] + 1)).amax(1)
             self.lengths = ends.clamp(min=1).numpy()
+
+    def _speaks_for_all(self, mask: torch.Tensor) -> bool:
+        """An unknown tensor as wide as the mask may be a second text, with padding of its own."""
+        others = (v for key, v in self._values.items() if key not in _BY_TOKEN and _has_rows(v))
+        return mask.ndim == 2 and all(other.shape[1:2] != mask.shape[1:] for other in others)
 
     def _follows_tokens(self, key: Any) -> bool:
         value = self._values.get(key)

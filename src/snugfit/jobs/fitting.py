@@ -1,7 +1,7 @@
 """Fitting a job into its budget: plan it on a stand-in, then load the real model."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +104,18 @@ class Fitted:
         )
 
 
+@contextmanager
+def _explaining_shortage(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise BudgetError(
+            f"Memory ran out while {doing}. Close other programs, and try again."
+        ) from None
+
+
 def fit(
     model: Pretrained,
     budget: Budget,
@@ -120,7 +132,7 @@ def fit(
     device, dtype = budget.device.torch, DTYPES[precision]
     packed = True
     while True:
-        try:
+        with _explaining_shortage(f"loading {model.name}"):
             stand_in = model.stand_in(device, dtype, packed=packed, **how)
             packed, demand = stand_in.packed, measure(stand_in)
             del stand_in
@@ -130,12 +142,6 @@ def fit(
             # A new head starts from the seed.
             budget.device.seed(seed)
             network = model.load(device, dtype, max_length=max_length, packed=packed, **how)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            raise BudgetError(
-                f"Memory ran out while loading {model.name}. Close other programs, and try again."
-            ) from None
         if network.packed == packed:
             return Fitted(budget, precision, packed, demand, plan, network)
         listener(Notice("Packed rows do not match this model's own forward, so rows are padded."))
@@ -215,12 +221,9 @@ def start_learner(
         raise training_refusal(job, fitted)
     network, budget = fitted.network, fitted.budget
     host.trim()
-    optimizer = Optimizer(
-        network.weights,
-        job.recipe,
-        place=fitted.plan.rung.moments,
-        slice_numbers=budget.device.slice_numbers,
-    )
+    with _explaining_shortage("making room for the optimizer"):
+        place, slice_numbers = fitted.plan.rung.moments, budget.device.slice_numbers
+        optimizer = Optimizer(network.weights, job.recipe, place=place, slice_numbers=slice_numbers)
     stack.callback(optimizer.close)
 
     def move_moments(place: str) -> bool:

@@ -3,9 +3,10 @@
 import importlib.metadata
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from snugfit.disk import replacing, writing_to
 from snugfit.events import Listener, Notice, Stepped, Validated
@@ -19,6 +20,8 @@ from snugfit.training.loop import train_steps
 from snugfit.training.progress import Progress
 from snugfit.training.stopping import Interrupted, Stop
 from snugfit.units import show_size
+
+T = TypeVar("T")
 
 _LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers", "safetensors", "numpy")
 
@@ -35,7 +38,6 @@ class Keeper:
     ) -> None:
         self._folder, self._job, self._fitted, self._learner = folder, job, fitted, learner
         self._progress, self._about = progress, about
-        self._persist = learner.runner.persist
         learner.runner.recoveries += progress.recoveries
 
     def begin(self, checkpoint: Path | None, listener: Listener) -> None:
@@ -59,6 +61,8 @@ class Keeper:
     def follow(self, checkpoint_seconds: float, listener: Listener, stop: Stop) -> dict[str, Any]:
         job, progress = self._job, self._progress
         saved_at = time.monotonic()
+        # When memory is short, a kill is at its most likely.
+        self._learner.runner.before_waiting = self._checkpoint
         try:
             for event in train_steps(self._learner, job.train, job.valid, progress):
                 self._log(event)
@@ -82,6 +86,11 @@ class Keeper:
         record = self._write_record(finished=True)
         self._folder.checkpoints.remove()
         return record
+
+    def _persist(self, save: Callable[[], T]) -> T:
+        if (device := self._fitted.budget.device).torch.type != "cpu":
+            device.release()
+        return self._learner.runner.persist(save)
 
     def _log(self, event: Stepped | Validated) -> None:
         if isinstance(event, Stepped):
@@ -124,7 +133,6 @@ class Keeper:
             "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
         }
         if finished:
-            with writing_to(self._folder.path), replacing(self._folder.path / "README.md") as draft:
-                draft.write_text(model_card(record), encoding="utf-8")
+            self._folder.write_card(model_card(record))
         self._folder.write_record(record)
         return record

@@ -13,7 +13,7 @@ from snugfit.errors import InputError
 from snugfit.events import Listener, Started
 from snugfit.jobs.fitting import Fitted, fit_training, open_budget, start_learner, training_refusal
 from snugfit.jobs.preparing import Job, open_readers, prepare
-from snugfit.jobs.resuming import model_name
+from snugfit.models.hub import model_name
 from snugfit.models.transformer.pretrained import Pretrained
 from snugfit.options import TrainOptions
 from snugfit.results import Forecast

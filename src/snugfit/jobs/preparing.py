@@ -1,7 +1,6 @@
 """From a user's data and options to a job: token stores, splits, a task and a recipe."""
 
 import tempfile
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.batches import Split, hold_out
-from snugfit.data.cells import label_order
+from snugfit.data.cells import label_order, label_warnings
 from snugfit.data.reader import Reader
 from snugfit.data.store import Store, open_store
 from snugfit.data.tokenizing import Encoder
@@ -157,11 +156,8 @@ def _labels(
             f"{name} has only one class, {labels[0]!r}, and a classifier needs two or more. "
             "Is --label the right column?"
         )
-    if len(labels) > max(20, 0.9 * trained.sum()):
-        listener(Notice("Nearly every row has a label of its own. Is --label the right column?"))
-    spellings = Counter(label.casefold() for label in labels)
-    if alike := [label for label in labels if spellings[label.casefold()] > 1]:
-        listener(Notice(f"Labels that differ only in letter case stay apart: {listing(alike)}."))
+    for warning in label_warnings(labels, int(trained.sum())):
+        listener(Notice(warning))
     # A head that was trained on these labels keeps its order.
     return model.labels if sorted(model.labels) == sorted(labels) else labels
 

@@ -1,21 +1,15 @@
 """Matching a command against the run that its folder already holds."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from snugfit.data.sources import paths_in
 from snugfit.errors import InputError
+from snugfit.memory.devices import find_device
 from snugfit.options import ReadOptions, TrainOptions, flag
 from snugfit.recipe import Recipe
 
 _THIS_INVOCATION_ONLY = {"out", "config", "overwrite", "time_limit"}
-
-
-def model_name(name: str) -> str:
-    """A folder's full path, which still holds when the run is resumed from elsewhere."""
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else name
 
 
 def full_paths(data: Any) -> list[str] | None:
@@ -48,7 +42,13 @@ def resumed_options(options: TrainOptions, record: dict[str, Any]) -> TrainOptio
     ]
     if changes:
         raise another_run(options, f"this command has {', '.join(changes)}")
-    return replace(options, **record["options"] | given | {"precision": before["precision"]})
+    stored = dict(record["options"])
+    try:
+        find_device(stored.get("device"))
+    except InputError:
+        # The run has moved to another machine.
+        del stored["device"]
+    return replace(options, **stored | given | {"precision": before["precision"]})
 
 
 def check_same_rows(options: TrainOptions, record: dict[str, Any], rows: dict[str, Any]) -> None:

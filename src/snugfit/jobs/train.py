@@ -1,5 +1,6 @@
 """`snugfit train`: start a run, or resume the one in the folder."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from snugfit.jobs.fitting import fit_training, open_budget, start_learner
 from snugfit.jobs.keeping import Keeper
 from snugfit.jobs.preparing import open_readers, prepare
 from snugfit.memory.pieces import Rung
+from snugfit.models.hub import model_name
 from snugfit.models.transformer.pretrained import Pretrained
 from snugfit.options import TrainOptions
 from snugfit.results import Run
@@ -25,9 +27,9 @@ from snugfit.units import parse_duration
 def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> Run:
     if options.out is None:
         raise InputError("Name the folder for the trained model with --out.")
-    folder = RunFolder(Path(options.out).expanduser())
+    folder = RunFolder(Path(os.path.expanduser(options.out)))
     if options.model:
-        options = replace(options, model=resuming.model_name(options.model))
+        options = replace(options, model=model_name(options.model))
         if options.model == str(folder.path.resolve()):
             raise InputError("--model and --out are the same folder. Name another --out.")
     with ExitStack() as stack:

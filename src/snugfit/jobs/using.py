@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.batches import Batch
-from snugfit.data.reader import Reader, Row
+from snugfit.data.reader import Reader
+from snugfit.data.roles import Row
 from snugfit.data.tokenizing import Encoder
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.events import Listener, Notice, Reading
 from snugfit.jobs.fitting import fit, inference_cost, open_budget
 from snugfit.jobs.preparing import settle_max_length
-from snugfit.jobs.resuming import model_name
 from snugfit.memory.plan import Demand
-from snugfit.models.hub import load_tokenizer
+from snugfit.models.hub import load_tokenizer, model_name
 from snugfit.models.network import Network
 from snugfit.models.transformer.pretrained import Pretrained
 from snugfit.options import ReadOptions, UseOptions
@@ -28,6 +28,7 @@ from snugfit.units import MIB
 
 # The rows in flight and the tokenizer's work on them.
 _STREAMING_BYTES = 32 * MIB
+_PLANNED_LENGTH = 512
 _MOST_OUTPUTS = 2**19
 
 
@@ -46,16 +47,15 @@ class Predictor:
         model.agree_on_padding(tokenizer)
         trained_length = record["recipe"]["max_length"] if record else None
         max_length = settle_max_length(options.max_length or trained_length, model, tokenizer)
-        self._trained_on = record["rows"]["sources"][0].get("columns") if record else None
+        self._trained_on = record["rows"]["sources"][0] if record else None
         self._encoder = Encoder(tokenizer, max_length)
         self.task = Classify(model.labels)
 
         def measure(network: Network) -> Demand:
             cost = inference_cost(network, max_length)
-            # The rows are not known yet, so the plan is for the longest that can come.
-            lengths = np.full(
-                max(1, self._budget.device.most_piece_tokens // max_length), max_length
-            )
+            # The rows are not known yet. One that is longer still runs alone, under the watch.
+            length = min(max_length, _PLANNED_LENGTH)
+            lengths = np.full(self._budget.device.most_piece_tokens // length, length)
             return Demand(
                 weights=network.weight_bytes(),
                 loading=model.loading_bytes(network.weight_bytes()),
@@ -75,7 +75,7 @@ class Predictor:
                 active_ids=None,
             )
         if fitted.network is None:
-            raise fitted.plan.refusal(f"It would take less with a --max-length below {max_length}.")
+            raise fitted.plan.refusal("It would take less with a lower --max-length.")
         self._network = fitted.network
         self._runner = fitted.runner(notify=lambda message: listener(Notice(message)))
 
@@ -97,7 +97,7 @@ class Predictor:
             self._listener(Notice(f"{cut:,} of {done:,} rows were cut to {limit} tokens."))
 
     def predict(self, data: Any, options: ReadOptions, keep: Sequence[str]) -> Iterator[Prediction]:
-        reader = Reader(data, options, labelled=False, keep=keep, trained_on=self._trained_on)
+        reader = Reader(data, options, purpose="predict", keep=keep, trained_on=self._trained_on)
         for rows, outputs in self._outputs(reader):
             for row, output in zip(rows, outputs, strict=True):
                 answer = (
@@ -113,8 +113,8 @@ class Predictor:
             for row in rows:
                 if row.label not in numbers:
                     raise InputError(
-                        f"{reader.name}, {row.place}: the model does not know the label "
-                        f"{row.label!r}. It knows {listing(numbers)}."
+                        f"{reader.name}, {reader.place(row.source, row.number)}: the model does "
+                        f"not know the label {row.label!r}. It knows {listing(numbers)}."
                         + did_you_mean(str(row.label), numbers)
                     )
             scorer.add(np.stack(outputs), np.array([numbers[str(row.label)] for row in rows]))

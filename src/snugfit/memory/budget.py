@@ -16,16 +16,18 @@ class Pool:
     def __init__(self, meter: Device, sizes: dict[str, str | int | None]) -> None:
         self.meter = meter
         self.peak = 0
-        self._in_children = 0
-        free = meter.available()
-        self.held_at_start = meter.used()
-        # More than is free cannot be had, whatever the user allows.
-        self.most = self.held_at_start + free - _SYSTEM_MARGIN
         asked = [
             parse_size(size, total=meter.total(), option=option)
             for option, size in sizes.items()
             if size is not None
         ]
+        # Forked workers share most of their pages, so they count only against a stated budget.
+        self._counts_children = bool(asked) and not meter.separate_memory
+        self._in_children = host.resident_in_children() if self._counts_children else 0
+        free = meter.available()
+        self.held_at_start = self.used()
+        # More than is free cannot be had, whatever the user allows.
+        self.most = self.held_at_start + free - _SYSTEM_MARGIN
         self.limit = min(*asked, self.most) if asked else self.most - free // 20
         self.line = self.limit
         self.look_around()
@@ -37,7 +39,7 @@ class Pool:
 
     def look_around(self) -> None:
         """Lower the line by what other programs have taken. Far slower than `used`."""
-        if not self.meter.separate_memory:
+        if self._counts_children:
             self._in_children = host.resident_in_children()
         self.line = min(self.limit, self.meter.available() + self.used() - _SYSTEM_MARGIN)
 

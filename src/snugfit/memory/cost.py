@@ -96,6 +96,8 @@ def fit_cost(
     """
     tallies = []
     for probe in probes:
+        # Inside a caller's autocast, only the first probe would pay for casting the weights.
+        torch.clear_autocast_cache()
         with Tally() as tally, between_layers(model, tally.mark):
             work(probe)
         tallies.append(tally)

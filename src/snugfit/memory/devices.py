@@ -93,6 +93,7 @@ class Cuda(Cpu):
     slice_numbers = 2**22
     _LARGEST_CONTEXT = 768 * MIB
     _context = _LARGEST_CONTEXT
+    _held = False
 
     def best_precision(self) -> str:
         major, _ = torch.cuda.get_device_capability(self.torch)
@@ -105,7 +106,8 @@ class Cuda(Cpu):
         free, total = torch.cuda.mem_get_info(self.torch)
         # The driver does not say whose the rest is. Alone on the card, it is all our context.
         rest = total - free - torch.cuda.memory_reserved(self.torch)
-        self._context = min(max(rest, 0), self._LARGEST_CONTEXT)
+        if not self._held:
+            self._context = min(max(rest, 0), self._LARGEST_CONTEXT)
         return free
 
     def total(self) -> int:
@@ -124,9 +126,12 @@ class Cuda(Cpu):
         before = torch.cuda.get_per_process_memory_fraction(self.torch)
         share = min(max((limit - self._context) / self.total(), 0.0), before)
         torch.cuda.set_per_process_memory_fraction(share, self.torch)
+        # A program that starts later must not pass for more of our context.
+        self._held = True
         try:
             yield
         finally:
+            self._held = False
             torch.cuda.set_per_process_memory_fraction(before, self.torch)
 
 

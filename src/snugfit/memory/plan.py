@@ -168,6 +168,9 @@ class Planner:
         ram = self._process[budget.ram] + demand.weights
         training = sum(self._lasting(rung).values()) + working
         if budget.vram is None:
+            if self.device.torch.type != "cpu":
+                # Saving copies every weight off the GPU at once.
+                training += max(0, demand.weights - working) if demand.gradients else 0
             return {budget.ram: max(training, ram + demand.loading, self._preparing)}
         # Weights pass through RAM on their way to the card and back to the disk.
         beside = demand.scratch + demand.moments * (rung.moments == "ram")

@@ -12,7 +12,7 @@ import torch
 from snugfit.errors import BudgetError
 from snugfit.memory.pieces import Piece, Rung, split
 from snugfit.memory.watch import Watch, is_out_of_memory
-from snugfit.units import show_size
+from snugfit.units import MIB, show_size
 
 T = TypeVar("T")
 
@@ -43,12 +43,13 @@ class Runner:
         """`move_moments` says whether it could. `pause` may raise, to end a wait for memory."""
         self.watch, self.rung = watch, rung
         self.recoveries = 0
+        self.before_waiting: Callable[[], object] = lambda: None
         self._model, self._padded, self._leap = model, padded, leap
         self._can_recompute, self._move_moments = can_recompute, move_moments
         self._pause, self._notify = pause, notify
         self._rungs_above: list[Rung] = []
         self._calm, self._calm_needed = 0, _CALM_BATCHES
-        self._on_trial = False
+        self._on_trial = self._waiting = False
 
     def run(
         self,
@@ -80,7 +81,7 @@ class Runner:
             failed = pieces[len(done)]
             done.clear()
             stuck = self._recover(failed, stuck)
-        self._calm += 1
+        self._calm, self._waiting = self._calm + 1, False
         return done
 
     def replan(self, rung: Rung) -> None:
@@ -113,13 +114,22 @@ class Runner:
             self.rung = lower
             return stuck
         if self.watch.crowded():
-            self._notify("Other programs hold the memory that this job needs. Waiting for it.")
-            while self.watch.crowded():
-                self._pause(0.5)
+            self._wait()
             return stuck
         if stuck + 1 == _TRIES_AT_THE_BOTTOM:
             raise ShortageError(self._exhausted(f"running one row of length {failed.tokens}"))
         return stuck + 1
+
+    def _wait(self) -> None:
+        """Until some memory comes back. One row may need far less than the plan did."""
+        if not self._waiting:
+            self._waiting = True
+            self._notify("Other programs hold the memory that this job needs. Waiting for it.")
+            self.before_waiting()
+        pool = self.watch.budget.working
+        enough = pool.line + 32 * MIB
+        while self.watch.crowded() and pool.line < enough:
+            self._pause(0.5)
 
     def _rung_below(self, failed: Piece) -> Rung | None:
         if len(failed.rows) > 1:

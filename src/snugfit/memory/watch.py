@@ -51,7 +51,7 @@ class Watch:
         self.budget = budget
         self.leap = 0
         """The most that the running piece allocates between two checks."""
-        self._forecast = forecast or budget.working.limit
+        self.forecast = forecast or budget.working.limit
         self._refuses = budget.device.refuses_at_limit
         self._looked = 0.0
 
@@ -63,13 +63,13 @@ class Watch:
         if time.monotonic() - self._looked > _SECONDS_BETWEEN_LOOKS:
             self.look_around()
         # Freed blocks are quick to reuse, so they go back to the system only near a line.
-        near = pool.line if self._refuses else min(self._forecast, pool.line - self.leap)
+        near = pool.line if self._refuses else min(self.forecast, pool.line - self.leap)
         if pool.used() > near:
             pool.meter.release()
             used = pool.used()
             if used + self.leap > pool.line:
                 raise MemoryError("The next layer might cross the budget.")
-            self._forecast = max(self._forecast, used + self.leap)
+            self.forecast = max(self.forecast, used + self.leap)
 
     def look_around(self) -> None:
         for pool in self.budget.pools:
@@ -80,4 +80,4 @@ class Watch:
         """Whether other programs hold memory that the plan counted on."""
         self.look_around()
         pool = self.budget.working
-        return pool.line < min(pool.limit, self._forecast + self.leap)
+        return pool.line < min(pool.limit, self.forecast + self.leap)

@@ -21,6 +21,7 @@ def scores_line(scores: dict[str, Any]) -> str:
 
 def source_line(source: dict[str, Any]) -> str:
     how = [source["format"], source.get("encoding")]
+    how += [f"{key} {source[key]!r}" for key in ("separator", "sheet") if key in source]
     how += [f"{role} from {name!r}" for role, name in source.get("columns", {}).items()]
     if "header_line" in source:
         line = source["header_line"]

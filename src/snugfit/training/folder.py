@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 
-from snugfit.disk import flush, write_json, writing_to
+from snugfit.disk import flush, replacing, write_json, writing_to
 from snugfit.errors import InputError, listing
 from snugfit.training.checkpoints import Checkpoints
 
@@ -97,6 +97,15 @@ class RunFolder:
         with writing_to(self.path):
             head = {"made_by": "snugfit", "format_version": FORMAT_VERSION}
             write_json(self.path / "run.json", head | record)
+
+    def write_card(self, card: str) -> None:
+        path = self.path / "README.md"
+        with writing_to(self.path):
+            # A README without a card's front matter is the user's own.
+            if path.exists() and not path.read_bytes().startswith(b"---"):
+                path = self.path / "MODEL_CARD.md"
+            with replacing(path) as draft:
+                draft.write_text(card, encoding="utf-8")
 
     def rewind_log(self, size: int) -> None:
         """Drop the lines of steps that will be done again."""

@@ -45,7 +45,7 @@ class Optimizer:
     def __init__(
         self, weights: list[Weight], recipe: Recipe, *, place: str, slice_numbers: int
     ) -> None:
-        self._weights, self._recipe = weights, recipe
+        self._weights, self._recipe, self._cache = weights, recipe, cache_folder()
         self._size = sum(_aligned(weight.size) for weight in weights)
         self._gradients = weights[0].parameter.new_zeros(self._size)
         self._scratch = self._gradients.new_zeros(3, min(self._size, slice_numbers))
@@ -132,7 +132,9 @@ class Optimizer:
             )
 
         def keep() -> None:
-            self._moments.keep(part.span, staged["moments"])
+            # Copy-on-write file systems can fill up even under a file that is already written.
+            with writing_to(self._cache):
+                self._moments.keep(part.span, staged["moments"])
             if part.table:
                 part.table[0].index_copy_(0, part.table[1], staged["rows"])
             staged["gradients"].zero_()
@@ -147,11 +149,10 @@ class Optimizer:
         if place != "disk":
             home = self._gradients.device if place == "device" else torch.device("cpu")
             return MomentsInMemory(self._size, home, self._scratch[:2])
-        folder = cache_folder()
-        with writing_to(folder):
+        with writing_to(self._cache):
             # Nameless, so that a kill leaves nothing behind. Written whole, so that a full disk
             # shows now and not in the middle of an update.
-            file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            file = tempfile.TemporaryFile(dir=self._cache)  # noqa: SIM115
             moments = MomentsOnDisk(self._size, file, self._scratch[:2])
             zeros = self._scratch[:2].zero_()
             for part in self._slices:

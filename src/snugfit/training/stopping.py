@@ -18,7 +18,7 @@ class Interrupted(SnugfitError):
     status = 4
 
     def __init__(self) -> None:
-        super().__init__("Stopped early. The same command goes on from here.")
+        super().__init__("Stopped while waiting for memory, before the first step.")
 
 
 class Stop:

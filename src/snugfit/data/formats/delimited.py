@@ -10,11 +10,9 @@ from snugfit.data import limits
 from snugfit.data.formats.grid import count_names, table_of_grid
 from snugfit.data.table import Record, Table, Unreadable, peek
 from snugfit.data.text import TextFile
-from snugfit.errors import InputError
 
 # Of two that fit equally well, the earlier is less likely to be punctuation.
 _SEPARATORS = "\t;|,"
-_MOST_LINES_IN_A_ROW = 200_000
 
 Line = tuple[int, str]
 
@@ -43,8 +41,8 @@ def find_layout(sample: list[str], expected: set[str], separators: str = _SEPARA
             widths = Counter(len(row) for row in rows if len(row) > 1)
             if not widths:
                 continue
-            names, header = max(((count_names(r, expected), r) for r in rows[:20] if len(r) > 1),
-                                key=lambda pair: pair[0], default=(0, []))  # fmt: skip
+            header = max(rows[:20], key=lambda row: count_names(row, expected) * (len(row) > 1))
+            names = count_names(header, expected) * (len(header) > 1)
             width = len(header) if names > 1 else widths.most_common(1)[0][0]
             regular = round(widths[width] / len(rows), 1)
             if names > 1 or regular >= 0.6:
@@ -79,7 +77,10 @@ class _Parser:
         spaced = sum(self._separator + " " in line for line in body) == len(body) > 0
         spaced = spaced and all(c[:1] in (" ", "") for cells in plain for c in cells[1:])
         self._spaced = spaced and self._width > 1
-        self._dialect = {"delimiter": self._separator, "skipinitialspace": self._spaced}
+        self._dialect: dict[str, Any] = {
+            "delimiter": self._separator,
+            "skipinitialspace": self._spaced,
+        }
 
         # A CSV writer quotes every cell that holds a quote, and doubles that quote.
         cells = [cell for line in sample if '"' in line for cell in self._split(line)]
@@ -108,11 +109,11 @@ class _Parser:
             while line := take():
                 taken.append(line)
                 size = len(line[1]) + (size if len(taken) > 1 else 0)
-                if size > limits.LINE_CHARACTERS or len(taken) > _MOST_LINES_IN_A_ROW:
+                if size > limits.LINE_CHARACTERS or len(taken) > limits.CELL_LINES:
                     return
                 yield line[1]
 
-        quoted = csv.reader(feed(), strict=True, **self._dialect)  # type: ignore[arg-type]
+        quoted = csv.reader(feed(), strict=True, **self._dialect)
         while line := take():
             number, text = line
             if self.quotes_are_text or '"' not in text:
@@ -124,7 +125,7 @@ class _Parser:
                 cells = next(quoted)
             except csv.Error:
                 cells = None
-                quoted = csv.reader(feed(), strict=True, **self._dialect)  # type: ignore[arg-type]
+                quoted = csv.reader(feed(), strict=True, **self._dialect)
             if cells is None or (len(taken) > 1 and self._are_rows(taken, cells)):
                 returned.extendleft(reversed(taken[1:]))
                 yield number, self._despite_quotes(line, taken)
@@ -139,24 +140,33 @@ class _Parser:
 
     def _are_rows(self, lines: list[Line], joined: list[str]) -> bool:
         """Whether lines that two quotes join into one row are more likely a row each."""
-        rows = [self._split(line) for _, line in lines if line.strip()]
-        if self._width == 1 or any(len(cells) != self._width for cells in rows):
+        if self._width == 1:
             return False
-        if len(joined) != self._width or self._raw_tabs:
+        split = [self._split(line) for _, line in lines if line.strip()]
+        rows = [cells for cells in split if len(cells) == self._width]
+        if len(joined) > self._width or len(rows) < 0.8 * len(split):
+            return len(joined) > self._width
+        if len(joined) < self._width or self._raw_tabs:
             return True
-        return all(any(map(set.__contains__, self._seen, cells)) for cells in rows)
+        # Rows have a column of labels, whose values are seen elsewhere or again.
+        for number, column in enumerate(zip(*rows, strict=True)):
+            counts, seen = Counter(column), self._seen[number] if self._seen else set()
+            known = sum(bool(cell) and (cell in seen or counts[cell] > 1) for cell in column)
+            if known >= 0.8 * len(rows):
+                return True
+        return False
 
     def _despite_quotes(self, line: Line, taken: list[Line]) -> list[str] | Unreadable:
         number, text = line
         if '\\"' in text:
-            escaped = next(csv.reader([text], escapechar="\\", **self._dialect))  # type: ignore[arg-type]
+            escaped = next(csv.reader([text], escapechar="\\", **self._dialect))
             if len(escaped) == self._width and not escaped[-1].endswith(("\n", "\r")):
                 return escaped
         if len(cells := self._plain(text)) == self._width:
             return cells
+        if len(taken) > limits.CELL_LINES:
+            raise limits.past(f"The cell on line {number}", limits.CELL_LINES, "lines")
         if sum(len(part) for _, part in taken) > limits.LINE_CHARACTERS:
-            raise InputError(
-                f"The quote on line {number} is not closed within the limit of "
-                f"{limits.LINE_CHARACTERS:,} characters."
-            )
+            what = f"The cell that a quote opens on line {number}"
+            raise limits.past(what, limits.LINE_CHARACTERS, "characters")
         return Unreadable("has a quote that is not closed where a cell ends")

@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from snugfit.data import limits
 from snugfit.data.columns import USUAL_NAMES, plain_name
-from snugfit.data.table import Cells, Record, Table, Unreadable, check_width, peek
+from snugfit.data.table import Cells, Record, Table, Unreadable, peek
 
 _MOST_TITLE_ROWS = 20
 
@@ -32,7 +33,7 @@ def table_of_grid(format: str, records: Iterable[Record], expected: set[str]) ->
     else:
         line, names = rows[header]
         columns = ["" if name is None else str(name).strip() for name in names]
-    check_width(len(columns))
+    limits.check_width(len(columns))
     details = {"header_line": line or None, "title_lines": header or 0}
     body = _lined_up((record for record in records if record[0] > line), len(columns), names)
     return Table(format, columns, body, named=names is not None, details=details)

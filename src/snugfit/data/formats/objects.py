@@ -1,9 +1,10 @@
 """Data that Python hands over: a DataFrame, a Dataset, a dict of columns or any iterable."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
+from itertools import count
 from typing import Any
 
-from snugfit.data.table import Table, table_of_objects
+from snugfit.data.table import Table, Unreadable, table_of_objects
 from snugfit.errors import InputError
 
 
@@ -18,7 +19,33 @@ def read_objects(data: Any) -> Table:
         )
     # A missing item is a row with nothing in it, not a blank line.
     items = (float("nan") if item is None else item for item in data)
-    return table_of_objects("records", enumerate(items, start=1), unit="row")
+    table = table_of_objects("records", enumerate(items, start=1), unit="row")
+    features = getattr(data, "features", None)
+    return with_class_names(table, features.to_dict()) if hasattr(features, "to_dict") else table
+
+
+def with_class_names(table: Table, features: dict[str, Any]) -> Table:
+    """Hugging Face data sets store a class as a number, its name beside, and -1 for none."""
+    names = {}
+    for column, name in enumerate(table.columns):
+        feature = features.get(name)
+        feature = feature.get("feature", feature) if isinstance(feature, dict) else None
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            names[column] = dict(enumerate(feature["names"]))
+
+    def named(column: int, cell: Any) -> Any:
+        if column not in names:
+            return cell
+        return (
+            [*map(names[column].get, cell)] if isinstance(cell, list) else names[column].get(cell)
+        )
+
+    if names:
+        table.records = (
+            (number, cells if isinstance(cells, Unreadable) else [*map(named, count(), cells)])
+            for number, cells in table.records
+        )
+    return table
 
 
 def _read_frame(frame: Any) -> Table:
@@ -32,8 +59,10 @@ def _read_frame(frame: Any) -> Table:
 
 
 def _rows_of_columns(columns: Mapping[Any, Any]) -> Iterable[dict[Any, Any]]:
-    lengths = {len(c) if hasattr(c, "__len__") and not isinstance(c, str) else -1
-               for c in columns.values()}  # fmt: skip
+    lengths = {
+        len(column) if isinstance(column, Sized) and not isinstance(column, str) else -1
+        for column in columns.values()
+    }
     if len(lengths) > 1 or -1 in lengths:
         raise InputError(
             "A dict must hold columns of one length. For a single row, or one split of a "

@@ -36,8 +36,9 @@ class TransformerNetwork:
         self._packed_forward = family_of(model.config.model_type).packed_forward
         self.packed = packed and self._packed_forward is not None
         self._blocks = blocks_of(model) if model.supports_gradient_checkpointing else []
-        self.can_recompute = self.packed or bool(self._blocks)
         layers.swap_layers(model)
+        self.packed = self.packed and self._packed_forward_runs()
+        self.can_recompute = self.packed or bool(self._blocks)
         self.weights = [] if active_ids is None else self._find_weights(active_ids)
 
     def __call__(self, rows: Sequence[np.ndarray], *, recompute: bool = False) -> torch.Tensor:
@@ -68,16 +69,21 @@ class TransformerNetwork:
         first, *body, last = self._sample
         return [np.array([first, *np.resize(body, max(n - 2, 0)), last][:n]) for n in lengths]
 
+    def _packed_forward_runs(self) -> bool:
+        """Another release of transformers may have moved the layers that it calls."""
+        try:
+            with torch.no_grad():
+                self(self.made_up_rows([3]))
+        except (AttributeError, TypeError):
+            return False
+        return True
+
     def packing_is_exact(self, max_length: int) -> bool:
         """Compare the packed forward with the stock one, on rows that attention pads and groups."""
         rows = self.made_up_rows([min(length, max_length) for length in (20, 17, 3)])
         with torch.no_grad():
             stock = self._padded_forward(rows, recompute=False)
-            try:
-                packed = self(rows)
-            except (AttributeError, TypeError):
-                # This release of transformers has moved the layers that the packed forward uses.
-                return False
+            packed = self(rows)
         return bool((packed - stock).norm() <= 1e-3 * stock.norm())
 
     def _find_weights(self, active_ids: np.ndarray) -> list[Weight]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from snugfit.errors import InputError
 from snugfit.memory import host
 from snugfit.models.hub import loading_from, quiet
 from snugfit.models.transformer.families import family_of
-from snugfit.models.transformer.network import TransformerNetwork
+from snugfit.models.transformer.network import Allocate, TransformerNetwork
 
 _COPY_NUMBERS = 2**21
 
@@ -81,27 +82,26 @@ class Pretrained:
         job is planned, or refused, before a weight is read.
         """
         model = self._empty_model()
-        largest = max(parameter.numel() for parameter in model.parameters())
 
-        @functools.cache
-        def block(use: str) -> torch.Tensor:
+        def views_of_one_block(sizes: Iterable[int]) -> Allocate:
             # numpy's zeros are not resident until they are written to.
-            return torch.from_numpy(np.zeros(largest, dtype=np.float32)).to(device)
+            zeros = np.zeros(max(sizes, default=0), dtype=np.float32)
+            block = functools.cache(lambda: torch.from_numpy(zeros).to(device))
+            return lambda shape, kind: block().view(kind)[: shape.numel()].view(shape)
 
-        def view(use: str, shape: torch.Size, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-            return block(use).view(dtype)[: shape.numel()].view(shape)
-
+        weights = views_of_one_block(parameter.numel() for parameter in model.parameters())
         for parameter in model.parameters():
-            torch.utils.swap_tensors(
-                parameter, torch.nn.Parameter(view("weights", parameter.shape))
-            )
+            hollow = torch.nn.Parameter(weights(parameter.shape, torch.float32))
+            torch.utils.swap_tensors(parameter, hollow)
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.zeros_like(buffer, device=device))
         network = TransformerNetwork(model, **how)
-        network.multiply_in(dtype, functools.partial(view, "casts"))
+        matrices = (m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
+        network.multiply_in(dtype, views_of_one_block(matrices))
+        gradients = views_of_one_block(weight.size for weight in network.weights)
         for weight in network.weights:
-            weight.accumulate_in(view("gradients", torch.Size(weight.shape)))
+            weight.accumulate_in(gradients(torch.Size(weight.shape), torch.float32))
         return network
 
     def load(

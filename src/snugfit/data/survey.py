@@ -1,0 +1,130 @@
+"""What `check` learns about rows as they stream by. It keeps some twenty bytes for each."""
+
+import heapq
+import math
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugfit.data import limits
+from snugfit.data.reader import Reader
+from snugfit.data.roles import Row
+
+_LONGEST_SHOWN = 5
+_BINS = 10
+
+
+class Repeats(NamedTuple):
+    rows: int
+    examples: list[tuple[str, str]]
+    """The places of a few pairs."""
+
+
+class Survey:
+    def __init__(self, reader: Reader, show: int) -> None:
+        self.reader, self._show = reader, show
+        self.labels: Counter[str] = Counter()
+        self.lengths: Counter[int] = Counter()
+        self.examples: list[dict[str, Any]] = []
+        self.held_out = array("b")
+        self._longest_rows: list[tuple[int, int, str]] = []
+        self._longest_words: list[tuple[int, int, str]] = []
+        self._texts, self._targets = array("q"), array("i")
+        self._numbers, self._sources = array("I"), array("I")
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def add(self, rows: Sequence[Row], token_counts: Sequence[int] | None) -> None:
+        """Without `token_counts`, lengths are in words."""
+        for position, row in enumerate(rows):
+            words = row.words or row.text.split()
+            length = len(words) if token_counts is None else token_counts[position]
+            self.lengths[length] += 1
+            word = max(words, key=len)
+            self._rank(self._longest_rows, length, row.text)
+            self._rank(self._longest_words, len(word), word)
+            self._texts.append(hash(" ".join(words)))
+            self._targets.append(hash((row.label, *(row.tags or ()))) % 2**31)
+            self._numbers.append(row.number)
+            self._sources.append(row.source)
+            self.held_out.append(row.held_out)
+            if row.label is not None:
+                self.labels[row.label] += 1
+            elif row.tags:
+                self.labels.update(row.tags)
+            if len(self.examples) < self._show:
+                shown = {"words": row.words, "tags": row.tags} if row.words else {"text": row.text}
+                self.examples.append(shown | ({"label": row.label} if row.label else {}))  # type: ignore[arg-type]
+        limits.check_labels(len(self.labels), self.reader.name)
+
+    def _rank(self, longest: list[tuple[int, int, str]], length: int, text: str) -> None:
+        if len(longest) < _LONGEST_SHOWN:
+            heapq.heappush(longest, (length, -len(self), text[:60]))
+        elif length > longest[0][0]:
+            heapq.heapreplace(longest, (length, -len(self), text[:60]))
+
+    def _place(self, position: int) -> str:
+        return self.reader.place(self._sources[position], self._numbers[position])
+
+    def _described(self, longest: list[tuple[int, int, str]]) -> list[dict[str, Any]]:
+        return [
+            {"length": length, "place": self._place(-order), "start": start}
+            for length, order, start in sorted(longest, reverse=True)
+        ]
+
+    def longest_rows(self) -> list[dict[str, Any]]:
+        return self._described(self._longest_rows)
+
+    def longest_words(self) -> list[dict[str, Any]]:
+        return self._described(self._longest_words)
+
+    def percentile(self, percent: float) -> int:
+        lengths = sorted(self.lengths)
+        below = np.cumsum([self.lengths[length] for length in lengths])
+        return lengths[int(np.searchsorted(below, percent / 100 * len(self)))]
+
+    def histogram(self) -> list[dict[str, int]]:
+        """Even bins up to the 99th percentile, so that one huge row does not flatten the rest."""
+        least, most = min(self.lengths), max(self.lengths)
+        width = math.ceil((self.percentile(99) - least + 1) / _BINS)
+        counts: Counter[int] = Counter()
+        for length, rows in self.lengths.items():
+            counts[min((length - least) // width, _BINS)] += rows
+        starts = [least + number * width for number in range(max(counts) + 1)]
+        ends = [start - 1 for start in starts[1:]] + [most]
+        bins = enumerate(zip(starts, ends, strict=True))
+        return [{"from": start, "to": end, "rows": counts[n]} for n, (start, end) in bins]
+
+    def repeats(self) -> tuple[Repeats, Repeats]:
+        """Rows that repeat another's text and label, and rows that repeat only its text."""
+        texts, targets = np.asarray(self._texts), np.asarray(self._targets)
+        order = np.lexsort((targets, texts))
+        same_text, same_target = (_equals_next(values[order]) for values in (texts, targets))
+
+        def pairs(marks: np.ndarray) -> Repeats:
+            places = (sorted(order[n : n + 2]) for n in np.flatnonzero(marks)[:1000])
+            first = sorted(places)[:3]
+            return Repeats(int(marks.sum()), [(self._place(a), self._place(b)) for a, b in first])
+
+        return pairs(same_text & same_target), pairs(same_text & ~same_target)
+
+    def overlap(self, valid: "Survey") -> Repeats:
+        """Validation rows whose text is trained on. If a column marks them, `valid` is `self`."""
+        held = np.asarray(valid.held_out, dtype=bool) | (valid is not self)
+        ours, theirs = np.asarray(self._texts), np.asarray(valid._texts)
+        trained = ~np.asarray(self.held_out, dtype=bool)
+        known = np.sort(ours[trained])
+        if not len(known):
+            return Repeats(0, [])
+        nearest = known[np.searchsorted(known, theirs).clip(max=len(known) - 1)]
+        shared = np.flatnonzero(held & (nearest == theirs))
+        twins = [(int(((ours == theirs[row]) & trained).argmax()), int(row)) for row in shared[:3]]
+        return Repeats(len(shared), [(self._place(a), valid._place(b)) for a, b in twins])
+
+
+def _equals_next(values: np.ndarray) -> np.ndarray:
+    return values[:-1] == values[1:]

@@ -1,0 +1,55 @@
+"""The result of `check`, put into lines for people."""
+
+import textwrap
+from typing import Any
+
+from snugfit.reporting.summaries import source_line
+from snugfit.results import Findings
+
+_BAR = 30
+_MOST_LABELS = 20
+
+
+def findings_summary(findings: Findings) -> str:
+    lengths, unit = findings.lengths, findings.length_unit
+    counts = f"{findings.rows:,} rows for --task {findings.task}, {findings.skipped:,} skipped"
+    common = sorted(findings.labels.items(), key=lambda item: -item[1])
+    rest = [f"and {len(common) - _MOST_LABELS:,} more"] if len(common) > _MOST_LABELS else []
+    bins = [(f"{part['from']:,} to {part['to']:,}", part["rows"]) for part in findings.histogram]
+    sections = {
+        "Read": [*map(source_line, findings.sources), f"{counts}, {findings.blank:,} blank"],
+        "First rows": [_example(example) for example in findings.examples],
+        f"Labels ({len(common):,})": _bars(common[:_MOST_LABELS]) + rest,
+        f"Lengths in {unit} (median {lengths['median']:,}, 95% within {lengths['p95']:,})": _bars(
+            bins
+        ),
+        f"Longest rows, in {unit}": list(map(_longest, findings.longest_rows)),
+        "Longest words, in characters": list(map(_longest, findings.longest_words)),
+        "Problems": findings.problems or ["None found."],
+    }
+    shown = {title: "\n".join(lines) for title, lines in sections.items() if lines}
+    return "\n\n".join(f"{title}\n{textwrap.indent(body, '  ')}" for title, body in shown.items())
+
+
+def _short(text: str, most: int) -> str:
+    text = " ".join(text[: 2 * most].split())
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _example(example: dict[str, Any]) -> str:
+    if "words" in example:
+        tagged = zip(example["words"], example["tags"], strict=True)
+        return _short(" ".join(f"{word}/{tag}" for word, tag in tagged), 76)
+    label = f"[{_short(example['label'], 30)}] " if "label" in example else ""
+    return label + _short(example["text"], 76 - len(label))
+
+
+def _bars(counts: list[tuple[str, int]]) -> list[str]:
+    named = [(_short(name, 36), count) for name, count in counts]
+    width = max((len(name) for name, _ in named), default=0)
+    most = max((count for _, count in named), default=1)
+    return [f"{name:<{width}} {n:>9,} {'█' * round(_BAR * n / most)}".rstrip() for name, n in named]
+
+
+def _longest(item: dict[str, Any]) -> str:
+    return f"{item['length']:>7,}  {item['place']}: {_short(item['start'], 50)}"
