@@ -158,6 +158,13 @@ def test_a_byte_that_does_not_decode_names_its_line(read):
         read("rows.csv", CSV.encode() + b"caf\xe9,bad\n", encoding="utf-8")
 
 
+def test_an_unusual_encoding_is_read_with_a_warning(read):
+    rows = "text,label\nОчень хороший ресторан и вкусная еда,да\nМы ждали целый час,нет\n"  # noqa: RUF001
+    findings = read("rows.csv", rows.encode("cp1251"))
+    assert findings.labels == {"да": 1, "нет": 1} and "guessed as windows-1251" in findings.problems[0]
+    assert read("rows.csv", rows.encode("cp1251"), encoding="cp1251").problems == []
+
+
 def test_half_an_emoji_does_not_cost_its_row(read):
     assert read("rows.jsonl", '{"text": "cut \\ud83d", "label": 1}\n').examples == [
         {"text": "cut \ufffd", "label": "1"}

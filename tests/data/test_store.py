@@ -31,7 +31,7 @@ def test_a_long_text_is_read_as_far_as_its_tokens_need():
 def test_a_tokenizer_without_a_fast_version(tmp_path):
     (tmp_path / "vocab.txt").write_text("lo@@ 1\nw 1\nlow 1\ner 1\nlow@@ 1\n")
     (tmp_path / "bpe.codes").write_text("l o 1\nlo w</w> 1\nlo w 1\ne r</w> 1\n")
-    tokenizer = transformers.BertweetTokenizer(tmp_path / "vocab.txt", tmp_path / "bpe.codes")
+    tokenizer = transformers.BertweetTokenizer(f"{tmp_path}/vocab.txt", f"{tmp_path}/bpe.codes")
     texts = ["low lower", "lower " * 30, "unknown"]
     (data := tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"{t},a\n" for t in texts))
     assert (

@@ -27,7 +27,7 @@ def test_findings_name_their_lines(command, model_folder, tmp_path):
     assert (found["longest_rows"][0]["length"], found["longest_rows"][0]["place"]) == (10, "line 6")
     assert found["problems"] == [
         "Skipped a row that has no text: line 7",
-        "Labels that differ only in letter case stay apart: 'Dog', 'dog'.",
+        "These look like one label, but count as several: 'Dog', 'dog'.",
         "--max-length 8 cuts 1 of 6 rows.",
         "A word of 300 characters is on line 8.",
         "Duplicate rows: 1, such as line 2 and line 4.",

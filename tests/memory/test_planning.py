@@ -130,9 +130,9 @@ def steady_host(monkeypatch):
 
 
 def test_the_ladder_is_climbed_down_cheapest_first(steady_host):
-    rungs = [plan_for(Cpu(), ram=f"{size}MiB")[0].rung for size in (8000, 2500, 1700, 1400)]
+    rungs = [plan_for(Cpu(), ram=f"{size}MiB")[0].rung for size in (8000, 2800, 1700, 1400)]
     assert [rung.moments for rung in rungs[:3]] == ["device", "device", "disk"]
-    assert rungs[0].piece_tokens == 2048 > 1024 > rungs[1].piece_tokens
+    assert rungs[0].piece_tokens == 2048 > rungs[1].piece_tokens
     assert not any(rung.recomputes(512) for rung in rungs[:3])
     assert rungs[3].moments == "disk" and rungs[3].recomputes(512)
 

@@ -11,6 +11,7 @@ from cyclopts import App, Parameter
 from snugfit.data.sources import paths_in
 from snugfit.disk import replacing
 from snugfit.errors import BudgetError, InputError
+from snugfit.events import Notice
 from snugfit.options import CheckOptions, TrainOptions, UseOptions
 from snugfit.reporting.findings import findings_summary
 from snugfit.reporting.predictions import write_csv, write_json_lines
@@ -86,6 +87,8 @@ def check(*data: Data, options: Checking = None, as_json: AsJson = False) -> int
         from snugfit.jobs.check import check
 
         findings = check(paths, settled, terminal)
+        for problem in findings.problems if as_json else ():
+            terminal(Notice(problem))
     _show(json.dumps(asdict(findings)) if as_json else findings_summary(findings))
     return 0
 

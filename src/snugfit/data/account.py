@@ -28,6 +28,15 @@ class Account:
         if self.skips[reason] <= _PLACES_SHOWN:
             self.places.setdefault(reason, []).append(place)
 
+    def warnings(self) -> list[str]:
+        # Legacy encodings look alike, and any of them decodes without an error.
+        guesses = {s.get("encoding", "utf") for s in self.sources if not s.get("encoding_given")}
+        return self.skip_notes() + [
+            f"The encoding was guessed as {guess}. If letters look wrong, name the --encoding."
+            for guess in sorted(guesses)
+            if not guess.startswith(("utf", "windows-1252"))
+        ]
+
     def skip_notes(self) -> list[str]:
         notes = []
         for reason, count in self.skips.items():

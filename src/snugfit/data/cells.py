@@ -73,9 +73,10 @@ def label_warnings(labels: list[str], rows: int) -> list[str]:
     warnings = []
     if len(labels) > max(20, 0.9 * rows):
         warnings.append("Nearly every row has a label of its own. Is --label the right column?")
-    spellings = Counter(label.casefold() for label in labels)
-    if alike := [label for label in labels if spellings[label.casefold()] > 1]:
-        warnings.append(f"Labels that differ only in letter case stay apart: {listing(alike)}.")
+    plain = {label: unicodedata.normalize("NFKC", label).casefold().rstrip(".") for label in labels}
+    spellings = Counter(plain.values())
+    if alike := [label for label in labels if spellings[plain[label]] > 1]:
+        warnings.append(f"These look like one label, but count as several: {listing(alike)}.")
     return warnings
 
 

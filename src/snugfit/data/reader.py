@@ -45,7 +45,7 @@ class Reader:
         """If it was not given, the first table settles it."""
         self.account = Account()
         self._data, self._purpose, self._keep = data, purpose, keep
-        self._trained_on = {"columns": {}} | (trained_on or {})
+        self._trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
         self._tables: list[Table] = []
         self._sizes = [path.stat().st_size for path in self.paths or []]
 

@@ -35,7 +35,6 @@ def paths_in(data: Any, *, strings_are_texts: bool = False) -> list[Path] | None
 
 def _expand(name: str) -> list[Path]:
     path = Path(name)
-    # Unlike Path's method, this one answers for a text that is too long to be a file's name.
     if not os.path.exists(name):
         if matches := sorted(glob.glob(name, recursive=True)):  # noqa: PTH207
             return [path for match in matches if Path(match).exists() for path in _expand(match)]
@@ -88,7 +87,7 @@ def open_table(path: Path, options: ReadOptions, expected: set[str]) -> Table:
             "fasttext": lines.read_fasttext,
             "text": lines.read_plain_text,
         }[format](file)
-    table.details["encoding"] = file.encoding
+    table.details |= {"encoding": file.encoding, "encoding_given": bool(options.encoding)}
     table.bytes_read = lambda: file.bytes_read
     return table
 

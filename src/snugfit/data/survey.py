@@ -58,7 +58,7 @@ class Survey:
                 self.labels.update(row.tags)
             if len(self.examples) < self._show:
                 shown = {"words": row.words, "tags": row.tags} if row.words else {"text": row.text}
-                self.examples.append(shown | ({"label": row.label} if row.label else {}))  # type: ignore[arg-type]
+                self.examples.append(shown | ({"label": row.label} if row.label else {}))
         limits.check_labels(len(self.labels), self.reader.name)
 
     def _rank(self, longest: list[tuple[int, int, str]], length: int, text: str) -> None:

@@ -22,19 +22,25 @@ def _unzipped(raw: io.BufferedReader) -> IO[bytes]:
     return cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
 
 
+def _tells_encoding(content: bytes) -> bool:
+    return not content.isascii() or b"\0" in content or b"\x1b$" in content
+
+
 def _detect_encoding(path: Path) -> str:
-    # chardet reads 200 kB, and the first accent may come later: show it the blocks that tell.
+    # chardet reads 200 kB, and the first accent may come later: show it the lines that tell.
     evidence = b""
     with path.open("rb") as raw, _unzipped(raw) as file:
-        while len(evidence) < _EVIDENCE_BYTES and (block := file.read(4096)):
+        while len(evidence) < _EVIDENCE_BYTES and (block := file.read(2**16)):
             block += file.readline(_EVIDENCE_BYTES)
-            if not evidence or not block.isascii() or b"\0" in block:
-                evidence += block
+            if _tells_encoding(block):
+                # In UTF-16 and UTF-32 a line does not end where its bytes seem to.
+                lines = [block] if b"\0" in block else block.splitlines(keepends=True)
+                evidence += b"".join(line for line in lines if _tells_encoding(line))
     era = chardet.EncodingEra.MODERN_WEB
     encoding = chardet.detect(evidence, encoding_era=era, prefer_superset=True)["encoding"]
     if encoding is None:
         raise InputError("It is not text. If it is, name its --encoding.")
-    return "utf-8" if evidence.isascii() and encoding == "Windows-1252" else encoding.lower()
+    return encoding.lower()
 
 
 class TextFile:

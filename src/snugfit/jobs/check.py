@@ -51,16 +51,14 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
         duplicates=duplicates.rows,
         conflicts=conflicts.rows,
         overlap=overlap.rows if overlap else None,
-        problems=account.skip_notes(),
+        problems=account.warnings(),
     )
     findings.problems.extend(_own_problems(findings))
     findings.problems.extend(_pairs("Duplicate rows", duplicates))
     findings.problems.extend(_pairs("Rows whose text has another label elsewhere", conflicts))
     findings.problems.extend(_pairs("Validation rows whose text is trained on", overlap))
     for other in valid:
-        findings.problems.extend(
-            f"Validation: {note}" for note in other.reader.account.skip_notes()
-        )
+        findings.problems.extend(f"Validation: {note}" for note in other.reader.account.warnings())
         if unseen := sorted(other.labels.keys() - survey.labels.keys()):
             findings.problems.append(f"Labels that only validation has: {listing(unseen)}.")
     return findings

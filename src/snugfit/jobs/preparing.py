@@ -81,7 +81,7 @@ def prepare(
         for reader in readers
     ]
     for reader, store in zip(readers, stores, strict=True):
-        for note in store.account.skip_notes():
+        for note in store.account.warnings():
             listener(Notice(f"{reader.name}: {note}"))
 
     held = _held_out_rows(stores, options, recipe)

@@ -90,7 +90,7 @@ class Predictor:
             done += len(rows)
             cut += sum(length > self._encoder.max_length for length in encoded.uncut)
             self._listener(Reading(done, reader.fraction()))
-        for note in reader.account.skip_notes():
+        for note in reader.account.warnings():
             self._listener(Notice(f"{reader.name}: {note}"))
         if cut:
             limit = self._encoder.max_length

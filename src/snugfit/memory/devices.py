@@ -27,7 +27,7 @@ class Cpu:
     # The planner's prices, as a number of tokens that take as long. They are fixed rather than
     # timed, so that a plan follows from the options and the budget alone.
     piece_price = 48
-    moments_price: ClassVar[dict[str, int]] = {"device": 0, "disk": 120}
+    moments_price: ClassVar[dict[str, int]] = {"device": 0, "disk": 400}
     # Larger pieces are no faster, and their blocks pass the size that glibc will reuse.
     most_piece_tokens = 2048
     slice_numbers = 2**20

@@ -86,7 +86,7 @@ class _Parser:
         cells = [cell for line in sample if '"' in line for cell in self._split(line)]
         written = sum(bool(re.fullmatch(r'"([^"]|"")*"', cell)) for cell in cells)
         typed = sum(bool(re.match(r'[^"]+"[^"]|"[^"]*"[^"]', cell)) for cell in cells)
-        self._raw_tabs = self._separator == "\t" and not written
+        self._raw_tabs = self._separator == "\t" and not written and len(plain) >= 20
         self.quotes_are_text = (
             self._separator == "\t"
             and typed > 2 * written

@@ -20,8 +20,8 @@ def read_objects(data: Any) -> Table:
     # A missing item is a row with nothing in it, not a blank line.
     items = (float("nan") if item is None else item for item in data)
     table = table_of_objects("records", enumerate(items, start=1), unit="row")
-    features = getattr(data, "features", None)
-    return with_class_names(table, features.to_dict()) if hasattr(features, "to_dict") else table
+    describe = getattr(getattr(data, "features", None), "to_dict", dict)
+    return with_class_names(table, describe())
 
 
 def with_class_names(table: Table, features: dict[str, Any]) -> Table:
