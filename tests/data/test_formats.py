@@ -161,7 +161,9 @@ def test_a_byte_that_does_not_decode_names_its_line(read):
 def test_an_unusual_encoding_is_read_with_a_warning(read):
     rows = "text,label\nОчень хороший ресторан и вкусная еда,да\nМы ждали целый час,нет\n"  # noqa: RUF001
     findings = read("rows.csv", rows.encode("cp1251"))
-    assert findings.labels == {"да": 1, "нет": 1} and "guessed as windows-1251" in findings.problems[0]
+    assert (
+        findings.labels == {"да": 1, "нет": 1} and "guessed as windows-1251" in findings.problems[0]
+    )
     assert read("rows.csv", rows.encode("cp1251"), encoding="cp1251").problems == []
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from snugfit.data.batches import Order
 from snugfit.errors import InputError
 from snugfit.events import Listener, Started
-from snugfit.jobs.fitting import Fitted, fit_training, open_budget, start_learner, training_refusal
+from snugfit.jobs.fitting import Fitted, open_budget
+from snugfit.jobs.learning import fit_training, start_learner, training_refusal
 from snugfit.jobs.preparing import Job, open_readers, prepare
 from snugfit.models.hub import model_name
 from snugfit.models.transformer.pretrained import Pretrained

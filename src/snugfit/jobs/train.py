@@ -9,8 +9,9 @@ from typing import Any
 from snugfit.errors import InputError
 from snugfit.events import Listener, Notice, Started
 from snugfit.jobs import resuming
-from snugfit.jobs.fitting import fit_training, open_budget, start_learner
+from snugfit.jobs.fitting import open_budget
 from snugfit.jobs.keeping import Keeper
+from snugfit.jobs.learning import fit_training, start_learner
 from snugfit.jobs.preparing import open_readers, prepare
 from snugfit.memory.pieces import Rung
 from snugfit.models.hub import model_name

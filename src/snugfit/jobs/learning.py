@@ -1,0 +1,134 @@
+"""What training demands of a budget, and setting up a learner inside it."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+from snugfit.data.batches import Batch, Order
+from snugfit.errors import BudgetError, DiskError
+from snugfit.events import Listener, Notice
+from snugfit.jobs.fitting import Fitted, explaining_shortage, fit, inference_cost
+from snugfit.jobs.preparing import Job
+from snugfit.memory import host
+from snugfit.memory.budget import Budget
+from snugfit.memory.cost import Cost, fit_cost, tiny_probes
+from snugfit.memory.pieces import Rung
+from snugfit.memory.plan import Demand
+from snugfit.memory.watch import is_out_of_memory
+from snugfit.models.network import Network
+from snugfit.training.learner import Learner
+from snugfit.training.optimizer import Optimizer, optimizer_bytes
+from snugfit.training.scoring import outputs_of
+from snugfit.training.stopping import Stop
+
+_BATCHES_FORESEEN = 100
+
+
+def fit_training(
+    job: Job, budget: Budget, precision: str, listener: Listener, stored: Rung | None = None
+) -> Fitted:
+    return fit(
+        job.model,
+        budget,
+        precision,
+        listener,
+        measure=lambda network: _training_demand(job, network, budget),
+        max_length=job.recipe.max_length,
+        stored=stored,
+        seed=job.recipe.seed,
+        sample=job.sample,
+        active_ids=job.train.store.distinct_ids(job.train.rows),
+    )
+
+
+def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
+    recipe, train, valid = job.recipe, job.train, job.valid
+
+    def training_cost(recompute: bool) -> Cost:
+        def work(lengths: list[int]) -> None:
+            batch = Batch(network.made_up_rows(lengths), train.batch([0] * len(lengths)).targets)
+            with torch.enable_grad():
+                job.task.summed_loss(network(batch.ids, recompute=recompute), batch).backward()
+
+        network.module.train()
+        return fit_cost(
+            network.module,
+            work,
+            tiny_probes(recipe.max_length, network.device),
+            padded=not network.packed,
+        )
+
+    order = Order(len(train), recipe.batch_size, recipe.seed)
+    foreseen = min(job.steps, _BATCHES_FORESEEN, max(1, 20_000 // recipe.batch_size))
+    inference = inference_cost(network, recipe.max_length)
+    valid_scores = len(valid) * job.rows["labels"] if valid else 0
+    return Demand(
+        weights=network.weight_bytes(),
+        loading=job.model.loading_bytes(network.weight_bytes()),
+        **optimizer_bytes(network.weights, budget.device.slice_numbers),
+        bookkeeping=8 * len(train) + 8 * min(valid_scores, 4_000_000),
+        cost=training_cost(recompute=False),
+        recomputed_cost=training_cost(recompute=True) if network.can_recompute else None,
+        inference_cost=inference,
+        validation=inference.peak([int(valid.lengths.max())]) if valid else 0,
+        batches=[train.lengths[order.positions(step)] for step in range(foreseen)],
+        longest=np.sort(train.lengths)[::-1][: recipe.batch_size].copy(),
+    )
+
+
+def training_refusal(job: Job, fitted: Fitted) -> BudgetError:
+    memory, longest = fitted.plan.memory, int(fitted.demand.longest[0])
+    choices = [f"a smaller model (this one's weights are {memory['weights'] >> 20}MiB)"]
+    if longest > 64:
+        choices.append(f"a --max-length below the longest row's {longest} tokens")
+    if fitted.precision != "fp32":
+        choices.append("--precision fp32, which needs no second copy of the matrices")
+    return fitted.plan.refusal(
+        f"It would take less with {', or '.join(choices)}. --batch-size makes no difference."
+    )
+
+
+def start_learner(
+    job: Job, fitted: Fitted, stack: ExitStack, listener: Listener, stop: Stop
+) -> Learner:
+    """Allocate all that lasts, and rehearse the hardest moments of the run before step 1."""
+    if fitted.network is None:
+        raise training_refusal(job, fitted)
+    network, budget = fitted.network, fitted.budget
+    host.trim()
+    with explaining_shortage("making room for the optimizer"):
+        place, slice_numbers = fitted.plan.rung.moments, budget.device.slice_numbers
+        optimizer = Optimizer(network.weights, job.recipe, place=place, slice_numbers=slice_numbers)
+    stack.callback(optimizer.close)
+
+    def move_moments(place: str) -> bool:
+        pool = {"device": budget.working, "ram": budget.ram}.get(place)
+        budget.release()
+        if pool and pool.used() + fitted.demand.moments > pool.line:
+            return False
+        try:
+            optimizer.move_moments(place)
+        except Exception as error:
+            if not (isinstance(error, DiskError) or is_out_of_memory(error)):
+                raise
+            return False
+        return True
+
+    runner = fitted.runner(
+        can_recompute=network.can_recompute,
+        move_moments=move_moments,
+        pause=stop.pause,
+        notify=lambda message: listener(Notice(message)),
+    )
+    scales_loss = fitted.precision == "fp16"
+    learner = Learner(
+        network, job.task, optimizer, runner, job.recipe, scales_loss, stop.raise_if_signalled
+    )
+    learner.accumulate(job.train.batch([int(job.train.lengths.argmax())]), step=0)
+    runner.persist(optimizer.drop_gradients)
+    # With no gradient, no moments and no rate, this changes nothing.
+    learner.update(step=0, lr=0.0, scale=1.0)
+    if job.valid:
+        outputs_of(network, runner, job.valid.batch([int(job.valid.lengths.argmax())]))
+    return learner
