@@ -169,8 +169,10 @@ def test_kills_lose_nothing(job, tmp_path):
         def kill(process, goal=goal, in_a_save=turn % 2 == 0):
             while (out / "metrics.jsonl").read_text().count('"tokens"') < goal:
                 assert process.poll() is None
+                time.sleep(0.001)
             while in_a_save and not any(out.glob("snugfit-checkpoint/draft/*")):
                 assert process.poll() is None
+                time.sleep(0.001)
             time.sleep(0 if in_a_save else draw.uniform(0, 0.03))
             process.kill()
 
