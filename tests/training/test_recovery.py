@@ -5,6 +5,7 @@ import pytest
 
 import snugfit
 from benchmarks.outside import logged_steps
+from snugfit.jobs import learning
 from snugfit.jobs.keeping import Keeper
 from snugfit.memory import host
 from snugfit.memory.pieces import Rung
@@ -29,7 +30,13 @@ def train(model_folder, tmp_path):
 def test_any_operation_may_run_out_of_memory(train, model_folder, force_rung, monkeypatch, moments):
     """A sample of the run's operations. SNUGFIT_EVERY_FAULT=1 takes each one in turn."""
     force_rung(Rung(2048, moments=moments))
-    follow = Keeper.follow
+    follow, measure, demands = Keeper.follow, learning._training_demand, []
+
+    def measure_once(*arguments):
+        demands[:] = demands or [measure(*arguments)]
+        return demands[0]
+
+    monkeypatch.setattr(learning, "_training_demand", measure_once)
 
     def disturbed(fault):
         def follow_with_fault(*arguments):
