@@ -84,7 +84,10 @@ def test_a_signal_saves_and_exits_with_4(command, job, undisturbed, monkeypatch,
     assert_same_run(tmp_path / "out", undisturbed)
 
 
-def test_ctrl_c_in_python_saves_and_then_interrupts(model_folder, monkeypatch, tmp_path):
+def test_ctrl_c_in_python_saves_and_then_interrupts(model_folder, monkeypatch, tmp_path, request):
+    # A shell starts background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     at_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         snugfit.train(tiny.records(), model=model_folder(), out=tmp_path)
