@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.outside import SNUGFIT, measure
-from benchmarks.trainer_peer import read_frame
+from benchmarks.stock import read_frame
 from benchmarks.workloads import DISTILROBERTA
 
 COLUMNS = ["--text", 5, "--label", 0]
@@ -33,9 +33,10 @@ def generate(tweets: list[str], rows: int, path: Path) -> None:
 
 
 def preparation_speed(path: Path, rounds: int) -> None:
+    from snugfit.data.encoders.texts import TextEncoder
+    from snugfit.data.encoders.tokens import Tokens
     from snugfit.data.reader import Reader
     from snugfit.data.store import open_store
-    from snugfit.data.tokenizing import Encoder
     from snugfit.models.hub import load_tokenizer
     from snugfit.options import ReadOptions
 
@@ -46,10 +47,13 @@ def preparation_speed(path: Path, rounds: int) -> None:
         for start in range(0, len(texts), 1000):
             tokenizer(texts[start : start + 1000], truncation=True, max_length=144)
         seconds = [time.perf_counter() - began]
-        encoder = Encoder(load_tokenizer(DISTILROBERTA), 144)
+        encoder = TextEncoder(Tokens(load_tokenizer(DISTILROBERTA), 144))
         with tempfile.TemporaryDirectory() as os.environ["SNUGFIT_CACHE"]:
             for _ in ("first", "second"):
-                began, reader = time.perf_counter(), Reader(path, ReadOptions(text="5", label="0"))
+                began, reader = (
+                    time.perf_counter(),
+                    Reader(path, ReadOptions.of({"text": 5, "label": 0})),
+                )
                 with open_store(reader, encoder, lambda *done: None):
                     seconds.append(time.perf_counter() - began)
         bare, first, second = seconds

@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks import limit
 from benchmarks.outside import SNUGFIT, drop_cached_pages, logged_steps, measure
 from benchmarks.workloads import WORKLOADS, snugfit_arguments
 
@@ -21,12 +22,19 @@ def run_side(side: str, name: str, data: Path) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out")
         if tool == "snugfit":
-            command = [*SNUGFIT, "train", *snugfit_arguments(workload, data), "--out", out]
+            command = [
+                *SNUGFIT,
+                "train",
+                *snugfit_arguments(workload, data / workload.file),
+                "--out",
+                out,
+            ]
             command += ["--max-steps", workload.steps, "--valid-size", workload.batch_size]
             command += ["--ram", settings[0]] if settings else []
         else:
             command = [sys.executable, "-m", "benchmarks.trainer_peer", name, tool]
             command += ["--data", data, "--out", out]
+        rate = limit.matrix_rate()
         began, first_step = time.perf_counter(), []
 
         def meanwhile(process) -> None:
@@ -39,9 +47,11 @@ def run_side(side: str, name: str, data: Path) -> dict:
         steps = logged_steps(out)
     timed = steps[workload.untimed_steps :]
     seconds = timed[-1]["seconds"] - steps[workload.untimed_steps - 1]["seconds"]
+    speed = sum(step["tokens"] for step in timed) / seconds
     return {
         "side": side,
-        "tokens_a_second": sum(step["tokens"] for step in timed) / seconds,
+        "tokens_a_second": speed,
+        "matrix_rate": max(rate, limit.matrix_rate()),
         "peak_mib": measured.peak_bytes / 2**20,
         "start_seconds": first_step[0] - steps[0]["seconds"],
     }
@@ -52,21 +62,31 @@ def spread(values: list[float], digits: int) -> str:
     return f"{middle} ({low} to {high})" if len(values) > 1 else middle
 
 
-def report(results: dict[str, list[dict]]) -> None:
+def report(results: dict[str, list[dict]], operations_a_token: float) -> None:
+    best_rate = max(run["matrix_rate"] for runs in results.values() for run in runs)
+    print(f"The best matrix rate was {best_rate / 1e9:.0f} GFLOP/s.\n")
     speeds = {side: [run["tokens_a_second"] for run in runs] for side, runs in results.items()}
     marks = {"default Trainer": "default"} if "default" in speeds else {}
     if tuned := [side for side in TUNED if side in speeds]:
         marks["tuned Trainer"] = max(tuned, key=lambda side: statistics.median(speeds[side]))
-    header = ["side", "tokens/s", *(f"× {mark}" for mark in marks), "peak MiB", "start-up s"]
+    header = [
+        "side",
+        "tokens/s",
+        *(f"× {mark}" for mark in marks),
+        "share of limit",
+        "peak MiB",
+        "start-up s",
+    ]
     print("|", " | ".join(header), "|\n|" + " --- |" * len(header))
     for side, runs in results.items():
         ratios = [
             spread([own / other for own, other in zip(speeds[side], speeds[m], strict=False)], 2)
             for m in marks.values()
         ]
+        share = f"{statistics.median(speeds[side]) * operations_a_token / best_rate:.0%}"
         peak = f"{max(run['peak_mib'] for run in runs):.0f}"
         start = f"{statistics.median(run['start_seconds'] for run in runs):.1f}"
-        print("|", " | ".join([side, spread(speeds[side], 0), *ratios, peak, start]), "|")
+        print("|", " | ".join([side, spread(speeds[side], 0), *ratios, share, peak, start]), "|")
 
 
 def main() -> None:
@@ -84,7 +104,7 @@ def main() -> None:
         for side in args.sides + (args.once if number == 0 else []):
             results[side].append(run_side(side, args.workload, args.data))
             print(json.dumps(results[side][-1]), file=sys.stderr, flush=True)
-    report(results)
+    report(results, limit.operations_a_token(WORKLOADS[args.workload], args.data))
 
 
 if __name__ == "__main__":

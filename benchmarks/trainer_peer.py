@@ -2,14 +2,15 @@
 
 import argparse
 import json
+import math
 import time
 from pathlib import Path
 
-import pandas as pd
 import torch
 import transformers
 
-from benchmarks.workloads import BETAS, RECIPE, WORKLOADS
+from benchmarks import stock
+from benchmarks.workloads import BETAS, RECIPE, TRIALS, WORKLOADS
 
 PEERS = ("default", "group_by_length", "batch_rebalance", "leanest")
 
@@ -29,7 +30,7 @@ def peer_settings(peer: str, batch_size: int) -> dict:
         cpu = Path("/proc/cpuinfo")
         bf16 = cpu.exists() and "bf16" in cpu.read_text()
     # batch_rebalance sorts rows among a step's micro-batches, so it needs several to do anything.
-    parts = 4 if peer == "batch_rebalance" else 1
+    parts = math.gcd(batch_size, 4) if peer == "batch_rebalance" else 1
     return {
         "per_device_train_batch_size": batch_size // parts,
         "gradient_accumulation_steps": parts,
@@ -43,7 +44,8 @@ class LoggingTrainer(transformers.Trainer):
     tokens = 0
 
     def training_step(self, model, inputs, *args, **kwargs):
-        self.tokens += int(inputs["attention_mask"].sum())
+        mask = inputs.get("attention_mask")
+        self.tokens += inputs["input_ids"].numel() if mask is None else int(mask.sum())
         return super().training_step(model, inputs, *args, **kwargs)
 
 
@@ -62,41 +64,28 @@ class StepLog(transformers.TrainerCallback):
             print(json.dumps(line), file=log)
 
 
-def read_frame(path: Path) -> pd.DataFrame:
-    if path.suffix == ".jsonl":
-        return pd.read_json(path, lines=True, dtype=False)
-    return pd.read_csv(path, dtype=str, keep_default_na=False)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=[*WORKLOADS, *TRIALS])
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--whole-epoch", action="store_true", help="train one epoch and save")
     args = parser.parse_args()
-    workload = WORKLOADS[args.workload]
+    trial = TRIALS.get(args.workload)
+    workload = trial.workload if trial else WORKLOADS[args.workload]
 
     transformers.set_seed(args.seed)
-    frame = read_frame(args.data / workload.file)
-    labels = sorted(set(map(str, frame["label"])))
+    rows = stock.read_rows(workload, args.data / workload.file)[: trial and trial.train_rows]
+    labels = stock.labels_of(workload, rows)
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
-    ids = tokenizer(list(frame["text"]), truncation=True, max_length=workload.max_length)
-    rows = [
-        {"input_ids": row, "labels": labels.index(str(label))}
-        for row, label in zip(ids["input_ids"], frame["label"], strict=True)
-    ]
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        workload.model, id2label=dict(enumerate(labels))
-    )
+    features = stock.features(workload, rows, tokenizer, labels)
+    model = stock.new_model(workload, labels)
     settings = transformers.TrainingArguments(
         output_dir=args.out,
         use_cpu=not torch.accelerator.is_available(),
-        num_train_epochs=1,
-        max_steps=-1 if args.whole_epoch else workload.steps,
-        learning_rate=RECIPE["lr"],
+        max_steps=(trial or workload).steps,
+        learning_rate=workload.lr,
         warmup_steps=RECIPE["warmup"],
         weight_decay=RECIPE["weight_decay"],
         max_grad_norm=RECIPE["clip"],
@@ -109,10 +98,12 @@ def main() -> None:
         disable_tqdm=True,
         **peer_settings(args.peer, workload.batch_size),
     )
-    trainer = LoggingTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
+    trainer = LoggingTrainer(
+        model, settings, stock.collator(workload, tokenizer), features, processing_class=tokenizer
+    )
     trainer.add_callback(StepLog(trainer, args.out / "metrics.jsonl"))
     trainer.train()
-    if args.whole_epoch:
+    if trial:
         trainer.save_model()
 
 

@@ -1,10 +1,12 @@
 """The jobs that are measured, and the recipe that every side trains with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 DISTILROBERTA = "distilbert/distilroberta-base"
-RECIPE = {"lr": 3e-5, "warmup": 0.06, "weight_decay": 0.1, "clip": 1.0, "eps": 1e-6}
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
+RECIPE = {"warmup": 0.06, "weight_decay": 0.1, "clip": 1.0, "eps": 1e-6}
 BETAS = (0.9, 0.98)
 
 
@@ -13,27 +15,78 @@ class Workload:
     file: str
     batch_size: int
     max_length: int
+    model: str = DISTILROBERTA
+    kind: str = "classify"
+    options: dict = field(default_factory=dict)
+    """What snugfit must be told about the file."""
+    lr: float = 3e-5
     timed_steps: int = 20
     untimed_steps: int = 2
-    model: str = DISTILROBERTA
 
     @property
     def steps(self) -> int:
         return self.untimed_steps + self.timed_steps
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A workload that is trained to its end and scored."""
+
+    workload: Workload
+    test_file: str
+    steps: int
+    train_rows: int | None = None
+    test_rows: int | None = None
+
+
+_LONG = {"timed_steps": 6, "untimed_steps": 1}
+_MASKED = {"task": "lm", "long": "start"}
 WORKLOADS = {
     "tweets": Workload("tweet_sentiment/train.csv", 32, 144),
-    "reviews": Workload("movie_reviews/train.jsonl", 16, 512, timed_steps=6, untimed_steps=1),
-    "emotion": Workload("tweet_emotion/train.csv", 32, 144),
+    "reviews": Workload("movie_reviews/train.jsonl", 16, 512, **_LONG),
+    "mlm": Workload(
+        *("germeval2018/germeval2018.training.txt", 14, 100),
+        *("google-bert/bert-base-multilingual-uncased", "masked", _MASKED | {"text": 0}),
+    ),
+    "causal": Workload(
+        "wikitext2/valid.txt", 8, 256, "distilbert/distilgpt2", "causal", {"task": "lm"}, **_LONG
+    ),
+    "ner": Workload("wnut17/wnut17train.conll", 32, 128, "distilbert/distilbert-base-cased", "tag"),
+}
+
+_PAIRS = {"task": "regress", "text": 0, "text_pair": 1, "label": 2}
+_LISTS = {"text": 0, "label": 1, "label_separator": ","}
+TRIALS = {
+    "emotion": Trial(Workload("tweet_emotion/train.csv", 32, 144), "tweet_emotion/test.csv", 102),
+    "wnut17": Trial(
+        replace(WORKLOADS["ner"], model=MINILM, lr=3e-4), "wnut17/emerging.test.annotated", 214
+    ),
+    "stsb": Trial(
+        Workload("stsb/stsb-en-train.csv", 32, 128, TINY_BERT, "regress", _PAIRS, lr=3e-4),
+        *("stsb/stsb-en-test.csv", 540),
+    ),
+    "goemotions": Trial(
+        Workload("goemotions/train.tsv", 32, 64, TINY_BERT, "multi-label", _LISTS, lr=1e-3),
+        *("goemotions/test.tsv", 1000),
+        train_rows=16_000,
+    ),
+    "wikitext2-masked": Trial(
+        Workload("wikitext2/valid.txt", 32, 128, TINY_BERT, "masked", _MASKED, lr=3e-4),
+        *("wikitext2/test.txt", 77),
+        test_rows=1000,
+    ),
+    "wikitext2-causal": Trial(
+        replace(WORKLOADS["causal"], lr=1e-4), "wikitext2/test.txt", 24, test_rows=120
+    ),
 }
 
 
-def snugfit_arguments(workload: Workload, data: Path) -> list:
-    options = RECIPE | {
-        name: getattr(workload, name) for name in ("model", "batch_size", "max_length")
-    }
-    flags = [
-        word for name, value in options.items() for word in ("--" + name.replace("_", "-"), value)
+def flags(options: dict) -> list:
+    return [
+        word for key, value in options.items() for word in ("--" + key.replace("_", "-"), value)
     ]
-    return [data / workload.file, *flags, "--betas", *BETAS]
+
+
+def snugfit_arguments(workload: Workload, file: Path) -> list:
+    own = {name: getattr(workload, name) for name in ("model", "batch_size", "max_length", "lr")}
+    return [file, *flags(RECIPE | own | workload.options), "--betas", *BETAS]

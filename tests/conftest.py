@@ -11,6 +11,15 @@ from snugfit.memory.plan import Planner
 from tests import tiny
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case, not a sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
@@ -30,10 +39,12 @@ def own_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     @functools.cache
-    def save(family="roberta", **changes):
+    def save(family="roberta", kind="classify", **changes):
+        labels = {"tag": tiny.TAGS, "regress": ["value"]}.get(kind, tiny.LABELS)
+        changes["id2label"] = dict(enumerate(labels))
         folder = tmp_path_factory.mktemp("model")
-        tiny.model(family, **changes).save_pretrained(folder)
-        tiny.tokenizer().save_pretrained(folder)
+        tiny.model(family, tiny.auto_class(kind), **changes).save_pretrained(folder)
+        tiny.tokenizer(types=family in ("bert", "albert", "electra")).save_pretrained(folder)
         return folder
 
     return save

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 LABELS = ["bird", "cat", "dog"]
-WORDS = [f"w{number}" for number in range(196)]
+WORDS = [f"w{number}" for number in range(195)] + ["<mask>"]
 SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
 
 _SHARED = {
@@ -30,6 +30,7 @@ _MODERN = _WIDE | {
     "cls_token_id": 0,
     "sep_token_id": 2,
 }
+_GROUPED = _WIDE | {"num_key_value_heads": 2}
 PACKED = {
     "bert": _WIDE,
     "roberta": _WIDE,
@@ -39,17 +40,34 @@ PACKED = {
     "electra": _WIDE | {"embedding_size": 16},
     "modernbert": _MODERN | {"classifier_pooling": "cls"},
     "modernbert mean": _MODERN | {"classifier_pooling": "mean"},
+    "gpt2": {},
+    "llama": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": 6},
+    "qwen2": _GROUPED | {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+    "qwen3": _GROUPED | {"head_dim": 16},
 }
 PADDED = {
     "albert": _WIDE | {"embedding_size": 16},
     "deberta-v2": _WIDE | {"relative_attention": True, "pooler_hidden_size": 32},
     "mpnet": _WIDE,
-    "gpt2": {},
-    "llama": _WIDE | {"num_key_value_heads": 2},
+    "gpt_neox": _WIDE,
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 4}
     | {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.2},
 }
 FAMILIES = PACKED | PADDED
+DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gpt_neox"]
+ENCODERS = [family for family in FAMILIES if family not in [*DECODERS, "bart", "modernbert mean"]]
+TAGS = ["B-X", "I-X", "O"]
+AUTO = {
+    "tag": transformers.AutoModelForTokenClassification,
+    "masked": transformers.AutoModelForMaskedLM,
+    "causal": transformers.AutoModelForCausalLM,
+    "answers": transformers.AutoModelForCausalLM,
+}
+
+
+def auto_class(kind):
+    return AUTO.get(kind, transformers.AutoModelForSequenceClassification)
 
 
 def config(family, **changes):
@@ -66,7 +84,7 @@ def model(family, auto=transformers.AutoModelForSequenceClassification, **change
     return built.eval()
 
 
-def tokenizer():
+def tokenizer(types=False):
     vocabulary = {word: number for number, word in enumerate(SPECIAL + WORDS)}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -77,7 +95,11 @@ def tokenizer():
     )
     names = dict(zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIAL, strict=True))
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, model_max_length=128, **names
+        tokenizer_object=backend,
+        model_max_length=128,
+        mask_token="<mask>",
+        model_input_names=["input_ids", *["token_type_ids"] * types, "attention_mask"],
+        **names,
     )
 
 
@@ -90,6 +112,35 @@ def records(count=48, seed=0, longest=40):
         text = " ".join(draw.choices(own, k=draw.randint(1, longest)))
         rows.append({"text": text, "label": LABELS[number % 3]})
     return rows
+
+
+def rows_for(kind, count=48, seed=0, longest=40):
+    """As `records`, with the targets of any kind of job, which also show in the words."""
+    rows = []
+    for number, row in enumerate(records(count, seed, longest)):
+        words = row["text"].split()
+        numbers = [int(word[1:]) for word in words]
+        rows.append(
+            {
+                "classify": row,
+                "pairs": row | {"text": " ".join(words[::2]), "other": row["text"]},
+                "multi-label": row | {"label": [row["label"], LABELS[0]][: 1 + number % 3 // 2]},
+                "regress": row | {"label": number % 3 / 2},
+                "tag": {"words": words, "tags": [TAGS[n % 3] for n in numbers]},
+                "answers": {"prompt": row["text"], "completion": f"w{100 + number % 3} w110"},
+            }.get(kind, {"text": row["text"]})
+        )
+    return rows
+
+
+def options_for(kind):
+    return {
+        "pairs": {"text_pair": "other"},
+        "regress": {"task": "regress"},
+        "masked": {"task": "lm"},
+        "causal": {"task": "lm", "long": "start"},
+        "answers": {"task": "lm"},
+    }.get(kind, {})
 
 
 def weights(folder):

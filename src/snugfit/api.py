@@ -82,8 +82,8 @@ class Model:
         return self._predictor.evaluate(data, self._reading(reading))
 
     def _reading(self, reading: dict[str, Any]) -> ReadOptions:
-        if "max_length" in reading:
-            raise InputError("Give max_length to snugfit.load, since the plan depends on it.")
+        for name in reading.keys() & {"max_length", "long", "max_new_tokens"}:
+            raise InputError(f"Give {name} to snugfit.load, since the plan depends on it.")
         return replace(self._options, **ReadOptions.of(reading).given())
 
 

@@ -5,7 +5,9 @@
 
 import math
 import os
+import re
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_type_hints
@@ -22,13 +24,17 @@ READING, VALIDATION, BUDGET, RECIPE, RUN = (
 Format = Literal[
     "csv", "tsv", "jsonl", "json", "parquet", "excel", "fasttext", "text", "conll", "conllu"
 ]
+Long = Literal["start", "end", "both"]
 Schedule = Literal["linear", "cosine", "constant", "one-cycle", "plateau"]
 
 _POSITIVE = {
-    *("max_rows", "max_length", "valid_every", "patience"),
+    *("max_rows", "max_length", "max_new_tokens", "valid_every", "patience"),
     *("batch_size", "epochs", "max_steps", "lr", "eps"),
+    *("layer_decay", "lora", "lora_alpha", "mask_rate"),
 }
-_BELOW = {"dropout": 1, "betas": 1, "seed": 2**63, "max_length": 2**31}
+_BELOW = {"seed": 2**63, "max_length": 2**31, "lora": 2**16} | dict.fromkeys(
+    ("dropout", "betas", "momentum", "label_smoothing", "mask_rate"), 1
+)
 # Python callers may give a DataFrame or records here.
 _ANY_DATA = {"valid"}
 
@@ -58,12 +64,16 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions(Options):
-    task: Annotated[Literal["classify", "tag", "lm"] | None, READING] = None
-    """Default: classify, or what the format is for. Only check takes tag and lm."""
+    task: Annotated[Literal["classify", "regress", "tag", "lm"] | None, READING] = None
+    """Default: classify, or tag for tagged words and lm for chat messages."""
     text: Annotated[str | None, READING] = None
     """The text's column, by name or 0-based number. Default: the only sensible one."""
-    label: Annotated[str | None, READING] = None
-    """The label's column, by name or 0-based number. Default: the only sensible one."""
+    text_pair: Annotated[str | None, READING] = None
+    """The column of a second text, which the model reads beside the first."""
+    label: Annotated[tuple[str, ...] | None, READING] = None
+    """The column of the label, score, tags or answer. Repeat it for several 0/1 columns."""
+    label_separator: Annotated[str | None, READING] = None
+    """What stands between a cell's labels, where a row may have several."""
     format: Annotated[Format | None, READING] = None
     """Default: found from the file's name and content."""
     sheet: Annotated[str | None, READING] = None
@@ -75,7 +85,9 @@ class ReadOptions(Options):
     max_skipped: Annotated[float | None, READING] = None
     """The fraction of rows that may be unusable. Default: 0.1, or ten rows of a small file."""
     max_length: Annotated[int | None, READING] = None
-    """Cut rows to this many tokens. Default: the model's limit."""
+    """The most tokens that the model reads at once. Default: the model's limit."""
+    long: Annotated[Long | None, READING] = None
+    """What to keep of a longer row. Default: its start, or all of it to tag or learn its words."""
     seed: Annotated[int | None, RECIPE] = None
     """Decides the sample, the split, the order of rows and dropout. Default: 0."""
 
@@ -112,6 +124,9 @@ class BudgetOptions(Options):
 class UseOptions(BudgetOptions, ReadOptions):
     """For evaluating and predicting with a trained model."""
 
+    max_new_tokens: Annotated[int | None, READING] = None
+    """The longest completion that a causal language model writes. Default: 128."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(BudgetOptions, DataOptions):
@@ -133,7 +148,7 @@ class TrainOptions(BudgetOptions, DataOptions):
     valid_every: Annotated[int | None, VALIDATION] = None
     """Steps between validations. Default: an epoch."""
     metric: Annotated[str | None, VALIDATION] = None
-    """The score that picks the best weights. Default: macro_f1."""
+    """The score that picks the best weights. Default: the task's, such as macro_f1."""
     patience: Annotated[int | None, VALIDATION] = None
     """Stop after this many validations without a better score."""
     min_delta: Annotated[float | None, VALIDATION] = None
@@ -157,12 +172,30 @@ class TrainOptions(BudgetOptions, DataOptions):
     """The largest gradient norm; 0 for no clipping. Default: 1."""
     dropout: Annotated[float | None, RECIPE] = None
     """Every dropout rate of the model. Default: the model's own."""
-    optimizer: Annotated[Literal["adamw"] | None, RECIPE] = None
+    optimizer: Annotated[Literal["adamw", "lamb", "sgd"] | None, RECIPE] = None
     """Default: adamw."""
+    momentum: Annotated[float | None, RECIPE] = None
+    """Of sgd. Default: 0."""
     betas: Annotated[tuple[float, float] | None, RECIPE] = None
     """Default: the family's."""
     eps: Annotated[float | None, RECIPE] = None
     """Default: the family's."""
+    class_weights: Annotated[str | None, RECIPE] = None
+    """How much each label counts in the loss: balanced, or such as spam=3,ham=1."""
+    label_smoothing: Annotated[float | None, RECIPE] = None
+    """The share of a target that is spread over all labels. Default: 0."""
+    mask_rate: Annotated[float | None, RECIPE] = None
+    """The share of tokens that a masked language model must guess. Default: 0.15."""
+    layer_decay: Annotated[float | None, RECIPE] = None
+    """Each layer's learning rate as a multiple of that of the layer above. Default: 1."""
+    freeze: Annotated[str | None, RECIPE] = None
+    """What does not train: embeddings, a number of layers with them, or all but the head."""
+    unfreeze_every: Annotated[float | None, RECIPE] = None
+    """Train the head alone at first, and one more layer after this fraction or count of steps."""
+    lora: Annotated[int | None, RECIPE] = None
+    """Train LoRA adapters of this rank in place of the layers' own weights."""
+    lora_alpha: Annotated[float | None, RECIPE] = None
+    """Adapters count alpha / rank times. Default: twice the rank."""
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -178,6 +211,8 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         value = os.fspath(value)
     if name in _ANY_DATA:
         return value
+    if name == "class_weights" and isinstance(value, Mapping):
+        value = ",".join(f"{label}={weight}" for label, weight in value.items())
     words = [str(part) for part in (value if isinstance(value, list | tuple) else [value])]
     try:
         value = cyclopts.convert(hint, words)
@@ -193,6 +228,10 @@ def _check(name: str, value: Any) -> None:
         parse_size(value, total=0, option=flag(name))
     elif name in ("time_limit", "checkpoint_every"):
         parse_duration(value, option=flag(name))
+    elif name == "freeze" and not re.fullmatch(r"embeddings|all|[0-9]+", value):
+        raise InputError(f"--freeze takes embeddings, a number of layers or all, not {value!r}.")
+    elif name == "label_separator" and not value:
+        raise InputError("--label-separator cannot be empty.")
     elif isinstance(value, int | float):
         if not math.isfinite(value) or value < 0 or (value == 0 and name in _POSITIVE):
             least = "above 0" if name in _POSITIVE else "0 or more"

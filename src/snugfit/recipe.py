@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from snugfit.options import Schedule
+from snugfit.options import Long, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,15 +18,30 @@ class Recipe:
     clip: float = 1.0
     dropout: float | None = None
     optimizer: str = "adamw"
+    momentum: float = 0.0
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-6
+    class_weights: str | None = None
+    label_smoothing: float = 0.0
+    mask_rate: float = 0.15
+    layer_decay: float = 1.0
+    freeze: str | None = None
+    unfreeze_every: float = 0.0
+    lora: int | None = None
+    lora_alpha: float | None = None
     seed: int = 0
     max_length: int = 512
+    long: Long | None = None
     valid_size: float | None = None
     valid_every: int | None = None
     metric: str = "loss"
     patience: int | None = None
     min_delta: float = 0.0
+
+    @property
+    def couples_decay(self) -> bool:
+        """Whether decay passes through a moment, which even an unused weight then needs."""
+        return self.optimizer == "sgd" and self.momentum > 0 and self.weight_decay > 0
 
     def steps_an_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)

@@ -71,7 +71,7 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
-    """A model's scores on labelled rows. One that the rows leave undefined is None."""
+    """A model's scores on labelled rows. None is another task's, or undefined on these rows."""
 
     rows: int
     skipped: int
@@ -81,14 +81,31 @@ class Scores:
     micro_f1: float | None = None
     mcc: float | None = None
     roc_auc: float | None = None
+    span_f1: float | None = None
+    span_precision: float | None = None
+    span_recall: float | None = None
+    pearson: float | None = None
+    spearman: float | None = None
+    mae: float | None = None
+    perplexity: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """The answer for one input row. A row that cannot be read has only `skipped`, the reason."""
+    """The answer for one input row, in its task's fields.
+
+    A row that cannot be read has only `skipped`, the reason.
+    """
 
     label: str | None = None
     score: float | None = None
     scores: dict[str, float] | None = None
+    labels: list[str] | None = None
+    value: float | None = None
+    words: list[str] | None = None
+    tags: list[str] | None = None
+    spans: list[dict[str, Any]] | None = None
+    """Each with its `label`, `text`, `score`, and `start` and `end` in characters."""
+    completion: str | None = None
     skipped: str | None = None
     kept: dict[str, Any] = field(default_factory=dict)

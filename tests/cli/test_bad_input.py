@@ -45,6 +45,13 @@ def assert_refused(outcome, *phrases, status=2):
         (["--valid-size", "48"], ["leaves none"]),
         (["--valid-size", "0", "--patience", "2"], ["need validation rows"]),
         (["--valid-size", "2", "--valid-column", "x"], ["only one of"]),
+        (["--class-weights", "cats=2"], ["'cats'", "Did you mean cat?"]),
+        (["--class-weights", "2,1,1"], ["spam=3"]),
+        (["--freeze", "3"], ["the model's 2 layers"]),
+        (["--freeze", "top"], ["embeddings"]),
+        (["--freeze", "all", "--lora", "4"], ["no layer"]),
+        (["--momentum", "0.9"], ["needs --optimizer sgd"]),
+        (["--mask-rate", "0.3"], ["needs --task lm"]),
         (["--encoding", "utf-9"], ["utf-9 is unknown"]),
         (["--config", "nowhere.toml"], ["nowhere.toml"]),
     ],
@@ -131,3 +138,43 @@ def test_warnings(train, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     warned = train("--lr", "1e-3").err
     assert "NVIDIA card" in warned and "--lr 0.001 is far from the 3e-05" in warned
+
+
+@pytest.mark.parametrize("score", ["high", "nan", "inf", "1,234", "1e99"])
+def test_a_score_that_is_no_number(train, score):
+    rows = [*tiny.rows_for("regress"), {"text": "w1", "label": score}]
+    assert_refused(train("--task", "regress", rows=rows), "line 50 has a score", repr(score))
+    skipping = train("--task", "regress", "--max-skipped", 0.1, rows=rows)
+    assert skipping.status == 0 and "Skipped a row" in skipping.err
+
+
+def test_words_and_tags_of_unequal_length(train):
+    rows = [*tiny.rows_for("tag"), {"words": ["w1", "w2"], "tags": ["O"]}]
+    assert_refused(train(rows=rows), "line 50 has more or fewer tags", "2 words, 1 tags")
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "phrase"),
+    [
+        ("bart", "tag", "a bart model, which cannot do --task tag"),
+        ("bart", "masked", "a bart model, which cannot do --task lm"),
+        ("bert", "answers", "cannot learn to write answers"),
+    ],
+)
+def test_a_model_that_cannot_do_the_task(train, model_folder, family, kind, phrase):
+    task = "tag" if kind == "tag" else "lm"
+    assert_refused(
+        train("--task", task, rows=tiny.rows_for(kind), model=model_folder(family)), phrase
+    )
+
+
+def test_a_length_that_leaves_no_answer(train, model_folder):
+    rows = [{"prompt": "w1 " * 20, "completion": "w2"}] * 9
+    job = {"rows": rows, "model": model_folder("gpt2", "causal")}
+    assert_refused(train("--task", "lm", "--max-length", 9, **job), "no answer in 9 of 9 rows")
+    assert train("--task", "lm", "--max-length", 9, "--long", "end", **job).status == 0
+
+
+def test_plain_text_needs_its_task(train, tmp_path):
+    (tmp_path / "book.txt").write_text("w1 w2 w3\nw4 w5 w6 w7\n")
+    assert_refused(train(data=tmp_path / "book.txt"), "give --task lm")

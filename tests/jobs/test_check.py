@@ -57,6 +57,13 @@ def test_text_cannot_steer_the_terminal(command, write_csv):
 def test_a_column_file_is_not_trained_as_a_classifier(command, model_folder, tmp_path):
     (tmp_path / "rows.conll").write_text("w1 O\nw2 B-X\n")
     refused = command(
-        "train", tmp_path / "rows.conll", "--model", model_folder(), "--out", tmp_path / "m"
+        "train",
+        tmp_path / "rows.conll",
+        "--model",
+        model_folder(),
+        "--task",
+        "classify",
+        "--out",
+        tmp_path / "m",
     )
-    assert refused.status == 2 and "only classifiers" in refused.err
+    assert refused.status == 2 and "tagged words" in refused.err

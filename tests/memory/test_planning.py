@@ -4,6 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from snugfit.data.batches import Batch
 from snugfit.errors import InputError
 from snugfit.memory import host
 from snugfit.memory.budget import Budget
@@ -12,7 +13,9 @@ from snugfit.memory.devices import Cpu, Cuda
 from snugfit.memory.pieces import Rung, split
 from snugfit.memory.plan import Demand, Planner
 from snugfit.memory.watch import between_layers
+from snugfit.models.network import Setup, Shortcuts
 from snugfit.models.transformer.pretrained import Pretrained
+from snugfit.recipe import Recipe
 from snugfit.units import GIB, MIB, parse_duration, parse_size
 
 
@@ -70,15 +73,15 @@ def test_pieces_cover_each_row_once_and_keep_to_their_size(lengths, most, padded
 @pytest.mark.parametrize("family", ["roberta", "modernbert", "deberta-v2"])
 def test_tiny_probes_on_a_stand_in_predict_a_large_real_piece(model_folder, family, recompute):
     model, cpu = Pretrained(str(model_folder(family))), torch.device("cpu")
-    how = {"packed": True, "sample": np.array([0, 5, 6, 2]), "active_ids": np.arange(9)}
-    stand_in = model.stand_in(cpu, torch.float32, **how)
-    real = model.load(cpu, torch.float32, max_length=128, **how)
+    setup = Setup(np.array([0, 5, 6, 2]), 128, Recipe(), np.arange(9))
+    stand_in = model.stand_in(cpu, torch.float32, setup, Shortcuts())
+    real = model.load(cpu, torch.float32, setup, Shortcuts())
     for weight in real.weights:
         weight.accumulate_in(torch.zeros(weight.size))
 
     def work(network, lengths):
         network.module.train()
-        network(network.made_up_rows(lengths), recompute=recompute).sum().backward()
+        network(Batch(network.made_up_rows(lengths)), recompute=recompute).sum().backward()
 
     probes = tiny_probes(128, cpu)
     cost = fit_cost(stand_in.module, lambda n: work(stand_in, n), probes, padded=not real.packed)

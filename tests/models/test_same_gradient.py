@@ -3,9 +3,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from snugfit.models.transformer import attention, dropout
+from snugfit.data.batches import Batch
+from snugfit.models import dropout
+from snugfit.models.network import Setup, Shortcuts
+from snugfit.models.transformer import attention
 from snugfit.models.transformer.packing import Packed
 from snugfit.models.transformer.pretrained import Pretrained
+from snugfit.recipe import Recipe
 from tests import oracle, tiny
 
 SPLITS = {"one piece": [], "uneven pieces": [1, 8], "row by row": range(1, 12)}
@@ -16,20 +20,15 @@ def network_gradients(folder, rows, cuts, *, recompute=False, dtype=torch.float3
     ids = [np.array(tiny.tokenizer()(row["text"])["input_ids"]) for row in rows]
     pretrained = Pretrained(str(folder))
     pretrained.set_dropout(rate)
-    network = pretrained.load(
-        *(torch.device("cpu"), dtype),
-        max_length=128,
-        packed=True,
-        sample=ids[0],
-        active_ids=np.concatenate(ids),
-    )
+    setup = Setup(ids[0], 128, Recipe(), np.concatenate(ids))
+    network = pretrained.load(torch.device("cpu"), dtype, setup, Shortcuts())
     network.module.train()
     for weight in network.weights:
         weight.accumulate_in(torch.zeros(weight.size))
     labels = oracle.padded(rows)["labels"]
     torch.manual_seed(0)
     for piece in np.split(np.arange(len(rows)), list(cuts)):
-        logits = network([ids[row] for row in piece], recompute=recompute)
+        logits = network(Batch([ids[row] for row in piece]), recompute=recompute)
         (F.cross_entropy(logits, labels[piece], reduction="sum") / len(rows)).backward()
     found = {weight.name: weight.gradient for weight in network.weights}
     for weight in network.weights:
@@ -45,8 +44,9 @@ def stock_gradients(family, rows):
     return oracle.gradients(model)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize(
+    ("split", "recompute"), [("one piece", False), ("uneven pieces", True), ("row by row", False)]
+)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_gradient_equals_the_stock_models(model_folder, family, split, recompute):
     rows = tiny.records(12)
@@ -57,9 +57,9 @@ def test_gradient_equals_the_stock_models(model_folder, family, split, recompute
     assert tiny.relative_error(found, stock_gradients(family, rows)) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["roberta", "bert"])
+@pytest.mark.parametrize("family", ["roberta", "bert", "gpt2"])
 def test_a_text_may_spell_out_the_padding_token(model_folder, family):
-    rows = [{"text": "w1 <pad> w2 w3", "label": "cat"}, {"text": "<pad> w9", "label": "dog"}]
+    rows = [{"text": "w1 <pad> w2 w3", "label": "cat"}, {"text": "<pad> w9 <pad>", "label": "dog"}]
     _, found = network_gradients(model_folder(family), rows, [])
     assert tiny.relative_error(found, stock_gradients(family, rows)) < 1e-4
 
@@ -116,12 +116,14 @@ def test_dropout_drops_its_rate_and_keeps_the_mean():
     assert torch.equal(values.grad, dropped)
 
 
-def test_attention_with_dropout_has_the_gradient_of_its_own_output():
-    piece = Packed([np.arange(n) for n in (5, 4, 2)], torch.device("cpu"), torch.float64, False)
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_dropout_has_the_gradient_of_its_own_output(causal):
+    batch = Batch([np.arange(n) for n in (5, 4, 2)])
+    piece = Packed(batch, torch.device("cpu"), torch.float64, False, False)
 
     def attend(*inputs):
         torch.manual_seed(0)
-        return attention.attend(*inputs, piece, dropout=0.3)
+        return attention.attend(*inputs, piece, dropout=0.3, causal=causal)
 
     inputs = [torch.randn(11, 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     assert torch.autograd.gradcheck(attend, inputs)

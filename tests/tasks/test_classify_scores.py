@@ -3,6 +3,7 @@ import pytest
 import torch
 from sklearn import metrics
 
+from snugfit.data.batches import Batch
 from snugfit.tasks.classify import ClassScorer
 
 
@@ -14,7 +15,7 @@ def test_running_scores_equal_scikit_learns(labels):
     logits[:40] = logits[0]
     scorer = ClassScorer(labels)
     for rows in np.array_split(np.arange(300), 7):
-        scorer.add(logits[rows], targets[rows])
+        scorer.add(logits[rows], Batch((), targets=targets[rows, None]))
     shares, guesses = torch.tensor(logits).softmax(1).numpy(), logits.argmax(1)
     ranked = shares[:, 1] if labels == 2 else shares
     assert scorer.scores() == pytest.approx(
@@ -31,5 +32,5 @@ def test_running_scores_equal_scikit_learns(labels):
 
 def test_rows_of_one_label_have_no_roc_auc():
     scorer = ClassScorer(3)
-    scorer.add(np.array([[2.0, 0, 0], [1.0, 0, 0]]), np.array([0, 0]))
+    scorer.add(np.array([[2.0, 0, 0], [1.0, 0, 0]]), Batch((), targets=np.array([[0], [0]])))
     assert scorer.scores()["roc_auc"] is None and scorer.scores()["macro_f1"] == 1

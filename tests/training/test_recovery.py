@@ -81,7 +81,7 @@ def test_pieces_shrink_and_grow_back(train, monkeypatch):
     call, failures = TransformerNetwork.__call__, [MemoryError()] * 2
 
     def failing(network, rows, **how):
-        if len(rows) > 4 and failures:
+        if len(rows.ids) > 4 and failures:
             raise failures.pop()
         return call(network, rows, **how)
 

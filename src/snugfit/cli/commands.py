@@ -125,8 +125,9 @@ def predict(
 
         predictor = Predictor(folder, settled, terminal)
         predictions = predictor.predict(paths, settled, keep)
+        keys, labels = predictor.task.answer_keys, predictor.task.labels
         if out is None:
-            write_json_lines(predictions, sys.stdout)
+            write_json_lines(predictions, sys.stdout, keys)
             return 0
         as_csv = out.suffix.lower() == ".csv"
         # Excel reads a CSV file as UTF-8 only if it starts with a byte-order mark.
@@ -134,9 +135,9 @@ def predict(
         try:
             with replacing(out) as draft, draft.open("w", encoding=encoding, newline="") as file:
                 if as_csv:
-                    write_csv(predictions, file, predictor.task.labels, keep)
+                    write_csv(predictions, file, keys, labels, keep)
                 else:
-                    write_json_lines(predictions, file)
+                    write_json_lines(predictions, file, keys)
         except OSError as error:
             raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     return 0

@@ -6,20 +6,42 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from snugfit.data.encoders.encoder import Example
 from snugfit.data.store import Store
+
+Rows = Sequence[np.ndarray]
 
 
 @dataclass(frozen=True)
 class Batch:
-    ids: Sequence[np.ndarray]
-    targets: np.ndarray
+    """Each field has an array for every row, or is empty if the job has no use for it."""
+
+    ids: Rows
+    types: Rows = ()
+    """Which text of a pair each token belongs to."""
+    places: Rows = ()
+    """The tokens that have an output. A classifier's output is the whole row's."""
+    targets: Rows = ()
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> "Batch":
+        ids, types, places = (
+            [np.array(getattr(example, name), dtype=np.int64) for example in examples]
+            for name in ("ids", "types", "places")
+        )
+        return cls(ids, _if_used(types), places)
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
         return np.array([len(row) for row in self.ids])
 
     def take(self, rows: np.ndarray) -> "Batch":
-        return Batch([self.ids[row] for row in rows], self.targets[rows])
+        parts = (self.ids, self.types, self.places, self.targets)
+        return Batch(*([part[row] for row in rows] if part else () for part in parts))
+
+
+def _if_used(types: Rows) -> Rows:
+    return types if any(len(row) for row in types) else ()
 
 
 class Split:
@@ -29,15 +51,22 @@ class Split:
         self.store, self.rows = store, rows.astype(np.int32)
         self.lengths = store.lengths[rows]
         numbers = {label: number for number, label in enumerate(labels)}
-        self._target_of = np.array([numbers.get(label, -1) for label in store.label_places])
+        self._number_of = np.array([numbers.get(label, -1) for label in store.label_places])
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def batch(self, positions: Sequence[int] | np.ndarray) -> Batch:
         rows = self.rows[positions]
+        types, places, targets = zip(*map(self.store.extras, rows), strict=True)
+        if len(self._number_of):
+            targets = tuple(self._number_of[row.astype(np.int64)] for row in targets)
         ids = [self.store.ids(row, row + 1) for row in rows]
-        return Batch(ids, self._target_of[self.store.labels[rows]])
+        return Batch(ids, _if_used(types), places, targets)
+
+    def label_counts(self, labels: int) -> np.ndarray:
+        targets = (np.concatenate(batch.targets) for batch in self.in_order())
+        return sum((np.bincount(part, minlength=labels) for part in targets), np.zeros(labels))
 
     def in_order(self, size: int = 512) -> Iterator[Batch]:
         for start in range(0, len(self), size):

@@ -1,5 +1,6 @@
-"""A cell's value as a text, a label or a mark."""
+"""A cell's value as a text, a list, a label, a score or a mark."""
 
+import ast
 import functools
 import math
 import re
@@ -13,12 +14,28 @@ from snugfit.data import limits
 from snugfit.errors import InputError, listing
 
 _WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))\.0{1,2}")
+_ITEM = re.compile(
+    r""" '(?:[^'\\\n]|\\.)*+' | "(?:[^"\\\n]|\\.)*+" | -?\d+(?:\.\d*)? """, re.VERBOSE
+)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# 1,234 could be either a thousand or one.
+_DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")
+_LARGEST_SCORE = 1e15
+_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
 _HELD_OUT = {"true", "1", "yes", "valid", "validation", "val", "dev", "test", "eval"}
 _TRAINED_ON = {"false", "0", "no", "train", "training", ""}
 
 
 class Unusable(Exception):
-    """The row is skipped. The message completes "a row that"."""
+    """The row is skipped. `reason` completes "a row that", and `found` is what is wrong in it."""
+
+    def __init__(self, reason: str, found: str = "") -> None:
+        super().__init__(reason)
+        self.found = found
+
+
+class Malformed(Unusable):
+    """A sign of a misread file rather than a gap, so it ends a run unless skips are allowed."""
 
 
 def as_text(cell: Any) -> str:
@@ -36,10 +53,56 @@ def as_text(cell: Any) -> str:
     return cell.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def as_list(cell: Any) -> list[Any] | None:
+    """A list, also one that pandas or numpy has written out as text. None for anything else."""
+    if not isinstance(cell, str):
+        return list(cell) if isinstance(cell, list | tuple | set | np.ndarray) else None
+    text = cell.strip()
+    if text[:1] != "[" or text[-1] != "]" or _ITEM.sub("", text[1:-1]).strip(", \r\n"):
+        return None
+    try:
+        return [ast.literal_eval(i) if "\\" in i else _unquoted(i) for i in _ITEM.findall(text)]
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _unquoted(item: str) -> str:
+    return item[1:-1] if item[0] in "'\"" else item.removesuffix(".")
+
+
 def as_words(cell: Any) -> list[str]:
-    if isinstance(cell, list | tuple | np.ndarray):
-        return [as_text(word) for word in cell]
-    return as_text(cell).split()
+    words = as_list(cell)
+    return as_text(cell).split() if words is None else [as_text(word) for word in words]
+
+
+def as_labels(cell: Any, separator: str | None) -> list[str] | None:
+    """None if the cell holds a single label, and nothing says that it might hold more."""
+    parts = as_list(cell)
+    if parts is None and separator:
+        parts = as_text(cell).split(separator)
+    if parts is None:
+        return None
+    return list(dict.fromkeys(as_label(part) for part in parts if as_text(part).strip()))
+
+
+def as_flag(cell: Any) -> bool:
+    mark = as_text(cell).strip().casefold().removesuffix(".0")
+    if mark not in _FLAGS:
+        raise Malformed("has neither 0 nor 1 for one of its labels", mark)
+    return _FLAGS[mark]
+
+
+def as_score(cell: Any) -> float:
+    text = as_text(cell).strip().replace("−", "-")
+    if not text:
+        raise Unusable("has no score")
+    if _DECIMAL_COMMA.fullmatch(text):
+        text = text.replace(",", ".")
+    if not _NUMBER.fullmatch(text):
+        raise Malformed("has a score that is not a number", text)
+    if abs(float(text)) > _LARGEST_SCORE:
+        raise Malformed(f"has a score beyond {_LARGEST_SCORE:g}", text)
+    return float(text)
 
 
 def as_label(cell: Any) -> str:

@@ -1,9 +1,11 @@
-"""Finding the columns that hold the text and the label."""
+"""Finding the columns that hold the text and its target."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from snugfit.data.cells import as_list
+from snugfit.data.messages import holds_messages
 from snugfit.data.table import Cells, Table
 from snugfit.errors import InputError, did_you_mean, listing
 
@@ -17,9 +19,20 @@ _LABEL_NAMES = (
     {"label", "labels"},
     {"category", "class", "target", "sentiment", "polarity", "intent", "topic", "emotion", "y"},
 )
-_TAGGING_NAMES = {"text": {"tokens", "words"}, "label": {"tags", "ner_tags"}}
+_TASK_NAMES = {
+    ("tag", "text"): {"tokens", "words"},
+    ("tag", "label"): {"tags", "ner_tags"},
+    ("lm", "text"): {"messages", "conversations", "conversation"},
+    ("regress", "label"): {"score", "value", "rating", "similarity"},
+}
+_PAIR_NAMES = (
+    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
+    *(("text_a", "text_b"), ("text1", "text2")),
+)
+_PROMPT_NAMES = {"prompt", "instruction", "question"}
+_ANSWER_NAMES = {"completion", "response", "answer", "output"}
 _INDEX_NAME = re.compile(r"|unnamed:_\d+|index|idx|(.*_)?id")
-USUAL_NAMES = set().union(*_TEXT_NAMES, *_LABEL_NAMES)
+USUAL_NAMES = set().union(*_TEXT_NAMES, *_LABEL_NAMES, *_PAIR_NAMES, {"prompt", "completion"})
 
 
 def plain_name(name: object) -> str:
@@ -45,21 +58,86 @@ def named_column(table: Table, wanted: str, option: str) -> int:
     raise InputError(f"There is no column {wanted!r} for {option}. {known}")
 
 
+def label_columns(table: Table, wanted: Sequence[str]) -> list[int]:
+    """Several may also be given as one word, with commas."""
+    if len(wanted) == 1 and plain_name(wanted[0]) not in map(plain_name, table.columns):
+        wanted = wanted[0].split(",")
+    return list(dict.fromkeys(named_column(table, name, "--label") for name in wanted))
+
+
+def usual_task(table: Table, sample: Sequence[Cells]) -> str:
+    def holds_lists(task: str, role: str) -> bool:
+        named = _by_name(table, _free_columns(table, set()), [_TASK_NAMES[task, role]])
+        return any(as_list(cells[n]) is not None for n in named for cells in sample[:20])
+
+    if table.task == "classify" and not _by_name(table, _free_columns(table, set()), _LABEL_NAMES):
+        if holds_lists("tag", "text") and holds_lists("tag", "label"):
+            return "tag"
+        if holds_lists("lm", "text"):
+            return "lm"
+    return table.task
+
+
+def usual_pair(table: Table) -> dict[str, int]:
+    """Two texts under names that leave no doubt, in a table with no other text."""
+    names = list(map(plain_name, table.columns))
+    if _TEXT_NAMES[0].union(_TEXT_NAMES[1]).isdisjoint(names):
+        for first, second in _PAIR_NAMES:
+            if first in names and second in names:
+                return {"text": names.index(first), "text-pair": names.index(second)}
+    return {}
+
+
+def usual_exchange(table: Table, *, answered: bool) -> dict[str, int]:
+    """A prompt and its answer under their usual names, with any context that goes with them."""
+    free = _free_columns(table, set())
+    if _by_name(table, free, [_TASK_NAMES["lm", "text"]]):
+        return {}
+    names = {"text": _PROMPT_NAMES, "label": _ANSWER_NAMES, "text-pair": {"input", "context"}}
+    matches = {role: _by_name(table, free, [own]) for role, own in names.items()}
+    found = {role: numbers[0] for role, numbers in matches.items() if len(numbers) == 1}
+    return found if "text" in found and ("label" in found or not answered) else {}
+
+
+def is_chat(table: Table, sample: Sequence[Cells], column: int) -> bool:
+    if plain_name(table.columns[column]) in _TASK_NAMES["lm", "text"] - {"conversation"}:
+        return True
+    return any(holds_messages(cells[column]) for cells in sample[:20])
+
+
+def find_pair(
+    table: Table, sample: Sequence[Cells], first: int | None, taken: set[int]
+) -> dict[str, int]:
+    """For a model that reads two texts: the only sensible columns, in their order."""
+    free = _free_columns(table, taken)
+    free = [n for n in free if n not in _by_name(table, free, _LABEL_NAMES)]
+    known = [] if first is None else [first]
+    prose = [n for n in free if _is_prose(_values(sample, n))]
+    found = known + (free if len(known + free) == 2 else prose)
+    if len(found) != 2:
+        raise InputError(
+            "This model reads a pair of texts. Name them with --text and --text-pair. "
+            f"The columns are {listing(table.columns)}."
+        )
+    return {"text": found[0], "text-pair": found[1]}
+
+
 def find_column(
     role: str, table: Table, sample: Sequence[Cells], task: str, taken: set[int]
 ) -> int:
-    """The only sensible column for the role, `text` or `label`: by its name, else its content."""
+    """The only sensible column for a text or a label: by its name, else by its content."""
     if role in table.roles and table.roles[role] not in taken:
         return table.roles[role]
     free = _free_columns(table, taken)
-    names = _TEXT_NAMES if role == "text" else _LABEL_NAMES
-    found = _by_name(table, free, (_TAGGING_NAMES[role], *names) if task == "tag" else names)
-    if not found and role == "text":
+    names = _LABEL_NAMES if role == "label" else _TEXT_NAMES
+    found = _by_name(table, free, (_TASK_NAMES.get((task, role), set()), *names))
+    if not found and role != "label":
         free = [n for n in free if n not in _by_name(table, free, _LABEL_NAMES)]
         found = [n for n in free if _is_prose(_values(sample, n))] or free
     elif not found:
         free = [n for n in free if _values(sample, n)]
-        found = [n for n in free if _repeats(_values(sample, n))] or free
+        fits = _are_scores if task == "regress" else _repeats
+        found = [n for n in free if fits(_values(sample, n))] or free
     return _the_only(table, sample, found, role)
 
 
@@ -81,6 +159,10 @@ def _repeats(values: list[Any]) -> bool:
     return len(set(map(str, values))) <= 0.75 * len(values)
 
 
+def _are_scores(values: list[Any]) -> bool:
+    return sum(bool(re.fullmatch(r"[-+.,eE\d ]+", str(v))) for v in values) > len(values) / 2
+
+
 def _is_prose(values: list[Any]) -> bool:
     """Several words a cell, mostly of letters: not a date, a name, a link or a label."""
     texts = [value[:200] for value in values if isinstance(value, str)]
@@ -100,6 +182,10 @@ def _the_only(table: Table, sample: Sequence[Cells], found: list[int], role: str
             f"{listing(table.columns)}. Name one with --{role}, or give another --format."
         )
     lines = [f"  {table.columns[n][:40]!r}: {listing(_values(sample, n)[:2])}" for n in found[:8]]
+    if role == "text" and len(found) == 2:
+        lines.append("To read both, name the second with --text-pair.")
+    elif role == "label" and all(str(v) in "01" for n in found for v in _values(sample, n)):
+        lines.append("For several labels a row, give --label for each column.")
     raise InputError(
         "\n".join([f"Several columns could be the {role}. Choose one with --{role}:", *lines])
     )

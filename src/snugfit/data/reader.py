@@ -1,5 +1,6 @@
 """Streaming a user's data as rows, with every line accounted for."""
 
+import functools
 import gzip
 import pickle
 import tempfile
@@ -12,8 +13,8 @@ from typing import Any, Literal
 import numpy as np
 
 from snugfit.data.account import Account
-from snugfit.data.cells import Unusable
-from snugfit.data.columns import plain_name
+from snugfit.data.cells import Malformed, Unusable
+from snugfit.data.columns import plain_name, usual_task
 from snugfit.data.formats.objects import read_objects
 from snugfit.data.roles import Roles, Row
 from snugfit.data.sources import open_table, paths_in
@@ -29,25 +30,53 @@ class Reader:
         data: Any,
         options: ReadOptions,
         *,
-        purpose: Literal["classify", "check", "predict"] = "classify",
+        purpose: Literal["learn", "check", "predict"] = "learn",
         valid_column: str | None = None,
         keep: Sequence[str] = (),
         trained_on: dict[str, Any] | None = None,
+        one_label: bool = False,
     ) -> None:
         """Only `predict` gets unusable rows too, since each needs an answer.
 
         `trained_on` is how a model's training file was read. Its columns are used if they are here.
+        With `one_label`, a row that has a list of labels is skipped.
         """
         self.options, self.valid_column = options, valid_column
         self.paths = paths_in(data, strings_are_texts=purpose == "predict")
         self.name = "The data" if self.paths is None else str(self.paths[0])
-        self.task: str | None = options.task
-        """If it was not given, the first table settles it."""
+        self.one_label = one_label
         self.account = Account()
         self._data, self._purpose, self._keep = data, purpose, keep
-        self._trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
+        self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
         self._tables: list[Table] = []
+        self._opened: tuple[Table, list[Cells]] | None = None
         self._sizes = [path.stat().st_size for path in self.paths or []]
+
+    @functools.cached_property
+    def task(self) -> str:
+        """If it was not given, the first table settles it."""
+        if self.options.task:
+            return self.options.task
+        table, sample = self._first()
+        if self._purpose == "learn" and table.format == "text" and sample:
+            raise InputError(
+                f"{self.name}: Read as plain text, it has no label for each text. To train a "
+                "language model on it, give --task lm. If it is a table, give --format."
+            )
+        return usual_task(table, sample)
+
+    @functools.cached_property
+    def has_answers(self) -> bool:
+        """Whether the rows are exchanges, of which a language model learns only the answers."""
+        if self.task != "lm":
+            return False
+        table, sample = self._first()
+        with _reading(self.paths[0] if self.paths else None):
+            return bool(sample) and self._roles(table, sample).exchanges
+
+    def close(self) -> None:
+        """Let go of a table that was opened for a first look."""
+        self._opened = None
 
     def __iter__(self) -> Iterator[Row]:
         rows = self._all_rows()
@@ -68,27 +97,42 @@ class Reader:
         done = sum(self._sizes[: len(self._tables) - 1]) + bytes_read()
         return min(1, done / max(sum(self._sizes), 1))
 
+    def _open(self, path: Path | None) -> tuple[Table, list[Cells]]:
+        """A table, and a sample of its rows."""
+        options = self.options
+        named = [options.text, options.text_pair, self.valid_column, *self._keep]
+        named += [*(options.label or ()), *self.trained_on["columns"].values()]
+        expected = {plain_name(n) for n in named if isinstance(n, str) and not n.isdecimal()}
+        with _reading(path):
+            table = open_table(path, options, expected) if path else read_objects(self._data)
+            first, table.records = peek(table.records)
+        return table, [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
+
+    def _first(self) -> tuple[Table, list[Cells]]:
+        self._opened = self._opened or self._open(self.paths[0] if self.paths else None)
+        return self._opened
+
     def _all_rows(self) -> Iterator[Row]:
-        named = [self.options.text, self.options.label, self.valid_column, *self._keep]
-        named += self._trained_on["columns"].values()
-        expected = {plain_name(name) for name in named if name and not name.isdecimal()}
-        if self.paths is None:
-            yield from self._rows(read_objects(self._data), None)
-        for path in self.paths or []:
+        task = self.task
+        paths: Sequence[Path | None] = self.paths or [None]
+        for path in paths:
+            table, sample = self._opened or self._open(path)
+            self.close()
             with _reading(path):
-                yield from self._rows(open_table(path, self.options, expected), path)
+                if table.task == "tag" and task not in ("tag", "lm") and self._purpose == "learn":
+                    raise InputError(f"It holds tagged words, which --task {task} cannot use.")
+                yield from self._rows(table, sample, path)
         if self._purpose != "predict":
             self.account.check(self.name, self.options.max_skipped)
 
-    def _rows(self, table: Table, path: Path | None) -> Iterator[Row]:
+    def _rows(self, table: Table, sample: list[Cells], path: Path | None) -> Iterator[Row]:
         source, account, answering = len(self._tables), self.account, self._purpose == "predict"
+        strict = self._purpose == "learn" and self.options.max_skipped is None
         self._tables.append(table)
         about = {"file": path and str(path), "format": table.format, "width": len(table.columns)}
         account.sources.append(about | table.details)
-        first, records = peek(table.records)
-        sample = [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
         build = None
-        for number, cells in records:
+        for number, cells in table.records:
             try:
                 if isinstance(cells, Unreadable):
                     raise Unusable(cells.reason)
@@ -98,7 +142,13 @@ class Reader:
                     build = roles.to_answer if answering else roles.to_learn
                 row = self._built(build, source, number, cells) if cells else None
             except Unusable as reason:
-                account.skip(str(reason), place := self.place(source, number))
+                place = self.place(source, number)
+                if strict and isinstance(reason, Malformed):
+                    raise InputError(
+                        f"The row on {place} {reason}: {reason.found[:60]!r}.\n"
+                        "Correct it, check --label, or skip such rows with --max-skipped 0.1."
+                    ) from None
+                account.skip(str(reason), place)
                 if answering:
                     kept = dict.fromkeys(self._keep)
                     yield Row(source, number, kept=kept, skipped=f"{place} {reason}")
@@ -116,28 +166,35 @@ class Reader:
             raise InputError(f"On {self.place(source, number)}: {error}") from error
 
     def _roles(self, table: Table, sample: list[Cells]) -> Roles:
-        self.task = self.task or table.task
-        if self._purpose == "classify" and self.task != "classify":
-            raise InputError(
-                f"Read as {table.format} for --task {self.task}, it has no label for each text, "
-                "and only classifiers can be trained and scored. If it is a table, give --format."
-            )
-        wanted = {"text": self.options.text}
-        if self._purpose != "predict" and self.task != "lm":
-            wanted["label"] = self.options.label
-        if self.valid_column:
-            wanted["valid-column"] = self.valid_column
+        named = {
+            "text": self.options.text,
+            "text-pair": self.options.text_pair,
+            "label": self.options.label,
+            "valid-column": self.valid_column,
+        }
+        before = self.trained_on["columns"]
         # A number means the same column only in a file of the same shape.
-        if table.named or len(table.columns) == self._trained_on.get("width"):
-            for role, name in self._trained_on["columns"].items():
-                if role in wanted and wanted[role] is None and name in table.columns:
-                    wanted[role] = name
-        return Roles(table, sample, self.task, wanted, self._keep)
+        if table.named or len(table.columns) == self.trained_on.get("width"):
+            for role in before.keys() - {"valid-column"}:
+                names = [before[role]] if isinstance(before[role], str) else before[role]
+                if named[role] is None and set(names) <= set(table.columns):
+                    named[role] = before[role]
+        return Roles(
+            *(table, sample, self.task, named),
+            answering=self._purpose == "predict",
+            paired="text-pair" in before and self.task != "lm",
+            separator=self.options.label_separator,
+            one_label=self.one_label,
+            keep=self._keep,
+        )
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Path | None) -> Iterator[None]:
     """Name the file in every error."""
+    if path is None:
+        yield
+        return
     try:
         yield
     except InputError as error:

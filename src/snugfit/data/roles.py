@@ -5,8 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from snugfit.data import columns
-from snugfit.data.cells import Unusable, as_held_out, as_label, as_text, as_words
+from snugfit.data.cells import (
+    Malformed,
+    Unusable,
+    as_flag,
+    as_held_out,
+    as_label,
+    as_labels,
+    as_list,
+    as_score,
+    as_text,
+    as_words,
+)
 from snugfit.data.formats.grid import filled
+from snugfit.data.messages import Message, as_messages
 from snugfit.data.table import Cells, Table
 from snugfit.errors import InputError
 
@@ -17,12 +29,25 @@ class Row:
     number: int
     """With `source`, where the row is: see `Reader.place`."""
     text: str = ""
+    pair: str | None = None
     label: str | None = None
+    labels: list[str] | None = None
+    value: float | None = None
     words: list[str] | None = None
     tags: list[str] | None = None
+    messages: list[Message] | None = None
+    prompt_messages: int = 0
+    """How many of the messages are only context, whoever says them."""
+    is_line: bool = False
+    """Of running text, rather than a document of its own."""
     held_out: bool = False
     kept: dict[str, Any] | None = None
     skipped: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Its label, labels or tags."""
+        return self.tags or self.labels or ([self.label] if self.label else [])
 
 
 class Roles:
@@ -31,48 +56,146 @@ class Roles:
         table: Table,
         sample: Sequence[Cells],
         task: str,
-        wanted: dict[str, str | None],
+        named: dict[str, Any],
+        *,
+        answering: bool,
+        paired: bool,
+        separator: str | None,
+        one_label: bool,
         keep: Sequence[str],
     ) -> None:
-        """`wanted` has each role that is needed, with the column's name if one was given."""
+        """`named` has the columns that were given for each role. The others are found."""
+        wanted = None if answering else named["label"]
+        labels = columns.label_columns(table, [wanted] if isinstance(wanted, str) else wanted or [])
         found = {
             role: columns.named_column(table, name, f"--{role}")
-            for role, name in wanted.items()
-            if name is not None
+            for role, name in named.items()
+            if name is not None and role != "label"
         }
-        if len(set(found.values())) < len(found):
-            raise InputError(f"{' and '.join('--' + role for role in found)} name the same column.")
-        for role in ("text", "label"):
-            if role in wanted and role not in found:
-                found[role] = columns.find_column(role, table, sample, task, set(found.values()))
-        self.names = {role: table.columns[number] for role, number in found.items()}
-        self._text, self._label = found["text"], found.get("label")
-        self._valid = found.get("valid-column")
+        if len({*found.values(), *labels}) < len(found) + len(labels):
+            given = [*found, *["label"] * bool(labels)]
+            raise InputError(f"{' and '.join('--' + role for role in given)} name the same column.")
+        if task != "classify" and (len(labels) > 1 or separator):
+            raise InputError(f"--task {task} takes one --label column, and no --label-separator.")
+        if task == "tag" and "text-pair" in found:
+            raise InputError("--task tag takes no --text-pair.")
+        found |= {"label": labels[0]} if labels else {}
+        found = _completed(table, sample, task, found, set(labels), answering, paired)
+
+        self.names: dict[str, Any] = {role: table.columns[n] for role, n in found.items()}
+        self._flags = {n: as_label(table.columns[n]) for n in labels} if len(labels) > 1 else {}
+        if self._flags:
+            self.names["label"] = [table.columns[n] for n in labels]
+        self._text, self._pair, self._label, self._valid = (
+            found["text"],
+            *map(found.get, ("text-pair", "label", "valid-column")),
+        )
         self._kept = {name: columns.named_column(table, name, "--keep") for name in keep}
-        self._tagged = task == "tag"
+        self._task, self._separator, self._one_label = task, separator, one_label
+        self._is_line = table.format == "text"
+        self._has_words = task == "tag" or table.task == "tag"
+        self._chat = task == "lm" and columns.is_chat(table, sample, self._text)
+        self.exchanges = task == "lm" and (self._chat or self._label is not None)
+        self._flag_lists = self._label is not None and _are_flag_lists(sample, self._label)
 
     def to_answer(self, source: int, number: int, cells: Cells) -> Row:
         """Even an empty row gets an answer."""
-        kept = {name: cells[column] for name, column in self._kept.items()}
-        return Row(source, number, as_text(cells[self._text]), kept=kept)
+        row = self._given(source, number, cells, split=False)
+        row.kept = {name: cells[column] for name, column in self._kept.items()}
+        return row
 
     def to_learn(self, source: int, number: int, cells: Cells) -> Row | None:
         """None for a row with nothing in it."""
-        words = as_words(cells[self._text]) if self._tagged else None
-        text = as_text(cells[self._text]) if words is None else " ".join(words)
-        if not text or text.isspace():
+        row = self._given(source, number, cells, split=True)
+        if not row.text or row.text.isspace():
             if not filled(cells):
                 return None
             raise Unusable("has no text")
-        row = Row(source, number, text, words=words)
+        if row.pair is not None and not row.pair.strip():
+            raise Unusable("has no second text")
         if self._valid is not None:
             row.held_out = as_held_out(cells[self._valid])
-        if self._label is None:
-            return row
-        if words is None:
-            row.label = as_label(cells[self._label])
-        else:
-            row.tags = [as_label(tag) for tag in as_words(cells[self._label])]
-            if len(row.tags) != len(words):
-                raise Unusable("has more or fewer tags than words")
+        if self.exchanges:
+            self._add_answer(row, cells)
+        elif self._label is not None:
+            self._add_target(row, cells, cells[self._label])
         return row
+
+    def _given(self, source: int, number: int, cells: Cells, *, split: bool) -> Row:
+        """What the model is given. A text to tag is split at spaces only if it comes with tags."""
+        row, cell = Row(source, number, is_line=self._is_line), cells[self._text]
+        if self._chat:
+            row.messages = as_messages(cell, "user")
+            row.text = "\n".join(message["content"] for message in row.messages)
+        elif self._has_words and (split or as_list(cell) is not None):
+            row.words = as_words(cell)
+            row.text = " ".join(row.words)
+        else:
+            row.text = as_text(cell)
+        if self._pair is not None:
+            row.pair = as_text(cells[self._pair])
+            if self._task == "lm":
+                row.text, row.pair = "\n\n".join(filter(None, (row.text, row.pair))), None
+        return row
+
+    def _add_answer(self, row: Row, cells: Cells) -> None:
+        row.messages = row.messages or [{"role": "user", "content": row.text}]
+        if self._label is not None:
+            row.prompt_messages = len(row.messages)
+            row.messages += as_messages(cells[self._label], "assistant")
+            row.text = "\n".join(message["content"] for message in row.messages)
+        said = row.messages[max(row.prompt_messages, 1) :]
+        if not any(m["role"] == "assistant" and m["content"].strip() for m in said):
+            raise Unusable("has no answer")
+
+    def _add_target(self, row: Row, cells: Cells, cell: Any) -> None:
+        if self._task == "regress":
+            row.value = as_score(cell)
+        elif self._task == "tag":
+            row.tags = [as_label(tag) for tag in as_words(cell)]
+            if len(row.tags) != (words := len(row.words or ())):
+                counts = f"{words} words, {len(row.tags)} tags"
+                raise Malformed("has more or fewer tags than words", counts)
+        elif self._flags:
+            row.labels = [label for column, label in self._flags.items() if as_flag(cells[column])]
+        elif self._flag_lists and not self._one_label and (flags := as_list(cell)):
+            row.labels = [str(number) for number, flag in enumerate(flags) if as_flag(flag)]
+        else:
+            row.labels = None if self._one_label else as_labels(cell, self._separator)
+            row.label = as_label(cell) if row.labels is None else None
+
+
+def _completed(
+    table: Table,
+    sample: Sequence[Cells],
+    task: str,
+    found: dict[str, int],
+    labels: set[int],
+    answering: bool,
+    paired: bool,
+) -> dict[str, int]:
+    """`found`, and a column for each other role that the task needs."""
+
+    def taken() -> set[int]:
+        return {*found.values(), *labels}
+
+    if "text" not in found and "text-pair" not in found and task != "tag":
+        usual = columns.usual_pair(table)
+        if task == "lm":
+            usual = columns.usual_exchange(table, answered=not answering and not labels)
+        found = {role: n for role, n in usual.items() if n not in taken()} | found
+    if paired and "text-pair" not in found:
+        found = found | columns.find_pair(table, sample, found.get("text"), taken())
+    needed = {"text": True, "label": not answering and task != "lm"}
+    for role in needed:
+        if needed[role] and role not in found:
+            found = found | {role: columns.find_column(role, table, sample, task, taken())}
+    return {role: n for role, n in found.items() if role != "label" or not answering}
+
+
+def _are_flag_lists(sample: Sequence[Cells], column: int) -> bool:
+    """A 0 or 1 for each label in turn, as against a list of labels that are numbers."""
+    lists = [items for cells in sample if (items := as_list(cells[column])) is not None]
+    marks = {str(item).casefold().removesuffix(".0") for items in lists for item in items}
+    sizes = set(map(len, lists))
+    return len(sizes) == 1 and min(sizes) > 1 and marks <= {"0", "1", "true", "false"}

@@ -127,7 +127,7 @@ def _text_format(file: TextFile, options: ReadOptions, expected: set[str]) -> st
         return "conll"
     if suffix != ".csv" and options.task in (None, "tag") and conll.looks_like_conll(sample):
         return "conll"
-    if suffix in _TABLE_SUFFIXES or options.label or options.text:
+    if suffix in _TABLE_SUFFIXES or options.label or options.text or options.text_pair:
         return "csv"
     # Prose has commas too, so only a header or a rarer separator makes a table of it.
     layout = delimited.find_layout(sample, expected)

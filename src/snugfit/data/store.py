@@ -8,26 +8,43 @@ import shutil
 import tempfile
 import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from snugfit.data import limits
 from snugfit.data.account import Account
+from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.reader import Reader
-from snugfit.data.tokenizing import Encoder
 from snugfit.disk import cache_folder, flush, writing_to
 from snugfit.options import ReadOptions
 
 # Raise it when the layout, or what a reader makes of a file, changes. Stores are then rebuilt.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _UNUSED_SECONDS = 30 * 86400
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
+_KINDS = _COLUMNS | {"ids": "i", "extra_lengths": "i", "extras": "f"}
 
 OnProgress = Callable[[int, float | None], None]
+
+
+class _Ragged:
+    """A file of rows of any length. Read, not mapped: mapped pages count against the budget."""
+
+    def __init__(self, path: Path, lengths: np.ndarray) -> None:
+        self._starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+        self._kind = _KINDS[path.name]
+        self.file = path.open("rb", buffering=0)
+
+    def __call__(self, start: int, stop: int) -> np.ndarray:
+        """A range of rows, end to end."""
+        self.file.seek(4 * int(self._starts[start]))
+        size = 4 * int(self._starts[stop] - self._starts[start])
+        return np.frombuffer(self.file.read(size), dtype=self._kind)
 
 
 class Store:
@@ -37,23 +54,32 @@ class Store:
         self.label_places: dict[str, str] = about["label_places"]
         """Where each label is first seen. `labels` numbers them in this order."""
         self.account = Account(**about["account"])
+        self.read: int = about["read"]
+        """The user's rows. A language model's are joined and split before they are stored."""
         self.cut: int = about["cut"]
+        self.unanswered: int = about["unanswered"]
+        self.several_labels: bool = about["several_labels"]
         self.digest: str = about["digest"]
         self.lengths, self.labels, self.held_out = (
             np.fromfile(folder / name, dtype=kind) for name, kind in _COLUMNS.items()
         )
-        self._starts = np.concatenate([[0], np.cumsum(self.lengths, dtype=np.int64)])
-        # Read, not mapped: mapped pages would count against the budget.
-        self._ids = (folder / "ids").open("rb", buffering=0)
+        self.ids = _Ragged(folder / "ids", self.lengths)
+        self._extras = None
+        if (folder / "extras").exists():
+            lengths = np.fromfile(folder / "extra_lengths", dtype="i")
+            self._extras = _Ragged(folder / "extras", lengths)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def ids(self, start: int, stop: int) -> np.ndarray:
-        """The ids of a range of rows, end to end."""
-        self._ids.seek(4 * int(self._starts[start]))
-        size = 4 * int(self._starts[stop] - self._starts[start])
-        return np.frombuffer(self._ids.read(size), dtype=np.int32)
+    def extras(self, row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A row's token types, its places and its targets."""
+        types = places = targets = np.empty(0, dtype=np.int64)
+        if self._extras and len(found := self._extras(row, row + 1)):
+            types, places, targets = np.split(found[2:], found[:2].astype(np.int64).cumsum())
+        if self.labels[row] >= 0:
+            targets = self.labels[row : row + 1]
+        return types.astype(np.int64), places.astype(np.int64), targets
 
     def distinct_ids(self, rows: np.ndarray) -> np.ndarray:
         wanted = np.zeros(len(self), dtype=bool)
@@ -67,7 +93,8 @@ class Store:
         return distinct
 
     def close(self) -> None:
-        self._ids.close()
+        for rows in filter(None, (self.ids, self._extras)):
+            rows.file.close()
 
 
 @contextmanager
@@ -90,6 +117,9 @@ def open_store(reader: Reader, encoder: Encoder, on_progress: OnProgress) -> Ite
             folder = kept if kept and kept.exists() else draft
             assert folder is not None
             os.utime(folder)
+        reader.close()
+        # This frame lives as long as the store, and the tokenizer need not.
+        del encoder
         store = Store(folder, reused=draft is None)
         try:
             yield store
@@ -105,9 +135,8 @@ def _key(reader: Reader, encoder: Encoder) -> str:
     if not reader.options.max_rows:
         options.pop("seed", None)
     options.pop("max_length", None)
-    key = hashlib.sha256(
-        repr((FORMAT_VERSION, options, reader.valid_column, encoder.identity())).encode()
-    )
+    reading = (options, reader.valid_column, reader.one_label, reader.trained_on)
+    key = hashlib.sha256(repr((FORMAT_VERSION, reading, encoder.identity())).encode())
     for path in reader.paths or []:
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             key.update(os.fsencode(file.resolve()))
@@ -117,36 +146,53 @@ def _key(reader: Reader, encoder: Encoder) -> str:
     return key.hexdigest()[:32]
 
 
+def _extras(example: Example, numbers: dict[str, int]) -> list[float]:
+    """As float32, which holds every place and label exactly. A lone label has its own column."""
+    row = example.row
+    targets = [numbers[name] for name in row.tags or row.labels or ()]
+    parts = [*example.types, *example.places, *(targets if row.value is None else [row.value])]
+    return [len(example.types), len(example.places), *parts] if parts else []
+
+
 def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgress) -> None:
-    numbers: dict[str | None, int] = {}
-    places: dict[str | None, str] = {}
-    digests = {name: hashlib.sha256() for name in ("ids", *_COLUMNS)}
-    done = cut = 0
-    for rows, encoded in encoder.stream(reader):
+    numbers: dict[str, int] = {}
+    places: dict[str, str] = {}
+    digests = {name: hashlib.sha256() for name in _KINDS}
+    counts = {"read": 0, "cut": 0, "unanswered": 0, "several_labels": False}
+    for rows, examples in encoder.stream(reader):
         for row in rows:
-            if row.label not in numbers:
-                numbers[row.label] = len(numbers)
-                places[row.label] = reader.place(row.source, row.number)
+            for name in row.names:
+                if name not in numbers:
+                    numbers[name], places[name] = len(numbers), reader.place(row.source, row.number)
         limits.check_labels(len(numbers), reader.name)
-        columns = {
-            "ids": itertools.chain.from_iterable(encoded.ids),
-            "lengths": map(len, encoded.ids),
-            "labels": (numbers[row.label] for row in rows),
-            "held_out": (row.held_out for row in rows),
+        extras = [_extras(example, numbers) for example in examples]
+        columns: dict[str, Iterable[Any]] = {
+            "ids": itertools.chain.from_iterable(example.ids for example in examples),
+            "lengths": (len(example.ids) for example in examples),
+            "labels": (numbers.get(example.row.label or "", -1) for example in examples),
+            "held_out": (example.row.held_out for example in examples),
+            "extras": itertools.chain.from_iterable(extras),
+            "extra_lengths": map(len, extras),
         }
         for name, values in columns.items():
-            content = array(_COLUMNS.get(name, "i"), list(values)).tobytes()
+            content = array(_KINDS[name], list(values)).tobytes()
             digests[name].update(content)
             with (folder / name).open("ab") as file:
                 file.write(content)
-        cut += sum(length > encoder.max_length for length in encoded.uncut)
-        done += len(rows)
-        on_progress(done, reader.fraction())
-    whole = repr(([digest.hexdigest() for digest in digests.values()], list(places)))
-    about = {
+        counts["read"] += len(rows)
+        counts["cut"] += sum(example.uncut > len(example.ids) for example in examples)
+        counts["unanswered"] += sum(bool(e.row.messages) and not e.places for e in examples)
+        counts["several_labels"] |= any(row.labels is not None for row in rows)
+        on_progress(counts["read"], reader.fraction())
+    # A run resumes only if this is unchanged, so it must stay the same from release to release.
+    summed = ["ids", *_COLUMNS, "extra_lengths", "extras"]
+    if not (folder / "extras").stat().st_size:
+        (folder / "extras").unlink()
+        del summed[-2:]
+    whole = repr(([digests[name].hexdigest() for name in summed], list(places)))
+    about = counts | {
         "label_places": places,
         "account": asdict(reader.account),
-        "cut": cut,
         "digest": hashlib.sha256(whole.encode()).hexdigest(),
     }
     (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")

@@ -42,23 +42,20 @@ class Survey:
         """Without `token_counts`, lengths are in words."""
         for position, row in enumerate(rows):
             words = row.words or row.text.split()
-            length = len(words) if token_counts is None else token_counts[position]
+            length = len(words) + len((row.pair or "").split())
+            length = length if token_counts is None else token_counts[position]
             self.lengths[length] += 1
-            word = max(words, key=len)
+            word = max(words, key=len, default="")
             self._rank(self._longest_rows, length, row.text)
             self._rank(self._longest_words, len(word), word)
-            self._texts.append(hash(" ".join(words)))
-            self._targets.append(hash((row.label, *(row.tags or ()))) % 2**31)
+            self._texts.append(hash(" ".join(words + (row.pair or "").split())))
+            self._targets.append(hash((row.label, row.value, *row.names)) % 2**31)
             self._numbers.append(row.number)
             self._sources.append(row.source)
             self.held_out.append(row.held_out)
-            if row.label is not None:
-                self.labels[row.label] += 1
-            elif row.tags:
-                self.labels.update(row.tags)
+            self.labels.update(row.names)
             if len(self.examples) < self._show:
-                shown = {"words": row.words, "tags": row.tags} if row.words else {"text": row.text}
-                self.examples.append(shown | ({"label": row.label} if row.label else {}))
+                self.examples.append(_shown(row))
         limits.check_labels(len(self.labels), self.reader.name)
 
     def _rank(self, longest: list[tuple[int, int, str]], length: int, text: str) -> None:
@@ -124,6 +121,14 @@ class Survey:
         shared = np.flatnonzero(held & (nearest == theirs))
         twins = [(int(((ours == theirs[row]) & trained).argmax()), int(row)) for row in shared[:3]]
         return Repeats(len(shared), [(self._place(a), valid._place(b)) for a, b in twins])
+
+
+def _shown(row: Row) -> dict[str, Any]:
+    if row.tags:
+        return {"words": row.words, "tags": row.tags}
+    more = {key: getattr(row, key) for key in ("label", "labels", "value", "messages")}
+    more["text_pair"] = row.pair
+    return {"text": row.text} | {key: value for key, value in more.items() if value is not None}
 
 
 def _equals_next(values: np.ndarray) -> np.ndarray:

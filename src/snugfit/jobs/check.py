@@ -4,9 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.data.cells import label_order, label_warnings
+from snugfit.data.encoders.encoder import Encoder, chunks
+from snugfit.data.encoders.texts import TextEncoder
+from snugfit.data.encoders.tokens import Tokens
 from snugfit.data.reader import Reader
 from snugfit.data.survey import Repeats, Survey
-from snugfit.data.tokenizing import Encoder, chunks
 from snugfit.errors import listing
 from snugfit.events import Listener, Reading
 from snugfit.options import CheckOptions
@@ -19,13 +21,16 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     readers = [Reader(data, options, purpose="check", valid_column=options.valid_column)]
     if options.valid is not None:
         readers.append(Reader(options.valid, replace(options, max_rows=None), purpose="check"))
-    encoder = _encoder(options.model, options.max_length) if options.model else None
+    task = readers[0].task
+    cuts = task in ("classify", "regress") or bool(options.long) or readers[0].has_answers
+    tokens = _tokens(options.model, options.max_length, task) if options.model else None
+    encoder = TextEncoder(tokens) if tokens else None
     show = 3 if options.show is None else options.show
     survey, *valid = (_surveyed(reader, encoder, show, listener) for reader in readers)
 
-    max_length = encoder.max_length if encoder else options.max_length
+    max_length = tokens.max_length if tokens else options.max_length
     cut = (
-        sum(n for length, n in survey.lengths.items() if length > max_length)
+        sum(n for length, n in survey.lengths.items() if cuts and length > max_length)
         if max_length
         else None
     )
@@ -33,7 +38,7 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     overlap = survey.overlap((valid or [survey])[0]) if valid or options.valid_column else None
     account = readers[0].account
     findings = Findings(
-        task=readers[0].task or "classify",
+        task=task,
         sources=account.sources,
         rows=len(survey),
         skipped=account.skipped,
@@ -64,21 +69,22 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     return findings
 
 
-def _encoder(name: str, max_length: int | None) -> Encoder:
+def _tokens(name: str, max_length: int | None, task: str) -> Tokens:
     # Late, since without --model a check needs no torch.
-    from snugfit.jobs.preparing import settle_max_length
+    from snugfit.jobs.settling import settle_max_length
     from snugfit.models.hub import load_tokenizer, model_name
     from snugfit.models.transformer.pretrained import Pretrained
 
     model, tokenizer = Pretrained(model_name(name)), load_tokenizer(model_name(name))
-    return Encoder(tokenizer, settle_max_length(max_length, model, tokenizer))
+    model.take_on(task)
+    return Tokens(tokenizer, settle_max_length(max_length, model, tokenizer))
 
 
 def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: Listener) -> Survey:
     survey = Survey(reader, show)
     stream = encoder.stream(reader) if encoder else ((rows, None) for rows in chunks(reader))
-    for rows, encoded in stream:
-        survey.add(rows, encoded.uncut if encoded else None)
+    for rows, examples in stream:
+        survey.add(rows, [example.uncut for example in examples] if examples else None)
         listener(Reading(len(survey), reader.fraction()))
     return survey
 

@@ -16,10 +16,11 @@ from snugfit.memory.pieces import Piece, Rung
 from snugfit.memory.plan import Demand, Plan, Planner
 from snugfit.memory.runner import Runner
 from snugfit.memory.watch import Watch, is_out_of_memory
-from snugfit.models.network import Network
+from snugfit.models.network import Network, Setup, Shortcuts
 from snugfit.models.transformer.pretrained import Pretrained
 from snugfit.options import BudgetOptions
 from snugfit.results import Forecast
+from snugfit.tasks.task import Task
 
 
 def open_budget(options: BudgetOptions, listener: Listener) -> tuple[Budget, str]:
@@ -37,10 +38,17 @@ def open_budget(options: BudgetOptions, listener: Listener) -> tuple[Budget, str
     return budget, precision
 
 
-def inference_cost(network: Network, max_length: int) -> Cost:
+def network_demand(model: Pretrained, network: Network) -> dict[str, Any]:
+    weights = network.weight_bytes()
+    logits = network.head.nbytes if network.head else 0
+    return {"weights": weights, "loading": model.loading_bytes(weights), "logits": logits}
+
+
+def inference_cost(network: Network, task: Task, max_length: int) -> Cost:
     def work(lengths: list[int]) -> None:
         with torch.no_grad():
-            network(network.made_up_rows(lengths))
+            batch = task.probe(network.made_up_rows(lengths))
+            task.read(network(batch), batch)
 
     network.module.eval()
     return fit_cost(
@@ -68,9 +76,8 @@ class Fitted:
             return cost.leap(piece.lengths)
 
         watch = Watch(self.budget, self.plan.peaks[self.budget.working])
-        return Runner(
-            self.network.module, watch, self.plan.rung, padded=not self.packed, leap=leap, **how
-        )
+        how = {"padded": not self.packed} | how
+        return Runner(self.network.module, watch, self.plan.rung, leap=leap, **how)
 
     def forecast(self, steps: int, **more: Any) -> Forecast:
         ram, vram, plan = self.budget.ram, self.budget.vram, self.plan
@@ -113,27 +120,26 @@ def fit(
     listener: Listener,
     *,
     measure: Callable[[Network], Demand],
-    max_length: int,
+    setup: Setup,
     stored: Rung | None = None,
-    seed: int = 0,
-    **how: Any,
 ) -> Fitted:
-    """`measure` finds the demand on a stand-in. `how` is for the network."""
+    """`measure` finds the demand on a stand-in."""
     device, dtype = budget.device.torch, DTYPES[precision]
-    packed = True
+    shortcuts = Shortcuts()
     while True:
         with explaining_shortage(f"loading {model.name}"):
-            stand_in = model.stand_in(device, dtype, packed=packed, **how)
-            packed, demand = stand_in.packed, measure(stand_in)
+            stand_in = model.stand_in(device, dtype, setup, shortcuts)
+            shortcuts, packed, demand = stand_in.shortcuts, stand_in.packed, measure(stand_in)
             del stand_in
             plan = Planner(demand, budget).plan(stored)
             if not plan.fits:
                 return Fitted(budget, precision, packed, demand, plan, None)
             # A new head starts from the seed.
-            budget.device.seed(seed)
-            network = model.load(device, dtype, max_length=max_length, packed=packed, **how)
-        if network.packed == packed:
+            budget.device.seed(setup.recipe.seed if setup.recipe else 0)
+            network = model.load(device, dtype, setup, shortcuts)
+        if network.shortcuts == shortcuts:
             return Fitted(budget, precision, packed, demand, plan, network)
-        listener(Notice("Packed rows do not match this model's own forward, so rows are padded."))
-        packed = False
+        lost = "rows are padded" if network.packed != packed else "all its logits are made at once"
+        listener(Notice(f"A shortcut does not match this model's own forward, so {lost}."))
+        shortcuts = network.shortcuts
         del network

@@ -13,6 +13,7 @@ from snugfit.events import Listener, Notice, Stepped, Validated
 from snugfit.jobs.fitting import Fitted
 from snugfit.jobs.preparing import Job
 from snugfit.memory.runner import ShortageError
+from snugfit.models.network import TASK_OF_KIND
 from snugfit.reporting.card import model_card
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
@@ -118,7 +119,8 @@ class Keeper:
         job, progress, budget = self._job, self._progress, self._fitted.budget
         record = self._about | {
             "finished": finished,
-            "task": job.task.name,
+            "task": TASK_OF_KIND[job.model.kind],
+            "kind": job.model.kind,
             "recipe": asdict(job.recipe),
             "plan": asdict(self._fitted.forecast(job.steps)),
             "rows": job.rows,

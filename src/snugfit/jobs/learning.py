@@ -5,10 +5,10 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
-from snugfit.data.batches import Batch, Order
-from snugfit.errors import BudgetError, DiskError
+from snugfit.data.batches import Order
+from snugfit.errors import BudgetError, DiskError, InputError
 from snugfit.events import Listener, Notice
-from snugfit.jobs.fitting import Fitted, explaining_shortage, fit, inference_cost
+from snugfit.jobs.fitting import Fitted, explaining_shortage, fit, inference_cost, network_demand
 from snugfit.jobs.preparing import Job
 from snugfit.memory import host
 from snugfit.memory.budget import Budget
@@ -16,10 +16,10 @@ from snugfit.memory.cost import Cost, fit_cost, tiny_probes
 from snugfit.memory.pieces import Rung
 from snugfit.memory.plan import Demand
 from snugfit.memory.watch import is_out_of_memory
-from snugfit.models.network import Network
+from snugfit.models.network import Network, Setup
 from snugfit.training.learner import Learner
 from snugfit.training.optimizer import Optimizer, optimizer_bytes
-from snugfit.training.scoring import outputs_of
+from snugfit.training.scoring import readings_of
 from snugfit.training.stopping import Stop
 
 _BATCHES_FORESEEN = 100
@@ -28,28 +28,26 @@ _BATCHES_FORESEEN = 100
 def fit_training(
     job: Job, budget: Budget, precision: str, listener: Listener, stored: Rung | None = None
 ) -> Fitted:
+    active_ids = job.train.store.distinct_ids(job.train.rows)
     return fit(
-        job.model,
-        budget,
-        precision,
-        listener,
+        *(job.model, budget, precision, listener),
         measure=lambda network: _training_demand(job, network, budget),
-        max_length=job.recipe.max_length,
+        setup=Setup(job.sample, job.recipe.max_length, job.recipe, active_ids),
         stored=stored,
-        seed=job.recipe.seed,
-        sample=job.sample,
-        active_ids=job.train.store.distinct_ids(job.train.rows),
     )
 
 
 def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
-    recipe, train, valid = job.recipe, job.train, job.valid
+    recipe, task, train, valid = job.recipe, job.task, job.train, job.valid
+    if not network.weights:
+        raise InputError(f"--freeze {recipe.freeze} leaves nothing of this model to train.")
 
     def training_cost(recompute: bool) -> Cost:
         def work(lengths: list[int]) -> None:
-            batch = Batch(network.made_up_rows(lengths), train.batch([0] * len(lengths)).targets)
+            batch = task.probe(network.made_up_rows(lengths))
             with torch.enable_grad():
-                job.task.summed_loss(network(batch.ids, recompute=recompute), batch).backward()
+                # At a scale of 0, a vocabulary's large gradient is not even touched.
+                task.backward(network(batch, recompute=recompute), batch, 0.0)
 
         network.module.train()
         return fit_cost(
@@ -61,19 +59,20 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
 
     order = Order(len(train), recipe.batch_size, recipe.seed)
     foreseen = min(job.steps, _BATCHES_FORESEEN, max(1, 20_000 // recipe.batch_size))
-    inference = inference_cost(network, recipe.max_length)
-    valid_scores = len(valid) * job.rows["labels"] if valid else 0
+    inference = inference_cost(network, task, recipe.max_length)
+    valid_scores = len(valid) * max(job.rows["labels"], 2) if valid else 0
     return Demand(
-        weights=network.weight_bytes(),
-        loading=job.model.loading_bytes(network.weight_bytes()),
-        **optimizer_bytes(network.weights, budget.device.slice_numbers),
+        **network_demand(job.model, network),
+        **optimizer_bytes(network.weights, recipe, budget.device.slice_numbers),
         bookkeeping=8 * len(train) + 8 * min(valid_scores, 4_000_000),
         cost=training_cost(recompute=False),
         recomputed_cost=training_cost(recompute=True) if network.can_recompute else None,
         inference_cost=inference,
-        validation=inference.peak([int(valid.lengths.max())]) if valid else 0,
-        batches=[train.lengths[order.positions(step)] for step in range(foreseen)],
-        longest=np.sort(train.lengths)[::-1][: recipe.batch_size].copy(),
+        validation=inference.peak([int(task.posed_lengths(valid.lengths).max())]) if valid else 0,
+        batches=[
+            task.posed_lengths(train.lengths[order.positions(step)]) for step in range(foreseen)
+        ],
+        longest=np.sort(task.posed_lengths(np.sort(train.lengths)[-recipe.batch_size :]))[::-1],
     )
 
 
@@ -82,6 +81,8 @@ def training_refusal(job: Job, fitted: Fitted) -> BudgetError:
     choices = [f"a smaller model (this one's weights are {memory['weights'] >> 20}MiB)"]
     if longest > 64:
         choices.append(f"a --max-length below the longest row's {longest} tokens")
+    if not job.recipe.lora and memory["gradients"] > memory["weights"] / 4:
+        choices.append("--lora 16 or --freeze, which train fewer weights")
     if fitted.precision != "fp32":
         choices.append("--precision fp32, which needs no second copy of the matrices")
     return fitted.plan.refusal(
@@ -99,7 +100,9 @@ def start_learner(
     host.trim()
     with explaining_shortage("making room for the optimizer"):
         place, slice_numbers = fitted.plan.rung.moments, budget.device.slice_numbers
-        optimizer = Optimizer(network.weights, job.recipe, place=place, slice_numbers=slice_numbers)
+        optimizer = Optimizer(
+            network.weights, job.recipe, steps=job.steps, place=place, slice_numbers=slice_numbers
+        )
     stack.callback(optimizer.close)
 
     def move_moments(place: str) -> bool:
@@ -127,8 +130,8 @@ def start_learner(
     )
     learner.accumulate(job.train.batch([int(job.train.lengths.argmax())]), step=0)
     runner.persist(optimizer.drop_gradients)
-    # With no gradient, no moments and no rate, this changes nothing.
-    learner.update(step=0, lr=0.0, scale=1.0)
+    learner.update(step=0, lr=0.0, scale=0.0)
     if job.valid:
-        outputs_of(network, runner, job.valid.batch([int(job.valid.lengths.argmax())]))
+        longest = job.task.pose(job.valid.batch([int(job.valid.lengths.argmax())]), None)
+        readings_of(network, runner, job.task, longest)
     return learner

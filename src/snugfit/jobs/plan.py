@@ -19,7 +19,7 @@ from snugfit.models.transformer.pretrained import Pretrained
 from snugfit.options import TrainOptions
 from snugfit.results import Forecast
 from snugfit.training.learner import Learner
-from snugfit.training.scoring import outputs_of
+from snugfit.training.scoring import readings_of
 from snugfit.training.stopping import Stop
 
 _TIMING_SECONDS = 3.0
@@ -73,13 +73,14 @@ def _seconds(job: Job, fitted: Fitted, learner: Learner) -> float:
     while sum(pieces + update for pieces, _, update in steps) < _TIMING_SECONDS:
         steps.append(time_step(len(steps) + 1))
     pieces, tokens, updates = zip(*steps, strict=True)
-    batch_tokens = statistics.fmean(int(lengths.sum()) for lengths in fitted.demand.batches)
+    first = range(len(fitted.demand.batches))
+    batch_tokens = statistics.fmean(int(train.lengths[order.positions(n)].sum()) for n in first)
     seconds = job.steps * (batch_tokens * sum(pieces) / sum(tokens) + statistics.fmean(updates))
     if valid:
         rows = valid.batch(a_few_pieces(np.arange(len(valid)), valid.lengths))
-        a_token = (
-            timed(lambda: outputs_of(learner.network, learner.runner, rows)) / rows.lengths.sum()
-        )
+        posed = job.task.pose(rows, None)
+        reading = timed(lambda: readings_of(learner.network, learner.runner, job.task, posed))
+        a_token = reading / rows.lengths.sum()
         every = recipe.valid_every or recipe.steps_an_epoch(len(train))
         seconds += -(-job.steps // every) * valid.lengths.sum() * a_token
     return float(seconds)

@@ -10,17 +10,18 @@ import numpy as np
 
 from snugfit.data.batches import Split, hold_out
 from snugfit.data.cells import label_order, label_warnings
+from snugfit.data.encoders.tokens import Tokens
 from snugfit.data.reader import Reader
 from snugfit.data.store import Store, open_store
-from snugfit.data.tokenizing import Encoder
 from snugfit.disk import writing_to
-from snugfit.errors import InputError, did_you_mean, listing
+from snugfit.errors import InputError, did_you_mean
 from snugfit.events import Listener, Notice, Reading
+from snugfit.jobs.kinds import encoder_for, task_for
+from snugfit.jobs.settling import settle_max_length, settle_metric, settle_recipe
 from snugfit.models.hub import load_tokenizer
 from snugfit.models.transformer.pretrained import Pretrained
 from snugfit.options import TrainOptions
 from snugfit.recipe import Recipe, fraction_or_count
-from snugfit.tasks.classify import Classify
 from snugfit.tasks.task import Task
 
 _MOST_VALID_ROWS = 5000
@@ -44,22 +45,17 @@ class Job:
         return self.recipe.steps(len(self.train))
 
 
-def open_readers(data: Any, options: TrainOptions) -> list[Reader]:
+def open_readers(data: Any, options: TrainOptions, *, one_label: bool = False) -> list[Reader]:
     """The training data's reader, and the validation file's if there is one."""
     given = options.given().keys() & {"valid", "valid_column", "valid_size"}
     if len(given) > 1:
         raise InputError("Give only one of --valid, --valid-column and --valid-size.")
-    readers = [Reader(data, options, valid_column=options.valid_column)]
+    readers = [Reader(data, options, valid_column=options.valid_column, one_label=one_label)]
     if options.valid is not None:
-        readers.append(Reader(options.valid, replace(options, max_rows=None)))
+        task: Any = readers[0].task
+        alike = replace(options, max_rows=None, task=task)
+        readers.append(Reader(options.valid, alike, one_label=one_label))
     return readers
-
-
-def settle_max_length(asked: int | None, model: Pretrained, tokenizer: Any) -> int:
-    limit = model.length_limit(tokenizer)
-    if asked and limit and asked > limit:
-        raise InputError(f"--max-length {asked} is more than the {limit} that {model.name} takes.")
-    return asked or limit or Recipe.max_length
 
 
 def prepare(
@@ -72,10 +68,14 @@ def prepare(
     tokenizer_from: str,
     stored: Recipe | None = None,
 ) -> Job:
-    tokenizer = load_tokenizer(tokenizer_from)
+    model.take_on(readers[0].task)
+    tokenizer, answers = load_tokenizer(tokenizer_from), readers[0].has_answers
     model.agree_on_padding(tokenizer)
-    recipe = stored or _settle_recipe(options, model, tokenizer, listener)
-    encoder = Encoder(tokenizer, recipe.max_length)
+    blocks = model.kind == "causal" and not answers
+    length = settle_max_length(options.max_length, model, tokenizer, blocks=blocks)
+    recipe = stored or settle_recipe(options, model, length, listener)
+    tokens = Tokens(tokenizer, recipe.max_length)
+    encoder = encoder_for(model.kind, tokens, recipe.long, answers=answers)
     stores = [
         stack.enter_context(open_store(reader, encoder, lambda *done: listener(Reading(*done))))
         for reader in readers
@@ -83,6 +83,7 @@ def prepare(
     for reader, store in zip(readers, stores, strict=True):
         for note in store.account.warnings():
             listener(Notice(f"{reader.name}: {note}"))
+    _check_stores(stores, readers, recipe, listener)
 
     held = _held_out_rows(stores, options, recipe)
     labels = _labels(stores[0], ~held, model, readers[0].name, listener)
@@ -91,7 +92,10 @@ def prepare(
     valid = Split(stores[-1], valid_rows, labels) if len(valid_rows) else None
     _check_validation(valid, labels, readers[-1].name, recipe)
 
-    model.set_labels(labels)
+    if readers[0].task != "lm":
+        model.set_labels(labels or ["value"], several=stores[0].several_labels)
+    task = task_for(model.kind, tokens, labels, recipe, answers=answers, train=train)
+    recipe = stored or settle_metric(recipe, options, task)
     if recipe.dropout is not None:
         model.set_dropout(recipe.dropout)
     rows = {
@@ -100,35 +104,37 @@ def prepare(
         "skipped": sum(store.account.skipped for store in stores),
         "cut": sum(store.cut for store in stores),
         "labels": len(labels),
+        "answers": answers,
         "sources": [source for store in stores for source in store.account.sources],
         "digests": [store.digest for store in stores],
     }
-    files = _saved(tokenizer)
-    return Job(model, recipe, Classify(labels), train, valid, encoder.sample, files, rows)
+    if recipe.long == "end":
+        tokenizer.init_kwargs["truncation_side"] = tokenizer.truncation_side = "left"
+    return Job(model, recipe, task, train, valid, tokens.sample, _saved(tokenizer), rows)
 
 
-def _settle_recipe(
-    options: TrainOptions, model: Pretrained, tokenizer: Any, listener: Listener
-) -> Recipe:
-    usual = replace(model.usual_recipe, metric=Classify.metrics[0])
-    if options.schedule == "one-cycle":
-        usual = replace(usual, warmup=0.3)
-    max_length = settle_max_length(options.max_length, model, tokenizer)
-    recipe = replace(replace(usual, **options.given(Recipe)), max_length=max_length)
-    if recipe.metric not in Classify.metrics:
+def _check_stores(
+    stores: list[Store], readers: list[Reader], recipe: Recipe, listener: Listener
+) -> None:
+    sources = [source for store in stores for source in store.account.sources]
+    paired = {"text-pair" in source["columns"] for source in sources if "columns" in source}
+    if len(paired) > 1 and readers[0].task != "lm":
+        raise InputError("Some files hold pairs of texts and others single ones. Give --text-pair.")
+    if stores[-1].several_labels and not stores[0].several_labels:
         raise InputError(
-            f"--metric {recipe.metric} is not one of {listing(Classify.metrics)}."
-            + did_you_mean(recipe.metric, Classify.metrics)
+            f"{readers[-1].name} has lists of labels, but the training rows have none."
         )
-    if not usual.lr / 30 <= recipe.lr <= usual.lr * 10:
-        effect = "often learns nothing" if recipe.lr > usual.lr else "learns very slowly"
-        listener(
-            Notice(
-                f"--lr {recipe.lr:g} is far from the {usual.lr:g} that is usual for "
-                f"{model.config.model_type} models. Such a run {effect}."
+    for reader, store in zip(readers, stores, strict=True):
+        if not len(store):
+            raise InputError(f"{reader.name} has no tokens.")
+        if store.unanswered:
+            message = (
+                f"{reader.name}: --max-length {recipe.max_length} leaves no answer in "
+                f"{store.unanswered:,} of {len(store):,} rows. Raise it, or give --long end."
             )
-        )
-    return recipe
+            if store.unanswered == len(store):
+                raise InputError(message)
+            listener(Notice(message))
 
 
 def _held_out_rows(stores: list[Store], options: TrainOptions, recipe: Recipe) -> np.ndarray:
@@ -143,20 +149,27 @@ def _held_out_rows(stores: list[Store], options: TrainOptions, recipe: Recipe) -
         size = min(len(store) // 10, _MOST_VALID_ROWS)
     elif (size := fraction_or_count(recipe.valid_size, len(store))) >= len(store):
         raise InputError(f"--valid-size {recipe.valid_size:g} leaves none of {len(store)} rows.")
-    return hold_out(store.labels, size, recipe.seed)
+    strata = np.zeros_like(store.labels) if store.several_labels else store.labels.clip(min=0)
+    return hold_out(strata, size, recipe.seed)
 
 
 def _labels(
     store: Store, trained: np.ndarray, model: Pretrained, name: str, listener: Listener
 ) -> list[str]:
+    if model.kind not in ("classify", "tag"):
+        return []
     names = list(store.label_places)
-    labels = sorted((names[n] for n in np.unique(store.labels[trained])), key=label_order)
+    if model.kind == "classify" and not store.several_labels:
+        names = [names[n] for n in np.unique(store.labels[trained])]
+    labels = sorted(names, key=label_order)
     if len(labels) < 2:
+        found = f"only one class, {labels[0]!r}" if labels else "no labels"
         raise InputError(
-            f"{name} has only one class, {labels[0]!r}, and a classifier needs two or more. "
-            "Is --label the right column?"
+            f"{name} has {found}, and a model needs two or more. Is --label the right column?"
         )
-    for warning in label_warnings(labels, int(trained.sum())):
+    for warning in label_warnings(
+        labels, int(store.lengths.sum()) if model.kind == "tag" else int(trained.sum())
+    ):
         listener(Notice(warning))
     # A head that was trained on these labels keeps its order.
     return model.labels if sorted(model.labels) == sorted(labels) else labels

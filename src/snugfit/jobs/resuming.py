@@ -28,9 +28,15 @@ def stored_recipe(record: dict[str, Any]) -> Recipe:
     return Recipe(**record["recipe"] | {"betas": tuple(record["recipe"]["betas"])})
 
 
+def skipped_label_lists(record: dict[str, Any] | None) -> bool:
+    """A run with one label a row may have skipped lists of them, and must again to resume."""
+    return bool(record and record["kind"] == "classify" and record["rows"]["skipped"])
+
+
 def resumed_options(options: TrainOptions, record: dict[str, Any]) -> TrainOptions:
     """The stored options under the given ones, which may change the budget but not the result."""
     before = vars(stored_recipe(record)) | {"model": record["options"]["model"]}
+    before["task"] = record["task"]
     before["precision"] = record["plan"]["precision"]
     given = options.given()
     if given.get("precision") == "auto":
@@ -42,7 +48,7 @@ def resumed_options(options: TrainOptions, record: dict[str, Any]) -> TrainOptio
     ]
     if changes:
         raise another_run(options, f"this command has {', '.join(changes)}")
-    stored = dict(record["options"])
+    stored = TrainOptions.of(record["options"]).given()
     try:
         find_device(stored.get("device"))
     except InputError:
@@ -58,7 +64,8 @@ def check_same_rows(options: TrainOptions, record: dict[str, Any], rows: dict[st
     which = "training" if rows["digests"][0] != old["digests"][0] else "validation"
     counts = (f"{n['train']:,} training and {n['valid']:,} validation rows" for n in (old, rows))
     reading = options.given(ReadOptions).keys() - {"seed", "max_length"}
-    changed = [flag(n) for n in sorted(reading) if getattr(options, n) != record["options"].get(n)]
+    before = TrainOptions.of(record["options"])
+    changed = [flag(n) for n in sorted(reading) if getattr(options, n) != getattr(before, n)]
     cause = f", and {', '.join(changed)} differs" if changed else ""
     raise another_run(options, f"its {which} data has changed ({', now '.join(counts)}{cause})")
 

@@ -45,7 +45,7 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> R
                 f"{folder.path} holds no run that can be resumed from files. Name the data and "
                 "--model, as in: snugfit train reviews.csv --model distilbert/distilroberta-base"
             )
-        readers = open_readers(data, options)
+        readers = open_readers(data, options, one_label=resuming.skipped_label_lists(record))
         budget, precision = open_budget(options, listener)
         stack.enter_context(budget.device.computing(precision))
 
@@ -54,7 +54,7 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> R
         own_files = checkpoint or (folder.path if record and record["finished"] else None)
         job = prepare(
             *(readers, options, stack, listener),
-            model=Pretrained(str(own_files or options.model)),
+            model=_model(options, own_files),
             tokenizer_from=str(folder.path if own_files else options.model),
             stored=resuming.stored_recipe(record) if record else None,
         )
@@ -87,6 +87,13 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> R
         every = parse_duration(options.checkpoint_every or "5m", option="--checkpoint-every")
         with stop.deferring_signals():
             return _result(folder, keeper.follow(every, listener, stop))
+
+
+def _model(options: TrainOptions, own_files: Path | None) -> Pretrained:
+    if options.lora:
+        # What a LoRA run saves is merged, so it goes on from its first model and its adapter.
+        return Pretrained(str(options.model), adapters_from=own_files)
+    return Pretrained(str(own_files or options.model))
 
 
 def _already_finished(folder: RunFolder, record: dict[str, Any], listener: Listener) -> Run:

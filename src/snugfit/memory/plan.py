@@ -31,6 +31,8 @@ class Demand:
     weights: int
     loading: int
     """Held in RAM beside the weights while they are read."""
+    logits: int = 0
+    """A language model's buffer for one chunk."""
     gradients: int = 0
     moments: int = 0
     scratch: int = 0
@@ -161,7 +163,7 @@ class Planner:
             "weights": self.demand.weights,
             "gradients": self.demand.gradients,
             "optimizer": self.demand.scratch + self.demand.moments * (rung.moments == "device"),
-        }
+        } | ({"logits": self.demand.logits} if self.demand.logits else {})
 
     def _peaks(self, rung: Rung, working: int) -> dict[Pool, int]:
         budget, demand = self.budget, self.demand

@@ -1,12 +1,28 @@
 """What the training loop and the tasks ask of any model family."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+
+from snugfit.data.batches import Batch, Rows
+from snugfit.errors import InputError
+from snugfit.recipe import Recipe
+
+if TYPE_CHECKING:
+    from snugfit.models.vocabulary import VocabularyHead
+
+Kind = Literal["classify", "multi-label", "regress", "tag", "masked", "causal"]
+"""What a model's head gives. `--task` and the data settle it."""
+PER_TOKEN = ("tag", "masked", "causal")
+TASK_OF_KIND = {"multi-label": "classify", "masked": "lm", "causal": "lm"} | {
+    kind: kind for kind in ("classify", "regress", "tag")
+}
+ADAPTER_FOLDER = "adapter"
 
 
 @dataclass(eq=False)
@@ -15,6 +31,8 @@ class Weight:
 
     name: str
     parameter: torch.nn.Parameter
+    depth: int = 0
+    """How many layers below the head it lies."""
     active_rows: torch.Tensor | None = None
     """For an embedding table, the only rows that can have a gradient."""
     gradient: torch.Tensor | None = None
@@ -39,21 +57,67 @@ class Weight:
             self.parameter.grad = self.gradient
 
 
-class Network(Protocol):
+def freeze(depths: Iterable[tuple[torch.nn.Parameter, int]], what: str | None) -> None:
+    """Carry out `--freeze` on parameters and their depths."""
+    if what is None:
+        return
+    parameters = list(depths)
+    layers = max(depth for _, depth in parameters) - 1
+    frozen = {"embeddings": 0, "all": layers}[what] if not what.isdecimal() else int(what)
+    if frozen > layers:
+        raise InputError(f"--freeze {what} is more than the model's {layers} layers.")
+    for parameter, depth in parameters:
+        parameter.requires_grad_(depth <= layers - frozen)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a network is for. Without a recipe it only predicts."""
+
+    sample: np.ndarray
+    """A row of at least three ids."""
+    max_length: int
+    recipe: Recipe | None = None
+    active_ids: np.ndarray | None = None
+    """All that are in the training rows."""
+
+
+class Shortcuts(NamedTuple):
+    """Each is taken only where it gives what the model's own forward does."""
+
+    packed: bool = True
+    chunked: bool = True
+
+
+class Network(ABC):
     module: torch.nn.Module
     device: torch.device
     weights: list[Weight]
     packed: bool
     can_recompute: bool
+    head: "VocabularyHead | None" = None
 
-    def __call__(self, rows: Sequence[np.ndarray], *, recompute: bool = False) -> torch.Tensor:
-        """The fp32 outputs for rows of token ids, which come longest first."""
+    @property
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts()
 
+    @abstractmethod
+    def __call__(self, batch: Batch, *, recompute: bool = False) -> Any:
+        """The outputs of rows that come longest first: fp32 logits, or what stands for them."""
+
+    def generate(self, prompts: Rows, most: int, stops: Sequence[int]) -> list[np.ndarray]:
+        """The likeliest next tokens, one after another, up to one of `stops`."""
+        raise NotImplementedError
+
+    @abstractmethod
     def made_up_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
         """Rows that this network can train on, for probes."""
 
-    def weight_bytes(self) -> int: ...
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.module.parameters(), *self.module.buffers()))
 
+    @abstractmethod
     def weights_changed(self) -> None: ...
 
+    @abstractmethod
     def save(self, folder: Path) -> None: ...

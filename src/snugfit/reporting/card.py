@@ -5,26 +5,42 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+_KINDS = {
+    "classify": ("classifier", "text-classification", '"some text", truncation=True, {length}'),
+    "multi-label": ("multi-label classifier", "text-classification", '"some text", top_k=None'),
+    "regress": (
+        "regression model",
+        "text-classification",
+        '"some text", truncation=True, {length}',
+    ),
+    "tag": ("tagger", "token-classification", '"some text"'),
+    "masked": ("masked language model", "fill-mask", 'f"some {{model.tokenizer.mask_token}}"'),
+    "causal": ("causal language model", "text-generation", '"some text"'),
+}
+
 
 def model_card(record: dict[str, Any]) -> str:
     base, rows, recipe = record["options"]["model"], record["rows"], record["recipe"]
+    title, pipeline, call = _KINDS[record["kind"]]
+    if rows.get("answers"):
+        call = '[{{"role": "user", "content": "some question"}}]'
+    labels = f" with {rows['labels']:,} labels" if rows["labels"] else ""
     # A card gets published, and a local path is nobody else's business.
     local = Path(base).is_absolute()
     metadata = ModelCardData(
         base_model=None if local else base,
         library_name="transformers",
-        pipeline_tag="text-classification",
+        pipeline_tag=pipeline,
         tags=["snugfit"],
     )
     lines = [
         *("---", metadata.to_yaml(), "---", ""),
-        f"# A classifier fine-tuned from {Path(base).name if local else base}",
+        f"# A {title} fine-tuned from {Path(base).name if local else base}",
         "",
-        f"Trained with snugfit on {rows['train']:,} rows with {rows['labels']:,} labels, "
-        f"for {record['step']:,} steps.",
+        f"Trained with snugfit on {rows['train']:,} rows{labels}, for {record['step']:,} steps.",
         *("", "```python", "from transformers import pipeline", ""),
-        'classify = pipeline("text-classification", model="path/to/this/folder")',
-        f'classify("some text", truncation=True, max_length={recipe["max_length"]})',
+        f'model = pipeline("{pipeline}", model="path/to/this/folder")',
+        "model(" + call.format(length=f"max_length={recipe['max_length']}") + ")",
         "```",
     ]
     if record["scores"]:

@@ -40,7 +40,12 @@ def _example(example: dict[str, Any]) -> str:
     if "words" in example:
         tagged = zip(example["words"], example["tags"], strict=True)
         return _short(" ".join(f"{word}/{tag}" for word, tag in tagged), 76)
-    label = f"[{_short(example['label'], 30)}] " if "label" in example else ""
+    target = next((example[key] for key in ("label", "labels", "value") if key in example), None)
+    target = ", ".join(target) if isinstance(target, list) else target
+    label = "" if target is None else f"[{_short(str(target), 30)}] "
+    if "text_pair" in example:
+        half = (73 - len(label)) // 2
+        return f"{label}{_short(example['text'], half)} | {_short(example['text_pair'], half)}"
     return label + _short(example["text"], 76 - len(label))
 
 

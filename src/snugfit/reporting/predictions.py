@@ -9,27 +9,26 @@ from typing import IO, Any
 
 from snugfit.results import Prediction
 
-_OWN_KEYS = ("label", "score", "scores", "skipped")
 
-
-def _kept_name(column: str) -> str:
+def _kept_name(column: str, keys: Sequence[str]) -> str:
     """`--keep label` must not replace the predicted label."""
-    clashes = column in _OWN_KEYS or column.startswith("scores.")
+    clashes = column in (*keys, "skipped") or column.startswith("scores.")
     return f"input_{column}" if clashes else column
 
 
 def _kept(prediction: Prediction) -> dict[str, Any]:
     return {
-        _kept_name(name): None if isinstance(value, float) and not math.isfinite(value) else value
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in prediction.kept.items()
     }
 
 
-def write_json_lines(predictions: Iterable[Prediction], file: IO[str]) -> None:
+def write_json_lines(predictions: Iterable[Prediction], file: IO[str], keys: Sequence[str]) -> None:
     for prediction in predictions:
-        line = _kept(prediction) | {key: getattr(prediction, key) for key in _OWN_KEYS}
-        if prediction.skipped is None:
-            del line["skipped"]
+        line = {_kept_name(name, keys): value for name, value in _kept(prediction).items()}
+        line |= {key: getattr(prediction, key) for key in keys}
+        if prediction.skipped is not None:
+            line["skipped"] = prediction.skipped
         text = json.dumps(line, ensure_ascii=False, default=str)
         # Some readers end a line at these, and no encoding can write half a surrogate pair.
         escaped = re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda m: f"\\u{ord(m[0]):04x}", text)
@@ -37,15 +36,24 @@ def write_json_lines(predictions: Iterable[Prediction], file: IO[str]) -> None:
 
 
 def write_csv(
-    predictions: Iterable[Prediction], file: IO[str], labels: Sequence[str], keep: Sequence[str]
+    predictions: Iterable[Prediction],
+    file: IO[str],
+    keys: Sequence[str],
+    labels: Sequence[str],
+    keep: Sequence[str],
 ) -> None:
+    """Each label's score gets a column, and a list is written as JSON."""
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    scores = [f"scores.{label}" for label in labels]
-    writer.writerow(map(_as_text, [*map(_kept_name, keep), "label", "score", *scores, "skipped"]))
+    plain, scored = [key for key in keys if key != "scores"], labels if "scores" in keys else ()
+    names = [*(_kept_name(name, keys) for name in keep), *plain]
+    writer.writerow(map(_as_text, [*names, *(f"scores.{label}" for label in scored), "skipped"]))
     for p in predictions:
-        kept = _kept(p)
-        shares = [(p.scores or {}).get(label) for label in labels]
-        cells = [*(kept.get(_kept_name(name)) for name in keep), p.label, p.score, *shares]
+        answers = (getattr(p, key) for key in plain)
+        cells = [
+            *map(_kept(p).get, keep),
+            *(json.dumps(a, ensure_ascii=False) if isinstance(a, list) else a for a in answers),
+            *map((p.scores or {}).get, scored),
+        ]
         writer.writerow(map(_as_text, [*cells, p.skipped]))
 
 

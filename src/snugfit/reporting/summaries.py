@@ -5,10 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.events import Started
+from snugfit.recipe import Recipe
 from snugfit.results import Forecast, Run
 from snugfit.units import show_duration, show_size
 
 _MOMENTS = {"device": None, "ram": "moments in RAM", "disk": "moments on disk"}
+_SHOWN_IF_SET = (
+    *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
+    *("freeze", "unfreeze_every", "lora", "long"),
+)
 
 
 def aligned(pairs: dict[str, str]) -> str:
@@ -32,9 +37,9 @@ def source_line(source: dict[str, Any]) -> str:
 
 def start_summary(start: Started) -> str:
     rows, recipe, forecast = start.rows, start.recipe, start.forecast
-    counts = (
-        f"{rows['train']:,} to train on, {rows['valid']:,} to validate, {rows['labels']:,} labels"
-    )
+    counts = f"{rows['train']:,} to train on, {rows['valid']:,} to validate"
+    if rows["labels"]:
+        counts += f", {rows['labels']:,} labels"
     if rows["skipped"]:
         counts += f", {rows['skipped']:,} skipped"
     if rows["cut"]:
@@ -48,6 +53,10 @@ def start_summary(start: Started) -> str:
         f"{recipe.optimizer}, lr {recipe.lr:g} {recipe.schedule}, warmup {recipe.warmup:g}, "
         f"weight decay {recipe.weight_decay:g}, clip {recipe.clip:g}, seed {recipe.seed}",
     }
+    usual = Recipe()
+    for name in _SHOWN_IF_SET:
+        if getattr(recipe, name) != getattr(usual, name):
+            lines["Recipe"] += f", {name.replace('_', ' ')} {getattr(recipe, name)}"
     if forecast.fits:
         lines |= _plan_lines(forecast)
     if start.step:

@@ -4,42 +4,35 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from snugfit.data.batches import Batch
+from snugfit.data.encoders.encoder import Example
 from snugfit.results import Prediction
+from snugfit.tasks.crossentropy import CrossEntropy, log_shares
+from snugfit.tasks.ranking import Ranking
+from snugfit.tasks.task import Spell, Task, sent_back
 
-# ROC AUC needs every score at once. Past this many it is left out, to keep memory flat.
-_MOST_SCORES = 4_000_000
 
+class Classify(Task):
+    metrics = ("macro_f1", "accuracy", "micro_f1", "mcc", "roc_auc", "loss")
+    answer_keys = ("label", "score", "scores")
 
-class Classify:
-    name = "classify"
-    metrics: Sequence[str] = ("macro_f1", "accuracy", "micro_f1", "mcc", "roc_auc", "loss")
-
-    def __init__(self, labels: list[str]) -> None:
-        self.labels = labels
+    def __init__(self, labels: Sequence[str], loss: CrossEntropy) -> None:
+        self.labels, self._loss = labels, loss
 
     def count(self, batch: Batch) -> float:
-        return len(batch.ids)
+        return self._loss.count(batch)
 
-    def summed_loss(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
-        targets = torch.tensor(batch.targets, dtype=torch.int64, device=outputs.device)
-        return F.cross_entropy(outputs, targets, reduction="sum")
+    def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
+        return sent_back(self._loss.summed(outputs, batch), scale)
 
     def scorer(self) -> "ClassScorer":
         return ClassScorer(len(self.labels))
 
-    def decode(self, output: np.ndarray) -> Prediction:
-        shares = np.exp(_log_shares(output)).tolist()
-        best = int(output.argmax())
+    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
+        shares, best = np.exp(log_shares(readings[0])).tolist(), int(readings[0].argmax())
         scores = dict(zip(self.labels, shares, strict=True))
         return Prediction(label=self.labels[best], score=shares[best], scores=scores)
-
-
-def _log_shares(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 class ClassScorer:
@@ -48,17 +41,16 @@ class ClassScorer:
     def __init__(self, labels: int) -> None:
         self._true, self._guessed, self._right = np.zeros((3, labels))
         self._loss = 0.0
-        self._ranked: list[tuple[np.ndarray, np.ndarray]] = []
+        self._ranking = Ranking()
 
-    def add(self, outputs: np.ndarray, targets: np.ndarray) -> None:
-        log_shares, guesses = _log_shares(outputs), outputs.argmax(1)
-        self._loss -= log_shares[np.arange(len(targets)), targets].sum()
+    def add(self, readings: np.ndarray, batch: Batch) -> None:
+        targets = np.concatenate(batch.targets)
+        shares, guesses = log_shares(readings), readings.argmax(1)
+        self._loss -= shares[np.arange(len(targets)), targets].sum()
         np.add.at(self._true, targets, 1)
         np.add.at(self._guessed, guesses, 1)
         np.add.at(self._right, targets[guesses == targets], 1)
-        self._ranked.append((log_shares.astype(np.float32), targets.astype(np.int32)))
-        if self._true.sum() * len(self._true) > _MOST_SCORES:
-            self._ranked.clear()
+        self._ranking.add(shares, targets[:, None] == np.arange(len(self._true)))
 
     def scores(self) -> dict[str, float | None]:
         true, guessed, right = self._true, self._guessed, self._right
@@ -70,19 +62,5 @@ class ClassScorer:
             "macro_f1": float((2 * right[seen] / (true + guessed)[seen]).mean()),
             "micro_f1": float(right.sum() / rows),
             "mcc": float((right.sum() * rows - true @ guessed) / spread) if spread else 0.0,
-            "roc_auc": self._roc_auc(),
+            "roc_auc": self._ranking.roc_auc(),
         }
-
-    def _roc_auc(self) -> float | None:
-        """The mean of each label's against the rest."""
-        present = np.flatnonzero(self._true)
-        if not self._ranked or len(present) < 2:
-            return None
-        targets = np.concatenate([targets for _, targets in self._ranked])
-        areas = []
-        for label in present:
-            scores = np.concatenate([shares[:, label] for shares, _ in self._ranked])
-            own, others = scores[targets == label], np.sort(scores[targets != label])
-            below = sum(np.searchsorted(others, own, side).sum() for side in ("left", "right"))
-            areas.append(below / 2 / len(own) / len(others))
-        return float(np.mean(areas))

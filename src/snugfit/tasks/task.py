@@ -1,31 +1,87 @@
 """What the loop asks of any task."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from snugfit.data.batches import Batch
+from snugfit.data.batches import Batch, Rows
+from snugfit.data.encoders.encoder import Example
 from snugfit.results import Prediction
+
+Spell = Callable[[Sequence[int]], str]
 
 
 class Scorer(Protocol):
-    def add(self, outputs: np.ndarray, targets: np.ndarray) -> None: ...
+    def add(self, readings: np.ndarray, batch: Batch) -> None: ...
 
     def scores(self) -> dict[str, float | None]: ...
 
 
-class Task(Protocol):
-    name: str
+class Task(ABC):
     metrics: Sequence[str]
     """The first is the default."""
+    answer_keys: Sequence[str]
+    """The fields of a Prediction that it writes out."""
+    labels: Sequence[str] = ()
+
+    def pose(self, batch: Batch, step: int | None) -> Batch:
+        """Stored rows as the network gets them. This comes before any split into pieces.
+
+        Without a `step` it is for scoring, and always the same.
+        """
+        return batch
+
+    def ask(self, batch: Batch) -> Batch:
+        """As `pose`, for rows that have no targets."""
+        return self.pose(batch, None)
+
+    def posed_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        return lengths
+
+    def output_counts(self, batch: Batch) -> np.ndarray:
+        return np.ones(len(batch.ids), dtype=np.int64)
+
+    def probe(self, rows: Rows) -> Batch:
+        """Made-up rows as a posed batch, as costly as any of their lengths."""
+        return Batch(rows, targets=[np.zeros(1, dtype=np.int64)] * len(rows))
 
     def count(self, batch: Batch) -> float:
         """What the batch's summed loss is divided by."""
+        return float(self.output_counts(batch).sum())
 
-    def summed_loss(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor: ...
+    @abstractmethod
+    def backward(self, outputs: Any, batch: Batch, scale: float) -> torch.Tensor:
+        """Add `scale` times the gradient of the summed loss to the weights', and return the sum."""
 
+    def read(self, outputs: Any, batch: Batch) -> torch.Tensor:
+        """What scores and answers are made from: a few numbers for each output."""
+        return outputs
+
+    @abstractmethod
     def scorer(self) -> Scorer: ...
 
-    def decode(self, output: np.ndarray) -> Prediction: ...
+    @abstractmethod
+    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction: ...
+
+
+class TokenTask(Task):
+    """One whose outputs are at a row's places."""
+
+    def output_counts(self, batch: Batch) -> np.ndarray:
+        return np.array([len(places) for places in batch.places])
+
+    def probe(self, rows: Rows) -> Batch:
+        places = [np.arange(len(row)) for row in rows]
+        return Batch(rows, places=places, targets=[np.zeros_like(row) for row in places])
+
+
+def joined(rows: Rows, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    return torch.tensor(np.concatenate(rows), dtype=dtype, device=device)
+
+
+def sent_back(loss: torch.Tensor, scale: float) -> torch.Tensor:
+    (loss * scale).backward()
+    return loss.detach()

@@ -35,11 +35,11 @@ class Checkpoints:
                     state = {
                         "format_version": FORMAT_VERSION,
                         "progress": asdict(progress),
-                        "sizes": {file.name: file.stat().st_size for file in draft.iterdir()},
+                        "sizes": {name: (draft / name).stat().st_size for name in _files(draft)},
                     }
                     (draft / _STATE).write_text(json.dumps(state), encoding="utf-8")
-                    for file in draft.iterdir():
-                        flush(file)
+                    for name in _files(draft):
+                        flush(draft / name)
                     draft.rename(final)
                 finally:
                     shutil.rmtree(draft, ignore_errors=True)
@@ -68,9 +68,10 @@ class Checkpoints:
     def publish(self, source: Path) -> None:
         """Make the model in `source` the one in the run's folder."""
         with writing_to(self._out):
-            for file in source.iterdir():
-                if file.name not in (_MOMENTS, _STATE):
-                    _link_or_copy(file, self._out / file.name)
+            for name in _files(source):
+                if name not in (_MOMENTS, _STATE):
+                    (self._out / name).parent.mkdir(exist_ok=True)
+                    _link_or_copy(source / name, self._out / name)
 
     def publish_network(self, network: Network) -> None:
         with writing_to(self._out):
@@ -89,6 +90,10 @@ class Checkpoints:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         return draft
+
+
+def _files(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -11,9 +11,11 @@ import filelock
 
 from snugfit.disk import flush, replacing, write_json, writing_to
 from snugfit.errors import InputError, listing
+from snugfit.models.network import ADAPTER_FOLDER
 from snugfit.training.checkpoints import Checkpoints
 
-FORMAT_VERSION = 1
+# Version 1 is version 2 without the keys that only other tasks than classifying need.
+FORMAT_VERSION = 2
 _LOCK = ".snugfit.lock"
 _NOT_CONTENT = {_LOCK, ".run.json.draft", ".DS_Store", ".ipynb_checkpoints", "Thumbs.db"}
 # What another model leaves that transformers would take for part of this one.
@@ -21,6 +23,7 @@ _MODEL_FILES = (
     *("model*.safetensors*", "pytorch_model*.bin*", "adapter_config.json", "adapter_model.*"),
     *("config.json", "generation_config.json", "chat_template.jinja", "added_tokens.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json"),
+    *(f"{ADAPTER_FOLDER}/adapter_config.json", f"{ADAPTER_FOLDER}/adapter_model.safetensors"),
     *("vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
 )
 
@@ -35,7 +38,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
         return None
     if record["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a newer snugfit. Upgrade snugfit to open it.")
-    return record
+    return {"kind": "classify"} | record
 
 
 class RunFolder:
@@ -92,6 +95,8 @@ class RunFolder:
             for pattern in (*_MODEL_FILES, self._log.name):
                 for file in self.path.glob(pattern):
                     file.unlink()
+            with suppress(OSError):
+                (self.path / ADAPTER_FOLDER).rmdir()
 
     def write_record(self, record: dict[str, Any]) -> None:
         with writing_to(self.path):

@@ -41,23 +41,27 @@ class Learner:
 
     def accumulate(self, batch: Batch, step: int, loss_scale: float = 1.0) -> tuple[float, int]:
         """Leave the batch's gradient in the optimizer. Returns its mean loss and its pieces."""
-        count = self.task.count(batch)
+        batch = self.task.pose(batch, step)
+        # With no targets, the loss and the gradient are zero.
+        count = self.task.count(batch) or 1.0
 
-        def work(piece: Piece) -> torch.Tensor:
+        def work(piece: Piece) -> torch.Tensor | float:
             self.before_piece()
             seed = np.random.SeedSequence([self.recipe.seed, 2, step, piece.number])
             self.runner.watch.budget.device.seed(int(seed.generate_state(1)[0]))
             rows = batch.take(piece.rows)
-            loss = self.task.summed_loss(self.network(rows.ids, recompute=piece.recompute), rows)
-            (loss * (loss_scale / count)).backward()
-            return loss.detach()
+            if not self.task.output_counts(rows).any():
+                return 0.0
+            outputs = self.network(rows, recompute=piece.recompute)
+            return self.task.backward(outputs, rows, loss_scale / count)
 
         self.network.module.train()
         with torch.enable_grad():
             done = self.runner.run(batch.lengths, work, reset=self.optimizer.drop_gradients)
-        return self.runner.persist(lambda: sum(loss.item() for _, loss in done)) / count, len(done)
+        return self.runner.persist(lambda: sum(float(loss) for _, loss in done)) / count, len(done)
 
     def step(self, batch: Batch, lr: float, progress: Progress) -> Outcome:
+        self.optimizer.thaw(progress.step)
         while True:
             loss, pieces = self.accumulate(batch, progress.step, progress.loss_scale)
             norm = self.runner.persist(self.optimizer.gradient_norm) / progress.loss_scale

@@ -1,4 +1,4 @@
-"""The optimizer's two moments, wherever they live. They are used a slice at a time."""
+"""The optimizer's moments, wherever they live. They are used a slice at a time."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +9,7 @@ import torch
 
 class Moments(Protocol):
     def fetch(self, span: slice) -> torch.Tensor:
-        """[2, numbers] on the device, valid until the next fetch."""
+        """[moments, numbers] on the device, valid until the next fetch."""
 
     def keep(self, span: slice, values: torch.Tensor) -> None: ...
 
@@ -18,7 +18,7 @@ class Moments(Protocol):
 
 class MomentsInMemory:
     def __init__(self, size: int, home: torch.device, scratch: torch.Tensor) -> None:
-        self._values = torch.zeros(2, size, dtype=scratch.dtype, device=home)
+        self._values = torch.zeros(len(scratch), size, dtype=scratch.dtype, device=home)
         self._scratch = None if home.type == scratch.device.type else scratch
 
     def fetch(self, span: slice) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""AdamW over one lasting gradient buffer, a slice at a time, with nothing allocated as it runs."""
+"""The update, over one lasting gradient buffer, a slice at a time and with nothing allocated."""
 
 import functools
 import math
@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.adamw import adamw
 
 from snugfit.disk import cache_folder, writing_to
 from snugfit.models.network import Weight
-from snugfit.recipe import Recipe
+from snugfit.recipe import Recipe, fraction_or_count
+from snugfit.training import rules
 from snugfit.training.moments import Moments, MomentsInMemory, MomentsOnDisk
 
 _ALIGNMENT = 16
@@ -26,6 +26,7 @@ class _Slice:
 
     span: slice
     decays: bool
+    depth: int
     parts: list[tuple[torch.Tensor, slice]] = field(default_factory=list)
     """Flat views of weights, and their places within the range."""
     table: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -36,23 +37,28 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def optimizer_bytes(weights: list[Weight], slice_numbers: int) -> dict[str, int]:
+def optimizer_bytes(weights: list[Weight], recipe: Recipe, slice_numbers: int) -> dict[str, int]:
     size = sum(_aligned(weight.size) for weight in weights)
-    return {"gradients": 4 * size, "moments": 8 * size, "scratch": 12 * min(size, slice_numbers)}
+    moments = 4 * size * rules.count_moments(recipe)
+    return {"gradients": 4 * size, "moments": moments, "scratch": 12 * min(size, slice_numbers)}
 
 
 class Optimizer:
     def __init__(
-        self, weights: list[Weight], recipe: Recipe, *, place: str, slice_numbers: int
+        self, weights: list[Weight], recipe: Recipe, *, steps: int, place: str, slice_numbers: int
     ) -> None:
         self._weights, self._recipe, self._cache = weights, recipe, cache_folder()
         self._size = sum(_aligned(weight.size) for weight in weights)
         self._gradients = weights[0].parameter.new_zeros(self._size)
-        self._scratch = self._gradients.new_zeros(3, min(self._size, slice_numbers))
-        self._slices = self._lay_out(self._scratch.shape[1])
+        scratch = self._gradients.new_zeros(3, min(self._size, slice_numbers))
+        self._staged_moments, self._spare = scratch[: rules.count_moments(recipe)], scratch[2]
+        self._slices = self._lay_out(len(self._spare))
         most_parts = max(len(part.parts) for part in self._slices)
         self._counts = self._gradients.new_zeros(max(most_parts, 1), dtype=torch.float32)
         self._moments = self._new_moments(place)
+        every = fraction_or_count(recipe.unfreeze_every, steps)
+        depths = sorted({weight.depth for weight in weights})
+        self._first_step = {depth: turn * every for turn, depth in enumerate(depths)}
 
     def _lay_out(self, most: int) -> list[_Slice]:
         slices: list[_Slice] = []
@@ -64,17 +70,23 @@ class Optimizer:
             if weight.active_rows is not None:
                 for rows in weight.active_rows.split(most // values.shape[1]):
                     span = slice(start, start := start + len(rows) * values.shape[1])
-                    slices.append(_Slice(span, decays=False, table=(values, rows)))
+                    slices.append(_Slice(span, False, weight.depth, table=(values, rows)))
                 continue
             for part in values.view(-1).split(most):
                 stop = start + len(part)
                 last = slices[-1] if slices and not slices[-1].table else None
-                if not last or last.decays != weight.decays or stop - last.span.start > most:
-                    slices.append(last := _Slice(slice(start, stop), weight.decays))
+                alike = last and (last.decays, last.depth) == (weight.decays, weight.depth)
+                if not last or not alike or stop - last.span.start > most:
+                    slices.append(last := _Slice(slice(start, stop), weight.decays, weight.depth))
                 last.span = slice(last.span.start, stop)
                 last.parts.append((part, slice(start - last.span.start, stop - last.span.start)))
                 start = stop
         return slices
+
+    def thaw(self, step: int) -> None:
+        """Let those weights have a gradient whose turn has come by `step`."""
+        for weight in self._weights:
+            weight.parameter.requires_grad_(step >= self._first_step[weight.depth])
 
     def drop_gradients(self) -> None:
         self._gradients.zero_()
@@ -88,53 +100,65 @@ class Optimizer:
         """The update from `scale` times the gradients, as actions to do in order.
 
         Each either changes nothing if it fails or is safe to repeat, so an update that runs out
-        of memory goes on from where it was. `step` counts from 0.
+        of memory goes on from where it was. `step` counts from 0. With no rate and no scale,
+        it is a rehearsal that changes nothing.
         """
+        recipe = self._recipe
+        rates = {
+            depth: lr * recipe.layer_decay**depth
+            for depth, first in self._first_step.items()
+            if step >= first
+        }
+        weights = [weight for weight in self._weights if weight.depth in rates]
         # A row that training never sees has no gradient and no moments, and only decays. One
         # pass over the table does that for every row, and keeps the weights always fit to save.
-        if decay := lr * self._recipe.weight_decay:
-            for weight in self._weights:
-                if weight.active_rows is not None:
-                    yield functools.partial(_shrink, weight.parameter, 1 - decay)
+        for weight in weights if lr and recipe.weight_decay and recipe.optimizer != "lamb" else ():
+            if weight.active_rows is not None:
+                factor = 1 - rates[weight.depth] * recipe.weight_decay
+                yield functools.partial(weight.parameter.detach().mul_, factor)
         for part in self._slices:
-            yield from self._update_slice(part, step, lr, scale)
+            if part.depth in rates:
+                done = step - self._first_step[part.depth]
+                yield from self._update_slice(part, done, rates[part.depth], scale)
+        for weight in weights if recipe.optimizer == "lamb" else ():
+            yield from rules.trusted_step(weight, rates[weight.depth], recipe, self._spare)
 
     def _update_slice(
-        self, part: _Slice, step: int, lr: float, scale: float
+        self, part: _Slice, done: int, lr: float, scale: float
     ) -> Iterator[Callable[[], object]]:
+        """For LAMB, this only turns the gradients into Adam's directions."""
+        lamb = self._recipe.optimizer == "lamb"
         staged: dict[str, Any] = {}
 
         def fetch() -> None:
             staged["gradients"] = self._gradients[part.span]
             staged["moments"] = self._moments.fetch(part.span)
-            staged["parts"] = part.parts
-            if part.table:
+            staged["spare"] = spare = self._spare[: len(staged["gradients"])]
+            staged["parts"] = [(spare, slice(None))] if lamb or part.table else part.parts
+            if lamb:
+                spare.zero_()
+            elif part.table:
                 table, rows = part.table
-                values = self._scratch[2, : len(staged["gradients"])]
-                staged["rows"] = torch.index_select(table, 0, rows, out=values.view(len(rows), -1))
-                staged["parts"] = [(values, slice(None))]
+                staged["rows"] = torch.index_select(table, 0, rows, out=spare.view(len(rows), -1))
 
         def apply() -> None:
             values, places = zip(*staged["parts"], strict=True)
             buffers = (staged["gradients"], *staged["moments"])
-            gradients, first, second = ([flat[place] for place in places] for flat in buffers)
-            counts = list(self._counts.fill_(step)[: len(values)])
-            adamw(
-                *(list(values), gradients, first, second, [], counts),
-                fused=True,
-                lr=lr,
-                beta1=self._recipe.betas[0],
-                beta2=self._recipe.betas[1],
-                eps=self._recipe.eps,
-                weight_decay=self._recipe.weight_decay if part.decays else 0.0,
-                amsgrad=False,
-                maximize=False,
+            gradients, *moments = ([flat[place] for place in places] for flat in buffers)
+            rules.apply(
+                *(self._recipe, list(values), gradients, moments),
+                done=list(self._counts.fill_(done)[: len(values)]),
+                lr=1.0 if lamb else lr,
+                decay=self._recipe.weight_decay if part.decays and scale and not lamb else 0.0,
             )
 
         def keep() -> None:
             # Copy-on-write file systems can fill up even under a file that is already written.
             with writing_to(self._cache):
                 self._moments.keep(part.span, staged["moments"])
+            if lamb:
+                staged["gradients"].copy_(staged["spare"])
+                return
             if part.table:
                 part.table[0].index_copy_(0, part.table[1], staged["rows"])
             staged["gradients"].zero_()
@@ -148,13 +172,13 @@ class Optimizer:
     def _new_moments(self, place: str) -> Moments:
         if place != "disk":
             home = self._gradients.device if place == "device" else torch.device("cpu")
-            return MomentsInMemory(self._size, home, self._scratch[:2])
+            return MomentsInMemory(self._size, home, self._staged_moments)
         with writing_to(self._cache):
             # Nameless, so that a kill leaves nothing behind. Written whole, so that a full disk
             # shows now and not in the middle of an update.
             file = tempfile.TemporaryFile(dir=self._cache)  # noqa: SIM115
-            moments = MomentsOnDisk(self._size, file, self._scratch[:2])
-            zeros = self._scratch[:2].zero_()
+            moments = MomentsOnDisk(self._size, file, self._staged_moments)
+            zeros = self._staged_moments.zero_()
             for part in self._slices:
                 moments.keep(part.span, zeros[:, : part.span.stop - part.span.start])
         return moments
@@ -170,16 +194,12 @@ class Optimizer:
         self._moments = moved
 
     def save_moments(self, path: Path) -> None:
-        with closing(MomentsOnDisk(self._size, path.open("wb"), self._scratch[:2])) as saved:
+        with closing(MomentsOnDisk(self._size, path.open("wb"), self._staged_moments)) as saved:
             self._copy(self._moments, saved)
 
     def load_moments(self, path: Path) -> None:
-        with closing(MomentsOnDisk(self._size, path.open("rb"), self._scratch[:2])) as saved:
+        with closing(MomentsOnDisk(self._size, path.open("rb"), self._staged_moments)) as saved:
             self._copy(saved, self._moments)
 
     def close(self) -> None:
         self._moments.close()
-
-
-def _shrink(parameter: torch.Tensor, factor: float) -> None:
-    parameter.detach().mul_(factor)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from snugfit.recipe import Recipe
 from snugfit.training.schedule import PLATEAU_VALIDATIONS
 
+_LOWER_IS_BETTER = ("perplexity", "mae")
+
 
 @dataclass
 class Progress:
@@ -45,4 +47,6 @@ class Progress:
 def _rank(scores: dict[str, float | None], metric: str) -> tuple[float, float]:
     """Higher is better. The loss breaks ties, and stands in for a score that is undefined."""
     fit, score = -(scores["loss"] or 0.0), scores[metric]
-    return fit if score is None or metric == "loss" else score, fit
+    if score is None or metric == "loss":
+        return fit, fit
+    return -score if metric in _LOWER_IS_BETTER else score, fit

@@ -12,20 +12,29 @@ from snugfit.models.network import Network
 from snugfit.tasks.task import Task
 
 
-def outputs_of(
-    network: Network, runner: Runner, batch: Batch, before_piece: Callable[[], None] = lambda: None
-) -> list[np.ndarray]:
-    """An output for each row, in the batch's order."""
+def readings_of(
+    network: Network,
+    runner: Runner,
+    task: Task,
+    batch: Batch,
+    before_piece: Callable[[], None] = lambda: None,
+) -> np.ndarray:
+    """What the task reads from each output of a posed batch, in the batch's order."""
+    counts = task.output_counts(batch)
 
-    def work(piece: Piece) -> np.ndarray:
+    def work(piece: Piece) -> list[np.ndarray]:
         before_piece()
-        return network(batch.take(piece.rows).ids).cpu().numpy()
+        if not counts[piece.rows].any():
+            return []
+        rows = batch.take(piece.rows)
+        readings = task.read(network(rows), rows).cpu().numpy()
+        return np.split(readings, counts[piece.rows].cumsum()[:-1])
 
     network.module.eval()
     with torch.no_grad():
         done = runner.run(batch.lengths, work)
-    by_row = {row: output for p, outs in done for row, output in zip(p.rows, outs, strict=True)}
-    return [by_row[row] for row in range(len(by_row))]
+    by_row = {row: own for p, parts in done for row, own in zip(p.rows, parts, strict=False)}
+    return np.concatenate([by_row[row] for row in sorted(by_row)] or [np.empty((0, 0))])
 
 
 def score(
@@ -37,5 +46,6 @@ def score(
 ) -> dict[str, float | None]:
     scorer = task.scorer()
     for batch in batches:
-        scorer.add(np.stack(outputs_of(network, runner, batch, before_piece)), batch.targets)
+        posed = task.pose(batch, None)
+        scorer.add(readings_of(network, runner, task, posed, before_piece), batch)
     return scorer.scores()

@@ -5,8 +5,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from snugfit.models.transformer.dropout import draw_mask
+from snugfit.models.dropout import draw_mask
 from snugfit.models.transformer.packing import Packed
+
+Rotation = tuple[torch.Tensor, torch.Tensor]
+
+
+def rotate(heads: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    """Rotary positions, on [tokens, heads, size]."""
+    cos, sin = (part.transpose(0, 1) for part in rotation)
+    front, back = heads.chunk(2, dim=-1)
+    return (heads * cos + torch.cat((-back, front), dim=-1) * sin).to(heads.dtype)
 
 
 def attend(
@@ -16,28 +25,24 @@ def attend(
     piece: Packed,
     *,
     dropout: float,
-    first_only: bool = False,
+    causal: bool = False,
     window: int | None = None,
 ) -> torch.Tensor:
     """[tokens, heads, size] each, to [tokens, heads × size].
 
-    With `first_only`, the queries and the result are those of each row's first token.
     A `window` is the furthest that a token sees to either side.
     """
-    if first_only:
-        queries = list(query.unsqueeze(2).split([group.rows for group in piece.groups]))
-    else:
-        queries = piece.pad(query)
     outputs = []
-    for number, inputs in enumerate(zip(queries, piece.pad(key), piece.pad(value), strict=True)):
-        mask = piece.mask(number, window, first_only)
+    for number, (q, k, v) in enumerate(zip(*map(piece.pad, (query, key, value)), strict=True)):
+        reach = window if window is not None and window < piece.groups[number].width else None
         if dropout and query.is_cpu:
-            output = _DroppedAttention.apply(*inputs, mask, dropout)
+            output = _DroppedAttention.apply(q, k, v, piece.mask(number, reach, causal), dropout)
         else:
-            output = F.scaled_dot_product_attention(*inputs, mask, dropout)
+            plain = causal and reach is None
+            mask = None if plain else piece.mask(number, reach, causal)
+            output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=plain)
         outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
-    joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    return joined if first_only else piece.unpad(joined)
+    return piece.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
 
 def attend_from_first(
@@ -56,7 +61,7 @@ def attend_from_first(
     for number, (probe, tokens) in enumerate(
         zip(by_group, piece.pad(hidden[:, None]), strict=True)
     ):
-        scores, mask = probe @ tokens.mT, piece.mask(number, None, first_only=True)
+        scores, mask = probe @ tokens.mT, piece.mask(number)
         shares = dropout((scores if mask is None else scores + mask).softmax(-1)).to(tokens.dtype)
         mixes.append((shares @ tokens).squeeze(1))
         totals.append(shares.sum(-1).flatten(1))

@@ -5,7 +5,10 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from snugfit.models.layers import Linear
+from snugfit.models.network import Kind
 from snugfit.models.transformer.attention import attend, attend_from_first
 from snugfit.models.transformer.packing import Packed
 
@@ -43,8 +46,26 @@ _DISTILBERT_PARTS = attrgetter(
 )
 
 
-def classify(model: Any, piece: Packed) -> torch.Tensor:
-    first = _encode(model.base_model, piece, first_only=True)
+def forward(model: Any, piece: Packed, kind: Kind) -> torch.Tensor:
+    hidden = _encode(model.base_model, piece)
+    if kind == "masked":
+        return _before_vocabulary(model, hidden)
+    return model.classifier(model.dropout(hidden)) if kind == "tag" else _of_row(model, hidden)
+
+
+def _before_vocabulary(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+    match model.config.model_type:
+        case "bert":
+            return model.cls.predictions.transform(hidden)
+        case "distilbert":
+            return model.vocab_layer_norm(model.activation(model.vocab_transform(hidden)))
+        case "electra":
+            return model.generator_predictions(hidden)
+        case _:
+            return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
+
+
+def _of_row(model: Any, first: torch.Tensor) -> torch.Tensor:
     match model.config.model_type:
         case "bert":
             return model.classifier(model.dropout(model.bert.pooler(first.unsqueeze(1))))
@@ -54,20 +75,20 @@ def classify(model: Any, piece: Packed) -> torch.Tensor:
             return model.classifier(first.unsqueeze(1))
 
 
-def _encode(base: Any, piece: Packed, *, first_only: bool) -> torch.Tensor:
+def _encode(base: Any, piece: Packed) -> torch.Tensor:
     if base.config.model_type == "distilbert":
         blocks = [_Block(*_DISTILBERT_PARTS(layer)) for layer in base.transformer.layer]
     else:
         blocks = [_Block(*_BERT_PARTS(layer)) for layer in base.encoder.layer]
     hidden = _embed(base, piece)
     for block in blocks:
-        cut = first_only and block is blocks[-1]
-        hidden = piece.through(_layer, block, hidden, piece, base.config.num_attention_heads, cut)
+        last = block is blocks[-1]
+        hidden = piece.through(_layer, block, hidden, piece, base.config.num_attention_heads, last)
     return hidden
 
 
 def _embed(base: Any, piece: Packed) -> torch.Tensor:
-    positions = piece.places
+    positions = piece.positions
     if base.config.model_type in _COUNT_FROM_PADDING:
         # These count from the padding id, and pass over that id where a text spells it out.
         padding = base.embeddings.padding_idx
@@ -77,16 +98,18 @@ def _embed(base: Any, piece: Packed) -> torch.Tensor:
         positions = (total - before_row[piece.row_of_token]) * counted + padding
     inputs = {"input_ids": piece.ids[None], "position_ids": positions[None]}
     if hasattr(base.embeddings, "token_type_embeddings"):
-        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+        types = torch.zeros_like(piece.ids) if piece.types is None else piece.types
+        inputs["token_type_ids"] = types[None]
     hidden = base.embeddings(**inputs).squeeze(0)
     return base.embeddings_project(hidden) if hasattr(base, "embeddings_project") else hidden
 
 
 def _layer(
-    block: _Block, hidden: torch.Tensor, piece: Packed, heads: int, first_only: bool
+    block: _Block, hidden: torch.Tensor, piece: Packed, heads: int, last: bool
 ) -> torch.Tensor:
     tokens = hidden.to(piece.dtype)
-    if first_only:
+    # An adapter makes a key or a value more than its matrix.
+    if last and piece.read is None and type(block.key) is type(block.value) is Linear:
         hidden = hidden.index_select(0, piece.starts)
         query = block.query(hidden).unflatten(1, (heads, -1))
         dropout = block.share_dropout
@@ -98,6 +121,9 @@ def _layer(
         )
         rate = block.share_dropout.p if block.share_dropout.training else 0.0
         attended = attend(query, key, value, piece, dropout=rate)
+        if last:
+            read = piece.starts if piece.read is None else piece.read
+            hidden, attended = hidden.index_select(0, read), attended.index_select(0, read)
     mixed = block.mix(attended)
     hidden = block.first_norm(hidden + (block.mix_dropout(mixed) if block.mix_dropout else mixed))
     fed = block.narrow(block.activation(block.widen(hidden)))

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from snugfit.models.transformer import bert, modernbert
+from snugfit.models.network import Kind
+from snugfit.models.transformer import bert, decoders, modernbert
 from snugfit.models.transformer.packing import Packed
 from snugfit.recipe import Recipe
 
@@ -14,21 +15,24 @@ from snugfit.recipe import Recipe
 @dataclass(frozen=True)
 class Family:
     recipe: Recipe = field(default_factory=Recipe)
-    packed_forward: Callable[[Any, Packed], torch.Tensor] | None = None
+    packed_forward: Callable[[Any, Packed, Kind], torch.Tensor] | None = None
+    """Gives logits, or for a language model what its last layer is given."""
 
 
 _ROBERTA = Recipe(lr=3e-5, warmup=0.06, weight_decay=0.1, betas=(0.9, 0.98))
 _XLM_ROBERTA = Recipe(lr=2e-5, warmup=0.06, weight_decay=0.1, betas=(0.9, 0.98))
 _FAMILIES = {
-    "bert": Family(Recipe(lr=5e-5), bert.classify),
-    "distilbert": Family(Recipe(lr=5e-5), bert.classify),
-    "electra": Family(Recipe(lr=5e-5, weight_decay=0.0), bert.classify),
-    "roberta": Family(_ROBERTA, bert.classify),
-    "camembert": Family(_ROBERTA, bert.classify),
-    "xlm-roberta": Family(_XLM_ROBERTA, bert.classify),
+    "bert": Family(Recipe(lr=5e-5), bert.forward),
+    "distilbert": Family(Recipe(lr=5e-5), bert.forward),
+    "electra": Family(Recipe(lr=5e-5, weight_decay=0.0), bert.forward),
+    "roberta": Family(_ROBERTA, bert.forward),
+    "camembert": Family(_ROBERTA, bert.forward),
+    "xlm-roberta": Family(_XLM_ROBERTA, bert.forward),
     "modernbert": Family(
-        Recipe(lr=5e-5, warmup=0.06, weight_decay=1e-5, betas=(0.9, 0.98)), modernbert.classify
+        Recipe(lr=5e-5, warmup=0.06, weight_decay=1e-5, betas=(0.9, 0.98)), modernbert.forward
     ),
+    "gpt2": Family(packed_forward=decoders.forward),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Family(Recipe(), decoders.forward)),
 }
 
 

@@ -1,115 +1,169 @@
 """A Hugging Face model, made ready to run pieces."""
 
+import inspect
 import shutil
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from snugfit.errors import InputError
+from snugfit.data.batches import Batch, Rows
 from snugfit.memory.recompute import blocks_of, recomputing
+from snugfit.models import layers
 from snugfit.models.hub import quiet
-from snugfit.models.network import Weight
-from snugfit.models.transformer import layers
+from snugfit.models.network import PER_TOKEN, Kind, Network, Setup, Shortcuts
 from snugfit.models.transformer.families import family_of
 from snugfit.models.transformer.packing import Packed
+from snugfit.models.transformer.weights import check_vocabulary, depths_of, trained_weights
+from snugfit.models.vocabulary import Deferred, VocabularyHead
 
 Allocate = Callable[[torch.Size, torch.dtype], torch.Tensor]
 
 
-class TransformerNetwork:
-    def __init__(
-        self, model: Any, *, packed: bool, sample: np.ndarray, active_ids: np.ndarray | None
-    ) -> None:
-        """`sample` is a row of at least three ids. `active_ids` are all that training will see.
-
-        Without `active_ids` the network only predicts.
-        """
-        self.module = model.eval()
+class TransformerNetwork(Network):
+    def __init__(self, model: Any, kind: Kind, setup: Setup, shortcuts: Shortcuts) -> None:
+        self.module: Any = model.eval()
         self.device, self._dtype = model.device, model.dtype
-        self._sample = sample
+        self._kind, self._sample = kind, setup.sample
         self._casting: list[layers.Linear] = []
         self._packed_forward = family_of(model.config.model_type).packed_forward
-        self.packed = packed and self._packed_forward is not None
         self._blocks = blocks_of(model) if model.supports_gradient_checkpointing else []
+        self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         layers.swap_layers(model)
+        self.head = None
+        decoder = model.get_output_embeddings() if kind in ("masked", "causal") else None
+        if shortcuts.chunked and type(decoder) is layers.Linear:
+            self.head = VocabularyHead(decoder)
+        self.packed = shortcuts.packed and self._packed_forward is not None
         self.packed = self.packed and self._packed_forward_runs()
         self.can_recompute = self.packed or bool(self._blocks)
-        self.weights = [] if active_ids is None else self._find_weights(active_ids)
+        self.weights = []
+        if setup.recipe:
+            self._choose_weights(setup)
 
-    def __call__(self, rows: Sequence[np.ndarray], *, recompute: bool = False) -> torch.Tensor:
-        with torch.autocast(self.device.type, self._dtype) if self._casting else nullcontext():
-            if self.packed and self._packed_forward:
-                piece = Packed(rows, self.device, self._dtype, recompute)
-                outputs = self._packed_forward(self.module, piece)
-            else:
-                outputs = self._padded_forward(rows, recompute)
-        return outputs.to(self.module.dtype)
+    @property
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(self.packed, self.head is not None)
 
-    def _padded_forward(self, rows: Sequence[np.ndarray], recompute: bool) -> torch.Tensor:
-        lengths = np.array([len(row) for row in rows])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.full(mask.shape, self.module.config.pad_token_id, dtype=np.int64)
-        ids[mask] = np.concatenate(rows)
-        no_cache = {"use_cache": False} if getattr(self.module.config, "use_cache", False) else {}
-        with recomputing(self._blocks if recompute else []):
-            return self.module(
-                input_ids=torch.from_numpy(ids).to(self.device),
-                attention_mask=torch.from_numpy(mask).to(self.device, torch.int64),
-                return_dict=True,
-                **no_cache,
-            ).logits
+    def _computing(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self._dtype) if self._casting else nullcontext()
+
+    def __call__(self, batch: Batch, *, recompute: bool = False) -> torch.Tensor | Deferred:
+        with self._computing():
+            if not (self.packed and self._packed_forward):
+                return self._padded_forward(batch, recompute, self.head)
+            piece = Packed(batch, self.device, self._dtype, recompute, self._kind in PER_TOKEN)
+            outputs = self._packed_forward(self.module, piece, self._kind)
+            if self.head:
+                return Deferred(outputs, self.head)
+            if self._kind in ("masked", "causal"):
+                outputs = self.module.get_output_embeddings()(outputs)
+            return outputs.to(self.module.dtype)
+
+    def _padded(self, rows: Rows, filler: int = 0, *, left: bool = False) -> torch.Tensor:
+        tensors = [torch.tensor(row, dtype=torch.int64) for row in rows]
+        side = "left" if left else "right"
+        return torch.nn.utils.rnn.pad_sequence(tensors, True, filler, side).to(self.device)
+
+    def _inputs(self, rows: Rows, *, left: bool = False) -> dict[str, Any]:
+        return {
+            "input_ids": self._padded(rows, self.module.config.pad_token_id, left=left),
+            "attention_mask": self._padded([np.ones_like(row) for row in rows], left=left),
+        }
+
+    def _padded_forward(
+        self, batch: Batch, recompute: bool, head: VocabularyHead | None
+    ) -> torch.Tensor | Deferred:
+        inputs, hidden = self._inputs(batch.ids), []
+        if batch.types and self._takes_types:
+            inputs["token_type_ids"] = self._padded(batch.types)
+        if getattr(self.module.config, "use_cache", False):
+            inputs["use_cache"] = False
+
+        def divert(decoder: torch.nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
+            hidden.append(given[0])
+            return given[0][:, :0]
+
+        with recomputing(self._blocks if recompute else []), ExitStack() as hooks:
+            if head:
+                hooks.enter_context(head.layer.register_forward_pre_hook(divert))
+            outputs = self.module(**inputs, return_dict=True).logits
+        if self._kind in PER_TOKEN:
+            rows = np.repeat(np.arange(len(batch.ids)), [len(own) for own in batch.places])
+            outputs = (hidden or [outputs])[0][rows, np.concatenate(batch.places)]
+        return Deferred(outputs, head) if head and hidden else outputs.to(self.module.dtype)
+
+    def generate(self, prompts: Rows, most: int, stops: Sequence[int]) -> list[np.ndarray]:
+        own = self.module.generation_config.eos_token_id
+        ends = [*stops, *([own] if isinstance(own, int) else own or [])]
+        with self._computing(), quiet():
+            written = self.module.generate(
+                **self._inputs(prompts, left=True),
+                max_new_tokens=most,
+                do_sample=False,
+                num_beams=1,
+                use_cache=True,
+                eos_token_id=ends or None,
+                pad_token_id=self.module.config.pad_token_id,
+            )
+        rows = written[:, max(map(len, prompts)) :].cpu().numpy()
+        return [row[np.isin(row, ends).cumsum() == 0] for row in rows]
 
     def made_up_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
         # A real row's two ends are kept, since some heads look for its special tokens.
         first, *body, last = self._sample
         return [np.array([first, *np.resize(body, max(n - 2, 0)), last][:n]) for n in lengths]
 
+    def _made_up(self, lengths: Sequence[int]) -> Batch:
+        places = [np.unique([0, n // 2, n - 1]) for n in lengths]
+        return Batch(self.made_up_rows(lengths), places=places)
+
     def _packed_forward_runs(self) -> bool:
         """Another release of transformers may have moved the layers that it calls."""
         try:
             with torch.no_grad():
-                self(self.made_up_rows([3]))
+                self(self._made_up([3]))
         except (AttributeError, TypeError):
             return False
         return True
 
-    def packing_is_exact(self, max_length: int) -> bool:
-        """Compare the packed forward with the stock one, on rows that attention pads and groups."""
-        rows = self.made_up_rows([min(length, max_length) for length in (20, 17, 3)])
-        with torch.no_grad():
-            stock = self._padded_forward(rows, recompute=False)
-            packed = self(rows)
-        return bool((packed - stock).norm() <= 1e-3 * stock.norm())
+    def prove_shortcuts(self, max_length: int) -> None:
+        """Drop any that differ from the stock forward, on rows that attention pads and groups."""
+        batch = self._made_up([min(length, max_length) for length in (20, 17, 3)])
 
-    def _find_weights(self, active_ids: np.ndarray) -> list[Weight]:
-        """As in a plain loop, a parameter that the output does not depend on is left alone."""
+        def matches(found: Any) -> bool:
+            if self.head and not isinstance(found, Deferred):
+                return False
+            expected = stock.log_softmax(1) if self.head else stock
+            found = found.log_shares() if self.head else found
+            # A shift of all its logits means nothing to a language model.
+            scale = (stock - stock.mean(1, keepdim=True) if self.head else stock).norm()
+            return bool((found - expected).norm() <= 1e-3 * scale)
+
+        if not self.packed and not self.head:
+            return
+        with torch.no_grad():
+            stock: Any = self._padded_forward(batch, False, None)
+            if not matches(self(batch)):
+                self.packed = False
+                self.head = self.head if matches(self(batch)) else None
+
+    def _choose_weights(self, setup: Setup) -> None:
+        assert setup.recipe and setup.active_ids is not None
+        check_vocabulary(self.module, setup.active_ids)
         with torch.enable_grad():
-            users = _users_of_parameters(self._padded_forward(self.made_up_rows([5, 3]), False))
-        weights = [
-            Weight(name, parameter)
-            for name, parameter in self.module.named_parameters()
-            if id(parameter) in users
-        ]
+            output = self._padded_forward(self._made_up([5, 3]), False, self.head)
+        self.weights, only_looked_up = trained_weights(self.module, output, depths_of(self.module))
         table = self.module.get_input_embeddings()
-        if active_ids.max() >= len(table.weight):
-            raise InputError(
-                f"The tokenizer gives the id {active_ids.max()}, but the model has only "
-                f"{len(table.weight)} embeddings. Save the model with its own tokenizer."
-            )
-        # A table with any other user, such as a decoder or a tied head, may train in every row.
-        if type(table) is layers.Embedding and users[id(table.weight)] == ["LookupBackward"]:
-            (weight,) = (weight for weight in weights if weight.parameter is table.weight)
-            rows = np.union1d(active_ids, [self.module.config.pad_token_id, *self._sample])
-            weight.active_rows = torch.from_numpy(rows.astype(np.int64)).to(self.device)
-            row_of_id = torch.full((table.num_embeddings,), -1, device=self.device)
-            row_of_id[weight.active_rows] = torch.arange(len(rows), device=self.device)
-            table.active = weight, row_of_id
-        return weights
+        # Masking puts any token of the vocabulary into a row.
+        unforeseen = self._kind == "masked" or setup.recipe.couples_decay
+        if type(table) is layers.Embedding and only_looked_up and not unforeseen:
+            (weight,) = (weight for weight in self.weights if weight.parameter is table.weight)
+            spare = [self.module.config.pad_token_id, *self._sample]
+            table.train_only(weight, np.union1d(setup.active_ids, spare))
 
     def multiply_in(self, dtype: torch.dtype, allocate: Allocate) -> None:
         """Do matrix products in `dtype`, over weights that stay as they are."""
@@ -117,39 +171,28 @@ class TransformerNetwork:
             self._dtype = dtype
             self._casting = [m for m in self.module.modules() if isinstance(m, layers.Linear)]
             for layer in self._casting:
-                layer.cast = allocate(layer.weight.shape, dtype)
-            self.weights_changed()
+                layer.cast = allocate(layer.weight.shape, dtype).copy_(layer.weight.detach())
+            if self.head:
+                self.head.multiply_in(dtype)
 
     def weights_changed(self) -> None:
         for layer in self._casting:
-            assert layer.cast is not None
-            layer.cast.copy_(layer.weight.detach())
+            if layer.cast is not None and layer.weight.requires_grad:
+                layer.cast.copy_(layer.weight.detach())
 
     def weight_bytes(self) -> int:
-        tensors = [*self.module.parameters(), *self.module.buffers()]
-        casts = [layer.cast for layer in self._casting if layer.cast is not None]
-        return sum(tensor.nbytes for tensor in tensors + casts)
+        casts = (layer.cast for layer in self._casting if layer.cast is not None)
+        return super().weight_bytes() + sum(cast.nbytes for cast in casts)
 
     def save(self, folder: Path) -> None:
         with quiet():
-            self.module.save_pretrained(folder)
+            if hasattr(self.module, "peft_config"):
+                from snugfit.models.transformer import lora
+
+                lora.save(self.module, folder)
+            else:
+                self.module.save_pretrained(folder)
         # safetensors leaves its files readable by their owner alone.
-        for file in folder.glob("*.safetensors"):
+        for file in folder.rglob("*.safetensors"):
             with suppress(OSError):
                 shutil.copymode(folder / "config.json", file)
-
-
-def _users_of_parameters(output: torch.Tensor) -> dict[int, list[str]]:
-    """The operations that read each parameter on the way to `output`, by the parameter's id."""
-    users: dict[int, list[str]] = defaultdict(list)
-    waiting: list[Any] = [output.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        for source, _ in node.next_functions:
-            if hasattr(source, "variable"):
-                users[id(source.variable)].append(node.name())
-            elif source is not None and source not in seen:
-                seen.add(source)
-                waiting.append(source)
-    return users

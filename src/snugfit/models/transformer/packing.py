@@ -1,12 +1,14 @@
 """A piece's rows laid end to end. Only attention sees them as rows, in groups of like length."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
+
+from snugfit.data.batches import Batch
 
 # For each head. More than this leaves the cache, and makes blocks too large for glibc to reuse.
 _CPU_SCORES = 2**17
@@ -38,25 +40,35 @@ def _group(lengths: np.ndarray, most_scores: float) -> list[Group]:
 
 class Packed:
     def __init__(
-        self, rows: Sequence[np.ndarray], device: torch.device, dtype: torch.dtype, recompute: bool
+        self,
+        batch: Batch,
+        device: torch.device,
+        dtype: torch.dtype,
+        recompute: bool,
+        per_token: bool,
     ) -> None:
-        """`rows` come longest first. `dtype` is that of matrix products."""
+        """Rows come longest first. `dtype` is that of matrix products."""
         self.device, self.dtype, self._recompute = device, dtype, recompute
-        lengths = np.array([len(row) for row in rows])
+        lengths = batch.lengths
         starts = np.cumsum(lengths) - lengths
-        places = np.arange(lengths.sum()) - np.repeat(starts, lengths)
-        self.ids = self._tensor(np.concatenate(rows))
+        positions = np.arange(lengths.sum()) - np.repeat(starts, lengths)
+        self.ids = self._tensor(np.concatenate(batch.ids))
+        self.types = self._tensor(np.concatenate(batch.types)) if batch.types else None
         self.lengths, self.starts = self._tensor(lengths), self._tensor(starts)
-        self.places = self._tensor(places)
-        """Each token's place in its row."""
-        self.row_of_token = self._tensor(np.repeat(np.arange(len(rows)), lengths))
+        self.positions = self._tensor(positions)
+        """Of each token in its row."""
+        self.read: torch.Tensor | None = None
+        """The tokens that have outputs, unless the outputs are whole rows'."""
+        if per_token:
+            self.read = self._tensor(np.concatenate(list(map(np.add, starts, batch.places))))
+        self.row_of_token = self._tensor(np.repeat(np.arange(len(lengths)), lengths))
         self.groups = _group(lengths, _CPU_SCORES if device.type == "cpu" else np.inf)
         self._masks: dict[tuple[int, int | None, bool], torch.Tensor] = {}
 
         widths = np.concatenate([np.full(group.rows, group.width) for group in self.groups])
         self._real: torch.Tensor | None = None
         if widths.sum() > lengths.sum():
-            real = np.repeat(np.cumsum(widths) - widths, lengths) + places
+            real = np.repeat(np.cumsum(widths) - widths, lengths) + positions
             # Padding repeats token 0. It is masked as a key and dropped as a query.
             source = np.zeros(widths.sum(), dtype=np.int64)
             source[real] = np.arange(len(real))
@@ -79,16 +91,19 @@ class Packed:
     def unpad(self, padded: torch.Tensor) -> torch.Tensor:
         return padded if self._real is None else padded.index_select(0, self._real)
 
-    def mask(self, number: int, window: int | None, first_only: bool) -> torch.Tensor | None:
-        """What to add to a group's scores, as [rows, 1, queries or 1, keys]."""
-        group, key = self.groups[number], (number, window, first_only)
-        if window is None and group.lengths[-1] == group.width:
+    def mask(
+        self, number: int, window: int | None = None, causal: bool = False
+    ) -> torch.Tensor | None:
+        """What to add to a group's scores, as [rows or 1, 1, queries or 1, keys]."""
+        group, key = self.groups[number], (number, window, causal)
+        if window is None and not causal and group.lengths[-1] == group.width:
             return None
         if key not in self._masks:
             keys = np.arange(group.width, dtype=np.int32)
-            hidden = keys >= group.lengths[:, None, None, None]
+            queries = keys[None, None, :, None]
+            # Padding comes last, so a causal mask hides it from every real token.
+            hidden = keys > queries if causal else keys >= group.lengths[:, None, None, None]
             if window is not None:
-                queries = keys[: 1 if first_only else None, None]
                 hidden = hidden | (keys > queries + window) | (keys < queries - window)
             mask = torch.zeros(hidden.shape, dtype=self.dtype, device=self.device)
             # Not -inf: a padded query may see no key at all, and must not become NaN.

@@ -1,0 +1,52 @@
+"""The hardware's limit for a workload: its necessary matrix operations at the best matrix rate."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks import stock
+from benchmarks.workloads import Workload
+from snugfit.memory.devices import DTYPES, find_device
+
+_SHAPES = ((512, 768, 3072), (2048, 768, 3072), (2048, 3072, 768))
+
+
+def matrix_rate() -> float:
+    """Operations a second: the best of a few shapes, each over a third of a second."""
+    device = find_device(None)
+    how, best = {"dtype": DTYPES[device.best_precision()], "device": device.torch}, 0.0
+    for rows, inner, columns in _SHAPES:
+        left, right = torch.randn(rows, inner, **how), torch.randn(inner, columns, **how)
+        out, began, count = left @ right, time.perf_counter(), 0
+        while (seconds := time.perf_counter() - began) < 1 / 3:
+            torch.mm(left, right, out=out)
+            device.synchronize()
+            count += 1
+        best = max(best, 2 * rows * inner * columns * count / seconds)
+    return best
+
+
+def operations_a_token(workload: Workload, data: Path) -> float:
+    """6 for each weight and token that the loss depends on, and attention's own products."""
+    config = transformers.AutoConfig.from_pretrained(workload.model)
+    rows = stock.read_rows(workload, data / workload.file)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
+    features = stock.features(workload, rows, tokenizer, stock.labels_of(workload, rows))
+    lengths = np.array([len(row["input_ids"]) for row in features], dtype=float)
+    if workload.kind == "tag":
+        read = np.array([sum(tag >= 0 for tag in row["labels"]) for row in features])
+    else:
+        read = {"masked": 0.15 * (lengths - 2), "causal": lengths - 1}.get(
+            workload.kind, lengths**0
+        )
+    width, below = config.hidden_size, config.num_hidden_layers - 1
+    head = width * config.vocab_size * (workload.kind in ("masked", "causal"))
+    head += width**2 * (workload.kind in ("masked", "classify"))
+    # The last layer needs every token's key and value, unless just one token looks at them.
+    keyed = read if workload.kind == "classify" else lengths
+    weights = width**2 * (12 * below * lengths + 2 * keyed + 10 * read) + head * read
+    pairs = (below * lengths + read) * lengths / (2 if workload.kind == "causal" else 1)
+    return float((6 * weights + 12 * width * pairs).sum() / lengths.sum())

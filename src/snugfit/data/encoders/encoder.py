@@ -1,0 +1,65 @@
+"""What all encoders share: their result, and streaming."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from snugfit.data.roles import Row
+
+# A tokenizer takes about a hundred times the size of the text that it is given at once.
+_CHUNK_CHARACTERS = 100_000
+_CHUNK_ROWS = 2048
+
+
+@dataclass(slots=True)
+class Example:
+    """A row as the model reads it."""
+
+    row: Row
+    ids: list[int]
+    types: Sequence[int] = ()
+    places: Sequence[int] = ()
+    """The tokens that stand for a word to tag, or that belong to an answer."""
+    uncut: int = 0
+    """Its length before any cut. For a huge text, only as far as it was tokenized."""
+
+
+class Encoder(ABC):
+    @abstractmethod
+    def identity(self) -> str:
+        """Differs between any two encoders that could make something else of a row."""
+
+    @abstractmethod
+    def encode(self, rows: Sequence[Row]) -> list[Example]: ...
+
+    def finish(self) -> list[Example]:
+        """What `encode` has held back in the hope of more rows."""
+        return []
+
+    def stream(
+        self, rows: Iterable[Row], most_rows: int = _CHUNK_ROWS
+    ) -> Iterator[tuple[list[Row], list[Example]]]:
+        """One chunk is tokenized, on all cores, while the next is read."""
+        self.finish()
+        with ThreadPoolExecutor(1) as worker:
+            ahead: tuple[list[Row], Future[list[Example]]] | None = None
+            for chunk in chunks(rows, min(most_rows, _CHUNK_ROWS)):
+                started = chunk, worker.submit(self.encode, chunk)
+                if ahead:
+                    yield ahead[0], ahead[1].result()
+                ahead = started
+            if ahead:
+                yield ahead[0], ahead[1].result() + self.finish()
+
+
+def chunks(rows: Iterable[Row], most_rows: int = _CHUNK_ROWS) -> Iterator[list[Row]]:
+    chunk, size = [], 0
+    for row in rows:
+        chunk.append(row)
+        size += len(row.text) + len(row.pair or "")
+        if size >= _CHUNK_CHARACTERS or len(chunk) == most_rows:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,72 @@
+"""Which of a transformer's weights train, and how far below the head each one lies."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.errors import InputError
+from snugfit.memory.recompute import blocks_of
+from snugfit.models.network import Weight
+from snugfit.models.vocabulary import Deferred
+
+
+def depths_of(model: Any) -> dict[torch.nn.Parameter, int]:
+    """0 for the head, 1 for the top layer, and so on down to the embeddings."""
+    blocks = blocks_of(model.base_model)
+    inside = {p: len(blocks) - n for n, block in enumerate(blocks) for p in block.parameters()}
+    tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    depths, depth = dict.fromkeys(model.parameters(), 0), len(blocks) + 1
+    for parameter in model.base_model.parameters():
+        depth = inside.get(parameter, depth)
+        if parameter in tables and parameter not in inside:
+            depths[parameter] = len(blocks) + 1
+        # What follows the top layer, such as a last norm or a pooler, counts as head.
+        elif parameter in inside or depth > 1 or not blocks:
+            depths[parameter] = depth
+    return depths
+
+
+def trained_weights(
+    model: Any, output: torch.Tensor | Deferred, depths: dict[torch.nn.Parameter, int]
+) -> tuple[list[Weight], bool]:
+    """As in a plain loop, a parameter that the output does not depend on is left alone.
+
+    Also says whether the input table is only ever looked up. One with any other user, such as a
+    decoder or a tied head, may have a gradient in every row.
+    """
+    users = _users_of_parameters(output.hidden if isinstance(output, Deferred) else output)
+    if isinstance(output, Deferred):
+        for parameter in output.head.layer.parameters():
+            users[id(parameter)].append("head")
+    weights = [
+        Weight(name, parameter, depths[parameter])
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and id(parameter) in users
+    ]
+    return weights, users[id(model.get_input_embeddings().weight)] == ["LookupBackward"]
+
+
+def check_vocabulary(model: Any, ids: np.ndarray) -> None:
+    if ids.max() >= (rows := len(model.get_input_embeddings().weight)):
+        raise InputError(
+            f"The tokenizer gives the id {ids.max()}, but the model has only {rows} embeddings. "
+            "Save the model with its own tokenizer."
+        )
+
+
+def _users_of_parameters(output: torch.Tensor) -> dict[int, list[str]]:
+    """The operations that read each parameter on the way to `output`, by the parameter's id."""
+    users: dict[int, list[str]] = defaultdict(list)
+    waiting: list[Any] = [output.grad_fn] if output.grad_fn else []
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        for source, _ in node.next_functions:
+            if hasattr(source, "variable"):
+                users[id(source.variable)].append(node.name())
+            elif source is not None and source not in seen:
+                seen.add(source)
+                waiting.append(source)
+    return users

@@ -1,0 +1,39 @@
+"""Reading spans off tags: BIO, BIOES and BILOU, IO, and tags without prefixes."""
+
+import re
+from collections.abc import Sequence
+
+_PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
+_OUTSIDE = "O"
+_SYNONYMS = {"L": "E", "U": "S"}
+
+Span = tuple[int, int, str]
+"""Its first word, the word after its last, and its label."""
+
+
+class Scheme:
+    def __init__(self, tags: Sequence[str]) -> None:
+        bare = set(tags) <= {*"BIESLU", _OUTSIDE} and {"B", "I"} <= set(tags)
+        # Where no word is outside, as with parts of speech, each word stands for itself.
+        plain = "I" if _OUTSIDE in tags else "S"
+        self.parts: list[tuple[str, str]] = []
+        """Each tag's prefix, one of B, I, E, S and O, and its label."""
+        for tag in tags:
+            if tag == _OUTSIDE or bare:
+                prefix, label = tag, ""
+            else:
+                prefix, label = m.groups() if (m := _PREFIXED.fullmatch(tag)) else (plain, tag)
+            self.parts.append((_SYNONYMS.get(prefix, prefix), label))
+
+    def spans(self, tags: Sequence[int]) -> list[Span]:
+        """As conlleval reads them: an I that continues nothing starts a span."""
+        spans: list[Span] = []
+        open_label = None
+        for word, tag in enumerate(tags):
+            prefix, label = self.parts[tag]
+            if prefix in "IE" and label == open_label:
+                spans[-1] = spans[-1][0], word + 1, label
+            elif prefix != _OUTSIDE:
+                spans.append((word, word + 1, label))
+            open_label = label if prefix in "BI" else None
+        return spans
