@@ -100,10 +100,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     results: dict[str, list[dict]] = {side: [] for side in args.sides + args.once}
-    for number in range(args.rounds):
-        for side in args.sides + (args.once if number == 0 else []):
+    sides = args.sides + args.once
+    for _ in range(args.rounds):
+        for side in sides:
             results[side].append(run_side(side, args.workload, args.data))
             print(json.dumps(results[side][-1]), file=sys.stderr, flush=True)
+        # The slower sampler is not the mark, so one round of it is enough.
+        tuned = sorted((results[s][0]["tokens_a_second"], s) for s in TUNED if s in args.sides)
+        sides = [side for side in args.sides if side not in [slow for _, slow in tuned[:-1]]]
     report(results, limit.operations_a_token(WORKLOADS[args.workload], args.data))
 
 
