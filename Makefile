@@ -14,7 +14,7 @@ demo: .venv/installed
 	$(BIN)/snugfit predict demo-model examples/new_tickets.csv --keep text
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -66,8 +66,8 @@ TRIALS = {
         *("stsb/stsb-en-test.csv", 540),
     ),
     "goemotions": Trial(
-        Workload("goemotions/train.tsv", 32, 64, TINY_BERT, "multi-label", _LISTS, lr=1e-3),
-        *("goemotions/test.tsv", 1000),
+        Workload("goemotions/train.tsv", 32, 64, TINY_BERT, "multi-label", _LISTS, lr=4e-4),
+        *("goemotions/test.tsv", 2000),
         train_rows=16_000,
     ),
     "wikitext2-masked": Trial(

@@ -1,6 +1,7 @@
 import csv
 import functools
 import gc
+import os
 from typing import NamedTuple
 
 import pytest
@@ -13,6 +14,13 @@ from tests import tiny
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every case, not a sample")
+
+
+def pytest_configure(config):
+    # Workers share the cores. The commands that they start must take as many threads as they do.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(config, items):

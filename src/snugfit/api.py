@@ -82,7 +82,7 @@ class Model:
         return self._predictor.evaluate(data, self._reading(reading))
 
     def _reading(self, reading: dict[str, Any]) -> ReadOptions:
-        for name in reading.keys() & {"max_length", "long", "max_new_tokens"}:
+        for name in reading.keys() & {"max_length", "long", "max_new_tokens", "ensemble"}:
             raise InputError(f"Give {name} to snugfit.load, since the plan depends on it.")
         return replace(self._options, **ReadOptions.of(reading).given())
 

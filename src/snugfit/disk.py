@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,14 @@ def cache_folder() -> Path:
     folder = Path(os.environ.get("SNUGFIT_CACHE") or platformdirs.user_cache_dir("snugfit"))
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def stores_folder() -> Path:
+    """For folders that can be made again, and are removed once they lie unused."""
+    folder = cache_folder() / "stores"
+    with writing_to(folder):
+        folder.mkdir(exist_ok=True)
     return folder
 
 
@@ -50,6 +59,13 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def share_weight_files(folder: Path) -> None:
+    """safetensors leaves its files readable by their owner alone."""
+    for file in folder.rglob("*.safetensors"):
+        with suppress(OSError):
+            shutil.copymode(folder / "config.json", file)
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -17,24 +17,28 @@ import cyclopts
 from snugfit.errors import InputError, did_you_mean
 from snugfit.units import parse_duration, parse_size
 
-READING, VALIDATION, BUDGET, RECIPE, RUN = (
+READING, VALIDATION, BUDGET, RECIPE, RECURRENT, RUN = (
     cyclopts.Parameter(group=cyclopts.Group.create_ordered(name))
-    for name in ("Reading", "Validation", "Budget", "Recipe", "Run")
+    for name in ("Reading", "Validation", "Budget", "Recipe", "Recurrent models", "Run")
 )
 Format = Literal[
     "csv", "tsv", "jsonl", "json", "parquet", "excel", "fasttext", "text", "conll", "conllu"
 ]
 Long = Literal["start", "end", "both"]
+Pooling = Literal["min", "max", "mean"]
 Schedule = Literal["linear", "cosine", "constant", "one-cycle", "plateau"]
 
 _POSITIVE = {
     *("max_rows", "max_length", "max_new_tokens", "valid_every", "patience"),
     *("batch_size", "epochs", "max_steps", "lr", "eps"),
     *("layer_decay", "lora", "lora_alpha", "mask_rate"),
+    *("hidden_size", "layers", "vocabulary_size"),
 }
-_BELOW = {"seed": 2**63, "max_length": 2**31, "lora": 2**16} | dict.fromkeys(
-    ("dropout", "betas", "momentum", "label_smoothing", "mask_rate"), 1
-)
+_BELOW = {
+    **{"seed": 2**63, "max_length": 2**31, "vocabulary_size": 2**22, "layers": 100},
+    **dict.fromkeys(("lora", "hidden_size"), 2**15),
+    **dict.fromkeys(("dropout", "betas", "momentum", "label_smoothing", "mask_rate"), 1),
+}
 # Python callers may give a DataFrame or records here.
 _ANY_DATA = {"valid"}
 
@@ -126,12 +130,14 @@ class UseOptions(BudgetOptions, ReadOptions):
 
     max_new_tokens: Annotated[int | None, READING] = None
     """The longest completion that a causal language model writes. Default: 128."""
+    ensemble: Annotated[tuple[str, ...] | None, READING] = None
+    """Another model's folder, such as a backward one's, to average with. Repeatable."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(BudgetOptions, DataOptions):
     model: Annotated[str | None, RUN] = None
-    """A model's name on the Hugging Face Hub, or its folder."""
+    """A name on the Hugging Face Hub, a folder, awd-lstm, qrnn, char-lstm or bilstm-crf."""
     out: Annotated[str | None, RUN] = None
     """The folder for the trained model. An unfinished run there is resumed."""
     config: Annotated[str | None, RUN] = None
@@ -196,6 +202,21 @@ class TrainOptions(BudgetOptions, DataOptions):
     """Train LoRA adapters of this rank in place of the layers' own weights."""
     lora_alpha: Annotated[float | None, RECIPE] = None
     """Adapters count alpha / rank times. Default: twice the rank."""
+
+    backward: Annotated[bool | None, RECURRENT] = None
+    """Read from right to left."""
+    hidden_size: Annotated[int | None, RECURRENT] = None
+    """Of a new model's layers. Default: the family's."""
+    layers: Annotated[int | None, RECURRENT] = None
+    """Of a new model. Default: the family's."""
+    vocabulary_size: Annotated[int | None, RECURRENT] = None
+    """Learn at most this many subwords or characters from the data. Default: 15,000 or 1,000."""
+    embeddings: Annotated[tuple[str, ...] | None, RECURRENT] = None
+    """For bilstm-crf: word vectors, a character model or a transformer. Repeatable."""
+    pool: Annotated[Pooling | None, RECURRENT] = None
+    """For bilstm-crf: give each word this summary of its earlier occurrences too."""
+    pool_capitalised: Annotated[bool | None, RECURRENT] = None
+    """Pool only the words that start with a capital."""
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from snugfit.options import Long, Schedule
+from snugfit.options import Long, Pooling, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,21 @@ class Recipe:
     metric: str = "loss"
     patience: int | None = None
     min_delta: float = 0.0
+    backward: bool = False
+    hidden_size: int | None = None
+    layers: int | None = None
+    vocabulary_size: int | None = None
+    embeddings: tuple[str, ...] = ()
+    pool: Pooling | None = None
+    pool_capitalised: bool = False
+    # These come only from a family's recipe.
+    usual_epochs: float = 3
+    stages: tuple[float, ...] = ()
+    """Gradual unfreezing's stages, as multiples of `lr`. The last trains every layer."""
+    beta_dip: float = 0.0
+    """The share by which one-cycle lowers the first beta while the rate is at its peak."""
+    least_lr: float = 0.0
+    """A plateau schedule ends the run below this."""
 
     @property
     def couples_decay(self) -> bool:
@@ -49,7 +64,7 @@ class Recipe:
     def steps(self, rows: int) -> int:
         if self.max_steps and not self.epochs:
             return self.max_steps
-        steps = math.ceil((self.epochs or 3) * self.steps_an_epoch(rows))
+        steps = math.ceil((self.epochs or self.usual_epochs) * self.steps_an_epoch(rows))
         return min(steps, self.max_steps or steps)
 
 

@@ -51,6 +51,7 @@ class Forecast:
     steps: int
     seconds: float | None = None
     refusal: str | None = None
+    kept_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

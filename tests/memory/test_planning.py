@@ -10,7 +10,7 @@ from snugfit.memory import host
 from snugfit.memory.budget import Budget
 from snugfit.memory.cost import Cost, Tally, fit_cost, tiny_probes
 from snugfit.memory.devices import Cpu, Cuda
-from snugfit.memory.pieces import Rung, split
+from snugfit.memory.pieces import Layout, Rung, split
 from snugfit.memory.plan import Demand, Planner
 from snugfit.memory.watch import between_layers
 from snugfit.models.network import Setup, Shortcuts
@@ -60,7 +60,7 @@ def test_a_containers_limit_counts_and_its_file_cache_does_not(monkeypatch, tmp_
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 300), min_size=1), st.integers(0, 1000), st.booleans())
 def test_pieces_cover_each_row_once_and_keep_to_their_size(lengths, most, padded):
-    pieces = split(np.array(lengths), Rung(most), padded=padded, piece_price=48)
+    pieces = split(np.array(lengths), Rung(most), Layout(padded), Cpu())
     assert sorted(row for piece in pieces for row in piece.rows) == list(range(len(lengths)))
     for piece in pieces:
         own = [lengths[row] for row in piece.rows]
@@ -110,6 +110,7 @@ def plan_for(device, **budgets):
         return Cost(np.array([[0, 0, a_token, 0]]), np.array([[0, 0, a_token / 10, 0]]), False)
 
     demand = Demand(
+        layout=Layout(padded=False),
         weights=400 * MIB,
         loading=0,
         gradients=400 * MIB,

@@ -19,7 +19,7 @@ def network_gradients(folder, rows, cuts, *, recompute=False, dtype=torch.float3
     rows = sorted(rows, key=lambda row: -len(row["text"].split()))
     ids = [np.array(tiny.tokenizer()(row["text"])["input_ids"]) for row in rows]
     pretrained = Pretrained(str(folder))
-    pretrained.set_dropout(rate)
+    pretrained.follow(Recipe(dropout=rate))
     setup = Setup(ids[0], 128, Recipe(), np.concatenate(ids))
     network = pretrained.load(torch.device("cpu"), dtype, setup, Shortcuts())
     network.module.train()

@@ -7,11 +7,13 @@ from seqeval import metrics as seqeval
 from sklearn import metrics
 
 from snugfit.data.batches import Batch
+from snugfit.data.encoders.windows import Windows
+from snugfit.data.spans import Scheme
+from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.lm import Masked
 from snugfit.tasks.multilabel import LabelsScorer
 from snugfit.tasks.regress import ValueScorer
-from snugfit.tasks.spans import Scheme
-from snugfit.tasks.tag import TagScorer, Windows
+from snugfit.tasks.tag import Tag
 
 
 def test_multi_label_scores_equal_scikit_learns():
@@ -57,7 +59,7 @@ def test_span_scores_equal_seqevals(prefixes):
     random = np.random.default_rng(0)
     true = random.integers(len(tags), size=(200, 9))
     guessed = np.where(random.random(true.shape) < 0.2, random.permuted(true), true)
-    scorer = TagScorer(Scheme(list(tags)))
+    scorer = Tag(list(tags), CrossEntropy(), Windows(64, 0, 0)).scorer()
     scorer.add(np.eye(len(tags))[guessed.ravel()], Batch((), targets=true))
     named, scores = (tags[true].tolist(), tags[guessed].tolist()), scorer.scores()
     assert scores["span_f1"] == pytest.approx(seqeval.f1_score(*named))

@@ -2,8 +2,10 @@
 
 import functools
 import gzip
+import itertools
 import pickle
 import tempfile
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -50,6 +52,7 @@ class Reader:
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
         self._tables: list[Table] = []
         self._opened: tuple[Table, list[Cells]] | None = None
+        self._spool: _Spool | None = None
         self._sizes = [path.stat().st_size for path in self.paths or []]
 
     @functools.cached_property
@@ -78,7 +81,19 @@ class Reader:
         """Let go of a table that was opened for a first look."""
         self._opened = None
 
+    def read_ahead(self) -> Iterator[Row]:
+        """The rows, which can then be read again, even if they came from a generator."""
+        if self._spool is None:
+            self._spool = _Spool(iter(self))
+        return iter(self._spool)
+
+    def training_texts(self) -> Iterator[str]:
+        rows = (row for row in self.read_ahead() if not row.held_out)
+        return (text for row in rows for text in (row.text, row.pair) if text)
+
     def __iter__(self) -> Iterator[Row]:
+        if self._spool is not None:
+            return iter(self._spool)
         rows = self._all_rows()
         if self.options.max_rows:
             return _sample(rows, self.options.max_rows, self.options.seed or 0)
@@ -207,17 +222,27 @@ def _reading(path: Path | None) -> Iterator[None]:
 
 
 def _sample(rows: Iterator[Row], size: int, seed: int) -> Iterator[Row]:
-    """A uniform sample in the input's order. Rows wait on disk until their number is known."""
-    folder = cache_folder()
-    with writing_to(folder), tempfile.TemporaryFile(dir=folder) as spool:
-        total = 0
-        for row in rows:
-            pickle.dump(row, spool)
-            total += 1
-        chosen = np.arange(total) < size
-        np.random.default_rng(seed).shuffle(chosen)
-        spool.seek(0)
-        for wanted in chosen:
-            row = pickle.load(spool)
-            if wanted:
-                yield row
+    """A uniform sample in the input's order."""
+    spool = _Spool(rows)
+    chosen = np.arange(spool.rows) < size
+    np.random.default_rng(seed).shuffle(chosen)
+    yield from itertools.compress(spool, chosen)
+
+
+class _Spool:
+    """Rows that wait on disk."""
+
+    def __init__(self, rows: Iterator[Row]) -> None:
+        self.rows = 0
+        with writing_to(folder := cache_folder()):
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            for row in rows:
+                pickle.dump(row, self._file)
+                self.rows += 1
+            self._file.flush()
+
+    def __iter__(self) -> Iterator[Row]:
+        self._file.seek(0)
+        for _ in range(self.rows):
+            yield pickle.load(self._file)

@@ -20,14 +20,15 @@ from snugfit.data import limits
 from snugfit.data.account import Account
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.reader import Reader
-from snugfit.disk import cache_folder, flush, writing_to
+from snugfit.disk import flush, stores_folder, writing_to
 from snugfit.options import ReadOptions
 
 # Raise it when the layout, or what a reader makes of a file, changes. Stores are then rebuilt.
 FORMAT_VERSION = 2
 _UNUSED_SECONDS = 30 * 86400
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
-_KINDS = _COLUMNS | {"ids": "i", "extra_lengths": "i", "extras": "f"}
+_OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths"}
+_KINDS = _COLUMNS | dict.fromkeys(("ids", "letters", *_OPTIONAL.values()), "i") | {"extras": "f"}
 
 OnProgress = Callable[[int, float | None], None]
 
@@ -64,10 +65,12 @@ class Store:
             np.fromfile(folder / name, dtype=kind) for name, kind in _COLUMNS.items()
         )
         self.ids = _Ragged(folder / "ids", self.lengths)
-        self._extras = None
-        if (folder / "extras").exists():
-            lengths = np.fromfile(folder / "extra_lengths", dtype="i")
-            self._extras = _Ragged(folder / "extras", lengths)
+        self._extras, self.letters = (
+            _Ragged(folder / name, np.fromfile(folder / lengths, dtype="i"))
+            if (folder / name).exists()
+            else None
+            for name, lengths in _OPTIONAL.items()
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -93,19 +96,18 @@ class Store:
         return distinct
 
     def close(self) -> None:
-        for rows in filter(None, (self.ids, self._extras)):
+        for rows in filter(None, (self.ids, self._extras, self.letters)):
             rows.file.close()
 
 
 @contextmanager
 def open_store(reader: Reader, encoder: Encoder, on_progress: OnProgress) -> Iterator[Store]:
     """Reuse the store of the same files, tokenizer and options, or build it."""
-    stores = cache_folder() / "stores"
+    stores = stores_folder()
     kept = stores / _key(reader, encoder) if reader.paths else None
     draft = None
     try:
         with writing_to(stores):
-            stores.mkdir(exist_ok=True)
             if not (kept and kept.exists()):
                 _prune(stores)
                 draft = Path(tempfile.mkdtemp(dir=stores, prefix="draft-"))
@@ -173,6 +175,8 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             "held_out": (example.row.held_out for example in examples),
             "extras": itertools.chain.from_iterable(extras),
             "extra_lengths": map(len, extras),
+            "letters": itertools.chain.from_iterable(example.letters for example in examples),
+            "letter_lengths": (len(example.letters) for example in examples),
         }
         for name, values in columns.items():
             content = array(_KINDS[name], list(values)).tobytes()
@@ -185,10 +189,13 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
         counts["several_labels"] |= any(row.labels is not None for row in rows)
         on_progress(counts["read"], reader.fraction())
     # A run resumes only if this is unchanged, so it must stay the same from release to release.
-    summed = ["ids", *_COLUMNS, "extra_lengths", "extras"]
-    if not (folder / "extras").stat().st_size:
-        (folder / "extras").unlink()
-        del summed[-2:]
+    summed = ["ids", *_COLUMNS]
+    for name, lengths in _OPTIONAL.items():
+        if (folder / name).stat().st_size:
+            summed += [lengths, name]
+        else:
+            (folder / name).unlink()
+            (folder / lengths).unlink()
     whole = repr(([digests[name].hexdigest() for name in summed], list(places)))
     about = counts | {
         "label_places": places,

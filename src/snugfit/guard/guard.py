@@ -16,7 +16,7 @@ from snugfit.guard.rows import Rows
 from snugfit.memory.budget import Budget
 from snugfit.memory.cost import Cost, fit_cost, tiny_probes
 from snugfit.memory.devices import find_device
-from snugfit.memory.pieces import Piece, Rung
+from snugfit.memory.pieces import Layout, Piece, Rung
 from snugfit.memory.plan import SLACK, library_bytes
 from snugfit.memory.recompute import blocks_of, recomputing
 from snugfit.memory.runner import Runner
@@ -221,7 +221,7 @@ class Guard:
         if training not in self._runners:
             self._runners[training] = Runner(
                 *(self._model, self._watch, rung),
-                padded=True,
+                layout=Layout(padded=True),
                 leap=lambda piece: self._leap(piece),
                 can_recompute=bool(self._blocks),
                 notify=logging.getLogger("snugfit").warning,

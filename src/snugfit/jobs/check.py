@@ -23,7 +23,7 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
         readers.append(Reader(options.valid, replace(options, max_rows=None), purpose="check"))
     task = readers[0].task
     cuts = task in ("classify", "regress") or bool(options.long) or readers[0].has_answers
-    tokens = _tokens(options.model, options.max_length, task) if options.model else None
+    tokens = _tokens(options.model, options.max_length, readers[0]) if options.model else None
     encoder = TextEncoder(tokens) if tokens else None
     show = 3 if options.show is None else options.show
     survey, *valid = (_surveyed(reader, encoder, show, listener) for reader in readers)
@@ -69,15 +69,15 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     return findings
 
 
-def _tokens(name: str, max_length: int | None, task: str) -> Tokens:
+def _tokens(name: str, max_length: int | None, reader: Reader) -> Tokens:
     # Late, since without --model a check needs no torch.
     from snugfit.jobs.settling import settle_max_length
-    from snugfit.models.hub import load_tokenizer, model_name
-    from snugfit.models.transformer.pretrained import Pretrained
+    from snugfit.models.names import model_name
+    from snugfit.models.opening import open_model
 
-    model, tokenizer = Pretrained(model_name(name)), load_tokenizer(model_name(name))
-    model.take_on(task)
-    return Tokens(tokenizer, settle_max_length(max_length, model, tokenizer))
+    model = open_model(model_name(name))
+    model.take_on(reader.task)
+    return model.tokens(settle_max_length(max_length, model), reader.training_texts)
 
 
 def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: Listener) -> Survey:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from snugfit.errors import BudgetError
+from snugfit.errors import BudgetError, InputError
 from snugfit.events import Listener, Notice
 from snugfit.memory.budget import Budget
 from snugfit.memory.cost import Cost, fit_cost, tiny_probes
@@ -17,31 +17,43 @@ from snugfit.memory.plan import Demand, Plan, Planner
 from snugfit.memory.runner import Runner
 from snugfit.memory.watch import Watch, is_out_of_memory
 from snugfit.models.network import Network, Setup, Shortcuts
-from snugfit.models.transformer.pretrained import Pretrained
+from snugfit.models.source import Source
 from snugfit.options import BudgetOptions
 from snugfit.results import Forecast
 from snugfit.tasks.task import Task
 
 
-def open_budget(options: BudgetOptions, listener: Listener) -> tuple[Budget, str]:
-    """The budget, metered from now on, and the precision."""
+def open_budget(options: BudgetOptions, listener: Listener) -> Budget:
+    """It is metered from now on."""
     device = find_device(options.device)
     if options.device is None and (warning := unusable_card_warning()):
         listener(Notice(warning))
     budget = Budget(device, ram=options.ram, vram=options.vram)
     if options.vram and device.torch.type == "cpu":
         listener(Notice("--vram has no effect, since this job runs on the CPU. --ram limits it."))
+    return budget
+
+
+def settle_precision(
+    options: BudgetOptions, model: Source, budget: Budget, listener: Listener
+) -> str:
+    device = budget.device
+    if not model.takes_half_precision:
+        if options.precision not in (None, "auto", "fp32"):
+            raise InputError(f"{model.family} models run in fp32. Leave --precision out.")
+        return "fp32"
     best = device.best_precision()
     precision = best if options.precision in (None, "auto") else str(options.precision)
     if device.torch.type == "cpu" and precision not in (best, "fp32"):
         listener(Notice(f"{precision} is emulated on this CPU, and far slower than {best}."))
-    return budget, precision
+    return precision
 
 
-def network_demand(model: Pretrained, network: Network) -> dict[str, Any]:
+def network_demand(model: Source, network: Network) -> dict[str, Any]:
     weights = network.weight_bytes()
     logits = network.head.nbytes if network.head else 0
-    return {"weights": weights, "loading": model.loading_bytes(weights), "logits": logits}
+    demand = {"weights": weights, "loading": model.loading_bytes(weights), "logits": logits}
+    return demand | {"layout": network.layout, "embedding": network.embedding_bytes}
 
 
 def inference_cost(network: Network, task: Task, max_length: int) -> Cost:
@@ -76,7 +88,7 @@ class Fitted:
             return cost.leap(piece.lengths)
 
         watch = Watch(self.budget, self.plan.peaks[self.budget.working])
-        how = {"padded": not self.packed} | how
+        how = {"layout": self.demand.layout} | how
         return Runner(self.network.module, watch, self.plan.rung, leap=leap, **how)
 
     def forecast(self, steps: int, **more: Any) -> Forecast:
@@ -96,6 +108,7 @@ class Fitted:
             piece_tokens=plan.rung.piece_tokens,
             recompute_from=plan.rung.recompute_from,
             moments=plan.rung.moments,
+            kept_tokens=plan.rung.kept_tokens,
             steps=steps,
             **more,
         )
@@ -114,7 +127,7 @@ def explaining_shortage(doing: str) -> Iterator[None]:
 
 
 def fit(
-    model: Pretrained,
+    model: Source,
     budget: Budget,
     precision: str,
     listener: Listener,

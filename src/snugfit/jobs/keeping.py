@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from snugfit.disk import replacing, writing_to
+from snugfit.disk import writing_to
 from snugfit.events import Listener, Notice, Stepped, Validated
 from snugfit.jobs.fitting import Fitted
 from snugfit.jobs.preparing import Job
@@ -49,9 +49,7 @@ class Keeper:
             self._publish_if_best(checkpoint)
             return
         with writing_to(folder.path):
-            for name, content in self._job.tokenizer_files.items():
-                with replacing(folder.path / name) as draft:
-                    draft.write_bytes(content)
+            self._job.model.save_fixed_files(folder.path)
         # This rehearses saving, and makes the folder load from the start.
         self._persist(lambda: folder.checkpoints.publish_network(self._learner.network))
         needed, free = 2 * (demand.weights + demand.moments), shutil.disk_usage(folder.path).free
@@ -121,6 +119,7 @@ class Keeper:
             "finished": finished,
             "task": TASK_OF_KIND[job.model.kind],
             "kind": job.model.kind,
+            "family": job.model.family,
             "recipe": asdict(job.recipe),
             "plan": asdict(self._fitted.forecast(job.steps)),
             "rows": job.rows,

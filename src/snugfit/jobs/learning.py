@@ -1,11 +1,11 @@
 """What training demands of a budget, and setting up a learner inside it."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from snugfit.data.batches import Order
 from snugfit.errors import BudgetError, DiskError, InputError
 from snugfit.events import Listener, Notice
 from snugfit.jobs.fitting import Fitted, explaining_shortage, fit, inference_cost, network_demand
@@ -57,18 +57,24 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
             padded=not network.packed,
         )
 
-    order = Order(len(train), recipe.batch_size, recipe.seed)
+    order = train.order(recipe.batch_size, recipe.seed)
     foreseen = min(job.steps, _BATCHES_FORESEEN, max(1, 20_000 // recipe.batch_size))
     inference = inference_cost(network, task, recipe.max_length)
     valid_scores = len(valid) * max(job.rows["labels"], 2) if valid else 0
+    cost, layout = training_cost(recompute=False), network.layout
+    longest_valid = layout.held(task.posed_lengths(valid.lengths)).max() if valid else 0
+    # What one more row of a chunk holds.
+    chunk = [layout.reach or 1]
+    keeping = (cost.kept(chunk * 2) - cost.kept(chunk)) // layout.reach if layout.reach else 0
     return Demand(
+        keeping_a_token=keeping,
         **network_demand(job.model, network),
         **optimizer_bytes(network.weights, recipe, budget.device.slice_numbers),
         bookkeeping=8 * len(train) + 8 * min(valid_scores, 4_000_000),
-        cost=training_cost(recompute=False),
+        cost=cost,
         recomputed_cost=training_cost(recompute=True) if network.can_recompute else None,
         inference_cost=inference,
-        validation=inference.peak([int(task.posed_lengths(valid.lengths).max())]) if valid else 0,
+        validation=inference.peak([int(longest_valid)]) if valid else 0,
         batches=[
             task.posed_lengths(train.lengths[order.positions(step)]) for step in range(foreseen)
         ],
@@ -79,10 +85,11 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
 def training_refusal(job: Job, fitted: Fitted) -> BudgetError:
     memory, longest = fitted.plan.memory, int(fitted.demand.longest[0])
     choices = [f"a smaller model (this one's weights are {memory['weights'] >> 20}MiB)"]
-    if longest > 64:
+    if longest > 64 and not fitted.demand.layout.recurrent:
         choices.append(f"a --max-length below the longest row's {longest} tokens")
     if not job.recipe.lora and memory["gradients"] > memory["weights"] / 4:
-        choices.append("--lora 16 or --freeze, which train fewer weights")
+        lora = "--lora 16 or " * ("lora" in job.model.own_options)
+        choices.append(f"{lora}--freeze, to train fewer weights")
     if fitted.precision != "fp32":
         choices.append("--precision fp32, which needs no second copy of the matrices")
     return fitted.plan.refusal(
@@ -128,7 +135,10 @@ def start_learner(
     learner = Learner(
         network, job.task, optimizer, runner, job.recipe, scales_loss, stop.raise_if_signalled
     )
-    learner.accumulate(job.train.batch([int(job.train.lengths.argmax())]), step=0)
+    longest = job.train.batch([int(job.train.lengths.argmax())])
+    if reach := network.layout.reach:
+        longest = replace(longest, ids=[longest.ids[0][: 2 * reach]])
+    learner.accumulate(longest, step=0)
     runner.persist(optimizer.drop_gradients)
     learner.update(step=0, lr=0.0, scale=0.0)
     if job.valid:

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.data.batches import Order
 from snugfit.errors import InputError
 from snugfit.events import Listener, Started
-from snugfit.jobs.fitting import Fitted, open_budget
+from snugfit.jobs.fitting import Fitted, open_budget, settle_precision
 from snugfit.jobs.learning import fit_training, start_learner, training_refusal
-from snugfit.jobs.preparing import Job, open_readers, prepare
-from snugfit.models.hub import model_name
-from snugfit.models.transformer.pretrained import Pretrained
+from snugfit.jobs.preparing import Job, open_readers, prepare, with_full_names
+from snugfit.models.opening import open_model
 from snugfit.options import TrainOptions
 from snugfit.results import Forecast
 from snugfit.training.learner import Learner
@@ -28,14 +26,13 @@ _TIMING_SECONDS = 3.0
 def plan(data: Any, options: TrainOptions, listener: Listener) -> Forecast:
     if data is None or options.model is None:
         raise InputError("Name the data and --model.")
-    name = model_name(options.model)
-    readers = open_readers(data, options)
-    budget, precision = open_budget(options, listener)
+    options = with_full_names(options)
+    readers, budget = open_readers(data, options), open_budget(options, listener)
+    model = open_model(name := str(options.model))
+    precision = settle_precision(options, model, budget, listener)
     with ExitStack() as stack:
         stack.enter_context(budget.device.computing(precision))
-        job = prepare(
-            readers, options, stack, listener, model=Pretrained(name), tokenizer_from=name
-        )
+        job = prepare(readers, options, stack, listener, model=model)
         fitted = fit_training(job, budget, precision, listener)
         if fitted.plan.fits:
             stack.enter_context(budget.device.held_to(budget.working.limit))
@@ -50,7 +47,7 @@ def plan(data: Any, options: TrainOptions, listener: Listener) -> Forecast:
 def _seconds(job: Job, fitted: Fitted, learner: Learner) -> float:
     """Time the run's own first rows, and scale by tokens to the whole run."""
     recipe, train, valid = job.recipe, job.train, job.valid
-    order = Order(len(train), recipe.batch_size, recipe.seed)
+    order = train.order(recipe.batch_size, recipe.seed)
 
     def timed(work: Callable[[], object]) -> float:
         began = time.perf_counter()
@@ -60,6 +57,7 @@ def _seconds(job: Job, fitted: Fitted, learner: Learner) -> float:
 
     def a_few_pieces(positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         enough = max(2 * fitted.plan.rung.piece_tokens, 1024)
+        lengths = fitted.demand.layout.held(lengths)
         return positions[: max(1, int((np.cumsum(lengths[positions]) <= enough).sum()))]
 
     def time_step(step: int) -> tuple[float, int, float]:

@@ -1,25 +1,21 @@
 """From a user's data and options to a job: token stores, splits, a task and a recipe."""
 
-import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from snugfit.data.batches import Split, hold_out
+from snugfit.data.batches import Split, hold_out, hold_out_stretches
 from snugfit.data.cells import label_order, label_warnings
-from snugfit.data.encoders.tokens import Tokens
 from snugfit.data.reader import Reader
 from snugfit.data.store import Store, open_store
-from snugfit.disk import writing_to
 from snugfit.errors import InputError, did_you_mean
 from snugfit.events import Listener, Notice, Reading
-from snugfit.jobs.kinds import encoder_for, task_for
+from snugfit.jobs.kinds import encoder_for, is_streamed, task_for
 from snugfit.jobs.settling import settle_max_length, settle_metric, settle_recipe
-from snugfit.models.hub import load_tokenizer
-from snugfit.models.transformer.pretrained import Pretrained
+from snugfit.models.names import model_name
+from snugfit.models.source import Source
 from snugfit.options import TrainOptions
 from snugfit.recipe import Recipe, fraction_or_count
 from snugfit.tasks.task import Task
@@ -29,20 +25,25 @@ _MOST_VALID_ROWS = 5000
 
 @dataclass
 class Job:
-    model: Pretrained
+    model: Source
     recipe: Recipe
     task: Task
     train: Split
     valid: Split | None
     sample: np.ndarray
-    tokenizer_files: dict[str, bytes]
-    """The tokenizer itself is let go, since it can hold hundreds of megabytes."""
     rows: dict[str, Any]
     """What was read, for run.json."""
 
     @property
     def steps(self) -> int:
         return self.recipe.steps(len(self.train))
+
+
+def with_full_names(options: TrainOptions) -> TrainOptions:
+    embeddings = options.embeddings and tuple(map(model_name, options.embeddings))
+    return replace(
+        options, model=options.model and model_name(options.model), embeddings=embeddings
+    )
 
 
 def open_readers(data: Any, options: TrainOptions, *, one_label: bool = False) -> list[Reader]:
@@ -64,18 +65,17 @@ def prepare(
     stack: ExitStack,
     listener: Listener,
     *,
-    model: Pretrained,
-    tokenizer_from: str,
+    model: Source,
     stored: Recipe | None = None,
 ) -> Job:
     model.take_on(readers[0].task)
-    tokenizer, answers = load_tokenizer(tokenizer_from), readers[0].has_answers
-    model.agree_on_padding(tokenizer)
+    answers, streamed = readers[0].has_answers, is_streamed(model)
     blocks = model.kind == "causal" and not answers
-    length = settle_max_length(options.max_length, model, tokenizer, blocks=blocks)
+    length = settle_max_length(options.max_length, model, blocks=blocks)
     recipe = stored or settle_recipe(options, model, length, listener)
-    tokens = Tokens(tokenizer, recipe.max_length)
-    encoder = encoder_for(model.kind, tokens, recipe.long, answers=answers)
+    model.follow(recipe)
+    tokens = model.tokens(recipe.max_length, readers[0].training_texts)
+    encoder = encoder_for(model, tokens, recipe.long, answers=answers)
     stores = [
         stack.enter_context(open_store(reader, encoder, lambda *done: listener(Reading(*done))))
         for reader in readers
@@ -85,19 +85,19 @@ def prepare(
             listener(Notice(f"{reader.name}: {note}"))
     _check_stores(stores, readers, recipe, listener)
 
-    held = _held_out_rows(stores, options, recipe)
+    held = _held_out_rows(stores, options, recipe, streamed)
     labels = _labels(stores[0], ~held, model, readers[0].name, listener)
-    train = Split(stores[0], np.flatnonzero(~held), labels)
+    train = Split(stores[0], np.flatnonzero(~held), labels, streamed=streamed)
     valid_rows = np.arange(len(stores[1])) if len(stores) > 1 else np.flatnonzero(held)
-    valid = Split(stores[-1], valid_rows, labels) if len(valid_rows) else None
+    valid = Split(stores[-1], valid_rows, labels, streamed=streamed) if len(valid_rows) else None
     _check_validation(valid, labels, readers[-1].name, recipe)
 
     if readers[0].task != "lm":
         model.set_labels(labels or ["value"], several=stores[0].several_labels)
     task = task_for(model.kind, tokens, labels, recipe, answers=answers, train=train)
     recipe = stored or settle_metric(recipe, options, task)
-    if recipe.dropout is not None:
-        model.set_dropout(recipe.dropout)
+    if warning := model.disk_warning(sum(int(store.lengths.sum()) for store in stores)):
+        listener(Notice(warning))
     rows = {
         "train": len(train),
         "valid": len(valid_rows),
@@ -108,9 +108,8 @@ def prepare(
         "sources": [source for store in stores for source in store.account.sources],
         "digests": [store.digest for store in stores],
     }
-    if recipe.long == "end":
-        tokenizer.init_kwargs["truncation_side"] = tokenizer.truncation_side = "left"
-    return Job(model, recipe, task, train, valid, tokens.sample, _saved(tokenizer), rows)
+    model.put_tokens_away(recipe)
+    return Job(model, recipe, task, train, valid, tokens.sample, rows)
 
 
 def _check_stores(
@@ -137,7 +136,9 @@ def _check_stores(
             listener(Notice(message))
 
 
-def _held_out_rows(stores: list[Store], options: TrainOptions, recipe: Recipe) -> np.ndarray:
+def _held_out_rows(
+    stores: list[Store], options: TrainOptions, recipe: Recipe, streamed: bool
+) -> np.ndarray:
     store = stores[0]
     if options.valid_column or len(stores) > 1:
         held = store.held_out.astype(bool)
@@ -149,12 +150,14 @@ def _held_out_rows(stores: list[Store], options: TrainOptions, recipe: Recipe) -
         size = min(len(store) // 10, _MOST_VALID_ROWS)
     elif (size := fraction_or_count(recipe.valid_size, len(store))) >= len(store):
         raise InputError(f"--valid-size {recipe.valid_size:g} leaves none of {len(store)} rows.")
+    if streamed:
+        return hold_out_stretches(len(store), size)
     strata = np.zeros_like(store.labels) if store.several_labels else store.labels.clip(min=0)
     return hold_out(strata, size, recipe.seed)
 
 
 def _labels(
-    store: Store, trained: np.ndarray, model: Pretrained, name: str, listener: Listener
+    store: Store, trained: np.ndarray, model: Source, name: str, listener: Listener
 ) -> list[str]:
     if model.kind not in ("classify", "tag"):
         return []
@@ -190,9 +193,3 @@ def _check_validation(valid: Split | None, labels: list[str], name: str, recipe:
                 f"{name}, {place}: the label {label!r} is in the validation rows but in no "
                 f"training row.{did_you_mean(label, labels)} Correct it, or add training rows."
             )
-
-
-def _saved(tokenizer: Any) -> dict[str, bytes]:
-    with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}

@@ -6,6 +6,7 @@ from typing import Any
 from snugfit.data.sources import paths_in
 from snugfit.errors import InputError
 from snugfit.memory.devices import find_device
+from snugfit.memory.pieces import Rung
 from snugfit.options import ReadOptions, TrainOptions, flag
 from snugfit.recipe import Recipe
 
@@ -25,7 +26,12 @@ def options_to_store(options: TrainOptions) -> dict[str, Any]:
 
 
 def stored_recipe(record: dict[str, Any]) -> Recipe:
-    return Recipe(**record["recipe"] | {"betas": tuple(record["recipe"]["betas"])})
+    stored = record["recipe"]
+    return Recipe(**stored | {name: tuple(v) for name, v in stored.items() if isinstance(v, list)})
+
+
+def stored_rung(record: dict[str, Any]) -> Rung:
+    return Rung(**{key: value for key, value in record["plan"].items() if key in vars(Rung(0))})
 
 
 def skipped_label_lists(record: dict[str, Any] | None) -> bool:

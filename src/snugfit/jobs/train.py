@@ -2,20 +2,19 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.events import Listener, Notice, Started
 from snugfit.jobs import resuming
-from snugfit.jobs.fitting import open_budget
+from snugfit.jobs.fitting import open_budget, settle_precision
 from snugfit.jobs.keeping import Keeper
 from snugfit.jobs.learning import fit_training, start_learner
-from snugfit.jobs.preparing import open_readers, prepare
-from snugfit.memory.pieces import Rung
-from snugfit.models.hub import model_name
-from snugfit.models.transformer.pretrained import Pretrained
+from snugfit.jobs.preparing import open_readers, prepare, with_full_names
+from snugfit.models.network import EMBEDDINGS_FOLDER
+from snugfit.models.opening import open_model
+from snugfit.models.source import Source
 from snugfit.options import TrainOptions
 from snugfit.results import Run
 from snugfit.training.folder import RunFolder
@@ -29,10 +28,12 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> R
     if options.out is None:
         raise InputError("Name the folder for the trained model with --out.")
     folder = RunFolder(Path(os.path.expanduser(options.out)))
-    if options.model:
-        options = replace(options, model=model_name(options.model))
-        if options.model == str(folder.path.resolve()):
-            raise InputError("--model and --out are the same folder. Name another --out.")
+    options, out = with_full_names(options), folder.path.resolve()
+    if options.model == str(out):
+        raise InputError("--model and --out are the same folder. Name another --out.")
+    for name in map(Path, options.embeddings or ()):
+        if name == out or name.is_relative_to(out / EMBEDDINGS_FOLDER):
+            raise InputError(f"--embeddings {name} is the model in --out. Name another --out.")
     with ExitStack() as stack:
         record = stack.enter_context(folder.locked(overwrite=bool(options.overwrite)))
         if record:
@@ -46,30 +47,27 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> R
                 "--model, as in: snugfit train reviews.csv --model distilbert/distilroberta-base"
             )
         readers = open_readers(data, options, one_label=resuming.skipped_label_lists(record))
-        budget, precision = open_budget(options, listener)
-        stack.enter_context(budget.device.computing(precision))
-
+        budget = open_budget(options, listener)
         checkpoint = folder.checkpoints.latest() if record and not record["finished"] else None
         progress = folder.checkpoints.progress(checkpoint) if checkpoint else None
         own_files = checkpoint or (folder.path if record and record["finished"] else None)
-        job = prepare(
-            *(readers, options, stack, listener),
-            model=_model(options, own_files),
-            tokenizer_from=str(folder.path if own_files else options.model),
-            stored=resuming.stored_recipe(record) if record else None,
-        )
+        model = _model(options, own_files, folder)
+        precision = settle_precision(options, model, budget, listener)
+        stack.enter_context(budget.device.computing(precision))
+        recipe = resuming.stored_recipe(record) if record else None
+        job = prepare(readers, options, stack, listener, model=model, stored=recipe)
         if record:
             resuming.check_same_rows(options, record, job.rows)
             if record["finished"]:
                 return _already_finished(folder, record, listener)
 
-        stored = Rung(**{key: record["plan"][key] for key in vars(Rung(0))}) if record else None
+        stored = resuming.stored_rung(record) if record else None
         fitted = fit_training(job, budget, precision, listener, stored)
         stack.enter_context(budget.device.held_to(budget.working.limit))
         learner = start_learner(job, fitted, stack, listener, stop)
         if checkpoint:
             learner.runner.persist(
-                lambda: folder.checkpoints.restore_moments(checkpoint, learner.optimizer)
+                lambda: folder.checkpoints.restore(checkpoint, learner.network, learner.optimizer)
             )
         progress = progress or Progress(loss_scale=FIRST_LOSS_SCALE if learner.scales_loss else 1)
         about = {"data": resuming.full_paths(data), "options": resuming.options_to_store(options)}
@@ -89,11 +87,13 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> R
             return _result(folder, keeper.follow(every, listener, stop))
 
 
-def _model(options: TrainOptions, own_files: Path | None) -> Pretrained:
+def _model(options: TrainOptions, own_files: Path | None, folder: RunFolder) -> Source:
+    if own_files is None:
+        return open_model(str(options.model))
     if options.lora:
         # What a LoRA run saves is merged, so it goes on from its first model and its adapter.
-        return Pretrained(str(options.model), adapters_from=own_files)
-    return Pretrained(str(own_files or options.model))
+        return open_model(str(options.model), files_from=folder.path, adapters_from=own_files)
+    return open_model(str(own_files), files_from=folder.path)
 
 
 def _already_finished(folder: RunFolder, record: dict[str, Any], listener: Listener) -> Run:

@@ -72,15 +72,19 @@ class Cost:
         """The most that is allocated between two layers."""
         return int((self.allocated @ _features(lengths, self.padded)).max())
 
+    def kept(self, lengths: Lengths) -> int:
+        """The most that is held from one layer to the next."""
+        return int((self.held @ _features(lengths, self.padded)).max())
+
     def peak(self, lengths: Lengths) -> int:
-        return int((self.held @ _features(lengths, self.padded)).max()) + self.leap(lengths)
+        return self.kept(lengths) + self.leap(lengths)
 
 
 def tiny_probes(max_length: int, device: torch.device) -> list[list[int]]:
     """Of unequal rows, so that whatever padding costs is in each."""
     # GPU kernels round lengths up, which would bend the fit of shorter ones.
     unit = max(2, min(4 if device.type == "cpu" else 32, max_length // 3))
-    return [[n * unit, n * unit - 1] * pairs for n, pairs in ((1, 1), (2, 1), (3, 1), (1, 2))]
+    return [[n * unit] * k + [n * unit - 1] * k for n, k in ((1, 1), (2, 1), (3, 1), (1, 2))]
 
 
 def fit_cost(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,13 +10,14 @@ import torch
 from snugfit.errors import BudgetError
 from snugfit.memory.budget import Budget, Pool
 from snugfit.memory.cost import Cost
-from snugfit.memory.pieces import Piece, Rung, split
+from snugfit.memory.pieces import Layout, Piece, Rung, split
 from snugfit.units import MIB, show_size
 
 # Allocators hold more than the live tensors. With this much to spare they rarely need trimming.
 SLACK = 1.25
 # The resident set at the start varies a little, and a stated minimum must work next time too.
 _MINIMUM_STEP = 16 * MIB
+_KEPT_STEP = 512
 
 
 def library_bytes() -> int:
@@ -28,11 +29,14 @@ def library_bytes() -> int:
 class Demand:
     """What a job needs, in bytes unless said otherwise."""
 
+    layout: Layout
     weights: int
     loading: int
     """Held in RAM beside the weights while they are read."""
     logits: int = 0
     """A language model's buffer for one chunk."""
+    embedding: int = 0
+    """For the work of frozen embeddings."""
     gradients: int = 0
     moments: int = 0
     scratch: int = 0
@@ -46,6 +50,8 @@ class Demand:
     """The lengths of the rows in the first batches."""
     longest: np.ndarray
     """The lengths in the heaviest batch that could be drawn, longest first."""
+    keeping_a_token: int = 0
+    """For a network that replays what it does not keep."""
 
     def cost_of(self, recompute: bool) -> Cost:
         return self.recomputed_cost if recompute and self.recomputed_cost else self.cost
@@ -90,6 +96,7 @@ class Planner:
         self._process = {pool: pool.used() + library_bytes() for pool in budget.pools}
         self._process[budget.ram] += demand.bookkeeping
         self._preparing = budget.peak_ram()
+        self._longest = demand.layout.held(demand.longest)
 
     def plan(self, stored: Rung | None = None) -> Plan:
         """The `stored` rung is kept while it fits, so that a resumed run repeats its pieces."""
@@ -99,11 +106,13 @@ class Planner:
         if stored and stored.moments in self.device.moments_price and self._fits(stored, slack=1):
             rung = stored
         else:
-            rung = min(fitting, key=self._price, default=leanest)
+            rung = self._keeping_what_fits(min(fitting, key=self._price, default=leanest))
         if fitting:
             pieces = itertools.chain(*(self._split(b, rung) for b in self.demand.batches))
             largest = max(self.demand.cost_of(p.recompute).peak(p.lengths) for p in pieces)
             room = self.budget.working.limit - sum(self._lasting(rung).values())
+            tokens = max(int(batch.sum()) for batch in self.demand.batches)
+            largest += min(rung.kept_tokens, tokens) * self.demand.keeping_a_token
             working = min(int(SLACK * max(largest, self._longest_row(rung))), room)
         else:
             working = self._worst_piece(rung)
@@ -120,21 +129,30 @@ class Planner:
         sizes = [base * 2**power for power in range(4, 17) for base in (2, 3)]
         places = self.device.moments_price if self.demand.moments else ["device"]
         for tokens, moments in itertools.product(sizes, places):
-            if tokens <= self.device.most_piece_tokens:
+            if tokens <= self.demand.layout.most_piece_tokens(self.device):
                 yield Rung(tokens, None, moments)
                 if self.demand.recomputed_cost:
                     yield Rung(tokens, tokens + 1, moments)
                     yield Rung(tokens, 0, moments)
 
+    def _keeping_what_fits(self, rung: Rung) -> Rung:
+        if not self.demand.keeping_a_token:
+            return rung
+        pool = self.budget.working
+        room = (pool.limit - self._needs(rung, SLACK)[pool]) / SLACK / self.demand.keeping_a_token
+        wanted = int(self.demand.longest.sum()) + _KEPT_STEP - 1
+        return replace(rung, kept_tokens=max(min(int(room), wanted), 0) // _KEPT_STEP * _KEPT_STEP)
+
     def _split(self, lengths: np.ndarray, rung: Rung) -> list[Piece]:
-        padded = self.demand.cost.padded
-        return split(lengths, rung, padded=padded, piece_price=self.device.piece_price)
+        return split(lengths, rung, self.demand.layout, self.device)
 
     def _price(self, rung: Rung) -> tuple[float, int, int]:
         """A step's time in tokens. Of equally quick rungs, the one that needs least wins."""
-        batches = self.demand.batches[:8]
+        batches, layout = self.demand.batches[:8], self.demand.layout
         work = sum(
-            piece.tokens * (4 / 3 if piece.recompute else 1) + self.device.piece_price
+            (piece.tokens * (4 / 3 if piece.recompute else 1) + layout.piece_price(self.device))
+            * int(batch[piece.rows[0]])
+            / int(piece.lengths[0])
             for batch in batches
             for piece in self._split(batch, rung)
         )
@@ -143,27 +161,27 @@ class Planner:
         return round(price * cramped), rung.recompute_from is not None, rung.piece_tokens
 
     def _longest_row(self, rung: Rung) -> int:
-        length = int(self.demand.longest[0])
+        length = int(self._longest[0])
         training = self.demand.cost_of(rung.recomputes(length)).peak([length])
         return max(training, self.demand.validation)
 
     def _worst_piece(self, rung: Rung) -> int:
-        longest = self.demand.longest
+        longest = self._longest
         length = min(int(longest[0]), rung.piece_tokens)
         tokens = min(rung.piece_tokens, int(longest.sum()))
         whole, rest = divmod(tokens, length)
         lengths = [length] * whole + ([rest] if rest and not self.demand.cost.padded else [])
-        return max(
-            self.demand.cost_of(rung.recomputes(tokens)).peak(lengths), self._longest_row(rung)
-        )
+        piece = self.demand.cost_of(rung.recomputes(tokens)).peak(lengths)
+        return max(piece, self._longest_row(rung)) + rung.kept_tokens * self.demand.keeping_a_token
 
     def _lasting(self, rung: Rung) -> dict[str, int]:
+        sometimes = {"logits": self.demand.logits, "embedding": self.demand.embedding}
         return {
             "process": self._process[self.budget.working],
             "weights": self.demand.weights,
             "gradients": self.demand.gradients,
             "optimizer": self.demand.scratch + self.demand.moments * (rung.moments == "device"),
-        } | ({"logits": self.demand.logits} if self.demand.logits else {})
+        } | {use: size for use, size in sometimes.items() if size}
 
     def _peaks(self, rung: Rung, working: int) -> dict[Pool, int]:
         budget, demand = self.budget, self.demand
@@ -175,7 +193,7 @@ class Planner:
                 training += max(0, demand.weights - working) if demand.gradients else 0
             return {budget.ram: max(training, ram + demand.loading, self._preparing)}
         # Weights pass through RAM on their way to the card and back to the disk.
-        beside = demand.scratch + demand.moments * (rung.moments == "ram")
+        beside = demand.scratch + demand.embedding + demand.moments * (rung.moments == "ram")
         ram = max(ram + beside, ram + demand.loading, self._preparing)
         return {budget.ram: ram, budget.vram: training}
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from snugfit.errors import BudgetError
-from snugfit.memory.pieces import Piece, Rung, split
+from snugfit.memory.pieces import Layout, Piece, Rung, split
 from snugfit.memory.watch import Watch, is_out_of_memory
 from snugfit.units import MIB, show_size
 
@@ -33,7 +33,7 @@ class Runner:
         watch: Watch,
         rung: Rung,
         *,
-        padded: bool,
+        layout: Layout,
         leap: Callable[[Piece], int],
         can_recompute: bool = False,
         move_moments: Callable[[str], bool] = lambda place: False,
@@ -44,7 +44,7 @@ class Runner:
         self.watch, self.rung = watch, rung
         self.recoveries = 0
         self.before_waiting: Callable[[], object] = lambda: None
-        self._model, self._padded, self._leap = model, padded, leap
+        self._model, self._layout, self._leap = model, layout, leap
         self._can_recompute, self._move_moments = can_recompute, move_moments
         self._pause, self._notify = pause, notify
         self._rungs_above: list[Rung] = []
@@ -57,13 +57,16 @@ class Runner:
         work: Callable[[Piece], T],
         *,
         reset: Callable[[], None] = lambda: None,
+        then: Callable[[list[tuple[Piece, T]]], object] = lambda done: None,
     ) -> list[tuple[Piece, T]]:
-        """Call `work` on pieces that cover every row once. `reset` undoes an abandoned try."""
+        """Call `work` on pieces that cover every row once. `reset` undoes an abandoned try.
+
+        `then` gets all their results, and is redone with them if it runs out of memory.
+        """
         self._climb()
-        price = self.watch.budget.device.piece_price
         stuck = 0
         for attempt in itertools.count():
-            pieces = split(lengths, self.rung, padded=self._padded, piece_price=price)
+            pieces = split(lengths, self.rung, self._layout, self.watch.budget.device)
             done: list[tuple[Piece, T]] = []
             try:
                 with self.watch.over(self._model):
@@ -73,12 +76,14 @@ class Runner:
                         self.watch.leap = self._leap(piece)
                         self.watch.check()
                         done.append((piece, work(piece)))
+                    self.watch.leap = self._leap(pieces[0])
+                    then(done)
                 break
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
             # Outside the except block, whose traceback holds the piece's tensors.
-            failed = pieces[len(done)]
+            failed = pieces[len(done) % len(pieces)]
             done.clear()
             stuck = self._recover(failed, stuck)
         self._calm, self._waiting = self._calm + 1, False
@@ -132,6 +137,8 @@ class Runner:
             self._pause(0.5)
 
     def _rung_below(self, failed: Piece) -> Rung | None:
+        if (kept := self.rung.kept_tokens) and torch.is_grad_enabled():
+            return replace(self.rung, kept_tokens=kept // 2 if kept > 512 else 0)
         if len(failed.rows) > 1:
             return replace(self.rung, piece_tokens=failed.tokens // 2)
         if self._can_recompute and not failed.recompute and torch.is_grad_enabled():

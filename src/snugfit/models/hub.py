@@ -1,6 +1,5 @@
 """Fetching from the Hugging Face Hub or a folder, with errors that a user can act on."""
 
-import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +11,6 @@ from safetensors import SafetensorError
 from transformers.utils import logging
 
 from snugfit.errors import InputError
-
-
-def model_name(name: str) -> str:
-    """A folder's full path, which still holds when a run is resumed from elsewhere."""
-    folder = Path(os.path.expanduser(name))
-    return str(folder.resolve()) if folder.is_dir() else name
 
 
 @contextmanager

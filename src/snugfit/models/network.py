@@ -11,6 +11,7 @@ import torch
 
 from snugfit.data.batches import Batch, Rows
 from snugfit.errors import InputError
+from snugfit.memory.pieces import Layout
 from snugfit.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ TASK_OF_KIND = {"multi-label": "classify", "masked": "lm", "causal": "lm"} | {
     kind: kind for kind in ("classify", "regress", "tag")
 }
 ADAPTER_FOLDER = "adapter"
+EMBEDDINGS_FOLDER = "snugfit-embeddings"
+CARRIED_FILE = "carried.safetensors"
 
 
 @dataclass(eq=False)
@@ -89,6 +92,14 @@ class Shortcuts(NamedTuple):
     chunked: bool = True
 
 
+class Turn(NamedTuple):
+    """Where a batch stands in the run."""
+
+    opens_epoch: bool = False
+    coming: Iterable[Batch] = ()
+    """The epoch's later batches."""
+
+
 class Network(ABC):
     module: torch.nn.Module
     device: torch.device
@@ -96,10 +107,22 @@ class Network(ABC):
     packed: bool
     can_recompute: bool
     head: "VocabularyHead | None" = None
+    embedding_bytes = 0
+    """What frozen embeddings work in, which probes do not see."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(padded=not self.packed)
 
     @property
     def shortcuts(self) -> Shortcuts:
         return Shortcuts()
+
+    def begin(self, batch: Batch, turn: Turn) -> None:
+        """Do what a batch's pieces share. It is safe to repeat, and nothing lasts till `commit`."""
+
+    def commit(self) -> None:
+        """With the update: keep what else the batch has taught. It is safe to repeat."""
 
     @abstractmethod
     def __call__(self, batch: Batch, *, recompute: bool = False) -> Any:
@@ -116,8 +139,28 @@ class Network(ABC):
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.module.parameters(), *self.module.buffers()))
 
-    @abstractmethod
-    def weights_changed(self) -> None: ...
+    def weights_changed(self) -> None:
+        """Renew whatever was derived from them."""
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
+
+    def save_carried(self, checkpoint: Path) -> None:
+        """What passes from step to step, and is no part of the model."""
+
+    def load_carried(self, checkpoint: Path) -> None:
+        """The reverse of `save_carried`."""
+
+
+class Coupled(Network):
+    """One whose head, in training, must see all of a batch's rows at once."""
+
+    @abstractmethod
+    def encode(self, batch: Batch, kept_tokens: int) -> torch.Tensor:
+        """A vector for each row. Its way back replays all but `kept_tokens` of the tokens."""
+
+    @abstractmethod
+    def join(self, encoded: torch.Tensor) -> torch.Tensor: ...
+
+    def __call__(self, batch: Batch, *, recompute: bool = False) -> torch.Tensor:
+        return self.join(self.encode(batch, 0))

@@ -83,6 +83,8 @@ class Deferred:
 
     hidden: torch.Tensor
     head: VocabularyHead
+    penalty: torch.Tensor | None = None
+    """Learnt beside the summed loss, but not reported with it."""
 
     @property
     def device(self) -> torch.device:
@@ -113,6 +115,10 @@ class Deferred:
             if smoothing:
                 of_logits -= smoothing / shares.shape[1]
             of_hidden[span] = self.head.send_back(of_logits, hidden[span], scale)
-        if self.hidden.requires_grad:
+        if self.penalty is not None and self.penalty.requires_grad:
+            torch.autograd.backward(
+                [self.hidden, self.penalty], [of_hidden, loss.new_tensor(scale)]
+            )
+        elif self.hidden.requires_grad:
             self.hidden.backward(of_hidden)
         return loss

@@ -5,6 +5,8 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from snugfit.models.names import NEW_MODELS
+
 _KINDS = {
     "classify": ("classifier", "text-classification", '"some text", truncation=True, {length}'),
     "multi-label": ("multi-label classifier", "text-classification", '"some text", top_k=None'),
@@ -27,21 +29,27 @@ def model_card(record: dict[str, Any]) -> str:
     labels = f" with {rows['labels']:,} labels" if rows["labels"] else ""
     # A card gets published, and a local path is nobody else's business.
     local = Path(base).is_absolute()
+    recurrent = record["family"] in NEW_MODELS
+    usage = [
+        *("from transformers import pipeline", ""),
+        f'model = pipeline("{pipeline}", model="path/to/this/folder")',
+        "model(" + call.format(length=f"max_length={recipe['max_length']}") + ")",
+    ]
+    if recurrent:
+        usage = ["import snugfit", "", 'snugfit.load("path/to/this/folder").predict(["some text"])']
+    origin = "trained as a new" if base in NEW_MODELS else "fine-tuned from"
     metadata = ModelCardData(
-        base_model=None if local else base,
-        library_name="transformers",
+        base_model=None if local or recurrent else base,
+        library_name="snugfit" if recurrent else "transformers",
         pipeline_tag=pipeline,
         tags=["snugfit"],
     )
     lines = [
         *("---", metadata.to_yaml(), "---", ""),
-        f"# A {title} fine-tuned from {Path(base).name if local else base}",
+        f"# A {title} {origin} {Path(base).name if local else base}",
         "",
         f"Trained with snugfit on {rows['train']:,} rows{labels}, for {record['step']:,} steps.",
-        *("", "```python", "from transformers import pipeline", ""),
-        f'model = pipeline("{pipeline}", model="path/to/this/folder")',
-        "model(" + call.format(length=f"max_length={recipe['max_length']}") + ")",
-        "```",
+        *("", "```python", *usage, "```"),
     ]
     if record["scores"]:
         lines += ["", f"## Scores on {rows['valid']:,} validation rows", *_table(record["scores"])]
@@ -50,6 +58,8 @@ def model_card(record: dict[str, Any]) -> str:
 
 def _table(values: dict[str, Any]) -> list[str]:
     shown = {
-        k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items() if v is not None
+        k: f"{v:.4g}" if isinstance(v, float) else v
+        for k, v in values.items()
+        if v not in (None, ()) and k != "embeddings"
     }
     return ["", "| name | value |", "| --- | --- |", *(f"| {k} | {v} |" for k, v in shown.items())]

@@ -12,7 +12,7 @@ from snugfit.units import show_duration, show_size
 _MOMENTS = {"device": None, "ram": "moments in RAM", "disk": "moments on disk"}
 _SHOWN_IF_SET = (
     *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
-    *("freeze", "unfreeze_every", "lora", "long"),
+    *("freeze", "unfreeze_every", "lora", "long", "backward", "hidden_size", "layers", "pool"),
 )
 
 
@@ -72,6 +72,7 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
         "activations recomputed" if recompute == 0 else None,
         f"activations recomputed from {recompute:,} tokens" if recompute else None,
         _MOMENTS[forecast.moments],
+        f"replay past {forecast.kept_tokens:,} tokens a step" if forecast.kept_tokens else None,
     ]
     peaks = f"{show_size(forecast.peak_ram_bytes)} of {show_size(forecast.ram_bytes)} RAM"
     least = f"--ram {show_size(forecast.min_ram_bytes)}"
@@ -95,7 +96,7 @@ def run_summary(run: Run) -> str:
         peaks += f", {show_size(run.peak_vram_bytes)} VRAM"
     steps = f"{run.step:,} of {run.steps:,} steps in {show_duration(run.seconds)}"
     if run.finished and run.step < run.steps:
-        steps += ", ended by --patience"
+        steps += ", ended when the score stopped improving"
     lines = {"Done" if run.finished else "Stopped": steps, "Peak": peaks}
     if run.recoveries:
         lines["Peak"] += f", {run.recoveries:,} recoveries from a shortage"

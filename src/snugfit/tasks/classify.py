@@ -26,6 +26,9 @@ class Classify(Task):
     def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
         return sent_back(self._loss.summed(outputs, batch), scale)
 
+    def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
+        return np.logaddexp.reduce(log_shares(np.stack(readings)))
+
     def scorer(self) -> "ClassScorer":
         return ClassScorer(len(self.labels))
 

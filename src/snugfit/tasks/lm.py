@@ -47,7 +47,7 @@ class Causal(LanguageModel):
     def pose(self, batch: Batch, step: int | None) -> Batch:
         guessed = batch.places if self.answers_only else [np.arange(1, n) for n in batch.lengths]
         targets = [ids[own] for ids, own in zip(batch.ids, guessed, strict=True)]
-        return Batch(batch.ids, places=[own - 1 for own in guessed], targets=targets)
+        return replace(batch, places=[own - 1 for own in guessed], targets=targets)
 
     def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
         """`readings` are the ids that the model wrote."""

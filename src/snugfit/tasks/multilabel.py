@@ -40,6 +40,11 @@ class MultiLabel(Task):
         )
         return sent_back(loss, scale)
 
+    def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
+        logits = np.stack(readings, dtype=np.float64)
+        yes, no = (np.logaddexp.reduce(-np.logaddexp(0, sign * logits)) for sign in (-1, 1))
+        return yes - no
+
     def scorer(self) -> "LabelsScorer":
         return LabelsScorer(len(self.labels))
 

@@ -1,5 +1,7 @@
 """A number for each row, learnt by its squared error."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -17,6 +19,9 @@ class Regress(Task):
     def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
         errors = outputs[:, 0] - joined(batch.targets, outputs.device, outputs.dtype)
         return sent_back(errors.square().sum(), scale)
+
+    def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
+        return np.mean(readings, axis=0)
 
     def scorer(self) -> "ValueScorer":
         return ValueScorer()

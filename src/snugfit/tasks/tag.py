@@ -1,54 +1,62 @@
-"""A tag for every word, read at its first token. Long sentences go through windows."""
+"""A tag for every word."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from snugfit.data.batches import Batch
 from snugfit.data.encoders.encoder import Example
+from snugfit.data.encoders.windows import Windows
+from snugfit.data.spans import Scheme
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy, log_shares
-from snugfit.tasks.spans import Scheme
 from snugfit.tasks.task import Spell, TokenTask, sent_back
 
 
-@dataclass(frozen=True)
-class Windows:
-    max_length: int
-    before: int
-    """With `after`, how many special tokens stand at a row's ends. Each window has them too."""
-    after: int
+class Tagging(TokenTask):
+    """What all taggers share: spans, answers and scores."""
 
-    def over(
-        self, ids: np.ndarray, places: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, slice]]:
-        """Each window's ids, its places, and which words those are. Every word is in just one.
-
-        Windows overlap, so that a word has some of its context to either side.
-        """
-        room, end = self.max_length - self.before - self.after, len(ids) - self.after
-        if len(ids) <= self.max_length:
-            yield ids, places, slice(None)
-            return
-        margin, done = room // 8, 0
-        while done < len(places):
-            start = places[np.searchsorted(places, places[done] - margin)]
-            stop = min(start + room, end)
-            until = int(np.searchsorted(places, stop if stop == end else stop - margin))
-            own = np.concatenate([ids[: self.before], ids[start:stop], ids[end:]])
-            yield own, places[done:until] - start + self.before, slice(done, until)
-            done = until
-
-
-class Tag(TokenTask):
     metrics = ("span_f1", "span_precision", "span_recall", "accuracy", "loss")
     answer_keys = ("words", "tags", "spans")
 
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels, self.scheme = labels, Scheme(labels)
+
+    @abstractmethod
+    def guesses(self, readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each word's tag, and its probability."""
+
+    @abstractmethod
+    def summed_loss(self, readings: np.ndarray, batch: Batch) -> float: ...
+
+    def scorer(self) -> "TagScorer":
+        return TagScorer(self)
+
+    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
+        text, words = example.row.text, example.row.words or []
+        if not words:
+            return Prediction(words=[], tags=[], spans=[])
+        tags, shares = self.guesses(readings)
+        starts, ends = [], [0]
+        for word in words:
+            starts.append(text.index(word, ends[-1]))
+            ends.append(starts[-1] + len(word))
+        spans = [
+            {"label": label, "text": text[starts[first] : ends[stop]]}
+            | {"start": starts[first], "end": ends[stop], "score": float(shares[first:stop].mean())}
+            for first, stop, label in self.scheme.spans(tags.tolist())
+        ]
+        return Prediction(words=words, tags=[self.labels[tag] for tag in tags], spans=spans)
+
+
+class Tag(Tagging):
+    """Each tag is read at its word's first token. Long sentences go through windows."""
+
     def __init__(self, labels: Sequence[str], loss: CrossEntropy, windows: Windows) -> None:
-        self.labels, self._loss, self._windows = labels, loss, windows
-        self._scheme = Scheme(labels)
+        super().__init__(labels)
+        self._loss, self._windows = loss, windows
 
     def pose(self, batch: Batch, step: int | None) -> Batch:
         windows = [
@@ -70,39 +78,23 @@ class Tag(TokenTask):
     def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
         return sent_back(self._loss.summed(outputs, batch), scale)
 
-    def scorer(self) -> "TagScorer":
-        return TagScorer(self._scheme)
+    def guesses(self, readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return readings.argmax(1), np.exp(log_shares(readings).max(1))
 
-    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
-        text, words = example.row.text, example.row.words or []
-        if not words:
-            return Prediction(words=[], tags=[], spans=[])
-        tags, shares = readings.argmax(1).tolist(), np.exp(log_shares(readings).max(1))
-        starts, ends = [], [0]
-        for word in words:
-            starts.append(text.index(word, ends[-1]))
-            ends.append(starts[-1] + len(word))
-        spans = [
-            {"label": label, "text": text[starts[first] : ends[stop]]}
-            | {"start": starts[first], "end": ends[stop], "score": float(shares[first:stop].mean())}
-            for first, stop, label in self._scheme.spans(tags)
-        ]
-        return Prediction(words=words, tags=[self.labels[tag] for tag in tags], spans=spans)
+    def summed_loss(self, readings: np.ndarray, batch: Batch) -> float:
+        targets = np.concatenate(batch.targets)
+        return -float(log_shares(readings)[np.arange(len(targets)), targets].sum())
 
 
 class TagScorer:
-    def __init__(self, scheme: Scheme) -> None:
-        self._scheme = scheme
+    def __init__(self, task: Tagging) -> None:
+        self._task, self._scheme = task, task.scheme
         self._words = self._right_words = self._true = self._guessed = self._right = 0
         self._loss = 0.0
 
     def add(self, readings: np.ndarray, batch: Batch) -> None:
-        targets = np.concatenate(batch.targets)
-        losses = -log_shares(readings)[np.arange(len(targets)), targets]
-        self.add_guesses(readings.argmax(1), float(losses.sum()), batch)
-
-    def add_guesses(self, guesses: np.ndarray, loss: float, batch: Batch) -> None:
-        self._loss += loss
+        guesses, _ = self._task.guesses(readings)
+        self._loss += self._task.summed_loss(readings, batch)
         ends = np.cumsum([len(row) for row in batch.targets])
         for own, targets in zip(np.split(guesses, ends[:-1]), batch.targets, strict=True):
             true, guessed = (set(self._scheme.spans(tags.tolist())) for tags in (targets, own))

@@ -60,6 +60,10 @@ class Task(ABC):
         """What scores and answers are made from: a few numbers for each output."""
         return outputs
 
+    def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
+        """What several models read of the same rows, as if it were one's."""
+        raise NotImplementedError
+
     @abstractmethod
     def scorer(self) -> Scorer: ...
 

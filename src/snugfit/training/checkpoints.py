@@ -8,7 +8,7 @@ from pathlib import Path
 
 from snugfit.disk import flush, replacing, writing_to
 from snugfit.errors import InputError
-from snugfit.models.network import Network
+from snugfit.models.network import CARRIED_FILE, Network
 from snugfit.training.optimizer import Optimizer
 from snugfit.training.progress import Progress
 
@@ -31,6 +31,7 @@ class Checkpoints:
                 draft = self._fresh_draft()
                 try:
                     network.save(draft)
+                    network.save_carried(draft)
                     optimizer.save_moments(draft / _MOMENTS)
                     state = {
                         "format_version": FORMAT_VERSION,
@@ -62,14 +63,16 @@ class Checkpoints:
                 "Copy the folder again, or start afresh with --overwrite."
             ) from error
 
-    def restore_moments(self, checkpoint: Path, optimizer: Optimizer) -> None:
+    def restore(self, checkpoint: Path, network: Network, optimizer: Optimizer) -> None:
+        """All but the weights, which the network was loaded with."""
+        network.load_carried(checkpoint)
         optimizer.load_moments(checkpoint / _MOMENTS)
 
     def publish(self, source: Path) -> None:
         """Make the model in `source` the one in the run's folder."""
         with writing_to(self._out):
             for name in _files(source):
-                if name not in (_MOMENTS, _STATE):
+                if name not in (_MOMENTS, _STATE, CARRIED_FILE):
                     (self._out / name).parent.mkdir(exist_ok=True)
                     _link_or_copy(source / name, self._out / name)
 

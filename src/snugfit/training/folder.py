@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import filelock
 
 from snugfit.disk import flush, replacing, write_json, writing_to
 from snugfit.errors import InputError, listing
-from snugfit.models.network import ADAPTER_FOLDER
+from snugfit.models.network import ADAPTER_FOLDER, EMBEDDINGS_FOLDER
 from snugfit.training.checkpoints import Checkpoints
 
 # Version 1 is version 2 without the keys that only other tasks than classifying need.
@@ -25,6 +26,7 @@ _MODEL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json"),
     *(f"{ADAPTER_FOLDER}/adapter_config.json", f"{ADAPTER_FOLDER}/adapter_model.safetensors"),
     *("vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("vocabulary.json", "spm.model", "pooled.sqlite"),
 )
 
 
@@ -95,6 +97,7 @@ class RunFolder:
             for pattern in (*_MODEL_FILES, self._log.name):
                 for file in self.path.glob(pattern):
                     file.unlink()
+            shutil.rmtree(self.path / EMBEDDINGS_FOLDER, ignore_errors=True)
             with suppress(OSError):
                 (self.path / ADAPTER_FOLDER).rmdir()
 

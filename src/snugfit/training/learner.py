@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from snugfit.data.batches import Batch
 from snugfit.errors import DivergedError
 from snugfit.memory.pieces import Piece
 from snugfit.memory.runner import Runner
-from snugfit.models.network import Network
+from snugfit.models.network import Coupled, Network, Turn
 from snugfit.recipe import Recipe
 from snugfit.tasks.task import Task
 from snugfit.training.optimizer import Optimizer
@@ -39,31 +39,55 @@ class Learner:
     """fp16 needs its small gradients lifted into range."""
     before_piece: Callable[[], None] = lambda: None
 
-    def accumulate(self, batch: Batch, step: int, loss_scale: float = 1.0) -> tuple[float, int]:
+    def accumulate(
+        self, batch: Batch, step: int, loss_scale: float = 1.0, turn: Turn | None = None
+    ) -> tuple[float, int]:
         """Leave the batch's gradient in the optimizer. Returns its mean loss and its pieces."""
-        batch = self.task.pose(batch, step)
+        network, batch = self.network, self.task.pose(batch, step)
         # With no targets, the loss and the gradient are zero.
         count = self.task.count(batch) or 1.0
+        losses: list[torch.Tensor] = []
 
-        def work(piece: Piece) -> torch.Tensor | float:
+        def begin() -> None:
+            self._seed(4, step)
+            network.begin(batch, turn or Turn())
+
+        def work(piece: Piece) -> torch.Tensor | None:
             self.before_piece()
-            seed = np.random.SeedSequence([self.recipe.seed, 2, step, piece.number])
-            self.runner.watch.budget.device.seed(int(seed.generate_state(1)[0]))
+            self._seed(2, step, piece.number)
             rows = batch.take(piece.rows)
-            if not self.task.output_counts(rows).any():
-                return 0.0
-            outputs = self.network(rows, recompute=piece.recompute)
-            return self.task.backward(outputs, rows, loss_scale / count)
+            if isinstance(network, Coupled):
+                return network.encode(rows, piece.kept_tokens)
+            if self.task.output_counts(rows).any():
+                outputs = network(rows, recompute=piece.recompute)
+                losses.append(self.task.backward(outputs, rows, loss_scale / count))
+            return None
 
-        self.network.module.train()
+        def finish(done: list[tuple[Piece, Any]]) -> None:
+            if isinstance(network, Coupled):
+                self._seed(5, step)
+                rows = batch.take(np.concatenate([piece.rows for piece, _ in done]))
+                outputs = network.join(torch.cat([encoded for _, encoded in done]))
+                losses.append(self.task.backward(outputs, rows, loss_scale / count))
+
+        def reset() -> None:
+            losses.clear()
+            self.optimizer.drop_gradients()
+
+        network.module.train()
+        self.runner.persist(begin)
         with torch.enable_grad():
-            done = self.runner.run(batch.lengths, work, reset=self.optimizer.drop_gradients)
-        return self.runner.persist(lambda: sum(float(loss) for _, loss in done)) / count, len(done)
+            done = self.runner.run(batch.lengths, work, reset=reset, then=finish)
+        return self.runner.persist(lambda: sum(map(float, losses))) / count, len(done)
 
-    def step(self, batch: Batch, lr: float, progress: Progress) -> Outcome:
+    def _seed(self, *occasion: int) -> None:
+        seed = np.random.SeedSequence([self.recipe.seed, *occasion])
+        self.runner.watch.budget.device.seed(int(seed.generate_state(1)[0]))
+
+    def step(self, batch: Batch, lr: float, progress: Progress, turn: Turn) -> Outcome:
         self.optimizer.thaw(progress.step)
         while True:
-            loss, pieces = self.accumulate(batch, progress.step, progress.loss_scale)
+            loss, pieces = self.accumulate(batch, progress.step, progress.loss_scale, turn)
             norm = self.runner.persist(self.optimizer.gradient_norm) / progress.loss_scale
             if not math.isfinite(loss):
                 raise DivergedError("loss", progress.step + 1)
@@ -76,6 +100,7 @@ class Learner:
             progress.loss_scale, progress.steps_at_scale = progress.loss_scale / 2, 0
         clipping = min(1.0, self.recipe.clip / (norm + 1e-6)) if self.recipe.clip else 1.0
         self.update(progress.step, lr, clipping / progress.loss_scale)
+        self.runner.persist(self.network.commit)
         progress.step += 1
         progress.steps_at_scale += 1
         if self.scales_loss and progress.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:

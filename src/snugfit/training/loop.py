@@ -4,9 +4,10 @@ import math
 import time
 from collections.abc import Iterator
 
-from snugfit.data.batches import Order, Split
+from snugfit.data.batches import Split
 from snugfit.errors import DivergedError
 from snugfit.events import Stepped, Validated
+from snugfit.models.network import Turn
 from snugfit.training.learner import Learner
 from snugfit.training.progress import Progress
 from snugfit.training.schedule import learning_rate
@@ -20,7 +21,7 @@ def train_steps(
     recipe, budget = learner.recipe, learner.runner.watch.budget
     steps = recipe.steps(len(train))
     valid_every = recipe.valid_every or recipe.steps_an_epoch(len(train))
-    order = Order(len(train), recipe.batch_size, recipe.seed)
+    order = train.order(recipe.batch_size, recipe.seed)
     began = time.perf_counter() - progress.seconds
     while True:
         due = progress.step % valid_every == 0 or progress.step == steps
@@ -38,9 +39,12 @@ def train_steps(
             yield Validated(progress.step, scores, best=progress.record(scores, recipe))
         if progress.step == steps or progress.out_of_patience(recipe):
             return
-        batch = train.batch(order.positions(progress.step))
+        batch = order.batch(train, progress.step)
         lr = learning_rate(recipe, progress.step, steps, progress.halvings)
-        outcome = learner.step(batch, lr, progress)
+        done = progress.step % order.steps_an_epoch
+        later = range(progress.step + 1, min(progress.step - done + order.steps_an_epoch, steps))
+        turn = Turn(opens_epoch=not done, coming=(order.batch(train, step) for step in later))
+        outcome = learner.step(batch, lr, progress, turn)
         progress.seconds = time.perf_counter() - began
         yield Stepped(
             step=progress.step,

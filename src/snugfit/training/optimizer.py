@@ -16,6 +16,7 @@ from snugfit.models.network import Weight
 from snugfit.recipe import Recipe, fraction_or_count
 from snugfit.training import rules
 from snugfit.training.moments import Moments, MomentsInMemory, MomentsOnDisk
+from snugfit.training.schedule import first_beta
 
 _ALIGNMENT = 16
 
@@ -58,7 +59,9 @@ class Optimizer:
         self._moments = self._new_moments(place)
         every = fraction_or_count(recipe.unfreeze_every, steps)
         depths = sorted({weight.depth for weight in weights})
-        self._first_step = {depth: turn * every for turn, depth in enumerate(depths)}
+        last = len(recipe.stages or depths) - 1
+        self._first_step = {depth: min(turn, last) * every for turn, depth in enumerate(depths)}
+        self._steps = steps
 
     def _lay_out(self, most: int) -> list[_Slice]:
         slices: list[_Slice] = []
@@ -103,7 +106,7 @@ class Optimizer:
         of memory goes on from where it was. `step` counts from 0. With no rate and no scale,
         it is a rehearsal that changes nothing.
         """
-        recipe = self._recipe
+        recipe, beta = self._recipe, first_beta(self._recipe, step, self._steps)
         rates = {
             depth: lr * recipe.layer_decay**depth
             for depth, first in self._first_step.items()
@@ -119,12 +122,12 @@ class Optimizer:
         for part in self._slices:
             if part.depth in rates:
                 done = step - self._first_step[part.depth]
-                yield from self._update_slice(part, done, rates[part.depth], scale)
+                yield from self._update_slice(part, done, rates[part.depth], beta, scale)
         for weight in weights if recipe.optimizer == "lamb" else ():
             yield from rules.trusted_step(weight, rates[weight.depth], recipe, self._spare)
 
     def _update_slice(
-        self, part: _Slice, done: int, lr: float, scale: float
+        self, part: _Slice, done: int, lr: float, beta: float, scale: float
     ) -> Iterator[Callable[[], object]]:
         """For LAMB, this only turns the gradients into Adam's directions."""
         lamb = self._recipe.optimizer == "lamb"
@@ -149,6 +152,7 @@ class Optimizer:
                 *(self._recipe, list(values), gradients, moments),
                 done=list(self._counts.fill_(done)[: len(values)]),
                 lr=1.0 if lamb else lr,
+                beta=beta,
                 decay=self._recipe.weight_decay if part.decays and scale and not lamb else 0.0,
             )
 

@@ -41,7 +41,8 @@ class Progress:
         return best
 
     def out_of_patience(self, recipe: Recipe) -> bool:
-        return self.stale_validations >= (recipe.patience or math.inf)
+        faded = recipe.schedule == "plateau" and recipe.lr * 0.5**self.halvings < recipe.least_lr
+        return faded or self.stale_validations >= (recipe.patience or math.inf)
 
 
 def _rank(scores: dict[str, float | None], metric: str) -> tuple[float, float]:

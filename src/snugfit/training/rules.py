@@ -25,6 +25,7 @@ def apply(
     *,
     done: Tensors,
     lr: float,
+    beta: float,
     decay: float,
 ) -> None:
     """One fused step of SGD, or else of AdamW. `done` are the steps that each value has taken."""
@@ -44,7 +45,7 @@ def apply(
     first, second = moments
     adamw(
         *(values, gradients, first, second, [], done),
-        beta1=recipe.betas[0],
+        beta1=beta,
         beta2=recipe.betas[1],
         eps=recipe.eps,
         amsgrad=False,

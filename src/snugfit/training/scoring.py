@@ -8,7 +8,7 @@ import torch
 from snugfit.data.batches import Batch
 from snugfit.memory.pieces import Piece
 from snugfit.memory.runner import Runner
-from snugfit.models.network import Network
+from snugfit.models.network import Network, Turn
 from snugfit.tasks.task import Task
 
 
@@ -31,6 +31,7 @@ def readings_of(
         return np.split(readings, counts[piece.rows].cumsum()[:-1])
 
     network.module.eval()
+    runner.persist(lambda: network.begin(batch, Turn()))
     with torch.no_grad():
         done = runner.run(batch.lengths, work)
     by_row = {row: own for p, parts in done for row, own in zip(p.rows, parts, strict=False)}

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 
 from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.encoders.hub_tokens import HubTokens
 from snugfit.data.encoders.tokens import Tokens, kept
 from snugfit.data.messages import Message
 from snugfit.data.roles import Row
@@ -28,7 +29,7 @@ _PLAIN_TEMPLATE = """\
 {%- endfor %}"""
 
 
-def ensure_template(tokens: Tokens) -> None:
+def ensure_template(tokens: HubTokens) -> None:
     """Give a model that has no chat template a plain one, which is then saved with it."""
     if not tokens.tokenizer.chat_template:
         start = "".join(tokens.tokenizer.convert_ids_to_tokens(tokens.before))
@@ -46,7 +47,7 @@ def _render(tokenizer: Any, messages: list[Message], *, to_answer: bool = False)
 
 
 class ChatEncoder(Encoder):
-    def __init__(self, tokens: Tokens, long: Long | None) -> None:
+    def __init__(self, tokens: HubTokens, long: Long | None) -> None:
         ensure_template(tokens)
         self._tokens, self._long = tokens, long or "start"
 
@@ -107,7 +108,7 @@ class PromptEncoder(Encoder):
 
     def _example(self, row: Row) -> Example:
         tokens, text, before = self._tokens, row.text, self._tokens.before
-        if self._as_chat or row.messages:
+        if isinstance(tokens, HubTokens) and (self._as_chat or row.messages):
             ensure_template(tokens)
             messages = row.messages or [{"role": "user", "content": row.text}]
             if len(messages) > 1 and messages[-1]["role"] == "assistant":
@@ -115,6 +116,7 @@ class PromptEncoder(Encoder):
             text, before = _render(tokens.tokenizer, messages, to_answer=True), []
         (body,) = tokens.enough([text], "end")
         ids = before + kept(body, tokens.max_length - len(before), "end")
-        opening = tokens.tokenizer.bos_token_id
-        ids = ids or [tokens.filler if opening is None else opening]
+        if not ids and isinstance(tokens, HubTokens):
+            opening = tokens.tokenizer.bos_token_id
+            ids = [tokens.filler if opening is None else opening]
         return Example(row, ids, uncut=len(before) + len(body))

@@ -35,8 +35,7 @@ class BlockEncoder(Encoder):
     def __init__(self, tokens: Tokens, long: Long | None) -> None:
         self._tokens, self._long = tokens, long
         self._room = tokens.room_beside(len(tokens.before) + 1) + 1
-        end = tokens.tokenizer.eos_token_id
-        self._end = [] if end is None else [end]
+        self._end = list(tokens.end)
         # Training and validation rows never share a block.
         self._begun: dict[bool, Example] = {}
 
@@ -67,4 +66,32 @@ class BlockEncoder(Encoder):
 
     def finish(self) -> list[Example]:
         last, self._begun = list(self._begun.values()), {}
+        return last
+
+
+class StreamEncoder(Encoder):
+    """For a recurrent model: rows joined and cut into blocks, each going on from the last.
+
+    A block's last token is only guessed, and is read as the first of the next.
+    """
+
+    def __init__(self, tokens: Tokens, *, backward: bool) -> None:
+        self._tokens, self._backward = tokens, backward
+        self._begun: dict[bool, Example] = {}
+
+    def identity(self) -> str:
+        return self._tokens.identity("streams", self._backward)
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        tokens, blocks = self._tokens, []
+        for row, body in zip(rows, tokens.whole([row.text for row in rows]), strict=True):
+            block = self._begun.setdefault(row.held_out, Example(row, []))
+            ids = block.ids + (tokens.before + body)[:: -1 if self._backward else 1]
+            *whole, rest = range(0, len(ids), tokens.max_length)
+            blocks += [Example(row, ids[start : start + tokens.max_length + 1]) for start in whole]
+            block.ids = ids[rest:]
+        return blocks
+
+    def finish(self) -> list[Example]:
+        last, self._begun = [block for block in self._begun.values() if len(block.ids) > 1], {}
         return last

@@ -21,6 +21,8 @@ class Example:
     types: Sequence[int] = ()
     places: Sequence[int] = ()
     """The tokens that stand for a word to tag, or that belong to an answer."""
+    letters: Sequence[int] = ()
+    """For a model that reads whole words, their code points. `ids` are then their lengths."""
     uncut: int = 0
     """Its length before any cut. For a huge text, only as far as it was tokenized."""
 

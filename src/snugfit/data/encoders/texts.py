@@ -1,10 +1,9 @@
 """A text, or a pair of them, cut to the model's length."""
 
-import functools
 from collections.abc import Sequence
 
 from snugfit.data.encoders.encoder import Encoder, Example
-from snugfit.data.encoders.tokens import SAMPLE, Tokens, find, kept
+from snugfit.data.encoders.tokens import Tokens, kept
 from snugfit.data.roles import Row
 from snugfit.options import Long
 
@@ -32,20 +31,8 @@ class TextEncoder(Encoder):
             for row, body in zip(rows, bodies, strict=True)
         ]
 
-    @functools.cached_property
-    def _template(self) -> tuple[list[list[int]], list[list[int]] | None]:
-        """A sample pair's ids and types in five parts, of which the texts are the odd ones."""
-        whole = self._tokens.tokenizer(SAMPLE, SAMPLE)
-        ids, types = whole["input_ids"], whole.get("token_type_ids")
-        (body,) = self._tokens.bare([SAMPLE])
-        first = find(body, ids)
-        second = find(body, ids, first + len(body))
-        edges = [0, first, first + len(body), second, second + len(body), len(ids)]
-        parts = list(map(slice, edges, edges[1:]))
-        return [ids[p] for p in parts], [types[p] for p in parts] if any(types or ()) else None
-
     def _pair(self, row: Row, first: list[int], second: list[int]) -> Example:
-        (before, _, between, _, after), types = self._template
+        (before, _, between, _, after), types = self._tokens.pair_template()
         special = len(before) + len(between) + len(after)
         uncut, room = special + len(first) + len(second), self._tokens.room_beside(special)
         # As tokenizers do it: the shorter text stays whole if it takes no more than half.
@@ -57,3 +44,16 @@ class TextEncoder(Encoder):
             return Example(row, ids, uncut=uncut)
         own = types[0] + types[1][:1] * len(first) + types[2] + types[3][:1] * len(second)
         return Example(row, ids, types=own + types[4], uncut=uncut)
+
+
+class BackwardEncoder(TextEncoder):
+    """For a model that reads from right to left."""
+
+    def identity(self) -> str:
+        return self._tokens.identity("backward texts", self._long)
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        examples = super().encode(rows)
+        for example in examples:
+            example.ids.reverse()
+        return examples

@@ -1,9 +1,11 @@
-"""A Hugging Face tokenizer, taken apart into bare tokens and the special ones around them."""
+"""What encoders ask of any vocabulary: a text's bare tokens, and the special ones around them."""
 
+import copy
 import hashlib
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -11,28 +13,50 @@ from snugfit.errors import InputError
 from snugfit.options import Long
 
 T = TypeVar("T")
+PairTemplate = tuple[list[list[int]], list[list[int]] | None]
+"""A pair's ids, and any token types, in five parts of which the texts are the odd ones."""
 
 SAMPLE = "A snug fit holds: rows of any length, one update, and not a byte too many."
 _PART_CHARACTERS = 50_000
 _LONE_SPACE = re.compile(r"(?<=\S) (?=\S)")
 
 
-class Tokens:
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
-        self.tokenizer, self.max_length = tokenizer, max_length
-        whole = tokenizer(SAMPLE)["input_ids"]
-        self.backend = getattr(tokenizer, "backend_tokenizer", None)
-        if self.backend:
-            self.backend.no_truncation()
-            self.backend.no_padding()
-        (body,) = self.bare([SAMPLE])
-        start = find(body, whole)
-        self.before: list[int] = whole[:start]
-        self.after: list[int] = whole[start + len(body) :]
-        self.room = self.room_beside(len(whole) - len(body))
-        self.sample = np.array(whole)
-        self.filler: int = tokenizer.pad_token_id or 0
-        self._reach = max(20_000, 16 * max_length)
+class Tokens(ABC):
+    filler = 0
+    """Stands for a row that has no tokens."""
+    end: Sequence[int] = ()
+    """What closes a document."""
+
+    def __init__(self, max_length: int, before: list[int], after: list[int]) -> None:
+        self.max_length, self.before, self.after = max_length, before, after
+        self.room_beside(len(before) + len(after))
+        self.sample = np.array(before + self.bare([SAMPLE])[0] + after)
+
+    @abstractmethod
+    def bare(self, texts: list[str]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def spell(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def _rules(self) -> str:
+        """All that decides a text's tokens."""
+
+    def pair_template(self) -> PairTemplate:
+        raise InputError("This model reads one text a row, not a pair.")
+
+    @property
+    def room(self) -> int:
+        return self.room_beside(len(self.before) + len(self.after))
+
+    @property
+    def _reach(self) -> int:
+        return max(20_000, 16 * self.max_length)
+
+    def limited_to(self, max_length: int) -> Self:
+        limited = copy.copy(self)
+        limited.max_length = max_length
+        return limited
 
     def room_beside(self, special: int) -> int:
         if self.max_length <= special:
@@ -42,19 +66,8 @@ class Tokens:
         return self.max_length - special
 
     def identity(self, *settings: object) -> str:
-        if self.backend:
-            rules = self.backend.to_str()
-        else:
-            own = {k: str(v) for k, v in self.tokenizer.init_kwargs.items()}
-            rules = repr((own, sorted(self.tokenizer.get_vocab().items())))
-        named = self.tokenizer.special_tokens_map
-        whole = f"{rules}{self.sample}{self.max_length}{named}{settings}"
+        whole = f"{self._rules()}{self.sample}{self.max_length}{settings}"
         return hashlib.sha256(whole.encode()).hexdigest()
-
-    def bare(self, texts: list[str]) -> list[list[int]]:
-        if self.backend:
-            return [e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
-        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def whole(self, texts: Sequence[str]) -> list[list[int]]:
         """All the bare tokens of texts of any size."""
@@ -88,10 +101,6 @@ class Tokens:
                 reach *= 2
                 (bodies[number],) = self.bare([end(text, reach)])
         return bodies
-
-
-def find(part: list[int], whole: list[int], start: int = 0) -> int:
-    return next(n for n in range(start, len(whole)) if whole[n : n + len(part)] == part)
 
 
 def kept(tokens: list[T], room: int, long: Long) -> list[T]:

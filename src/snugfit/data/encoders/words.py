@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import regex
 
 from snugfit.data.encoders.encoder import Encoder, Example
-from snugfit.data.encoders.tokens import Tokens, parts_of
+from snugfit.data.encoders.hub_tokens import HubTokens
+from snugfit.data.encoders.tokens import parts_of
 from snugfit.data.roles import Row
 
 _LETTER = r"[\w--\p{Han}\p{Hiragana}\p{Katakana}]"
@@ -22,7 +23,7 @@ def split_words(text: str) -> list[str]:
 
 
 class WordEncoder(Encoder):
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: HubTokens) -> None:
         self._tokens = tokens
         unknown = tokens.tokenizer.unk_token_id
         self._unknown = tokens.filler if unknown is None else unknown

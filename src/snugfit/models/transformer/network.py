@@ -1,9 +1,8 @@
 """A Hugging Face model, made ready to run pieces."""
 
 import inspect
-import shutil
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,16 @@ import numpy as np
 import torch
 
 from snugfit.data.batches import Batch, Rows
+from snugfit.disk import share_weight_files
 from snugfit.memory.recompute import blocks_of, recomputing
 from snugfit.models import layers
+from snugfit.models.hollow import Allocate
 from snugfit.models.hub import quiet
 from snugfit.models.network import PER_TOKEN, Kind, Network, Setup, Shortcuts
 from snugfit.models.transformer.families import family_of
 from snugfit.models.transformer.packing import Packed
 from snugfit.models.transformer.weights import check_vocabulary, depths_of, trained_weights
 from snugfit.models.vocabulary import Deferred, VocabularyHead
-
-Allocate = Callable[[torch.Size, torch.dtype], torch.Tensor]
 
 
 class TransformerNetwork(Network):
@@ -192,7 +191,4 @@ class TransformerNetwork(Network):
                 lora.save(self.module, folder)
             else:
                 self.module.save_pretrained(folder)
-        # safetensors leaves its files readable by their owner alone.
-        for file in folder.rglob("*.safetensors"):
-            with suppress(OSError):
-                shutil.copymode(folder / "config.json", file)
+        share_weight_files(folder)

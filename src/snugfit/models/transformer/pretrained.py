@@ -2,21 +2,26 @@
 
 import copy
 import functools
-from collections.abc import Iterable
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 import torch
 import transformers
 
+from snugfit.data.encoders.hub_tokens import HubTokens
+from snugfit.disk import replacing, writing_to
 from snugfit.errors import InputError
 from snugfit.memory import host
-from snugfit.models.hub import loading_from, quiet
+from snugfit.models.hollow import lend_gradients, lend_weights, views_of_one_block
+from snugfit.models.hub import load_tokenizer, loading_from, quiet
 from snugfit.models.network import TASK_OF_KIND, Kind, Setup, Shortcuts, freeze
+from snugfit.models.source import Corpus, Source
 from snugfit.models.transformer.families import family_of
-from snugfit.models.transformer.network import Allocate, TransformerNetwork
+from snugfit.models.transformer.network import TransformerNetwork
 from snugfit.models.transformer.weights import depths_of
+from snugfit.recipe import Recipe
 
 _COPY_NUMBERS = 2**21
 _HEADS = {"tag": "TokenClassification", "masked": "MaskedLM", "causal": "CausalLM"}
@@ -27,17 +32,27 @@ _PROBLEMS = {
 }
 
 
-class Pretrained:
-    def __init__(self, name: str, *, adapters_from: Path | None = None) -> None:
+class Pretrained(Source):
+    own_options = ("lora", "lora_alpha")
+    takes_half_precision = True
+
+    def __init__(
+        self, name: str, *, files_from: Path | None = None, adapters_from: Path | None = None
+    ) -> None:
         """`adapters_from` is the checkpoint of a LoRA run that started from this model."""
         self.name, self._adapters_from = name, adapters_from
+        self._files_from = str(files_from or name)
+        self._tokenizer_files: dict[str, bytes] = {}
         with loading_from(name):
             self.config: Any = transformers.AutoConfig.from_pretrained(
                 name, trust_remote_code=False
             )
         self._stored_in_half = self.config.dtype in (torch.float16, torch.bfloat16)
-        self.usual_recipe = family_of(self.config.model_type).recipe
-        self.kind = self._saved_kind()
+        self.family, self.kind = self.config.model_type, self._saved_kind()
+
+    @property
+    def usual_recipe(self) -> Recipe:
+        return replace(family_of(self.family).recipe, max_length=self.length_limit() or 512)
 
     def _saved_kind(self) -> Kind:
         architecture = (self.config.architectures or [""])[0]
@@ -52,14 +67,13 @@ class Pretrained:
         return "regress" if self.config.num_labels == 1 else "classify"
 
     def take_on(self, task: str) -> None:
-        """Settle the head for `task`. A classifier becomes multi-label in `set_labels`."""
         # BERT has a causal class too, which only a model that was made a decoder can use.
         decoder = self.kind == "causal" or getattr(self.config, "is_decoder", False)
         masked = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decoder
         self.kind = ("masked" if masked else "causal") if task == "lm" else cast(Kind, task)
-        self.check_kind()
+        self.check_trained()
 
-    def check_kind(self) -> None:
+    def check_trained(self) -> None:
         task = TASK_OF_KIND[self.kind]
         in_halves = task == "lm" and self.config.is_encoder_decoder
         if in_halves or type(self.config) not in self._auto._model_mapping:
@@ -85,21 +99,51 @@ class Pretrained:
         self.config.label2id = {label: number for number, label in enumerate(labels)}
         self.config.problem_type = _PROBLEMS.get(self.kind)
 
-    def set_dropout(self, rate: float) -> None:
+    def follow(self, recipe: Recipe) -> None:
+        if recipe.dropout is None:
+            return
         for name, value in self.config.to_dict().items():
             is_rate = name.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop"))
             if is_rate and isinstance(value, int | float) and not isinstance(value, bool):
-                setattr(self.config, name, rate)
+                setattr(self.config, name, recipe.dropout)
 
-    def agree_on_padding(self, tokenizer: Any) -> None:
-        """Decoders come without a padding token, and their classifiers need one."""
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        tokenizer = load_tokenizer(self._files_from)
+        # Decoders come without a padding token, and their classifiers need one.
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         if getattr(self.config, "pad_token_id", None) is None:
             self.config.pad_token_id = tokenizer.pad_token_id or 0
+        return tokenizer
 
-    def length_limit(self, tokenizer: Any) -> int | None:
-        limits = [tokenizer.model_max_length]
+    @property
+    def chats(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    def tokens(self, max_length: int, corpus: Corpus | None = None) -> HubTokens:
+        return HubTokens(self._tokenizer, max_length)
+
+    def put_tokens_away(self, recipe: Recipe) -> None:
+        tokenizer = vars(self).pop("_tokenizer")
+        if recipe.long == "end":
+            tokenizer.init_kwargs["truncation_side"] = tokenizer.truncation_side = "left"
+        with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            files = filter(Path.is_file, Path(folder).iterdir())
+            self._tokenizer_files = {file.name: file.read_bytes() for file in files}
+
+    def save_fixed_files(self, folder: Path) -> None:
+        for name, content in self._tokenizer_files.items():
+            with replacing(folder / name) as draft:
+                draft.write_bytes(content)
+
+    def length_limit(self) -> int | None:
+        return self._length_limit
+
+    @functools.cached_property
+    def _length_limit(self) -> int | None:
+        limits = [self._tokenizer.model_max_length]
         if positions := getattr(self.config, "max_position_embeddings", None):
             embeddings = getattr(self._empty_model().base_model, "embeddings", None)
             padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
@@ -108,7 +152,6 @@ class Pretrained:
         return min((int(limit) for limit in limits if 0 < limit < 1e9), default=None)
 
     def loading_bytes(self, weight_bytes: int) -> int:
-        """What is held beside the weights while they are read."""
         converting = weight_bytes // 2 if self._stored_in_half else 0
         return converting if host.CAN_DISCARD else weight_bytes
 
@@ -136,54 +179,22 @@ class Pretrained:
     def stand_in(
         self, device: torch.device, dtype: torch.dtype, setup: Setup, shortcuts: Shortcuts
     ) -> TransformerNetwork:
-        """A network that allocates as the real one does, but whose weights take no room.
-
-        All its weights are views of one block of zeros, and all its gradients of another. So a
-        job is planned, or refused, before a weight is read.
-        """
         model = self._empty_model()
         self._ready_to_train(model, setup)
-
-        def views_of_one_block(sizes: Iterable[int]) -> Allocate:
-            # numpy's zeros are not resident until they are written to.
-            zeros = np.zeros(max(sizes, default=0), dtype=np.float32)
-            block = functools.cache(lambda: torch.from_numpy(zeros).to(device))
-            return lambda shape, kind: block().view(kind)[: shape.numel()].view(shape)
-
-        weights = views_of_one_block(parameter.numel() for parameter in model.parameters())
-        for parameter in model.parameters():
-            hollow = torch.nn.Parameter(
-                weights(parameter.shape, torch.float32), parameter.requires_grad
-            )
-            torch.utils.swap_tensors(parameter, hollow)
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.zeros_like(buffer, device=device))
+        lend_weights(model, device)
         network = TransformerNetwork(model, self.kind, setup, shortcuts)
         matrices = (m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
-        network.multiply_in(dtype, views_of_one_block(matrices))
-        gradients = views_of_one_block(weight.size for weight in network.weights)
-        for weight in network.weights:
-            weight.accumulate_in(gradients(torch.Size(weight.shape), torch.float32))
+        network.multiply_in(dtype, views_of_one_block(matrices, device))
+        lend_gradients(network)
         return network
 
     def load(
         self, device: torch.device, dtype: torch.dtype, setup: Setup, shortcuts: Shortcuts
     ) -> TransformerNetwork:
-        """The real network, without the shortcuts that fail to match the stock forward."""
-        with loading_from(self.name):
-            model, report = self._auto.from_pretrained(
-                self.name,
-                config=copy.deepcopy(self.config),
-                dtype=torch.float32,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                trust_remote_code=False,
-            )
-        self._check_complete(model, report, setup)
-        for parameter in model.parameters():
-            _take_off_file(parameter, device)
-        self._ready_to_train(model.to(device), setup)
+        # Under LoRA a language model's head does not train, so it cannot be new.
+        frozen = setup.recipe and setup.recipe.lora and self.kind in ("masked", "causal")
+        model = self.stock_model(self._auto, device, new_head=bool(setup.recipe and not frozen))
+        self._ready_to_train(model, setup)
         network = TransformerNetwork(model, self.kind, setup, shortcuts)
         network.prove_shortcuts(setup.max_length)
         network.multiply_in(
@@ -191,18 +202,27 @@ class Pretrained:
         )
         return network
 
-    def _check_complete(self, model: Any, report: dict[str, Any], setup: Setup) -> None:
-        """transformers fills in missing weights at random, which is right only for a new head."""
+    def stock_model(self, auto: Any, device: torch.device, *, new_head: bool) -> Any:
+        with loading_from(self.name):
+            model, report = auto.from_pretrained(
+                self.name,
+                config=copy.deepcopy(self.config),
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        # transformers fills in missing weights at random, which is right only for a new head.
         missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        # Under LoRA a language model's head does not train, so it cannot be new.
-        if setup.recipe and not (setup.recipe.lora and self.kind in ("masked", "causal")):
-            body = model.base_model_prefix + "."
+        if new_head:
+            body = "" if model.base_model is model else model.base_model_prefix + "."
             missing = {key for key in missing if key.startswith(body) and "pooler" not in key}
         if missing:
-            remedy = (
-                "Check the model's files." if setup.recipe else "Train it first: snugfit train."
-            )
+            remedy = "Check the model's files." if new_head else "Train it first: snugfit train."
             raise InputError(f"{self.name} has no weights that fit {min(missing)}. {remedy}")
+        for parameter in model.parameters():
+            _take_off_file(parameter, device)
+        return model.to(device)
 
 
 def _take_off_file(parameter: torch.nn.Parameter, device: torch.device) -> None:

@@ -1,0 +1,46 @@
+"""A sentence for a model that has no vocabulary, and reads each word as it is spelt."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.encoders.tokens import Tokens
+from snugfit.data.encoders.words import split_words
+from snugfit.data.roles import Row
+
+
+class WholeWords(Tokens):
+    """A token is a word, and its id is its length."""
+
+    def __init__(self, max_length: int) -> None:
+        super().__init__(max_length, [], [])
+
+    def bare(self, texts: list[str]) -> list[list[int]]:
+        return [[len(word) for word in text.split()] for text in texts]
+
+    def spell(self, ids: Sequence[int]) -> str:
+        raise TypeError("A word's length does not say what it is.")
+
+    def _rules(self) -> str:
+        return "whole words"
+
+
+class SpellingEncoder(Encoder):
+    def identity(self) -> str:
+        return "spelling"
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        examples = []
+        for row in rows:
+            words = row.words = split_words(row.text) if row.words is None else row.words
+            letters = list(map(ord, "".join(words)))
+            lengths = list(map(len, words)) or [0]
+            examples.append(Example(row, lengths, places=range(len(words)), letters=letters))
+        return examples
+
+
+def words_of(lengths: np.ndarray, letters: np.ndarray) -> list[str]:
+    text, edges = "".join(map(chr, letters.tolist())), [0, *lengths.cumsum().tolist()]
+    return [text[start:stop] for start, stop in itertools.pairwise(edges)]

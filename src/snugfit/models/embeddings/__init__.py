@@ -1,0 +1,1 @@
+"""Frozen embeddings of words, which the BiLSTM-CRF tagger stacks."""

@@ -1,0 +1,1 @@
+"""The recurrent families: AWD-LSTM, QRNN, character models and the BiLSTM-CRF tagger."""

@@ -1,0 +1,213 @@
+"""LSTM and QRNN layers over ticks, which add gradients straight into their lasting buffers.
+
+Autograd would make a whole matrix's gradient at every tick. Here only the state's gradient goes
+back tick by tick, and each matrix then takes its own in one product over all the tokens.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from snugfit.models.dropout import draw_mask
+from snugfit.models.recurrent.ticks import Ticks
+
+aten = torch.ops.aten
+State = list[torch.Tensor]
+"""A layer's, with a row for each row. Running the layer puts the next in its place."""
+
+
+def _uniform(bound: float, *shape: int) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+
+
+def _for_few_rows(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """`rows @ matrix.T`, which MKL does up to 70% faster with the matrix on the left."""
+    return (matrix @ rows.T).T
+
+
+class Cell(torch.nn.Module):
+    """`weight` is the matrix that weight dropout hits."""
+
+    state_sizes: tuple[int, ...]
+    dropped: torch.Tensor
+    mask: torch.Tensor
+
+    def __init__(self, weight: torch.nn.Parameter, rate: float) -> None:
+        super().__init__()
+        self.weight, self._rate, self._scale = weight, rate, 1.0
+        shape = weight.shape if rate else (0,)
+        self.register_buffer("dropped", torch.zeros(shape), persistent=False)
+        self.register_buffer("mask", torch.zeros(shape, dtype=torch.uint8), persistent=False)
+
+    @property
+    def drops(self) -> bool:
+        return self.training and self._rate > 0
+
+    def draw(self) -> None:
+        """Once a step, so that all its pieces see the same matrix."""
+        if not self.drops:
+            return
+        if self.mask.is_cpu:
+            self.mask, self._scale = draw_mask(self.mask.shape, self._rate)
+        else:
+            self.mask.bernoulli_(1 - self._rate)
+            self._scale = 1 / (1 - self._rate)
+        self.dropped.copy_(self.mask).mul_(self.weight.detach()).mul_(self._scale)
+
+    @property
+    def matrix(self) -> torch.Tensor:
+        return self.dropped if self.drops else self.weight.detach()
+
+    def learn_matrix(self, of_gates: torch.Tensor, inputs: torch.Tensor) -> None:
+        assert self.weight.grad is not None
+        if not self.drops:
+            self.weight.grad.addmm_(of_gates.T, inputs)
+            return
+        # By gates, to keep the product in hand small.
+        parts = (self.weight.grad.chunk(4), of_gates.T.chunk(4), self.mask.chunk(4))
+        for total, own, mask in zip(*parts, strict=True):
+            total.addcmul_(own @ inputs, mask.to(total.dtype), value=self._scale)
+
+
+class Lstm(Cell):
+    def __init__(self, inputs: int, size: int, rate: float = 0.0) -> None:
+        bound = size**-0.5
+        super().__init__(_uniform(bound, 4 * size, size), rate)
+        self.input_weight = _uniform(bound, 4 * size, inputs)
+        # Two, as torch has, since each takes a step of its own.
+        self.input_bias, self.bias = _uniform(bound, 4 * size), _uniform(bound, 4 * size)
+        self.state_sizes = (size, size)
+
+    def forward(self, inputs: torch.Tensor, ticks: Ticks, state: State) -> torch.Tensor:
+        if inputs.is_cuda:
+            return self.fused(inputs, ticks, state)
+        return _Lstm.apply(inputs, self.weight, self, ticks, state)
+
+    def fused(self, inputs: torch.Tensor, ticks: Ticks, state: State) -> torch.Tensor:
+        """torch's own, for cuDNN, which launches far fewer kernels than a loop over ticks."""
+        matrix = self.weight * self.mask * self._scale if self.drops else self.weight
+        weights = [self.input_weight, matrix, self.input_bias, self.bias]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "RNN module weights are not part")
+            outputs, *last = torch.lstm(
+                *(
+                    inputs,
+                    torch.tensor(ticks.sizes),
+                    [s[None].contiguous() for s in state],
+                    weights,
+                ),
+                *(True, 1, 0.0, torch.is_grad_enabled(), False),
+            )
+        state[:] = [part[0].detach() for part in last]
+        return outputs
+
+    def tick(
+        self, gates: torch.Tensor, state: State, output: torch.Tensor, cell: torch.Tensor
+    ) -> None:
+        """From the input's share of the gates, which become the gates themselves."""
+        gates += _for_few_rows(state[0], self.matrix)
+        enter, forget, news, leave = gates.chunk(4, dim=1)
+        gates[:, : 2 * cell.shape[1]].sigmoid_()
+        torch.mul(forget, state[1], out=cell).addcmul_(enter, news.tanh_())
+        torch.tanh(cell, out=output).mul_(leave.sigmoid_())
+
+    def from_inputs(self, inputs: torch.Tensor) -> torch.Tensor:
+        return F.linear(inputs, self.input_weight, self.input_bias + self.bias)
+
+
+class _Lstm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: torch.Tensor, weight: Any, layer: Lstm, ticks: Ticks, state: State
+    ) -> torch.Tensor:
+        gates, (outputs, cells) = layer.from_inputs(inputs), map(ticks.trail, state)
+        for own, before, after in ticks:
+            layer.tick(gates[own], [outputs[before], cells[before]], outputs[after], cells[after])
+        state[:] = outputs[ticks.last], cells[ticks.last]
+        ctx.layer, ctx.ticks = layer, ticks
+        ctx.save_for_backward(inputs, gates, outputs, cells)
+        return outputs[ticks.rows :].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        layer, ticks, (inputs, gates, outputs, cells) = ctx.layer, ctx.ticks, ctx.saved_tensors
+        # Each gate gives way to its slope, and tick by tick to its gradient.
+        enter, forget, news, leave = gates.chunk(4, dim=1)
+        squashed, kept = cells[ticks.rows :].tanh(), forget.clone()
+        to_cell = aten.tanh_backward(leave, squashed)
+        aten.sigmoid_backward(squashed, leave, grad_input=leave)
+        aten.sigmoid_backward(cells[ticks.before], forget, grad_input=forget)
+        aten.sigmoid_backward(news, enter, grad_input=squashed)
+        aten.tanh_backward(enter, news, grad_input=news)
+        enter.copy_(squashed)
+        of_outputs, of_cells = squashed.copy_(gradient), torch.zeros_like(cells[: ticks.rows])
+        by_gate, turned = gates.unflatten(1, (4, -1)), layer.matrix.T.contiguous()
+        for own, before, _ in reversed(list(ticks)):
+            of_cell = of_cells[: own.stop - own.start].addcmul_(of_outputs[own], to_cell[own])
+            by_gate[own, :3].mul_(of_cell[:, None])
+            leave[own].mul_(of_outputs[own])
+            of_cell.mul_(kept[own])
+            if own.start:
+                earlier = of_outputs[before.start - ticks.rows : before.stop - ticks.rows]
+                earlier += _for_few_rows(gates[own], turned)
+        del turned
+        if ctx.needs_input_grad[1]:
+            layer.learn_matrix(gates, torch.index_select(outputs, 0, ticks.before, out=kept))
+            layer.input_weight.grad.addmm_(gates.T, inputs)
+            layer.input_bias.grad.add_(of_biases := gates.sum(0))
+            layer.bias.grad.add_(of_biases)
+        of_inputs = gates @ layer.input_weight if ctx.needs_input_grad[0] else None
+        return of_inputs, None, None, None, None
+
+
+class Qrnn(Cell):
+    def __init__(self, inputs: int, size: int, rate: float = 0.0, *, looks_back: bool) -> None:
+        """One that `looks_back` sees each token's input, and then the one before."""
+        width = inputs * (1 + looks_back)
+        super().__init__(_uniform(width**-0.5, 3 * size, width), rate)
+        self.bias = _uniform(width**-0.5, 3 * size)
+        self.state_sizes = (size, inputs)[: 1 + looks_back]
+
+    def forward(self, inputs: torch.Tensor, ticks: Ticks, state: State) -> torch.Tensor:
+        if len(state) > 1:
+            trail = torch.cat([state[1], inputs])
+            state[1] = trail.detach()[ticks.last]
+            inputs = torch.cat([inputs, trail.index_select(0, ticks.before)], dim=1)
+        return _Qrnn.apply(inputs, self.weight, self, ticks, state)
+
+
+class _Qrnn(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: torch.Tensor, weight: Any, layer: Qrnn, ticks: Ticks, state: State
+    ) -> torch.Tensor:
+        gates, cells = F.linear(inputs, layer.matrix, layer.bias), ticks.trail(state[0])
+        news, enter, leave = gates.chunk(3, dim=1)
+        news.tanh_()
+        gates[:, news.shape[1] :].sigmoid_()
+        for own, before, after in ticks:
+            torch.lerp(cells[before], news[own], enter[own], out=cells[after])
+        state[0] = cells[ticks.last]
+        ctx.layer, ctx.ticks = layer, ticks
+        ctx.save_for_backward(inputs, gates, cells)
+        return leave * cells[ticks.rows :]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        layer, ticks, (inputs, gates, cells) = ctx.layer, ctx.ticks, ctx.saved_tensors
+        news, enter, leave = gates.chunk(3, dim=1)
+        trail, spare = torch.zeros_like(cells), 1 - enter
+        of_cells = torch.mul(gradient, leave, out=trail[ticks.rows :])
+        for own, before, after in reversed(list(ticks)):
+            trail[before].addcmul_(trail[after], spare[own])
+        torch.mul(gradient, cells[ticks.rows :], out=spare)
+        aten.sigmoid_backward(spare, leave, grad_input=leave)
+        torch.index_select(cells, 0, ticks.before, out=spare).sub_(news).neg_().mul_(of_cells)
+        aten.tanh_backward(of_cells.mul_(enter), news, grad_input=news)
+        aten.sigmoid_backward(spare, enter, grad_input=enter)
+        if ctx.needs_input_grad[1]:
+            layer.learn_matrix(gates, inputs)
+            layer.bias.grad.add_(gates.sum(0))
+        return gates @ layer.matrix if ctx.needs_input_grad[0] else None, None, None, None, None

@@ -1,0 +1,80 @@
+"""A recurrent model's config.json and model.safetensors."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from snugfit.disk import share_weight_files
+from snugfit.errors import InputError
+from snugfit.models.network import Kind
+from snugfit.models.pickles import reading_weights
+
+FORMAT_VERSION = 1
+WEIGHTS = "model.safetensors"
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass
+class Config:
+    family: str
+    kind: Kind
+    sizes: list[int]
+    """Of each layer's state."""
+    input_size: int = 0
+    """Of a token's embedding, or of all that a tagger is given for a word."""
+    vocabulary_size: int = 0
+    projection: int | None = None
+    """A character model may narrow its last layer's state to this."""
+    backward: bool = False
+    labels: list[str] = field(default_factory=list)
+    embeddings: int = 0
+    """How many a tagger has."""
+    pool: str | None = None
+    pool_capitalised: bool = False
+
+    @property
+    def output_size(self) -> int:
+        return self.projection or self.sizes[-1]
+
+
+def read_config(folder: Path) -> Config | None:
+    """None if the folder holds no recurrent model of ours."""
+    try:
+        stored = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return None
+    if not isinstance(stored, dict) or stored.pop("made_by", None) != "snugfit":
+        return None
+    with reading_weights(folder / "config.json"):
+        if stored.pop("format_version") > FORMAT_VERSION:
+            raise InputError(f"{folder} was written by a newer snugfit. Upgrade to open it.")
+        return Config(**stored)
+
+
+def save_model(folder: Path, config: Config, tensors: Tensors) -> None:
+    head = {"made_by": "snugfit", "format_version": FORMAT_VERSION}
+    text = json.dumps(head | asdict(config), indent=2) + "\n"
+    (folder / "config.json").write_text(text, encoding="utf-8")
+    save_file({name: t.cpu().contiguous() for name, t in tensors.items()}, folder / WEIGHTS)
+    share_weight_files(folder)
+
+
+def read_tensors(folder: Path) -> Tensors:
+    if not os.path.exists(folder / WEIGHTS):
+        raise InputError(f"{folder} has no {WEIGHTS}. Copy the whole folder.")
+    with reading_weights(folder / WEIGHTS):
+        return load_file(folder / WEIGHTS)
+
+
+def fill(model: torch.nn.Module, tensors: Tensors, name: str, *, new_head: bool) -> None:
+    """Copy in the tensors. Only a `new_head` stays as it was made."""
+    for key, own in model.state_dict().items():
+        if new_head and key.startswith("head."):
+            continue
+        if key not in tensors or tensors[key].shape != own.shape:
+            raise InputError(f"{name} has no weights that fit {key}. Check the model's files.")
+        own.copy_(tensors[key])

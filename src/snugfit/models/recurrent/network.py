@@ -1,0 +1,48 @@
+"""What the recurrent networks share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.memory.pieces import Layout
+from snugfit.models.network import Network, Setup, Weight, freeze
+from snugfit.models.recurrent.config import Config, save_model
+
+
+class RecurrentNetwork(Network):
+    packed, can_recompute = True, False
+
+    def __init__(self, model: torch.nn.Module, config: Config, setup: Setup) -> None:
+        """The `model` has a `body` with `layers`, and a `head`."""
+        self.module: Any = model.eval()
+        self.config, self.device = config, next(model.parameters()).device
+        self.weights = []
+        if setup.recipe:
+            depths = self._depths()
+            freeze(depths.items(), setup.recipe.freeze)
+            self.weights = [
+                Weight(name, parameter, depths[parameter])
+                for name, parameter in model.named_parameters()
+                if parameter.requires_grad
+            ]
+
+    def _depths(self) -> dict[torch.nn.Parameter, int]:
+        body = self.module.body
+        depths = dict.fromkeys(self.module.parameters(), 0)
+        depths |= dict.fromkeys(body.embedding.parameters(), len(body.layers) + 1)
+        for number, layer in enumerate(body.layers):
+            depths |= dict.fromkeys(layer.parameters(), len(body.layers) - number)
+        return depths
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(padded=False, recurrent=True)
+
+    def made_up_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
+        return [np.zeros(length, dtype=np.int64) for length in lengths]
+
+    def save(self, folder: Path) -> None:
+        save_model(folder, self.config, self.module.state_dict())

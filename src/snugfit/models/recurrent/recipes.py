@@ -1,0 +1,52 @@
+"""The recurrent families' published sizes, dropout rates and recipes."""
+
+from dataclasses import replace
+
+from snugfit.models.recurrent.body import Rates
+from snugfit.models.recurrent.config import Config
+from snugfit.recipe import Recipe
+
+SIZES = {"awd-lstm": (1152, 3), "qrnn": (1550, 4), "char-lstm": (1024, 1), "bilstm-crf": (256, 1)}
+"""Hidden size and layers."""
+
+_ONE_CYCLE = Recipe(
+    schedule="one-cycle", warmup=0.3, betas=(0.8, 0.99), beta_dip=0.125, eps=1e-5, clip=0
+)
+_LANGUAGE = replace(_ONE_CYCLE, lr=5e-3, batch_size=64, max_length=70, usual_epochs=10)
+_CLASSIFIER = replace(_ONE_CYCLE, lr=5e-3, max_length=1400, long="end", usual_epochs=5)
+_SGD = Recipe(optimizer="sgd", warmup=0, weight_decay=0)
+_CHARACTERS = replace(_SGD, lr=20, clip=0.25, batch_size=100, max_length=250, usual_epochs=10)
+TAGGER = replace(_SGD, lr=0.1, clip=5, schedule="plateau", least_lr=1e-4, usual_epochs=150)
+
+
+def reader_recipe(config: Config, *, pretrained: bool) -> Recipe:
+    if config.family == "char-lstm":
+        return _CHARACTERS
+    recipe = _LANGUAGE if config.kind == "causal" else _CLASSIFIER
+    if config.family == "qrnn":
+        recipe = replace(recipe, clip=0.12)
+    if config.kind == "causal":
+        return replace(recipe, lr=2e-3) if pretrained else recipe
+    if config.family == "qrnn":
+        smoothing = 0.0 if config.kind == "regress" else 0.1
+        recipe = replace(recipe, label_smoothing=smoothing, batch_size=18, usual_epochs=8)
+    if not pretrained:
+        # A body that knows nothing has nothing to lose by training at once.
+        return recipe
+    return replace(
+        recipe,
+        lr=2e-2,
+        stages=(1, 0.5, 0.25, 0.05),
+        unfreeze_every=1 / recipe.usual_epochs,
+        layer_decay=2.6 ** (-4 / (len(config.sizes) + 1)),
+    )
+
+
+def dropout_rates(config: Config, every: float | None) -> Rates:
+    if config.family == "char-lstm":
+        return Rates(*[0.1 if every is None else every] * 3)
+    if every is not None:
+        return Rates(*[every] * len(Rates._fields))
+    if config.kind == "causal":
+        return Rates(0.1, 0.15, 0.25, 0.02, 0.2)
+    return Rates(0.2, 0.15, 0.2, 0.025, 0.25, head=0.1)

@@ -1,0 +1,120 @@
+"""The BiLSTM-CRF tagger, over frozen embeddings."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from snugfit.data.batches import Batch
+from snugfit.data.chain import Chain
+from snugfit.data.encoders.spelling import words_of
+from snugfit.models import layers
+from snugfit.models.embeddings.embedding import Sentences, groups
+from snugfit.models.embeddings.pool import POOL_FILE, Pool
+from snugfit.models.embeddings.stack import Stack
+from snugfit.models.network import Setup, Turn
+from snugfit.models.recurrent.body import locked_dropout
+from snugfit.models.recurrent.cells import Lstm
+from snugfit.models.recurrent.config import Config
+from snugfit.models.recurrent.network import RecurrentNetwork
+from snugfit.models.recurrent.ticks import Lattice, Ticks
+
+_WORD_DROPOUT, _LOCKED_DROPOUT = 0.05, 0.5
+
+
+class _BothWays(torch.nn.Module):
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.forwards, self.backwards = Lstm(inputs, size), Lstm(inputs, size)
+
+    def forward(self, values: torch.Tensor, ticks: Ticks) -> torch.Tensor:
+        start = [values.new_zeros(ticks.rows, size) for size in self.forwards.state_sizes]
+        onward = self.forwards(values, ticks, list(start))
+        back = self.backwards(values.index_select(0, ticks.mirrored), ticks, list(start))
+        return torch.cat([onward, back.index_select(0, ticks.mirrored)], dim=1)
+
+
+class _Body(torch.nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        # With the embeddings frozen, this is what adapts them.
+        self.embedding = layers.Linear(config.input_size, config.input_size)
+        widths = [config.input_size, *(2 * size for size in config.sizes[:-1])]
+        self.layers = torch.nn.ModuleList(map(_BothWays, widths, config.sizes))
+
+
+class _Head(layers.Linear):
+    def __init__(self, inputs: int, states: int) -> None:
+        super().__init__(inputs, states)
+        self.transitions = torch.nn.Parameter(torch.zeros(states + 1, states + 1))
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self, config: Config, dropout: float | None) -> None:
+        super().__init__()
+        self.body, self.head = _Body(config), _Head(2 * config.sizes[-1], len(Chain(config.labels)))
+        self._rates = (_WORD_DROPOUT, _LOCKED_DROPOUT) if dropout is None else (dropout, dropout)
+
+    def forward(self, vectors: torch.Tensor, ticks: Ticks) -> Lattice:
+        of_words, locked = self._rates if self.training else (0.0, 0.0)
+        if of_words:
+            vectors.mul_(vectors.new_empty(len(vectors), 1).bernoulli_(1 - of_words))
+        values = self.body.embedding(locked_dropout(vectors, ticks, locked))
+        for layer in self.body.layers:
+            values = locked_dropout(layer(values, ticks), ticks, locked)
+        return Lattice(self.head(values), self.head.transitions, ticks)
+
+
+class TaggerNetwork(RecurrentNetwork):
+    def __init__(
+        self, model: Tagger, config: Config, setup: Setup, stack: Stack, pool: Pool | None
+    ) -> None:
+        super().__init__(model, config, setup)
+        self._stack, self._pool, self.embedding_bytes = stack, pool, stack.working_bytes
+
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() + self._stack.weight_bytes
+
+    def begin(self, batch: Batch, turn: Turn) -> None:
+        stack, pool, sentences = self._stack, self._pool, _sentences(batch)
+        stack.foresee(sentences, map(_sentences, turn.coming))
+        if not pool:
+            return
+        pool.table.roll_back()
+        if turn.opens_epoch:
+            pool.table.clear()
+        for group in groups(sentences, stack.group_words // 4) if self.module.training else ():
+            vectors = np.empty((sum(map(len, group)), stack.context_width), np.float32)
+            stack.in_context(group, vectors)
+            pool.learn(group, vectors)
+
+    def commit(self) -> None:
+        if self._pool:
+            self._pool.table.commit()
+
+    def __call__(self, batch: Batch, *, recompute: bool = False) -> Lattice:
+        ticks = Ticks(np.array([len(own) for own in batch.places if len(own)]), self.device)
+        vectors = self.vectors(_sentences(batch), ticks.tokens)[ticks.source]
+        return self.module(vectors.to(self.device, self.module.head.weight.dtype), ticks)
+
+    def vectors(self, sentences: Sentences, words: int) -> torch.Tensor:
+        """For each word: its vectors in context, those out of it, and any pooled ones."""
+        stack, vectors = self._stack, torch.zeros(words, self.config.input_size)
+        # Probes have no words.
+        if sentences:
+            own, plain, pooled = np.split(vectors.numpy(), [stack.context_width, stack.width], 1)
+            stack.in_context(sentences, own)
+            stack.out_of_context(sentences, plain)
+            if self._pool:
+                self._pool.read(sentences, own, pooled, learnt=self.module.training)
+        return vectors
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self._pool:
+            self._pool.table.copy_committed(folder / POOL_FILE)
+
+
+def _sentences(batch: Batch) -> Sentences:
+    rows = zip(batch.ids, batch.letters, batch.places, strict=False)
+    return [words_of(lengths, letters) for lengths, letters, places in rows if len(places)]

@@ -1,0 +1,94 @@
+"""Tagging by a linear-chain CRF, over valid sequences of BIOES states alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from snugfit.data.batches import Batch
+from snugfit.data.chain import Chain
+from snugfit.models.recurrent.ticks import Lattice
+from snugfit.tasks.tag import Tagging
+from snugfit.tasks.task import sent_back
+
+# Not -inf, whose gradient is NaN.
+_BARRED = -1e6
+
+
+class ChainTag(Tagging):
+    """Its readings are each word's tag, that tag's probability, and its share of the loss."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        super().__init__(labels)
+        self._chain = Chain(labels)
+        self._barred = torch.from_numpy(~self._chain.allowed())
+        self._unspelt = torch.from_numpy(self._chain.tags < 0)
+
+    def _valid(self, lattice: Lattice) -> Lattice:
+        barred = self._barred.to(lattice.scores.device)
+        return lattice._replace(transitions=lattice.transitions.masked_fill(barred, _BARRED))
+
+    def _true_score(self, lattice: Lattice, batch: Batch) -> torch.Tensor:
+        states = np.concatenate([self._chain.states(tags) for tags in batch.targets])
+        return path_score(lattice, lattice.ticks.tensor(states[lattice.ticks.source]))
+
+    def backward(self, outputs: Lattice, batch: Batch, scale: float) -> torch.Tensor:
+        lattice = self._valid(outputs)
+        return sent_back(log_total(lattice) - self._true_score(lattice, batch), scale)
+
+    def read(self, outputs: Lattice, batch: Batch) -> torch.Tensor:
+        lattice = self._valid(outputs)
+        with torch.enable_grad():
+            scores = lattice.scores.detach().requires_grad_()
+            total = log_total(lattice._replace(scores=scores))
+            (shares,) = torch.autograd.grad(total, scores)
+        loss = total - self._true_score(lattice, batch) if batch.targets else total * 0
+        spelt = lattice.scores.masked_fill(self._unspelt.to(scores.device), _BARRED)
+        tag_of = lattice.ticks.tensor(self._chain.tags)
+        tags = tag_of[best_path(lattice._replace(scores=spelt))]
+        share = (shares * (tag_of == tags[:, None])).sum(1).clamp(max=1)
+        readings = torch.stack([tags, share, (loss / len(tags)).expand(len(tags))], dim=1)
+        return readings[lattice.ticks.by_row]
+
+    def guesses(self, readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return readings[:, 0].astype(np.int64), readings[:, 1]
+
+    def summed_loss(self, readings: np.ndarray, batch: Batch) -> float:
+        return float(readings[:, 2].sum(dtype=np.float64))
+
+
+def path_score(lattice: Lattice, states: torch.Tensor) -> torch.Tensor:
+    """Summed over the rows."""
+    scores, transitions, ticks = lattice
+    trail = torch.cat([states.new_full([ticks.rows], len(transitions) - 1), states])
+    moves = transitions[trail[ticks.before], states].sum()
+    return (
+        scores.gather(1, states[:, None]).sum() + moves + transitions[trail[ticks.last], -1].sum()
+    )
+
+
+def log_total(lattice: Lattice) -> torch.Tensor:
+    """The logarithm of each row's total over all paths, summed over the rows."""
+    scores, transitions, ticks = lattice
+    inner, (first, *later) = transitions[:-1, :-1], scores.split(ticks.sizes)
+    totals, ended = transitions[-1, :-1] + first, []
+    for own in later:
+        totals, done = totals.split([len(own), len(totals) - len(own)])
+        ended.append(done)
+        totals = (totals[:, :, None] + inner).logsumexp(1) + own
+    return (torch.cat([*ended, totals]) + transitions[:-1, -1]).logsumexp(1).sum()
+
+
+def best_path(lattice: Lattice) -> torch.Tensor:
+    scores, transitions, ticks = lattice
+    first, *later = scores.split(ticks.sizes)
+    best, pointers = transitions[-1, :-1] + first, []
+    for own in later:
+        reached, pointer = (best[: len(own), :, None] + transitions[:-1, :-1]).max(1)
+        best[: len(own)] = reached + own
+        pointers.append(pointer)
+    states, path = (best + transitions[:-1, -1]).argmax(1), []
+    for pointer in reversed(pointers):
+        path.append(states[: len(pointer)].clone())
+        states[: len(pointer)] = pointer.gather(1, path[-1][:, None])[:, 0]
+    return torch.cat([states, *reversed(path)])
