@@ -66,7 +66,7 @@ class Predictor:
         most_rows = max(1, _MOST_OUTPUTS // max(len(self.task.labels), 1))
         most_rows = _PROMPTS_AT_ONCE if self._kind == "causal" else most_rows
         for rows, examples in ways[0][0].stream(reader, most_rows):
-            readings = []
+            readings: list[list[np.ndarray]] = []
             for member, (encoder, answer) in zip(self._members, ways, strict=True):
                 with self._computing(member):
                     readings.append(

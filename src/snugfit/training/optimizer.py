@@ -38,7 +38,7 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def optimizer_bytes(weights: list[Weight], recipe: Recipe, slice_numbers: int) -> dict[str, int]:
+def optimizer_bytes(weights: list[Weight], recipe: Recipe, slice_numbers: int) -> dict[str, Any]:
     size = sum(_aligned(weight.size) for weight in weights)
     moments = 4 * size * rules.count_moments(recipe)
     return {"gradients": 4 * size, "moments": moments, "scratch": 12 * min(size, slice_numbers)}

@@ -23,8 +23,7 @@ class Table:
 
     def _connect(self, read_only: bool) -> sqlite3.Connection:
         address = self.path.resolve().as_uri() + ("?immutable=1" if read_only else "")
-        how = {"uri": True, "isolation_level": None, "check_same_thread": False}
-        file = sqlite3.connect(address, timeout=_WAIT_SECONDS, **how)  # type: ignore[call-overload]
+        file = sqlite3.connect(address, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
         file.execute("PRAGMA trusted_schema = OFF")
         return file
 

@@ -89,17 +89,11 @@ class Lstm(Cell):
         """torch's own, for cuDNN, which launches far fewer kernels than a loop over ticks."""
         matrix = self.weight * self.mask * self._scale if self.drops else self.weight
         weights = [self.input_weight, matrix, self.input_bias, self.bias]
+        sizes, start = torch.tensor(ticks.sizes), [part[None].contiguous() for part in state]
+        learns = torch.is_grad_enabled()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights are not part")
-            outputs, *last = torch.lstm(
-                *(
-                    inputs,
-                    torch.tensor(ticks.sizes),
-                    [s[None].contiguous() for s in state],
-                    weights,
-                ),
-                *(True, 1, 0.0, torch.is_grad_enabled(), False),
-            )
+            outputs, *last = torch.lstm(inputs, sizes, start, weights, True, 1, 0.0, learns, False)
         state[:] = [part[0].detach() for part in last]
         return outputs
 
