@@ -15,7 +15,7 @@ import snugfit
 from snugfit.data.batches import Batch
 from snugfit.models.embeddings.pool import Pool
 from snugfit.models.embeddings.stack import open_embedding
-from snugfit.models.network import Setup
+from snugfit.models.network import Setup, Turn
 from snugfit.models.recurrent.body import Rates
 from snugfit.models.recurrent.classifier import Classifier, ClassifierNetwork
 from snugfit.models.recurrent.config import fill
@@ -51,6 +51,7 @@ def test_a_fastai_language_model_gives_its_logits(name):
     network, blocks = LanguageNetwork(model, config, SETUP), []
     for turn, ids in enumerate(np.split(np.array(expected["ids"]), 2, axis=1)):
         batch = Batch(list(ids), places=[np.arange(6)] * 2, streams=[(0, turn), (1, turn)])
+        network.begin(batch, Turn())
         blocks.append(model.head(network(batch).hidden).view(2, 6, -1))
     assert close(torch.cat(blocks, dim=1), expected["logits"])
 

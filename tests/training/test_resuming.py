@@ -52,11 +52,11 @@ def assert_same_run(found, expected):
 def at_step(monkeypatch, number, action):
     step = Learner.step
 
-    def hooked(learner, batch, lr, progress):
+    def hooked(learner, batch, lr, progress, turn):
         if progress.step == number:
             monkeypatch.setattr(Learner, "step", step)
             action()
-        return step(learner, batch, lr, progress)
+        return step(learner, batch, lr, progress, turn)
 
     monkeypatch.setattr(Learner, "step", hooked)
 

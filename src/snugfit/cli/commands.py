@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
+from snugfit import launch
 from snugfit.data.sources import paths_in
 from snugfit.disk import replacing
 from snugfit.errors import BudgetError, InputError
@@ -56,11 +57,12 @@ def train(*data: Data, options: Training = None) -> int:
     """Fine-tune a model, or resume the run in --out."""
     settled = TrainOptions.of(_given(options))
     paths, stop = _existing(data) if data else None, Stop(settled.time_limit)
-    with Terminal() as terminal:
+    with Terminal(live=not launch.rank()) as terminal:
         from snugfit.jobs.train import train
 
         run = train(paths, settled, terminal, stop)
-    _show(run_summary(run))
+    if not launch.rank():
+        _show(run_summary(run))
     return 0 if run.finished else 4
 
 

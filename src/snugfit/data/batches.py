@@ -37,7 +37,7 @@ class Batch:
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        return np.array([len(row) for row in self.ids])
+        return np.array([len(row) for row in self.ids], dtype=np.int64)
 
     def take(self, rows: np.ndarray) -> "Batch":
         parts = (self.ids, self.types, self.places, self.targets, self.letters, self.streams)

@@ -4,6 +4,7 @@ import importlib.metadata
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,8 +42,10 @@ class Keeper:
         self._progress, self._about = progress, about
         learner.runner.recoveries += progress.recoveries
 
-    def begin(self, checkpoint: Path | None, listener: Listener) -> None:
+    def begin(self, checkpoint: Path | None, listener: Listener, *, afresh: bool) -> None:
         folder, demand = self._folder, self._fitted.demand
+        if afresh:
+            folder.clear()
         self._write_record(finished=False)
         folder.rewind_log(self._progress.log_bytes)
         if checkpoint:
@@ -58,27 +61,38 @@ class Keeper:
             listener(Notice(f"Checkpoints may need {sizes}."))
 
     def follow(self, checkpoint_seconds: float, listener: Listener, stop: Stop) -> dict[str, Any]:
-        job, progress = self._job, self._progress
-        saved_at = time.monotonic()
         # When memory is short, a kill is at its most likely.
         self._learner.runner.before_waiting = self._checkpoint
         try:
-            for event in train_steps(self._learner, job.train, job.valid, progress):
-                self._log(event)
-                listener(event)
-                if progress.step == job.steps or progress.out_of_patience(job.recipe):
-                    continue
-                if stop.due:
-                    raise Interrupted
-                best = isinstance(event, Validated) and event.best
-                if best or time.monotonic() - saved_at >= checkpoint_seconds:
-                    self._checkpoint()
-                    saved_at = time.monotonic()
+            with self._learner.team.together():
+                self._consume(checkpoint_seconds, listener, stop)
+                record = self._finish()
         except Interrupted:
             return self._checkpoint()
         except ShortageError:
             self._checkpoint()
             raise
+        # So that no process goes on before the model is in its folder.
+        with suppress(Interrupted):
+            self._learner.team.meet()
+        return record
+
+    def _consume(self, checkpoint_seconds: float, listener: Listener, stop: Stop) -> None:
+        job, progress, saved_at = self._job, self._progress, time.monotonic()
+        for event in train_steps(self._learner, job.train, job.valid, progress):
+            self._log(event)
+            listener(event)
+            if progress.step == job.steps or progress.out_of_patience(job.recipe):
+                continue
+            if stop.due:
+                raise Interrupted
+            best = isinstance(event, Validated) and event.best
+            if best or time.monotonic() - saved_at >= checkpoint_seconds:
+                self._checkpoint()
+                saved_at = time.monotonic()
+
+    def _finish(self) -> dict[str, Any]:
+        progress = self._progress
         if progress.best_step in (None, progress.step):
             self._learner.check_weights(progress.step)
             self._persist(lambda: self._folder.checkpoints.publish_network(self._learner.network))
@@ -114,8 +128,15 @@ class Keeper:
             self._folder.checkpoints.publish(checkpoint)
 
     def _write_record(self, *, finished: bool) -> dict[str, Any]:
+        record = self._record(finished=finished)
+        if finished:
+            self._folder.write_card(model_card(record))
+        self._folder.write_record(record)
+        return record
+
+    def _record(self, *, finished: bool) -> dict[str, Any]:
         job, progress, budget = self._job, self._progress, self._fitted.budget
-        record = self._about | {
+        return self._about | {
             "finished": finished,
             "task": TASK_OF_KIND[job.model.kind],
             "kind": job.model.kind,
@@ -128,12 +149,25 @@ class Keeper:
             "best_step": progress.best_step,
             "scores": progress.best_scores,
             "seconds": progress.seconds,
+            "processes": self._learner.team.size,
             "recoveries": self._learner.runner.recoveries,
             "peak_ram_bytes": budget.peak_ram(),
             "peak_vram_bytes": budget.peak_vram(),
             "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
         }
-        if finished:
-            self._folder.write_card(model_card(record))
-        self._folder.write_record(record)
-        return record
+
+
+class Follower(Keeper):
+    """For each process but the first, which leave the folder to that one."""
+
+    def begin(self, checkpoint: Path | None, listener: Listener, *, afresh: bool) -> None:
+        pass
+
+    def _log(self, event: Stepped | Validated) -> None:
+        pass
+
+    def _checkpoint(self) -> dict[str, Any]:
+        return self._record(finished=False)
+
+    def _finish(self) -> dict[str, Any]:
+        return self._record(finished=True)

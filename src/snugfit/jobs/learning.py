@@ -16,11 +16,11 @@ from snugfit.memory.cost import Cost, fit_cost, tiny_probes
 from snugfit.memory.pieces import Rung
 from snugfit.memory.plan import Demand
 from snugfit.memory.watch import is_out_of_memory
-from snugfit.models.network import Network, Setup
+from snugfit.models.network import Coupled, Network, Setup
 from snugfit.training.learner import Learner
 from snugfit.training.optimizer import Optimizer, optimizer_bytes
-from snugfit.training.scoring import readings_of
 from snugfit.training.stopping import Stop
+from snugfit.training.team import Team
 
 _BATCHES_FORESEEN = 100
 
@@ -98,12 +98,17 @@ def training_refusal(job: Job, fitted: Fitted) -> BudgetError:
 
 
 def start_learner(
-    job: Job, fitted: Fitted, stack: ExitStack, listener: Listener, stop: Stop
+    job: Job, fitted: Fitted, stack: ExitStack, listener: Listener, stop: Stop, team: Team
 ) -> Learner:
     """Allocate all that lasts, and rehearse the hardest moments of the run before step 1."""
     if fitted.network is None:
         raise training_refusal(job, fitted)
     network, budget = fitted.network, fitted.budget
+    if team.size > 1 and isinstance(network, Coupled):
+        raise InputError(
+            "A recurrent classifier's BatchNorm needs all of a batch in one process. "
+            "Train it without torchrun."
+        )
     host.trim()
     with explaining_shortage("making room for the optimizer"):
         place, slice_numbers = fitted.plan.rung.moments, budget.device.slice_numbers
@@ -142,6 +147,5 @@ def start_learner(
     runner.persist(optimizer.drop_gradients)
     learner.update(step=0, lr=0.0, scale=0.0)
     if job.valid:
-        longest = job.task.pose(job.valid.batch([int(job.valid.lengths.argmax())]), None)
-        readings_of(network, runner, job.task, longest)
-    return learner
+        learner.read(job.valid.batch([int(job.valid.lengths.argmax())]))
+    return replace(learner, team=team)

@@ -17,8 +17,8 @@ from snugfit.models.opening import open_model
 from snugfit.options import TrainOptions
 from snugfit.results import Forecast
 from snugfit.training.learner import Learner
-from snugfit.training.scoring import readings_of
 from snugfit.training.stopping import Stop
+from snugfit.training.team import Team
 
 _TIMING_SECONDS = 3.0
 
@@ -36,7 +36,7 @@ def plan(data: Any, options: TrainOptions, listener: Listener) -> Forecast:
         fitted = fit_training(job, budget, precision, listener)
         if fitted.plan.fits:
             stack.enter_context(budget.device.held_to(budget.working.limit))
-            learner = start_learner(job, fitted, stack, listener, Stop(None))
+            learner = start_learner(job, fitted, stack, listener, Stop(None), Team())
             forecast = fitted.forecast(job.steps, seconds=_seconds(job, fitted, learner))
         else:
             forecast = fitted.forecast(job.steps, refusal=str(training_refusal(job, fitted)))
@@ -76,8 +76,7 @@ def _seconds(job: Job, fitted: Fitted, learner: Learner) -> float:
     seconds = job.steps * (batch_tokens * sum(pieces) / sum(tokens) + statistics.fmean(updates))
     if valid:
         rows = valid.batch(a_few_pieces(np.arange(len(valid)), valid.lengths))
-        posed = job.task.pose(rows, None)
-        reading = timed(lambda: readings_of(learner.network, learner.runner, job.task, posed))
+        reading = timed(lambda: learner.read(rows))
         a_token = reading / rows.lengths.sum()
         every = recipe.valid_every or recipe.steps_an_epoch(len(train))
         seconds += -(-job.steps // every) * valid.lengths.sum() * a_token

@@ -2,6 +2,7 @@
 
 import gc
 
+from snugfit import launch
 from snugfit.memory import host
 from snugfit.memory.devices import Cpu, Device
 from snugfit.units import MIB, parse_size
@@ -29,6 +30,9 @@ class Pool:
         # More than is free cannot be had, whatever the user allows.
         self.most = self.held_at_start + free - _SYSTEM_MARGIN
         self.limit = min(*asked, self.most) if asked else self.most - free // 20
+        if not asked and not meter.separate_memory:
+            spare = self.limit - self.held_at_start
+            self.limit = self.held_at_start + spare // launch.local_processes()
         self.line = self.limit
         self.look_around()
 

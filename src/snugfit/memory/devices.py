@@ -8,13 +8,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch
 
+from snugfit import launch
 from snugfit.errors import InputError
 from snugfit.memory import host
 from snugfit.units import MIB
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def sent_to(
+    device: torch.device, values: np.ndarray, dtype: torch.dtype = torch.int64
+) -> torch.Tensor:
+    tensor = torch.tensor(values, dtype=dtype)
+    # A copy from memory that is not pinned would wait for all that the card has queued.
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda"
+        else tensor.to(device)
+    )
 
 
 class Cpu:
@@ -122,6 +136,12 @@ class Cuda(Cpu):
             torch.cuda.manual_seed(seed)
 
     @contextlib.contextmanager
+    def computing(self, precision: str) -> Iterator[None]:
+        # NCCL and new streams go to the current card.
+        with torch.cuda.device(self.torch), super().computing(precision):
+            yield
+
+    @contextlib.contextmanager
     def held_to(self, limit: int) -> Iterator[None]:
         before = torch.cuda.get_per_process_memory_fraction(self.torch)
         share = min(max((limit - self._context) / self.total(), 0.0), before)
@@ -169,7 +189,8 @@ def find_device(name: str | None) -> Device:
     if name in ("mps", "mps:0") and torch.backends.mps.is_available():
         return Mps("mps")
     if (cuda := re.fullmatch(r"cuda(?::(\d+))?", str(name))) and torch.cuda.is_available():
-        index = int(cuda[1] or torch.cuda.current_device())
+        own = launch.local_rank() if launch.processes() > 1 else torch.cuda.current_device()
+        index = int(cuda[1] or own)
         if index < torch.cuda.device_count():
             return Cuda(f"cuda:{index}")
     raise InputError(

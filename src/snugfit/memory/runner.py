@@ -63,6 +63,8 @@ class Runner:
 
         `then` gets all their results, and is redone with them if it runs out of memory.
         """
+        if not len(lengths):
+            return []
         self._climb()
         stuck = 0
         for attempt in itertools.count():

@@ -145,6 +145,10 @@ class Network(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None: ...
 
+    def carried_on(self) -> list[torch.Tensor]:
+        """What this step's rows pass to the next step's. It is zero for rows that did not run."""
+        return []
+
     def save_carried(self, checkpoint: Path) -> None:
         """What passes from step to step, and is no part of the model."""
 

@@ -117,7 +117,7 @@ class Deferred:
             of_hidden[span] = self.head.send_back(of_logits, hidden[span], scale)
         if self.penalty is not None and self.penalty.requires_grad:
             torch.autograd.backward(
-                [self.hidden, self.penalty], [of_hidden, loss.new_tensor(scale)]
+                [self.hidden, self.penalty], [of_hidden, loss.new_full((), scale)]
             )
         elif self.hidden.requires_grad:
             self.hidden.backward(of_hidden)

@@ -27,7 +27,9 @@ class CrossEntropy:
     def summed(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return F.cross_entropy(
             *(logits, joined(batch.targets, logits.device)),
-            weight=None if self.weights is None else logits.new_tensor(self.weights),
+            weight=None
+            if self.weights is None
+            else joined([self.weights], logits.device, logits.dtype),
             label_smoothing=self.smoothing,
             reduction="sum",
         )

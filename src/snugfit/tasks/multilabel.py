@@ -10,7 +10,7 @@ from snugfit.data.batches import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.results import Prediction
 from snugfit.tasks.ranking import Ranking
-from snugfit.tasks.task import Spell, Task, sent_back
+from snugfit.tasks.task import Spell, Task, joined, sent_back
 
 
 def _truths(batch: Batch, labels: int) -> np.ndarray:
@@ -33,9 +33,10 @@ class MultiLabel(Task):
 
     def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
         smoothed = _truths(batch, len(self.labels)) * (1 - self._smoothing) + self._smoothing / 2
+        alike = outputs.device, outputs.dtype
         loss = F.binary_cross_entropy_with_logits(
-            *(outputs, outputs.new_tensor(smoothed)),
-            pos_weight=None if self._weights is None else outputs.new_tensor(self._weights),
+            *(outputs, joined([smoothed], *alike)),
+            pos_weight=None if self._weights is None else joined([self._weights], *alike),
             reduction="sum",
         )
         return sent_back(loss, scale)

@@ -9,6 +9,7 @@ import torch
 
 from snugfit.data.batches import Batch, Rows
 from snugfit.data.encoders.encoder import Example
+from snugfit.memory.devices import sent_to
 from snugfit.results import Prediction
 
 Spell = Callable[[Sequence[int]], str]
@@ -83,7 +84,7 @@ class TokenTask(Task):
 
 
 def joined(rows: Rows, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-    return torch.tensor(np.concatenate(rows), dtype=dtype, device=device)
+    return sent_to(device, np.concatenate(rows), dtype)
 
 
 def sent_back(loss: torch.Tensor, scale: float) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from snugfit.recipe import Recipe
 from snugfit.tasks.task import Task
 from snugfit.training.optimizer import Optimizer
 from snugfit.training.progress import Progress
+from snugfit.training.scoring import readings_of
+from snugfit.training.team import Team
 
 FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
@@ -38,14 +40,19 @@ class Learner:
     scales_loss: bool
     """fp16 needs its small gradients lifted into range."""
     before_piece: Callable[[], None] = lambda: None
+    team: Team = field(default_factory=Team)
 
     def accumulate(
         self, batch: Batch, step: int, loss_scale: float = 1.0, turn: Turn | None = None
     ) -> tuple[float, int]:
-        """Leave the batch's gradient in the optimizer. Returns its mean loss and its pieces."""
+        """Leave this process's part of the gradient in the optimizer.
+
+        Returns its part of the mean loss, and its pieces.
+        """
         network, batch = self.network, self.task.pose(batch, step)
         # With no targets, the loss and the gradient are zero.
         count = self.task.count(batch) or 1.0
+        own = batch.take(self.team.share(batch.lengths))
         losses: list[torch.Tensor] = []
 
         def begin() -> None:
@@ -54,8 +61,8 @@ class Learner:
 
         def work(piece: Piece) -> torch.Tensor | None:
             self.before_piece()
-            self._seed(2, step, piece.number)
-            rows = batch.take(piece.rows)
+            self._seed(2, step, piece.number * self.team.size + self.team.rank)
+            rows = own.take(piece.rows)
             if isinstance(network, Coupled):
                 return network.encode(rows, piece.kept_tokens)
             if self.task.output_counts(rows).any():
@@ -66,7 +73,7 @@ class Learner:
         def finish(done: list[tuple[Piece, Any]]) -> None:
             if isinstance(network, Coupled):
                 self._seed(5, step)
-                rows = batch.take(np.concatenate([piece.rows for piece, _ in done]))
+                rows = own.take(np.concatenate([piece.rows for piece, _ in done]))
                 outputs = network.join(torch.cat([encoded for _, encoded in done]))
                 losses.append(self.task.backward(outputs, rows, loss_scale / count))
 
@@ -77,8 +84,15 @@ class Learner:
         network.module.train()
         self.runner.persist(begin)
         with torch.enable_grad():
-            done = self.runner.run(batch.lengths, work, reset=reset, then=finish)
-        return self.runner.persist(lambda: sum(map(float, losses))) / count, len(done)
+            done = self.runner.run(own.lengths, work, reset=reset, then=finish)
+        loss = self.runner.persist(lambda: sum(torch.stack(losses).tolist()) if losses else 0.0)
+        return loss / count, len(done)
+
+    def read(self, batch: Batch) -> np.ndarray:
+        posed = self.task.pose(batch, None)
+        return readings_of(
+            self.network, self.runner, self.task, posed, self.before_piece, self.team
+        )
 
     def _seed(self, *occasion: int) -> None:
         seed = np.random.SeedSequence([self.recipe.seed, *occasion])
@@ -88,7 +102,11 @@ class Learner:
         self.optimizer.thaw(progress.step)
         while True:
             loss, pieces = self.accumulate(batch, progress.step, progress.loss_scale, turn)
-            norm = self.runner.persist(self.optimizer.gradient_norm) / progress.loss_scale
+            loss = self.team.meet(loss)
+            self.team.add_up([*self.optimizer.gradient_slices(), *self.network.carried_on()])
+            # The leader's alone, since a sum that rounds otherwise would set the weights apart.
+            norm = self.runner.persist(self.optimizer.gradient_norm) if self.team.leads else 0.0
+            norm = self.team.meet(norm) / progress.loss_scale
             if not math.isfinite(loss):
                 raise DivergedError("loss", progress.step + 1)
             if math.isfinite(norm):

@@ -11,7 +11,6 @@ from snugfit.models.network import Turn
 from snugfit.training.learner import Learner
 from snugfit.training.progress import Progress
 from snugfit.training.schedule import learning_rate
-from snugfit.training.scoring import score
 
 
 def train_steps(
@@ -26,13 +25,10 @@ def train_steps(
     while True:
         due = progress.step % valid_every == 0 or progress.step == steps
         if valid and due and progress.validated_step < progress.step:
-            scores = score(
-                learner.network,
-                learner.runner,
-                learner.task,
-                valid.in_order(),
-                learner.before_piece,
-            )
+            scorer = learner.task.scorer()
+            for batch in valid.in_order():
+                scorer.add(learner.read(batch), batch)
+            scores = scorer.scores()
             if not math.isfinite(scores["loss"] or 0.0):
                 raise DivergedError("validation loss", progress.step)
             progress.seconds = time.perf_counter() - began

@@ -16,18 +16,12 @@ class Moments(Protocol):
     def close(self) -> None: ...
 
 
-class MomentsInMemory:
-    def __init__(self, size: int, home: torch.device, scratch: torch.Tensor) -> None:
-        self._values = torch.zeros(len(scratch), size, dtype=scratch.dtype, device=home)
-        self._scratch = None if home.type == scratch.device.type else scratch
+class MomentsOnDevice:
+    def __init__(self, size: int, scratch: torch.Tensor) -> None:
+        self._values = scratch.new_zeros(len(scratch), size)
 
     def fetch(self, span: slice) -> torch.Tensor:
-        values = self._values[:, span]
-        if self._scratch is None:
-            return values
-        for staged, moment in zip(self._scratch, values, strict=True):
-            staged[: len(moment)].copy_(moment)
-        return self._scratch[:, : values.shape[1]]
+        return self._values[:, span]
 
     def keep(self, span: slice, values: torch.Tensor) -> None:
         for moment, new in zip(self._values[:, span], values, strict=True):
@@ -35,6 +29,43 @@ class MomentsInMemory:
                 moment.copy_(new)
 
     def close(self) -> None:
+        del self._values
+
+
+class MomentsBesideCard:
+    """In pinned RAM. The host waits for no copy, and a slice leaves while the next is updated."""
+
+    def __init__(self, size: int, scratch: torch.Tensor) -> None:
+        self._values = torch.zeros(len(scratch), size, dtype=scratch.dtype)
+        self._scratch, self._leaving = scratch, torch.empty_like(scratch)
+        self._side, self._on_its_way = torch.cuda.Stream(scratch.device), slice(0)
+        # Not pin_memory(), which rounds its size up to a power of two.
+        self._cuda: Any = torch.cuda.cudart()
+        self._pinned = not int(
+            self._cuda.cudaHostRegister(self._values.data_ptr(), self._values.nbytes, 0)
+        )
+
+    def fetch(self, span: slice) -> torch.Tensor:
+        if span == self._on_its_way:
+            torch.cuda.current_stream(self._scratch.device).wait_stream(self._side)
+        for staged, moment in zip(self._scratch, self._values[:, span], strict=True):
+            staged[: len(moment)].copy_(moment, non_blocking=True)
+        return self._scratch[:, : span.stop - span.start]
+
+    def keep(self, span: slice, values: torch.Tensor) -> None:
+        main = torch.cuda.current_stream(self._scratch.device)
+        main.wait_stream(self._side)
+        leaving = self._leaving[:, : values.shape[1]].copy_(values)
+        self._side.wait_stream(main)
+        self._on_its_way = span
+        with torch.cuda.stream(self._side):
+            for moment, new in zip(self._values[:, span], leaving, strict=True):
+                moment.copy_(new, non_blocking=True)
+
+    def close(self) -> None:
+        torch.cuda.synchronize(self._scratch.device)
+        if self._pinned:
+            self._cuda.cudaHostUnregister(self._values.data_ptr())
         del self._values
 
 

@@ -15,7 +15,7 @@ from snugfit.disk import cache_folder, writing_to
 from snugfit.models.network import Weight
 from snugfit.recipe import Recipe, fraction_or_count
 from snugfit.training import rules
-from snugfit.training.moments import Moments, MomentsInMemory, MomentsOnDisk
+from snugfit.training.moments import Moments, MomentsBesideCard, MomentsOnDevice, MomentsOnDisk
 from snugfit.training.schedule import first_beta
 
 _ALIGNMENT = 16
@@ -41,7 +41,9 @@ def _aligned(size: int) -> int:
 def optimizer_bytes(weights: list[Weight], recipe: Recipe, slice_numbers: int) -> dict[str, Any]:
     size = sum(_aligned(weight.size) for weight in weights)
     moments = 4 * size * rules.count_moments(recipe)
-    return {"gradients": 4 * size, "moments": moments, "scratch": 12 * min(size, slice_numbers)}
+    # Beside a card, one more slice of moments is on its way out.
+    scratch = (20 if weights[0].parameter.is_cuda else 12) * min(size, slice_numbers)
+    return {"gradients": 4 * size, "moments": moments, "scratch": scratch}
 
 
 class Optimizer:
@@ -56,6 +58,7 @@ class Optimizer:
         self._slices = self._lay_out(len(self._spare))
         most_parts = max(len(part.parts) for part in self._slices)
         self._counts = self._gradients.new_zeros(max(most_parts, 1), dtype=torch.float32)
+        self._divisor = self._counts.new_ones(())
         self._moments = self._new_moments(place)
         every = fraction_or_count(recipe.unfreeze_every, steps)
         depths = sorted({weight.depth for weight in weights})
@@ -94,6 +97,9 @@ class Optimizer:
     def drop_gradients(self) -> None:
         self._gradients.zero_()
 
+    def gradient_slices(self) -> list[torch.Tensor]:
+        return list(self._gradients.split(4 * len(self._spare)))
+
     def gradient_norm(self) -> float:
         # By slices: one fp32 sum over tens of millions of numbers is off by parts in a thousand.
         parts = (self._gradients[part.span] for part in self._slices)
@@ -113,6 +119,7 @@ class Optimizer:
             if step >= first
         }
         weights = [weight for weight in self._weights if weight.depth in rates]
+        yield lambda: self._divisor.fill_(1 / (scale or 1))
         # A row that training never sees has no gradient and no moments, and only decays. One
         # pass over the table does that for every row, and keeps the weights always fit to save.
         for weight in weights if lr and recipe.weight_decay and recipe.optimizer != "lamb" else ():
@@ -153,6 +160,7 @@ class Optimizer:
                 done=list(self._counts.fill_(done)[: len(values)]),
                 lr=1.0 if lamb else lr,
                 beta=beta,
+                divisor=self._divisor if scale else None,
                 decay=self._recipe.weight_decay if part.decays and scale and not lamb else 0.0,
             )
 
@@ -168,15 +176,15 @@ class Optimizer:
             staged["gradients"].zero_()
 
         yield fetch
-        if scale != 1:
-            yield lambda: staged["gradients"].mul_(scale)
+        if not scale:
+            yield lambda: staged["gradients"].zero_()
         yield apply
         yield keep
 
     def _new_moments(self, place: str) -> Moments:
         if place != "disk":
-            home = self._gradients.device if place == "device" else torch.device("cpu")
-            return MomentsInMemory(self._size, home, self._staged_moments)
+            home = MomentsOnDevice if place == "device" else MomentsBesideCard
+            return home(self._size, self._staged_moments)
         with writing_to(self._cache):
             # Nameless, so that a kill leaves nothing behind. Written whole, so that a full disk
             # shows now and not in the middle of an update.

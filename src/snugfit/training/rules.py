@@ -27,9 +27,14 @@ def apply(
     lr: float,
     beta: float,
     decay: float,
+    divisor: torch.Tensor | None,
 ) -> None:
-    """One fused step of SGD, or else of AdamW. `done` are the steps that each value has taken."""
+    """One fused step of SGD, or else of AdamW. `done` are the steps that each value has taken.
+
+    The kernel divides the gradients by `divisor` as it goes, which spares clipping a pass.
+    """
     shared: dict[str, Any] = {"fused": True, "lr": lr, "weight_decay": decay, "maximize": False}
+    shared["grad_scale"] = divisor
     if recipe.optimizer == "sgd":
         buffers: Any = moments[0] if moments else [None] * len(values)
         sgd(

@@ -17,8 +17,10 @@ class Interrupted(SnugfitError):
 
     status = 4
 
-    def __init__(self) -> None:
-        super().__init__("Stopped while waiting for memory, before the first step.")
+    def __init__(
+        self, why: str = "Stopped while waiting for memory, before the first step."
+    ) -> None:
+        super().__init__(why)
 
 
 class Stop:

@@ -23,7 +23,9 @@ class Table:
 
     def _connect(self, read_only: bool) -> sqlite3.Connection:
         address = self.path.resolve().as_uri() + ("?immutable=1" if read_only else "")
-        file = sqlite3.connect(address, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        file = sqlite3.connect(
+            address, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
         file.execute("PRAGMA trusted_schema = OFF")
         return file
 

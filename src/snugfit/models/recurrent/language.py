@@ -46,12 +46,15 @@ class LanguageNetwork(RecurrentNetwork):
             for training, count in streams.items()
         }
         self._tokens_a_pair = 1.0
+        self._written: list[torch.Tensor] = []
 
     def weight_bytes(self) -> int:
         return super().weight_bytes() + sum(states.nbytes for states in self._carried.values())
 
     def begin(self, batch: Batch, turn: Turn) -> None:
         self._body.draw()
+        slot = (self._streams(batch)[1] + 1) % 2 if batch.streams else None
+        self._written = [] if slot is None else [self._carried[self.module.training][slot].zero_()]
         counts = np.array([len(places) for places in batch.places])
         self._tokens_a_pair = counts.sum() / max((counts - 1).clip(min=0).sum(), 1)
 
@@ -61,9 +64,9 @@ class LanguageNetwork(RecurrentNetwork):
         ]
         outputs, ticks = self._body(read, state := self._state_before(batch, len(read)))
         if batch.streams:
-            streams, turn = self._streams(batch)
+            streams, _ = self._streams(batch)
             flat = torch.cat(list(itertools.chain(*state)), dim=1)
-            self._carried[self.module.training][(turn + 1) % 2, streams] = flat
+            self._written[0][streams] = flat
         if not self.module.training:
             return Deferred(outputs[ticks.by_row], self.head)
         dropped, penalty = locked_dropout(outputs, ticks, self._body.rates.output), None
@@ -99,6 +102,9 @@ class LanguageNetwork(RecurrentNetwork):
         if self.head.layer.weight is self._body.embedding.weight:
             del tensors["head.weight"]
         save_model(folder, self.config, tensors)
+
+    def carried_on(self) -> list[torch.Tensor]:
+        return self._written
 
     def save_carried(self, checkpoint: Path) -> None:
         save_file({"states": self._carried[True]}, checkpoint / CARRIED_FILE)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from snugfit.memory.devices import sent_to
+
 
 class Ticks:
     """A tick is one position, of all the rows that reach it. Rows come longest first.
@@ -35,7 +37,7 @@ class Ticks:
         """In a trail, each row's last state."""
 
     def tensor(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values.astype(np.int64)).to(self._device)
+        return sent_to(self._device, values)
 
     def trail(self, start: torch.Tensor) -> torch.Tensor:
         trail = start.new_empty(self.rows + self.tokens, start.shape[1])

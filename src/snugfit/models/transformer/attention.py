@@ -1,9 +1,11 @@
 """Attention within each row of a packed piece."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import varlen
 
 from snugfit.models.dropout import draw_mask
 from snugfit.models.transformer.packing import Packed
@@ -32,6 +34,13 @@ def attend(
 
     A `window` is the furthest that a token sees to either side.
     """
+    if not dropout and _has_varlen(query.device, piece.dtype, query.shape[-1]):
+        sides = (-1 if window is None else window,) * 2
+        heads = (part.to(piece.dtype) for part in (query, key, value))
+        longest = piece.groups[0].width
+        return _varlen(*heads, piece.edges, longest, (sides[0], 0 if causal else sides[1])).flatten(
+            1
+        )
     outputs = []
     for number, (q, k, v) in enumerate(zip(*map(piece.pad, (query, key, value)), strict=True)):
         reach = window if window is not None and window < piece.groups[number].width else None
@@ -43,6 +52,37 @@ def attend(
             output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=plain)
         outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
     return piece.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
+
+
+def _varlen(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    edges: Any,
+    longest: int,
+    window: Any,
+) -> Any:
+    return varlen.varlen_attn(query, key, value, edges, edges, longest, longest, window_size=window)
+
+
+@functools.cache
+def _has_varlen(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """Whether flash attention takes unpadded rows here, and gives what plain attention does."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return False
+    with torch.enable_grad():
+        heads = torch.arange(3 * 12 * 2 * size, device=device).sin().view(3, 12, 2, size)
+        query, key, value = heads = heads.to(dtype).requires_grad_()
+        positions = torch.arange(12, device=device)
+        seen = (positions[:, None] >= positions) & ((positions[:, None] < 5) == (positions < 5))
+        expected = F.scaled_dot_product_attention(*heads.transpose(1, 2), seen).transpose(0, 1)
+        try:
+            edges = torch.tensor([0, 5, 12], dtype=torch.int32, device=device)
+            found = _varlen(query, key, value, edges, 7, (-1, 0))
+            torch.autograd.grad(found.sum(), heads)
+        except (RuntimeError, TypeError, ValueError):
+            return False
+    return torch.allclose(found, expected, atol=0.03)
 
 
 def attend_from_first(

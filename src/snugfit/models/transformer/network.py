@@ -11,6 +11,7 @@ import torch
 
 from snugfit.data.batches import Batch, Rows
 from snugfit.disk import share_weight_files
+from snugfit.memory.devices import sent_to
 from snugfit.memory.recompute import blocks_of, recomputing
 from snugfit.models import layers
 from snugfit.models.hollow import Allocate
@@ -63,9 +64,10 @@ class TransformerNetwork(Network):
             return outputs.to(self.module.dtype)
 
     def _padded(self, rows: Rows, filler: int = 0, *, left: bool = False) -> torch.Tensor:
-        tensors = [torch.tensor(row, dtype=torch.int64) for row in rows]
-        side = "left" if left else "right"
-        return torch.nn.utils.rnn.pad_sequence(tensors, True, filler, side).to(self.device)
+        grid = np.full((len(rows), max(map(len, rows))), filler)
+        for own, row in zip(grid, rows, strict=True):
+            own[slice(len(own) - len(row), None) if left else slice(len(row))] = row
+        return sent_to(self.device, grid)
 
     def _inputs(self, rows: Rows, *, left: bool = False) -> dict[str, Any]:
         return {
@@ -92,7 +94,9 @@ class TransformerNetwork(Network):
             outputs = self.module(**inputs, return_dict=True).logits
         if self._kind in PER_TOKEN:
             rows = np.repeat(np.arange(len(batch.ids)), [len(own) for own in batch.places])
-            outputs = (hidden or [outputs])[0][rows, np.concatenate(batch.places)]
+            outputs = (hidden or [outputs])[0][
+                tuple(sent_to(self.device, np.stack([rows, np.concatenate(batch.places)])))
+            ]
         return Deferred(outputs, head) if head and hidden else outputs.to(self.module.dtype)
 
     def generate(self, prompts: Rows, most: int, stops: Sequence[int]) -> list[np.ndarray]:

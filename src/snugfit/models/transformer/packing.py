@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from snugfit.data.batches import Batch
+from snugfit.memory.devices import sent_to
 
 # For each head. More than this leaves the cache, and makes blocks too large for glibc to reuse.
 _CPU_SCORES = 2**17
@@ -55,6 +56,7 @@ class Packed:
         self.ids = self._tensor(np.concatenate(batch.ids))
         self.types = self._tensor(np.concatenate(batch.types)) if batch.types else None
         self.lengths, self.starts = self._tensor(lengths), self._tensor(starts)
+        self.edges = sent_to(device, np.append(starts, lengths.sum()), torch.int32)
         self.positions = self._tensor(positions)
         """Of each token in its row."""
         self.read: torch.Tensor | None = None
@@ -75,7 +77,7 @@ class Packed:
             self._real, self._source = self._tensor(real), self._tensor(source)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values.astype(np.int64)).to(self.device)
+        return sent_to(self.device, values)
 
     def pad(self, tokens: torch.Tensor) -> list[torch.Tensor]:
         """[tokens, heads, size] to [rows, heads, width, size] for each group."""
@@ -108,7 +110,7 @@ class Packed:
             mask = torch.zeros(hidden.shape, dtype=self.dtype, device=self.device)
             # Not -inf: a padded query may see no key at all, and must not become NaN.
             lowest = torch.finfo(self.dtype).min / 2
-            self._masks[key] = mask.masked_fill_(torch.from_numpy(hidden).to(self.device), lowest)
+            self._masks[key] = mask.masked_fill_(sent_to(self.device, hidden, torch.bool), lowest)
         return self._masks[key]
 
     def through(self, layer: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
