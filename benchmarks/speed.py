@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import limit
 from benchmarks.outside import SNUGFIT, drop_cached_pages, logged_steps, measure
 from benchmarks.workloads import WORKLOADS, snugfit_arguments
+from snugfit.reporting.chart import Line, chart
 
 TUNED = ("group_by_length", "batch_rebalance")
 
@@ -89,6 +90,16 @@ def report(results: dict[str, list[dict]], operations_a_token: float) -> None:
         print("|", " | ".join([side, spread(speeds[side], 0), *ratios, share, peak, start]), "|")
 
 
+def plot(results: dict[str, list[dict]]) -> str:
+    points: dict[str, list] = {}
+    for side, runs in results.items():
+        if "uncached" not in side:
+            speed = statistics.median(run["tokens_a_second"] for run in runs)
+            points.setdefault(side.split(":")[0], []).append((runs[0]["peak_mib"], speed))
+    lines = [Line(name, sorted(own)) for name, own in points.items()]
+    return chart(lines, "peak MiB", "tokens a second", from_zero=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
@@ -98,6 +109,7 @@ def main() -> None:
     )
     parser.add_argument("--once", nargs="+", default=[], help="sides for the first round only")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, help="draw speed against memory in this .svg file")
     args = parser.parse_args()
     results: dict[str, list[dict]] = {side: [] for side in args.sides + args.once}
     sides = args.sides + args.once
@@ -109,6 +121,8 @@ def main() -> None:
         tuned = sorted((results[s][0]["tokens_a_second"], s) for s in TUNED if s in args.sides)
         sides = [side for side in args.sides if side not in [slow for _, slow in tuned[:-1]]]
     report(results, limit.operations_a_token(WORKLOADS[args.workload], args.data))
+    if args.plot:
+        args.plot.write_text(plot(results), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from snugfit.api import Model, check, evaluate, load, plan, train
+from snugfit.api import Model, check, evaluate, find_lr, load, plan, train
 from snugfit.errors import BudgetError, DiskError, DivergedError, InputError, SnugfitError
-from snugfit.results import Findings, Forecast, Prediction, Run, Scores
+from snugfit.results import Findings, Forecast, Prediction, Run, Scores, Sweep
 
 if TYPE_CHECKING:
     from snugfit.guard.guard import Guard
@@ -22,8 +22,10 @@ __all__ = [
     "Run",
     "Scores",
     "SnugfitError",
+    "Sweep",
     "check",
     "evaluate",
+    "find_lr",
     "load",
     "plan",
     "train",

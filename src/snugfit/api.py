@@ -1,6 +1,7 @@
 """The Python interface. Keywords are the command's options, with `_` for `-`.
 
-Nothing is printed: warnings go to the `snugfit` logger. torch is imported on first use.
+Nothing is printed: warnings go to the `snugfit` logger, and a notebook shows a run's progress.
+torch is imported on first use.
 """
 
 import logging
@@ -11,12 +12,24 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.errors import InputError
-from snugfit.events import Event, Notice
+from snugfit.events import Event, Listener, Notice
 from snugfit.options import CheckOptions, ReadOptions, TrainOptions, UseOptions
-from snugfit.results import Findings, Forecast, Prediction, Run, Scores
+from snugfit.reporting.notebook import Notebook, in_notebook
+from snugfit.results import Findings, Forecast, Prediction, Run, Scores, Sweep
 from snugfit.training.stopping import Stop
 
 Folder = str | os.PathLike[str]
+
+
+def _log_and_show() -> Listener:
+    notebook = Notebook() if in_notebook() else None
+
+    def listen(event: Event) -> None:
+        _log(event)
+        if notebook:
+            notebook(event)
+
+    return listen
 
 
 def _log(event: Event) -> None:
@@ -34,7 +47,7 @@ def train(data: Any = None, **options: Any) -> Run:
     stop = Stop(settled.time_limit)
     from snugfit.jobs.train import train
 
-    run = train(data, settled, _log, stop)
+    run = train(data, settled, _log_and_show(), stop)
     if stop.signal is not None:
         signal.raise_signal(stop.signal)
     return run
@@ -45,6 +58,13 @@ def plan(data: Any, **options: Any) -> Forecast:
     from snugfit.jobs.plan import plan
 
     return plan(data, TrainOptions.of(options), _log)
+
+
+def find_lr(data: Any, **options: Any) -> Sweep:
+    """Sweep the learning rate with `train`'s keywords, and suggest one. Nothing is saved."""
+    from snugfit.jobs.sweep import find_lr
+
+    return find_lr(data, TrainOptions.of(options), _log_and_show())
 
 
 def check(data: Any, **options: Any) -> Findings:

@@ -1,7 +1,7 @@
 """What a job reports while it runs. Progress and logs are made from these."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from snugfit.recipe import Recipe
@@ -47,6 +47,13 @@ class Validated:
     step: int
     scores: dict[str, float | None]
     best: bool
+
+
+def log_line(event: Stepped | Validated) -> dict[str, Any]:
+    if isinstance(event, Stepped):
+        return {key: value for key, value in asdict(event).items() if value is not None}
+    scores = {f"valid_{name}": value for name, value in event.scores.items()}
+    return {"step": event.step, **scores, "best": event.best}
 
 
 Event = Notice | Reading | Started | Stepped | Validated

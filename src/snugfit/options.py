@@ -25,6 +25,7 @@ Format = Literal[
     "csv", "tsv", "jsonl", "json", "parquet", "excel", "fasttext", "text", "conll", "conllu"
 ]
 Long = Literal["start", "end", "both"]
+NEW_MODELS = ("awd-lstm", "qrnn", "char-lstm", "bilstm-crf")
 Pooling = Literal["min", "max", "mean"]
 Schedule = Literal["linear", "cosine", "constant", "one-cycle", "plateau"]
 
@@ -146,6 +147,8 @@ class TrainOptions(BudgetOptions, DataOptions):
     """Start afresh in a folder that holds another run or other files."""
     checkpoint_every: Annotated[str | None, RUN] = None
     """Time between checkpoints. Default: 5m."""
+    log_to: Annotated[tuple[Literal["tensorboard", "mlflow", "wandb"], ...] | None, RUN] = None
+    """Send the log there too. Repeatable."""
     time_limit: Annotated[str | None, BUDGET] = None
     """Save and stop after this long, such as 90m. Counts for this invocation."""
 

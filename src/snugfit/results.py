@@ -1,8 +1,11 @@
 """What the public functions return."""
 
+import html
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+REPORT = "report.html"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +71,31 @@ class Run:
     peak_ram_bytes: int
     peak_vram_bytes: int | None
     recoveries: int
+
+    def _repr_html_(self) -> str | None:
+        """A notebook shows the report, in a frame that keeps its styles to itself."""
+        if not (self.out / REPORT).exists():
+            return None
+        page = html.escape((self.out / REPORT).read_text(encoding="utf-8"))
+        look = "width: 100%; height: 720px; border: 0"
+        return f'<iframe sandbox srcdoc="{page}" style="{look}"></iframe>'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """The training loss at each of a rising run of learning rates."""
+
+    suggestion: float | None
+    """None if the loss never fell."""
+    usual: float
+    """The model family's own default."""
+    rates: list[float]
+    losses: list[float]
+    plot: str = field(repr=False)
+    """As SVG."""
+
+    def _repr_html_(self) -> str:
+        return self.plot
 
 
 @dataclass(frozen=True, kw_only=True)

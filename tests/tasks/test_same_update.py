@@ -154,3 +154,23 @@ def test_lora_is_pefts_and_its_adapter_loads(error_of, model_folder, tmp_path, k
     merged, apart = stock(tmp_path / "out"), adapted(stock(folder), "out").eval()
     assert torch.allclose(merged(ids).logits, apart(input_ids=ids).logits, atol=1e-4)
     assert not torch.allclose(merged(ids).logits, stock(folder)(ids).logits, atol=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "family"), [("tag", "modernbert"), ("causal", "mistral")])
+def test_variable_length_attention_is_given_rows_and_windows(error_of, monkeypatch, kind, family):
+    """With what torch documents for the card's kernel, spelt out in its place."""
+    calls = []
+
+    def spelt_out(query, key, value, edges, key_edges, longest, longest_key, window_size):
+        calls.append(longest == edges.diff().max())
+        places = torch.arange(len(query))
+        rows, ahead = torch.bucketize(places, edges, right=True), places - places[:, None]
+        left, right = (side if side >= 0 else len(query) for side in window_size)
+        seen = (rows == rows[:, None]) & (-left <= ahead) & (ahead <= right)
+        heads = (part.transpose(0, 1) for part in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(*heads, seen).transpose(0, 1)
+
+    monkeypatch.setattr("snugfit.models.transformer.attention._has_varlen", lambda *_: True)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", spelt_out)
+    assert error_of(kind, family) < 1e-3
+    assert calls and all(calls)

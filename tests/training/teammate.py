@@ -22,7 +22,7 @@ def main():
             due = launch.rank() == rank and progress.step == 2
             if due and fault in ("SIGKILL", "SIGTERM"):
                 os.kill(os.getpid(), getattr(signal, fault))
-            with faults.FailingOperation(300) if due and fault == "memory" else nullcontext():
+            with faults.FailingOperation(100) if due and fault == "memory" else nullcontext():
                 return step(self, batch, lr, progress, turn)
 
         Learner.step = faulty

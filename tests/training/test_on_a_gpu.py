@@ -1,15 +1,23 @@
 """Self-contained checks of the CUDA path: `pytest -m gpu`."""
 
+import time
+from pathlib import Path
+
 import pytest
 import torch
 
 import snugfit
+from benchmarks.outside import logged_steps
+from snugfit.data.batches import Order
+from snugfit.memory.devices import DTYPES, Cuda, find_device
 from snugfit.memory.pieces import Rung
+from snugfit.training.learner import Learner
 from snugfit.units import MIB
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.gpu
 ON_GPU = oracle.RECIPE | {"device": "cuda"}
+CHARACTERS = Path(__file__).parents[1] / "recurrent/foreign/flair/forward.pt"
 
 
 @pytest.mark.parametrize("rung", [Rung(4096), Rung(64, 0, "ram"), Rung(64, None, "disk")], ids=str)
@@ -34,3 +42,80 @@ def test_the_least_vram_holds(model_folder, tmp_path):
     run = snugfit.train(rows, out=tmp_path, vram=least, **options)
     assert run.finished and run.peak_vram_bytes <= least
     assert torch.cuda.max_memory_reserved() <= least - 100 * MIB
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 2e-3), ("auto", 0.15)])
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [("tag", "modernbert"), ("masked", "bert"), ("causal", "mistral"), ("answers", "llama")],
+)
+def test_each_jobs_update_is_the_plain_loops(
+    model_folder, force_rung, monkeypatch, tmp_path, kind, family, precision, error
+):
+    """In half precision these take variable-length attention, if the card has it."""
+    force_rung(Rung(64, None, "ram"))
+    monkeypatch.setattr(Cuda, "slice_numbers", 1000)
+    rows, folder = tiny.rows_for(kind, 40), model_folder(family, kind)
+    changes = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9}
+    options = ON_GPU | tiny.options_for(kind) | changes | {"precision": precision}
+    snugfit.train(rows, model=folder, out=tmp_path / "out", **options)
+    expected = oracle.plain_loop(folder, rows, tmp_path / "plain", kind, **changes)
+    assert tiny.update_error(tiny.weights(tmp_path / "out"), expected, tiny.weights(folder)) < error
+
+
+@pytest.mark.parametrize(
+    ("kind", "own"),
+    [
+        ("classify", {"model": "awd-lstm"}),
+        ("classify", {"model": "qrnn", "task": "lm"}),
+        ("tag", {"model": "bilstm-crf", "embeddings": CHARACTERS, "pool": "min"}),
+    ],
+    ids=str,
+)
+def test_a_recurrent_model_ends_as_on_the_cpu(tmp_path, kind, own):
+    options = ON_GPU | own | {"hidden_size": 16, "optimizer": "sgd", "lr": 0.1}
+    for device in ("cpu", "cuda"):
+        snugfit.train(tiny.rows_for(kind), out=tmp_path / device, **options | {"device": device})
+    assert tiny.relative_error(*(tiny.weights(tmp_path / d) for d in ("cuda", "cpu"))) < 2e-3
+
+
+def test_a_real_shortage_is_recovered_from(model_folder, force_rung, monkeypatch, tmp_path):
+    model = model_folder(hidden_size=256, intermediate_size=16384, num_hidden_layers=2)
+    options = ON_GPU | {"model": model, "batch_size": 64, "optimizer": "sgd", "max_steps": 4}
+    rows, step = tiny.records(128, longest=120), Learner.step
+    force_rung(Rung(8192))
+    snugfit.train(rows, out=tmp_path / "calm", **options)
+
+    def squeezed(self, *given):
+        torch.cuda.empty_cache()
+        allowed = torch.cuda.memory_reserved() + 300 * MIB
+        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+        return step(self, *given)
+
+    monkeypatch.setattr(Learner, "step", squeezed)
+    assert snugfit.train(rows, out=tmp_path / "short", **options).recoveries > 0
+    found, expected = (tiny.weights(tmp_path / name) for name in ("short", "calm"))
+    assert tiny.update_error(found, expected, tiny.weights(model)) < 1e-2
+
+
+def test_the_speed_beside_a_plain_loop_is_shown(model_folder, tmp_path, capsys):
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+    folder, rows = model_folder(num_hidden_layers=6, **sizes), tiny.records(32 * 40, longest=120)
+    snugfit.train(rows, model=folder, out=tmp_path, device="cuda", epochs=1, valid_size=0)
+    steps = logged_steps(tmp_path)
+
+    model = tiny.auto_class("classify").from_pretrained(folder).cuda().train()
+    optimizer, ends, tokens = torch.optim.AdamW(model.parameters(), 3e-5, fused=True), [], []
+    for step in range(40):
+        batch = oracle.padded([rows[n] for n in Order(len(rows), 32, 0).positions(step)])
+        with torch.autocast("cuda", DTYPES[find_device("cuda").best_precision()]):
+            model(**{key: value.cuda() for key, value in batch.items()}).loss.backward()
+        float(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0))
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(time.perf_counter())
+        tokens.append(int(batch["attention_mask"].sum()))
+    assert tokens == [step["tokens"] for step in steps]
+    ratio = (ends[-1] - ends[9]) / (steps[-1]["seconds"] - steps[9]["seconds"])
+    with capsys.disabled():
+        print(f"\n{ratio:.2f} times a plain loop's speed on {torch.cuda.get_device_name()}")

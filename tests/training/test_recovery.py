@@ -98,11 +98,11 @@ def test_a_run_waits_while_another_program_holds_the_memory(
     expected = {name: value.clone() for name, value in tiny.weights(train().out).items()}
     plenty, step, pauses = host.available, Learner.step, []
 
-    def crowded_second_step(learner, batch, lr, progress):
+    def crowded_second_step(learner, batch, lr, progress, turn):
         if progress.step == 1:
             monkeypatch.setattr(host, "available", lambda: 0)
             learner.runner.watch.look_around()
-        return step(learner, batch, lr, progress)
+        return step(learner, batch, lr, progress, turn)
 
     def pause(stop, seconds):
         pauses.append(seconds)
@@ -119,11 +119,11 @@ def test_a_run_waits_while_another_program_holds_the_memory(
 def test_a_shortage_that_nothing_cures_saves_the_run(train, monkeypatch, tmp_path):
     step = Learner.step
 
-    def hopeless_second_step(learner, batch, lr, progress):
+    def hopeless_second_step(learner, batch, lr, progress, turn):
         if progress.step == 1:
             learner.runner.watch.budget.ram.limit = 1
             learner.runner.watch.look_around()
-        return step(learner, batch, lr, progress)
+        return step(learner, batch, lr, progress, turn)
 
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "step", hopeless_second_step)

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +18,7 @@ from snugfit.events import Notice
 from snugfit.options import CheckOptions, TrainOptions, UseOptions
 from snugfit.reporting.findings import findings_summary
 from snugfit.reporting.predictions import write_csv, write_json_lines
-from snugfit.reporting.summaries import run_summary, scores_line, start_summary
+from snugfit.reporting.summaries import run_summary, scores_line, start_summary, sweep_summary
 from snugfit.reporting.terminal import Terminal, printable
 from snugfit.training.stopping import Stop
 
@@ -43,6 +45,15 @@ def _given(options: Any) -> dict[str, Any]:
 
 def _show(text: str) -> None:
     print(printable(text))
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        with replacing(path) as draft:
+            yield draft
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _existing(data: tuple[Path, ...]) -> list[Path]:
@@ -78,6 +89,31 @@ def plan(*data: Data, options: Training = None, as_json: AsJson = False) -> int:
     _show(json.dumps(asdict(forecast)) if as_json else start_summary(terminal.start))
     if forecast.refusal:
         raise BudgetError(forecast.refusal)
+    return 0
+
+
+@app.command(sort_key=5)
+def find_lr(
+    *data: Data,
+    plot: Annotated[Path, Parameter(help="Where to draw it. Default: find-lr.svg.")] = Path(
+        "find-lr.svg"
+    ),
+    options: Training = None,
+    as_json: AsJson = False,
+) -> int:
+    """Sweep the learning rate, and suggest one. No weights are saved."""
+    settled, paths = TrainOptions.of(_given(options)), _existing(data)
+    if plot.suffix != ".svg" or not plot.parent.is_dir():
+        raise InputError(f"--plot {plot} must be an .svg file in a folder that exists.")
+    with Terminal(show_start=False) as terminal:
+        from snugfit.jobs.sweep import find_lr
+
+        sweep = find_lr(paths, settled, terminal)
+    _show(
+        json.dumps(asdict(sweep) | {"plot": str(plot)}) if as_json else sweep_summary(sweep, plot)
+    )
+    with _writing(plot) as draft:
+        draft.write_text(sweep.plot, encoding="utf-8")
     return 0
 
 
@@ -134,12 +170,9 @@ def predict(
         as_csv = out.suffix.lower() == ".csv"
         # Excel reads a CSV file as UTF-8 only if it starts with a byte-order mark.
         encoding = "utf-8-sig" if as_csv else "utf-8"
-        try:
-            with replacing(out) as draft, draft.open("w", encoding=encoding, newline="") as file:
-                if as_csv:
-                    write_csv(predictions, file, keys, labels, keep)
-                else:
-                    write_json_lines(predictions, file, keys)
-        except OSError as error:
-            raise InputError(f"Cannot write {out}: {error.strerror}.") from error
+        with _writing(out) as draft, draft.open("w", encoding=encoding, newline="") as file:
+            if as_csv:
+                write_csv(predictions, file, keys, labels, keep)
+            else:
+                write_json_lines(predictions, file, keys)
     return 0

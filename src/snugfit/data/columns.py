@@ -32,7 +32,11 @@ _PAIR_NAMES = (
 _PROMPT_NAMES = {"prompt", "instruction", "question"}
 _ANSWER_NAMES = {"completion", "response", "answer", "output"}
 _INDEX_NAME = re.compile(r"|unnamed:_\d+|index|idx|(.*_)?id")
-USUAL_NAMES = set().union(*_TEXT_NAMES, *_LABEL_NAMES, *_PAIR_NAMES, {"prompt", "completion"})
+USUAL_NAMES = set().union(
+    *(*_TEXT_NAMES, *_LABEL_NAMES, *_PAIR_NAMES, *_TASK_NAMES.values()),
+    # Not "question" or "answer", which are often labels.
+    {"prompt", "completion", "instruction", "response"},
+)
 
 
 def plain_name(name: object) -> str:

@@ -20,15 +20,17 @@ from snugfit.data import limits
 from snugfit.data.account import Account
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.reader import Reader
+from snugfit.data.roles import Row
 from snugfit.disk import flush, stores_folder, writing_to
 from snugfit.options import ReadOptions
 
 # Raise it when the layout, or what a reader makes of a file, changes. Stores are then rebuilt.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _UNUSED_SECONDS = 30 * 86400
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths"}
 _KINDS = _COLUMNS | dict.fromkeys(("ids", "letters", *_OPTIONAL.values()), "i") | {"extras": "f"}
+_EXCERPT_CHARACTERS = 400
 
 OnProgress = Callable[[int, float | None], None]
 
@@ -51,7 +53,7 @@ class _Ragged:
 class Store:
     def __init__(self, folder: Path, *, reused: bool) -> None:
         about = json.loads((folder / "about.json").read_text(encoding="utf-8"))
-        self.reused = reused
+        self.reused, self._folder = reused, folder
         self.label_places: dict[str, str] = about["label_places"]
         """Where each label is first seen. `labels` numbers them in this order."""
         self.account = Account(**about["account"])
@@ -83,6 +85,13 @@ class Store:
         if self.labels[row] >= 0:
             targets = self.labels[row : row + 1]
         return types.astype(np.int64), places.astype(np.int64), targets
+
+    def excerpts(self, rows: Iterable[int]) -> dict[int, str]:
+        """The start of each row's text, for a report. A tagged row's words are split by tabs."""
+        wanted = set(rows)
+        with (self._folder / "excerpts").open("rb") as lines:
+            numbered = zip(range(max(wanted, default=-1) + 1), lines, strict=False)
+            return {row: line[:-1].decode() for row, line in numbered if row in wanted}
 
     def distinct_ids(self, rows: np.ndarray) -> np.ndarray:
         wanted = np.zeros(len(self), dtype=bool)
@@ -156,6 +165,17 @@ def _extras(example: Example, numbers: dict[str, int]) -> list[float]:
     return [len(example.types), len(example.places), *parts] if parts else []
 
 
+def _excerpt(row: Row) -> str:
+    if row.tags and row.words:
+        text = "\t".join(word.replace("\t", " ") for word in row.words[:_EXCERPT_CHARACTERS])
+    elif row.pair is not None:
+        text = f"{row.text[: _EXCERPT_CHARACTERS // 2]} | {row.pair[:_EXCERPT_CHARACTERS]}"
+    else:
+        text = row.text
+    cut = "…" if len(text) > _EXCERPT_CHARACTERS else ""
+    return text[:_EXCERPT_CHARACTERS].replace("\n", " ") + cut + "\n"
+
+
 def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgress) -> None:
     numbers: dict[str, int] = {}
     places: dict[str, str] = {}
@@ -183,6 +203,9 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             digests[name].update(content)
             with (folder / name).open("ab") as file:
                 file.write(content)
+        with (folder / "excerpts").open("ab") as file:
+            lines = "".join([_excerpt(example.row) for example in examples])
+            file.write(lines.encode(errors="replace"))
         counts["read"] += len(rows)
         counts["cut"] += sum(example.uncut > len(example.ids) for example in examples)
         counts["unanswered"] += sum(bool(e.row.messages) and not e.places for e in examples)

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from snugfit.disk import writing_to
-from snugfit.events import Listener, Notice, Stepped, Validated
+from snugfit.events import Listener, Notice, Stepped, Validated, log_line
 from snugfit.jobs.fitting import Fitted
 from snugfit.jobs.preparing import Job
 from snugfit.memory.runner import ShortageError
 from snugfit.models.network import TASK_OF_KIND
 from snugfit.reporting.card import model_card
+from snugfit.reporting.report import report_page
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
 from snugfit.training.loop import train_steps
@@ -68,9 +69,9 @@ class Keeper:
                 self._consume(checkpoint_seconds, listener, stop)
                 record = self._finish()
         except Interrupted:
-            return self._checkpoint()
+            return self._stop()
         except ShortageError:
-            self._checkpoint()
+            self._stop()
             raise
         # So that no process goes on before the model is in its folder.
         with suppress(Interrupted):
@@ -96,9 +97,25 @@ class Keeper:
         if progress.best_step in (None, progress.step):
             self._learner.check_weights(progress.step)
             self._persist(lambda: self._folder.checkpoints.publish_network(self._learner.network))
+        self._report(self._record(finished=True))
         record = self._write_record(finished=True)
         self._folder.checkpoints.remove()
         return record
+
+    def _stop(self) -> dict[str, Any]:
+        self._report(record := self._checkpoint())
+        return record
+
+    def _report(self, record: dict[str, Any]) -> None:
+        review, valid = self._progress.best_review, self._job.valid
+        self._fitted.budget.release()
+        if valid and (mistakes := review.get("mistakes")):
+            rows = valid.rows[[own["row"] for own in mistakes]].tolist()
+            texts = valid.store.excerpts(rows)
+            quoted = [own | {"text": texts[row]} for own, row in zip(mistakes, rows, strict=True)]
+            review = review | {"mistakes": quoted}
+        page = report_page(record, self._folder.logged(), review, self._job.task.labels)
+        self._folder.write_report(page)
 
     def _persist(self, save: Callable[[], T]) -> T:
         if (device := self._fitted.budget.device).torch.type != "cpu":
@@ -106,11 +123,7 @@ class Keeper:
         return self._learner.runner.persist(save)
 
     def _log(self, event: Stepped | Validated) -> None:
-        if isinstance(event, Stepped):
-            self._folder.log({key: v for key, v in asdict(event).items() if v is not None})
-        else:
-            scores = {f"valid_{name}": value for name, value in event.scores.items()}
-            self._folder.log({"step": event.step, **scores, "best": event.best})
+        self._folder.log(log_line(event))
 
     def _checkpoint(self) -> dict[str, Any]:
         learner, progress, checkpoints = self._learner, self._progress, self._folder.checkpoints
@@ -164,6 +177,9 @@ class Follower(Keeper):
         pass
 
     def _log(self, event: Stepped | Validated) -> None:
+        pass
+
+    def _report(self, record: dict[str, Any]) -> None:
         pass
 
     def _checkpoint(self) -> dict[str, Any]:

@@ -2,14 +2,23 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from snugfit.errors import BudgetError, DiskError, InputError
 from snugfit.events import Listener, Notice
-from snugfit.jobs.fitting import Fitted, explaining_shortage, fit, inference_cost, network_demand
-from snugfit.jobs.preparing import Job
+from snugfit.jobs.fitting import (
+    Fitted,
+    explaining_shortage,
+    fit,
+    inference_cost,
+    network_demand,
+    open_budget,
+    settle_precision,
+)
+from snugfit.jobs.preparing import Job, open_readers, prepare, with_full_names
 from snugfit.memory import host
 from snugfit.memory.budget import Budget
 from snugfit.memory.cost import Cost, fit_cost, tiny_probes
@@ -17,12 +26,29 @@ from snugfit.memory.pieces import Rung
 from snugfit.memory.plan import Demand
 from snugfit.memory.watch import is_out_of_memory
 from snugfit.models.network import Coupled, Network, Setup
+from snugfit.models.opening import open_model
+from snugfit.options import TrainOptions
 from snugfit.training.learner import Learner
 from snugfit.training.optimizer import Optimizer, optimizer_bytes
 from snugfit.training.stopping import Stop
 from snugfit.training.team import Team
 
 _BATCHES_FORESEEN = 100
+
+
+def fitted_job(
+    data: Any, options: TrainOptions, stack: ExitStack, listener: Listener
+) -> tuple[Job, Fitted]:
+    """For a trial that has no folder."""
+    if data is None or options.model is None:
+        raise InputError("Name the data and --model.")
+    options = with_full_names(options)
+    readers, budget = open_readers(data, options), open_budget(options, listener)
+    model = open_model(str(options.model))
+    precision = settle_precision(options, model, budget, listener)
+    stack.enter_context(budget.device.computing(precision))
+    job = prepare(readers, options, stack, listener, model=model)
+    return job, fit_training(job, budget, precision, listener)
 
 
 def fit_training(

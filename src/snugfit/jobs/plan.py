@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.errors import InputError
 from snugfit.events import Listener, Started
-from snugfit.jobs.fitting import Fitted, open_budget, settle_precision
-from snugfit.jobs.learning import fit_training, start_learner, training_refusal
-from snugfit.jobs.preparing import Job, open_readers, prepare, with_full_names
-from snugfit.models.opening import open_model
+from snugfit.jobs.fitting import Fitted
+from snugfit.jobs.learning import fitted_job, start_learner, training_refusal
+from snugfit.jobs.preparing import Job
 from snugfit.options import TrainOptions
 from snugfit.results import Forecast
 from snugfit.training.learner import Learner
@@ -24,23 +22,16 @@ _TIMING_SECONDS = 3.0
 
 
 def plan(data: Any, options: TrainOptions, listener: Listener) -> Forecast:
-    if data is None or options.model is None:
-        raise InputError("Name the data and --model.")
-    options = with_full_names(options)
-    readers, budget = open_readers(data, options), open_budget(options, listener)
-    model = open_model(name := str(options.model))
-    precision = settle_precision(options, model, budget, listener)
     with ExitStack() as stack:
-        stack.enter_context(budget.device.computing(precision))
-        job = prepare(readers, options, stack, listener, model=model)
-        fitted = fit_training(job, budget, precision, listener)
+        job, fitted = fitted_job(data, options, stack, listener)
+        budget = fitted.budget
         if fitted.plan.fits:
             stack.enter_context(budget.device.held_to(budget.working.limit))
             learner = start_learner(job, fitted, stack, listener, Stop(None), Team())
             forecast = fitted.forecast(job.steps, seconds=_seconds(job, fitted, learner))
         else:
             forecast = fitted.forecast(job.steps, refusal=str(training_refusal(job, fitted)))
-    listener(Started(name, job.rows, job.recipe, forecast, step=0, steps=job.steps))
+    listener(Started(job.model.name, job.rows, job.recipe, forecast, step=0, steps=job.steps))
     return forecast
 
 

@@ -1,7 +1,7 @@
 """`snugfit train`: start a run, or resume the one in the folder."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from snugfit.models.network import EMBEDDINGS_FOLDER
 from snugfit.models.opening import open_model
 from snugfit.models.source import Source
 from snugfit.options import TrainOptions
+from snugfit.reporting.trackers import Trackers
 from snugfit.results import Run
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import FIRST_LOSS_SCALE
@@ -35,6 +36,8 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> R
         record, *_ = team.gathered(stack.enter_context(held) if team.leads else None)
         if record:
             options = resuming.resumed_options(options, record)
+        if options.log_to and team.leads:
+            listener = stack.enter_context(closing(Trackers(options.log_to, folder.path, listener)))
         if not (record and record["finished"] and data is None):
             data = record["data"] if record and data is None else data
             keeper = _keeper(data, options, folder, record, team, stack, listener, stop)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-NEW_MODELS = ("awd-lstm", "qrnn", "char-lstm", "bilstm-crf")
+from snugfit.options import NEW_MODELS
 
 
 def model_name(name: str) -> str:

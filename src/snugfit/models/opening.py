@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from snugfit.models.names import NEW_MODELS
 from snugfit.models.recurrent.config import read_config
 from snugfit.models.recurrent.fastai_files import holds_fastai_weights
 from snugfit.models.recurrent.reader_source import ReaderSource
 from snugfit.models.recurrent.tagger_source import TaggerSource
 from snugfit.models.source import Source
+from snugfit.options import NEW_MODELS
 
 
 def open_model(

@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from snugfit.models.names import NEW_MODELS
+from snugfit.options import NEW_MODELS
 
 _KINDS = {
     "classify": ("classifier", "text-classification", '"some text", truncation=True, {length}'),

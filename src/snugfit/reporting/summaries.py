@@ -6,7 +6,7 @@ from typing import Any
 
 from snugfit.events import Started
 from snugfit.recipe import Recipe
-from snugfit.results import Forecast, Run
+from snugfit.results import REPORT, Forecast, Run, Sweep
 from snugfit.units import show_duration, show_size
 
 _MOMENTS = {"device": None, "ram": "moments in RAM", "disk": "moments on disk"}
@@ -89,6 +89,19 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
     return lines
 
 
+def sweep_summary(sweep: Sweep, plot: Path) -> str:
+    found = (
+        f"--lr {sweep.suggestion:g}" if sweep.suggestion else "nothing, since the loss never fell"
+    )
+    return aligned(
+        {
+            "Swept": f"{sweep.rates[0]:.1g} to {sweep.rates[-1]:.1g} in {len(sweep.rates)} steps",
+            "Plot": str(plot),
+            "Try": f"{found} (the usual rate is {sweep.usual:g})",
+        }
+    )
+
+
 def run_summary(run: Run) -> str:
     out = shlex.quote(str(run.out))
     peaks = f"{show_size(run.peak_ram_bytes)} RAM"
@@ -102,5 +115,7 @@ def run_summary(run: Run) -> str:
         lines["Peak"] += f", {run.recoveries:,} recoveries from a shortage"
     if run.scores:
         lines["Scores"] = f"{scores_line(run.scores)} (step {run.best_step:,}, the weights kept)"
+    if (run.out / REPORT).exists():
+        lines["Report"] = str(run.out / REPORT)
     lines["Next"] = f"snugfit predict {out} FILE" if run.finished else f"snugfit train --out {out}"
     return aligned(lines)

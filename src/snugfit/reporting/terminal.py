@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections import deque
 from types import TracebackType
 from typing import Self
 
@@ -10,8 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from snugfit.events import Event, Notice, Reading, Started, Stepped, Validated
+from snugfit.reporting.pace import Pace
 from snugfit.reporting.summaries import scores_line, start_summary
-from snugfit.units import show_duration, show_size
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -26,7 +25,6 @@ class Terminal:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._show_start = show_start
         self.start: Started | None = None
-        self._recent: deque[Stepped] = deque(maxlen=50)
         self._last_line = time.monotonic()
         self._bar = Progress(
             BarColumn(12),
@@ -61,33 +59,16 @@ class Terminal:
                 share = f" ({event.fraction:.0%})" if event.fraction else ""
                 self._progress(f"{event.rows:,} rows{share}", event.fraction)
             case Started():
-                self.start = event
+                self.start, self._pace = event, Pace(event)
                 if self._show_start:
                     self.say(start_summary(event))
                     self._bar.update(self._task, description="Training", total=1, completed=0)
             case Stepped():
-                self._step(event)
+                done = event.step / self._pace.start.steps
+                self._progress(self._pace.after(event), done, now=done == 1)
             case Validated():
                 best = "  (best)" if event.best else ""
                 self.say(f"Step {event.step:,}: {scores_line(event.scores)}{best}")
-
-    def _step(self, event: Stepped) -> None:
-        assert self.start is not None
-        self._recent.append(event)
-        first, *later = self._recent
-        steps, forecast = self.start.steps, self.start.forecast
-        parts = [
-            f"{event.step:,}/{steps:,}",
-            f"loss {sum(step.loss for step in self._recent) / len(self._recent):.3f}",
-        ]
-        if later and (seconds := event.seconds - first.seconds):
-            parts.append(f"{sum(step.tokens for step in later) / seconds:,.0f} tokens/s")
-            parts.append(f"{show_duration(seconds / len(later) * (steps - event.step))} left")
-        if event.vram_bytes and forecast.vram_bytes:
-            parts.append(f"{show_size(event.vram_bytes)}/{show_size(forecast.vram_bytes)} VRAM")
-        else:
-            parts.append(f"{show_size(event.ram_bytes)}/{show_size(forecast.ram_bytes)}")
-        self._progress("  ".join(parts), event.step / steps, now=event.step == steps)
 
     def _progress(self, text: str, fraction: float | None, *, now: bool = False) -> None:
         if self._live:

@@ -10,6 +10,7 @@ from snugfit.data.encoders.encoder import Example
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy, log_shares
 from snugfit.tasks.ranking import Ranking
+from snugfit.tasks.review import Verdicts
 from snugfit.tasks.task import Spell, Task, sent_back
 
 
@@ -28,6 +29,10 @@ class Classify(Task):
 
     def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
         return np.logaddexp.reduce(log_shares(np.stack(readings)))
+
+    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts:
+        true, sureness = np.concatenate(batch.targets), np.exp(log_shares(readings).max(1))
+        return Verdicts(np.arange(len(true)), true, readings.argmax(1), sureness)
 
     def scorer(self) -> "ClassScorer":
         return ClassScorer(len(self.labels))

@@ -10,6 +10,7 @@ from snugfit.data.batches import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.results import Prediction
 from snugfit.tasks.ranking import Ranking
+from snugfit.tasks.review import NONE, Verdicts
 from snugfit.tasks.task import Spell, Task, joined, sent_back
 
 
@@ -45,6 +46,12 @@ class MultiLabel(Task):
         logits = np.stack(readings, dtype=np.float64)
         yes, no = (np.logaddexp.reduce(-np.logaddexp(0, sign * logits)) for sign in (-1, 1))
         return yes - no
+
+    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts:
+        truths, guesses = _truths(batch, len(self.labels)), readings > 0
+        named = row, label = np.nonzero(truths | guesses)
+        true, guess = (np.where(own[named], label, NONE) for own in (truths, guesses))
+        return Verdicts(row, true, guess, 1 / (1 + np.exp(-np.abs(readings[named]))))
 
     def scorer(self) -> "LabelsScorer":
         return LabelsScorer(len(self.labels))

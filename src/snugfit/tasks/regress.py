@@ -9,6 +9,7 @@ from snugfit.data.batches import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.results import Prediction
 from snugfit.tasks.ranking import Ranking
+from snugfit.tasks.review import Verdicts
 from snugfit.tasks.task import Spell, Task, joined, sent_back
 
 
@@ -22,6 +23,10 @@ class Regress(Task):
 
     def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
         return np.mean(readings, axis=0)
+
+    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts:
+        true, guess = np.concatenate(batch.targets), readings[:, 0]
+        return Verdicts(np.arange(len(true)), true, guess, np.abs(true - guess))
 
     def scorer(self) -> "ValueScorer":
         return ValueScorer()

@@ -12,6 +12,7 @@ from snugfit.data.encoders.windows import Windows
 from snugfit.data.spans import Scheme
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy, log_shares
+from snugfit.tasks.review import Verdicts
 from snugfit.tasks.task import Spell, TokenTask, sent_back
 
 
@@ -30,6 +31,10 @@ class Tagging(TokenTask):
 
     @abstractmethod
     def summed_loss(self, readings: np.ndarray, batch: Batch) -> float: ...
+
+    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts:
+        row = np.repeat(np.arange(len(batch.targets)), [len(tags) for tags in batch.targets])
+        return Verdicts(row, np.concatenate(batch.targets), *self.guesses(readings))
 
     def scorer(self) -> "TagScorer":
         return TagScorer(self)

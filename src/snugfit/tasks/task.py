@@ -11,6 +11,7 @@ from snugfit.data.batches import Batch, Rows
 from snugfit.data.encoders.encoder import Example
 from snugfit.memory.devices import sent_to
 from snugfit.results import Prediction
+from snugfit.tasks.review import Verdicts
 
 Spell = Callable[[Sequence[int]], str]
 
@@ -64,6 +65,10 @@ class Task(ABC):
     def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
         """What several models read of the same rows, as if it were one's."""
         raise NotImplementedError
+
+    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts | None:
+        """For the report, in the order of the rows."""
+        return None
 
     @abstractmethod
     def scorer(self) -> Scorer: ...

@@ -12,7 +12,8 @@ from snugfit.models.network import CARRIED_FILE, Network
 from snugfit.training.optimizer import Optimizer
 from snugfit.training.progress import Progress
 
-FORMAT_VERSION = 1
+# Version 1 is version 2 without the best validation's review.
+FORMAT_VERSION = 2
 FOLDER = "snugfit-checkpoint"
 _MOMENTS, _STATE = "moments.bin", "state.json"
 

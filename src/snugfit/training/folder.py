@@ -13,6 +13,7 @@ import filelock
 from snugfit.disk import flush, replacing, write_json, writing_to
 from snugfit.errors import InputError, listing
 from snugfit.models.network import ADAPTER_FOLDER, EMBEDDINGS_FOLDER
+from snugfit.results import REPORT
 from snugfit.training.checkpoints import Checkpoints
 
 # Version 1 is version 2 without the keys that only other tasks than classifying need.
@@ -94,7 +95,7 @@ class RunFolder:
             # First, so that a kill cannot leave a finished run's record without its model.
             (self.path / "run.json").unlink(missing_ok=True)
             self.checkpoints.remove()
-            for pattern in (*_MODEL_FILES, self._log.name):
+            for pattern in (*_MODEL_FILES, self._log.name, REPORT):
                 for file in self.path.glob(pattern):
                     file.unlink()
             shutil.rmtree(self.path / EMBEDDINGS_FOLDER, ignore_errors=True)
@@ -114,6 +115,14 @@ class RunFolder:
                 path = self.path / "MODEL_CARD.md"
             with replacing(path) as draft:
                 draft.write_text(card, encoding="utf-8")
+
+    def write_report(self, page: str) -> None:
+        with writing_to(self.path), replacing(self.path / REPORT) as draft:
+            draft.write_text(page, encoding="utf-8")
+
+    def logged(self) -> Iterator[dict[str, Any]]:
+        with self._log.open(encoding="utf-8") as lines:
+            yield from map(json.loads, lines)
 
     def rewind_log(self, size: int) -> None:
         """Drop the lines of steps that will be done again."""

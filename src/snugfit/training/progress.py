@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from snugfit.recipe import Recipe
 from snugfit.training.schedule import PLATEAU_VALIDATIONS
@@ -20,13 +21,16 @@ class Progress:
     validated_step: int = 0
     best_step: int | None = None
     best_scores: dict[str, float | None] = field(default_factory=dict)
+    best_review: dict[str, Any] = field(default_factory=dict)
     score_to_beat: float | None = None
     stale_validations: int = 0
     halvings: int = 0
     log_bytes: int = 0
     """The length of metrics.jsonl at this point."""
 
-    def record(self, scores: dict[str, float | None], recipe: Recipe) -> bool:
+    def record(
+        self, scores: dict[str, float | None], review: dict[str, Any], recipe: Recipe
+    ) -> bool:
         """Take in a validation, and say whether its weights are the best so far."""
         self.validated_step = self.step
         rank = _rank(scores, recipe.metric)
@@ -37,7 +41,7 @@ class Progress:
             self.halvings += self.stale_validations % PLATEAU_VALIDATIONS == 0
         best = self.best_step is None or rank > _rank(self.best_scores, recipe.metric)
         if best:
-            self.best_step, self.best_scores = self.step, scores
+            self.best_step, self.best_scores, self.best_review = self.step, scores, review
         return best
 
     def out_of_patience(self, recipe: Recipe) -> bool:

@@ -16,10 +16,10 @@ from snugfit.models.embeddings.characters import CharacterStates
 from snugfit.models.embeddings.embedding import Embedding, Sentences, groups
 from snugfit.models.embeddings.table import Table
 from snugfit.models.embeddings.words import VECTORS_FILE, WordVectors, converted
-from snugfit.models.names import NEW_MODELS
 from snugfit.models.pickles import is_torch_file, reading_weights
 from snugfit.models.recurrent.config import read_config
 from snugfit.models.recurrent.reader_source import ReaderSource
+from snugfit.options import NEW_MODELS
 from snugfit.units import MIB
 
 LEFT_FREE_BYTES = 2048 * MIB

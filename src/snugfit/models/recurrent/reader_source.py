@@ -10,7 +10,6 @@ from snugfit.data.encoders.characters import common_characters
 from snugfit.data.encoders.subwords import learn_subwords, subwords_of
 from snugfit.data.encoders.tokens import Tokens
 from snugfit.errors import InputError
-from snugfit.models.names import NEW_MODELS
 from snugfit.models.network import Kind, Network, Setup
 from snugfit.models.recurrent.classifier import Classifier, ClassifierNetwork
 from snugfit.models.recurrent.config import Config, Tensors
@@ -21,6 +20,7 @@ from snugfit.models.recurrent.recipes import dropout_rates, reader_recipe
 from snugfit.models.recurrent.source import RecurrentSource
 from snugfit.models.recurrent.vocabulary import SPLITTER_FILE, Vocabulary
 from snugfit.models.source import Corpus
+from snugfit.options import NEW_MODELS
 from snugfit.recipe import Recipe
 
 _SUBWORDS, _CHARACTERS = 15_000, 1_000

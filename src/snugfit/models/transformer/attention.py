@@ -35,12 +35,12 @@ def attend(
     A `window` is the furthest that a token sees to either side.
     """
     if not dropout and _has_varlen(query.device, piece.dtype, query.shape[-1]):
-        sides = (-1 if window is None else window,) * 2
-        heads = (part.to(piece.dtype) for part in (query, key, value))
-        longest = piece.groups[0].width
-        return _varlen(*heads, piece.edges, longest, (sides[0], 0 if causal else sides[1])).flatten(
-            1
+        side, heads = (
+            -1 if window is None else window,
+            [p.to(piece.dtype) for p in (query, key, value)],
         )
+        sides = side, 0 if causal else side
+        return _varlen(heads, piece.edges, piece.groups[0].width, sides).flatten(1)
     outputs = []
     for number, (q, k, v) in enumerate(zip(*map(piece.pad, (query, key, value)), strict=True)):
         reach = window if window is not None and window < piece.groups[number].width else None
@@ -54,15 +54,9 @@ def attend(
     return piece.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
 
-def _varlen(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    edges: Any,
-    longest: int,
-    window: Any,
-) -> Any:
-    return varlen.varlen_attn(query, key, value, edges, edges, longest, longest, window_size=window)
+def _varlen(heads: Any, edges: torch.Tensor, longest: int, sides: tuple[int, int]) -> Any:
+    query, key, value = heads
+    return varlen.varlen_attn(query, key, value, edges, edges, longest, longest, window_size=sides)
 
 
 @functools.cache
@@ -72,13 +66,14 @@ def _has_varlen(device: torch.device, dtype: torch.dtype, size: int) -> bool:
         return False
     with torch.enable_grad():
         heads = torch.arange(3 * 12 * 2 * size, device=device).sin().view(3, 12, 2, size)
-        query, key, value = heads = heads.to(dtype).requires_grad_()
+        heads = heads.to(dtype).requires_grad_()
         positions = torch.arange(12, device=device)
         seen = (positions[:, None] >= positions) & ((positions[:, None] < 5) == (positions < 5))
-        expected = F.scaled_dot_product_attention(*heads.transpose(1, 2), seen).transpose(0, 1)
+        query, key, value = heads.transpose(1, 2)
+        expected = F.scaled_dot_product_attention(query, key, value, seen).transpose(0, 1)
         try:
             edges = torch.tensor([0, 5, 12], dtype=torch.int32, device=device)
-            found = _varlen(query, key, value, edges, 7, (-1, 0))
+            found = _varlen(heads, edges, 7, (-1, 0))
             torch.autograd.grad(found.sum(), heads)
         except (RuntimeError, TypeError, ValueError):
             return False

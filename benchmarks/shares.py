@@ -1,0 +1,66 @@
+"""Where a step's time goes, by torch's profiler."""
+
+import argparse
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from benchmarks.workloads import BETAS, RECIPE, WORKLOADS
+from snugfit.events import Stepped
+from snugfit.jobs.train import train
+from snugfit.memory import host
+from snugfit.options import TrainOptions
+from snugfit.training.stopping import Stop
+
+KINDS = {
+    "matrix products": r"aten::(add)?mm_?$",
+    "attention's products": r"bmm|scaled_dot",
+    "optimizer": r"_fused_|aten::dot|aten::fill_|aten::zero_",
+    "activations, norms, softmax": r"gelu|norm|softmax|exp|tanh",
+    "copies and gathers": r"copy_|index|cat|gather|clone",
+    "other arithmetic": r"^aten::",
+    "Python, masks, freeing": r"",
+}
+
+
+def shares(name: str, data: Path, steps: int) -> Counter[str]:
+    workload, profiler = WORKLOADS[name], torch.profiler.profile()
+
+    def listen(event: object) -> None:
+        if isinstance(event, Stepped) and event.step in (1, steps + 1):
+            profiler.start() if event.step == 1 else profiler.stop()
+
+    own = {key: getattr(workload, key) for key in ("model", "batch_size", "max_length")}
+    with tempfile.TemporaryDirectory() as out:
+        own |= {"betas": BETAS, "out": out, "max_steps": steps + 1, "valid_size": 0}
+        train(
+            data / workload.file,
+            TrainOptions.of(RECIPE | workload.options | own),
+            listen,
+            Stop(None),
+        )
+    times: Counter[str] = Counter()
+    for event in profiler.key_averages():
+        kind = next(kind for kind, names in KINDS.items() if re.search(names, event.key))
+        times[kind] += event.self_cpu_time_total
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--data", type=Path, required=True)
+    args = parser.parse_args()
+    host.keep_freed_blocks()
+    print("| workload |", " | ".join(KINDS), "|\n|" + " --- |" * (len(KINDS) + 1))
+    for name in args.workloads:
+        times = shares(name, args.data, steps=WORKLOADS[name].timed_steps // 5)
+        cells = (f"{times[kind] / times.total():.0%}" for kind in KINDS)
+        print(f"| `{name}` |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""How a run is going, in one line."""
+
+from collections import deque
+
+from snugfit.events import Started, Stepped
+from snugfit.units import show_duration, show_size
+
+
+class Pace:
+    def __init__(self, start: Started) -> None:
+        self.start = start
+        self._recent: deque[Stepped] = deque(maxlen=50)
+
+    def after(self, event: Stepped) -> str:
+        self._recent.append(event)
+        first, *later = self._recent
+        steps, forecast = self.start.steps, self.start.forecast
+        parts = [
+            f"{event.step:,}/{steps:,}",
+            f"loss {sum(step.loss for step in self._recent) / len(self._recent):.3f}",
+        ]
+        if later and (seconds := event.seconds - first.seconds):
+            parts.append(f"{sum(step.tokens for step in later) / seconds:,.0f} tokens/s")
+            parts.append(f"{show_duration(seconds / len(later) * (steps - event.step))} left")
+        if event.vram_bytes and forecast.vram_bytes:
+            parts.append(f"{show_size(event.vram_bytes)}/{show_size(forecast.vram_bytes)} VRAM")
+        else:
+            parts.append(f"{show_size(event.ram_bytes)}/{show_size(forecast.ram_bytes)}")
+        return "  ".join(parts)

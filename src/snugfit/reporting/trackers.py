@@ -1,0 +1,70 @@
+"""Sending a run's log to TensorBoard, MLflow or Weights & Biases, through accelerate."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import InputError
+from snugfit.events import Event, Listener, Notice, Started, Stepped, Validated, log_line
+
+
+class Trackers:
+    """Passes every event on to `listener`. A tracker that fails is dropped, and the run goes on."""
+
+    def __init__(self, names: Sequence[str], out: Path, listener: Listener) -> None:
+        self._listener = listener
+        self._trackers = {name: _tracker(name, out) for name in dict.fromkeys(names)}
+        self._started = False
+
+    def __call__(self, event: Event) -> None:
+        self._listener(event)
+        if isinstance(event, Started):
+            self._started = True
+            recipe = {
+                k: v if isinstance(v, int | float) else str(v)
+                for k, v in asdict(event.recipe).items()
+            }
+            self._tell("start")
+            self._tell("store_init_configuration", recipe | {"model": event.model})
+        elif isinstance(event, Stepped | Validated):
+            line = log_line(event)
+            numbers = {k: v for k, v in line.items() if k not in ("step", "best") and v is not None}
+            self._tell("log", numbers, event.step)
+
+    def close(self) -> None:
+        if self._started:
+            self._tell("finish")
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        for name, tracker in list(self._trackers.items()):
+            try:
+                getattr(tracker, method)(*arguments)
+            except Exception as error:
+                del self._trackers[name]
+                self._listener(
+                    Notice(f"--log-to {name} failed, so training goes on without it: {error}")
+                )
+
+
+def _tracker(name: str, out: Path) -> Any:
+    if not all(map(importlib.util.find_spec, ("accelerate", name))):
+        raise InputError(f"--log-to {name} needs a package: pip install 'snugfit[{name}]'")
+    from accelerate import PartialState, tracking
+
+    # accelerate's logger refuses to work without it.
+    PartialState()
+    # Now, so that the plan counts the memory that it takes.
+    importlib.import_module("torch.utils.tensorboard" if name == "tensorboard" else name)
+    title = out.resolve().name
+    if name == "tensorboard":
+        tracker: Any = tracking.TensorBoardTracker("tensorboard", out)
+    elif name == "mlflow":
+        tracker = tracking.MLflowTracker("snugfit", run_name=title)
+    else:
+        tracker = tracking.WandBTracker(os.environ.get("WANDB_PROJECT", "snugfit"), name=title)
+    # Only the first process has trackers, so accelerate need not work out which that is.
+    tracker.main_process_only = False
+    return tracker
