@@ -18,7 +18,7 @@ def main() -> None:
     for name in args.rates:
         rate = snugfit.find_lr(train, model=args.model).suggestion if name == "suggested" else name
         with tempfile.TemporaryDirectory() as out:
-            snugfit.train(train, model=args.model, out=out, lr=rate)
+            snugfit.train(train, model=args.model, out=out, lr=rate, valid_size=0)
             print(
                 f"{name} ({rate}): macro-F1 {snugfit.evaluate(out, test).macro_f1:.1%}", flush=True
             )

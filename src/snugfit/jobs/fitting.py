@@ -63,9 +63,8 @@ def inference_cost(network: Network, task: Task, max_length: int) -> Cost:
             task.read(network(batch), batch)
 
     network.module.eval()
-    return fit_cost(
-        network.module, work, tiny_probes(max_length, network.device), padded=not network.packed
-    )
+    probes = tiny_probes(max_length, network.device)
+    return fit_cost(network.module, work, probes, padded=not network.packed, multiplied=set())
 
 
 @dataclass

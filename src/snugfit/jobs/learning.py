@@ -68,6 +68,8 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
     if not network.weights:
         raise InputError(f"--freeze {recipe.freeze} leaves nothing of this model to train.")
 
+    multiplied: set[Any] = set()
+
     def training_cost(recompute: bool) -> Cost:
         def work(lengths: list[int]) -> None:
             batch = task.probe(network.made_up_rows(lengths))
@@ -81,6 +83,7 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
             work,
             tiny_probes(recipe.max_length, network.device),
             padded=not network.packed,
+            multiplied=multiplied,
         )
 
     order = train.order(recipe.batch_size, recipe.seed)

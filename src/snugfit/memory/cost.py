@@ -19,13 +19,16 @@ from snugfit.memory.watch import between_layers
 
 Lengths = Sequence[int] | np.ndarray
 _FIXED, _ROWS, _TOKENS, _SQUARES = range(4)
+_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
 
 
 class Tally(TorchDispatchMode):
     """Counts the tensor memory that operations allocate, in stretches that `mark` ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, multiplied: set[Any] | None) -> None:
+        """With `multiplied`, the weights are zeros, and only a new shape of product is done."""
         super().__init__()
+        self._multiplied = multiplied
         self._live = 0
         self.held = [0]
         self.allocated = [0]
@@ -35,7 +38,8 @@ class Tally(TorchDispatchMode):
         self.allocated.append(0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = self._spared(func, args, kwargs or {})
+        result = func(*args, **(kwargs or {})) if result is None else result
         known = _storages((args, kwargs))
         for key, storage in _storages(result).items():
             if key not in known:
@@ -43,6 +47,20 @@ class Tally(TorchDispatchMode):
                 self.allocated[-1] += storage.nbytes()
                 weakref.finalize(storage, self._free, storage.nbytes())
         return result
+
+    def _spared(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        if self._multiplied is None or func.overloadpacket not in _PRODUCTS:
+            return None
+        left, right = args[-2:]
+        # The first of each still runs, so that the matrix library takes its buffers.
+        if (shape := (func, *sorted([*left.shape, right.shape[1]])[1:])) not in self._multiplied:
+            self._multiplied.add(shape)
+            return None
+        if func.overloadpacket is torch.ops.aten.addmm_:
+            return args[0]
+        return (
+            kwargs["out"].zero_() if "out" in kwargs else left.new_zeros(len(left), right.shape[1])
+        )
 
     def _free(self, size: int) -> None:
         self._live -= size
@@ -93,16 +111,18 @@ def fit_cost(
     probes: list[list[int]],
     *,
     padded: bool,
+    multiplied: set[Any] | None = None,
 ) -> Cost:
     """`work` runs `model` on rows of the given lengths.
 
     Fewer than four probes fit fewer features, and the cost then holds up to their length.
+    For a stand-in, `multiplied` remembers the shapes of products, so that repeats are skipped.
     """
     tallies = []
     for probe in probes:
         # Inside a caller's autocast, only the first probe would pay for casting the weights.
         torch.clear_autocast_cache()
-        with Tally() as tally, between_layers(model, tally.mark):
+        with Tally(multiplied) as tally, between_layers(model, tally.mark):
             work(probe)
         tallies.append(tally)
     fitted = [_TOKENS, _FIXED, _ROWS, _SQUARES][: len(probes)]

@@ -1,10 +1,11 @@
 """All that differs between a CPU, an NVIDIA card and Apple's GPU."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -29,6 +30,18 @@ def sent_to(
         if device.type == "cuda"
         else tensor.to(device)
     )
+
+
+def lasting(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """An unfilled tensor for a whole run. numpy asks Linux for huge pages, which fill faster."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2 * MIB:
+        return torch.empty(shape, dtype=dtype)
+    block = np.empty(size + 64, dtype=np.uint8)
+    # As torch aligns its own, since alignment can change a product's rounding.
+    return torch.from_numpy(block[-block.ctypes.data % 64 :][:size]).view(dtype).view(shape)
 
 
 class Cpu:

@@ -6,6 +6,8 @@ from typing import IO, Any, Protocol
 
 import torch
 
+from snugfit.memory.devices import lasting
+
 
 class Moments(Protocol):
     def fetch(self, span: slice) -> torch.Tensor:
@@ -18,7 +20,7 @@ class Moments(Protocol):
 
 class MomentsOnDevice:
     def __init__(self, size: int, scratch: torch.Tensor) -> None:
-        self._values = scratch.new_zeros(len(scratch), size)
+        self._values = lasting([len(scratch), size], scratch.device, scratch.dtype).zero_()
 
     def fetch(self, span: slice) -> torch.Tensor:
         return self._values[:, span]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from snugfit.disk import cache_folder, writing_to
+from snugfit.memory.devices import lasting
 from snugfit.models.network import Weight
 from snugfit.recipe import Recipe, fraction_or_count
 from snugfit.training import rules
@@ -52,7 +53,8 @@ class Optimizer:
     ) -> None:
         self._weights, self._recipe, self._cache = weights, recipe, cache_folder()
         self._size = sum(_aligned(weight.size) for weight in weights)
-        self._gradients = weights[0].parameter.new_zeros(self._size)
+        alike = weights[0].parameter
+        self._gradients = lasting([self._size], alike.device, alike.dtype).zero_()
         scratch = self._gradients.new_zeros(3, min(self._size, slice_numbers))
         self._staged_moments, self._spare = scratch[: rules.count_moments(recipe)], scratch[2]
         self._slices = self._lay_out(len(self._spare))

@@ -14,6 +14,7 @@ from snugfit.data.encoders.hub_tokens import HubTokens
 from snugfit.disk import replacing, writing_to
 from snugfit.errors import InputError
 from snugfit.memory import host
+from snugfit.memory.devices import lasting
 from snugfit.models.hollow import lend_gradients, lend_weights, views_of_one_block
 from snugfit.models.hub import load_tokenizer, loading_from, quiet
 from snugfit.models.network import TASK_OF_KIND, Kind, Setup, Shortcuts, freeze
@@ -197,9 +198,7 @@ class Pretrained(Source):
         self._ready_to_train(model, setup)
         network = TransformerNetwork(model, self.kind, setup, shortcuts)
         network.prove_shortcuts(setup.max_length)
-        network.multiply_in(
-            dtype, lambda shape, kind: torch.empty(shape, dtype=kind, device=device)
-        )
+        network.multiply_in(dtype, lambda shape, kind: lasting(shape, device, kind))
         return network
 
     def stock_model(self, auto: Any, device: torch.device, *, new_head: bool) -> Any:
@@ -232,7 +231,7 @@ def _take_off_file(parameter: torch.nn.Parameter, device: torch.device) -> None:
     product's rounding, no longer depends on the file that it came from.
     """
     source = parameter.detach().contiguous()
-    target = torch.empty_like(source, device=device)
+    target = lasting(source.shape, device, source.dtype)
     parts = (tensor.view(-1).split(_COPY_NUMBERS) for tensor in (source, target))
     for old, new in zip(*parts, strict=True):
         new.copy_(old)
