@@ -183,14 +183,16 @@ def banking77(args: argparse.Namespace, out: Path) -> None:
     training, test = (args.data / f"banking77/{name}.csv" for name in ("train", "test"))
     new = {"model": "awd-lstm", "hidden_size": 192, "layers": 2}
     train(training, out / "lm", **new, task="lm", batch_size=16, max_length=35, lr=1e-2, epochs=8)
-    sides = {
-        "from the language model": {"model": out / "lm"},
-        "from it, all layers at once": {"model": out / "lm", "unfreeze_every": 0, "layer_decay": 1},
-        "from nothing": new,
-    }
-    for side, options in sides.items():
-        train(training, out / "own", **options)
-        print(f"banking77, {side}:", tested(out / "own", test), flush=True)
+    train(training, out / "untrained", **new, task="lm", lr=1e-9, max_steps=1)
+    at_once = {"unfreeze_every": 0, "layer_decay": 1}
+    few = {"max_rows": 1000, "epochs": 15, "valid_size": 0}
+    for name, recipe in {"default": {}, "at once": at_once, "few labels": at_once | few}.items():
+        with_stage = {"model": out / "lm"} | recipe
+        # A new model trains all its layers at once by itself.
+        without = new | recipe if recipe else {"model": out / "untrained"}
+        for side, options in {"with": with_stage, "without": without}.items():
+            train(training, out / "own", **options)
+            print(f"banking77, {name}, {side} the stage:", tested(out / "own", test), flush=True)
 
 
 def main() -> None:

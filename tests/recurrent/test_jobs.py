@@ -56,6 +56,43 @@ def test_a_language_model_and_then_a_classifier_that_thaws_in_stages(tmp_path):
     assert changed == {"1"}
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        [
+            "--model",
+            "awd-lstm",
+            "--layers",
+            1,
+            "--hidden-size",
+            401,
+            "--vocabulary-size",
+            40,
+            "--backward",
+        ],
+        [
+            "--model",
+            "bilstm-crf",
+            "--hidden-size",
+            4,
+            "--embeddings",
+            FLAIR / "forward.pt",
+            "--pool",
+            "max",
+        ],
+    ],
+)
+def test_a_new_models_run_resumes_and_is_repeated(command, tmp_path, options):
+    rows = tiny.rows_for("tag" if "bilstm-crf" in options else "classify", longest=4)
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job = ["train", data, "--out", tmp_path / "out", "--max-steps", 2, *options]
+    assert command(*job, "--time-limit", "0s").status == 4
+    assert command("train", "--out", tmp_path / "out").status == 0
+    assert "already finished" in command(*job).err
+    assert command("check", data, *options[:2]).status == 0
+    assert command("plan", data, *options).status == 0
+
+
 def test_one_cycle_dips_the_first_beta():
     recipe = Recipe(schedule="one-cycle", warmup=0.3, betas=(0.8, 0.99), beta_dip=0.125)
     assert [first_beta(recipe, step, 100) for step in (0, 15, 30, 99)] == pytest.approx(

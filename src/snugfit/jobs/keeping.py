@@ -4,7 +4,6 @@ import importlib.metadata
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -67,16 +66,12 @@ class Keeper:
         try:
             with self._learner.team.together():
                 self._consume(checkpoint_seconds, listener, stop)
-                record = self._finish()
+                return self._finish()
         except Interrupted:
             return self._stop()
         except ShortageError:
             self._stop()
             raise
-        # So that no process goes on before the model is in its folder.
-        with suppress(Interrupted):
-            self._learner.team.meet()
-        return record
 
     def _consume(self, checkpoint_seconds: float, listener: Listener, stop: Stop) -> None:
         job, progress, saved_at = self._job, self._progress, time.monotonic()

@@ -31,7 +31,7 @@ Record = dict[str, Any]
 def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> Run:
     options, team = with_full_names(options), Team.launched()
     folder, listener = _folder(options), listener if team.leads else _unheard
-    with team.together(), ExitStack() as stack:
+    with team.to_the_end(), ExitStack() as stack:
         held = folder.locked(overwrite=bool(options.overwrite))
         record, *_ = team.gathered(stack.enter_context(held) if team.leads else None)
         if record:

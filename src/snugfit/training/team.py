@@ -37,7 +37,7 @@ def _group(backend: str) -> Any:
 class Team:
     def __init__(self, size: int = 1, rank: int = 0) -> None:
         self.size, self.rank, self.leads = size, rank, rank == 0
-        self._parted = False
+        self._parted = self._lost = False
         # Meetings are over Gloo even between cards, since NCCL would not notice a kill.
         self._meetings = _group("gloo") if size > 1 else None
 
@@ -118,9 +118,29 @@ class Team:
             raise
 
     @contextmanager
+    def to_the_end(self) -> Iterator[None]:
+        """As `together`, and none leaves before the first has saved.
+
+        torchrun kills all the processes soon after one ends with any other status than 0.
+        """
+        try:
+            with self.together():
+                yield
+        except Exception:
+            self._wait_for_all()
+            raise
+        self._wait_for_all()
+
+    def _wait_for_all(self) -> None:
+        with suppress(Interrupted):
+            # The first message may meet one that another sent as it failed.
+            while self.size > 1 and not self._lost and self._summed(0.0, 0.0)[0]:
+                pass
+
+    @contextmanager
     def _minding_losses(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            self._parted = True
+            self._parted = self._lost = True
             raise Interrupted(f"Another process of this run was lost: {error}") from error

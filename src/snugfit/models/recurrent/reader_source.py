@@ -36,7 +36,6 @@ class ReaderSource(RecurrentSource):
         self.vocabulary: Vocabulary | None = None
         self._saved_words: list[str] = []
         self._most_words: int | None = None
-        self._own_run = files_from is not None
         if config:
             self.vocabulary = Vocabulary.read(files_from or path, config.family)
         elif name in NEW_MODELS:
@@ -50,7 +49,7 @@ class ReaderSource(RecurrentSource):
                 self.vocabulary = Vocabulary(self._saved_words, opening, splitter.read_bytes())
         self._saved_words = self.vocabulary.words if self.vocabulary else self._saved_words
         self._from_fastai = not self._is_ours and config.family != "char-lstm"
-        super().__init__(name, config, is_new=name in NEW_MODELS)
+        super().__init__(name, config, is_new=name in NEW_MODELS, own_run=files_from is not None)
 
     def take_on(self, task: str) -> None:
         if task == "tag" or (task != "lm" and self.family == "char-lstm"):

@@ -18,7 +18,9 @@ from snugfit.recipe import Recipe
 
 
 class RecurrentSource(Source):
-    def __init__(self, name: str, config: Config, *, is_new: bool) -> None:
+    def __init__(self, name: str, config: Config, *, is_new: bool, own_run: bool) -> None:
+        """In its `own_run`, the recipe describes what the saved model already is."""
+        self._own_run = own_run
         self.name, self.family, self.kind = name, config.family, config.kind
         self.backward, self._config = config.backward, config
         self._saved = None if is_new else replace(config)
@@ -50,7 +52,7 @@ class RecurrentSource(Source):
 
     def _refuse_changes(self, recipe: Recipe, **own: Any) -> None:
         for name, value in own.items():
-            if (asked := getattr(recipe, name)) and asked != value:
+            if (asked := getattr(recipe, name)) and asked != value and not self._own_run:
                 raise InputError(f"{flag(name)} is settled in {self.name}. Leave the option out.")
 
     def loading_bytes(self, weight_bytes: int) -> int:

@@ -26,8 +26,9 @@ class TaggerSource(RecurrentSource):
     own_options = ("hidden_size", "layers", "embeddings", "pool", "pool_capitalised")
 
     def __init__(self, name: str, config: Config | None, files_from: Path | None) -> None:
-        super().__init__(name, config or Config(name, "tag", []), is_new=config is None)
-        self._files_from, self._own_run = files_from or Path(name), files_from is not None
+        own = config or Config(name, "tag", [])
+        super().__init__(name, own, is_new=config is None, own_run=files_from is not None)
+        self._files_from = files_from or Path(name)
 
     def take_on(self, task: str) -> None:
         if task != "tag":
@@ -41,10 +42,8 @@ class TaggerSource(RecurrentSource):
         config = self._config
         config.sizes = self._sizes(recipe)
         if self._saved:
-            # A run's own recipe still names the embeddings that its folder now holds.
-            if not self._own_run:
-                self._refuse_changes(recipe, embeddings=())
-            self._refuse_changes(recipe, pool=config.pool, pool_capitalised=config.pool_capitalised)
+            pooling = {"pool": config.pool, "pool_capitalised": config.pool_capitalised}
+            self._refuse_changes(recipe, embeddings=(), **pooling)
             own = self._files_from / EMBEDDINGS_FOLDER
             if not own.is_dir():
                 raise InputError(f"{own} is missing. Copy the model's whole folder.")
