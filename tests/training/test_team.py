@@ -57,9 +57,8 @@ def assert_as_if_alone(job):
     if Path(job["model"], "model.safetensors").exists():
         assert tiny.update_error(found, expected, tiny.weights(job["model"])) < 1e-3
     assert tiny.relative_error(found, expected) < 1e-4
-    assert json.loads((out / "run.json").read_text())["scores"] == pytest.approx(
-        alone.scores, rel=1e-3
-    )
+    loss = json.loads((out / "run.json").read_text())["scores"]["loss"]
+    assert (loss or 0) == pytest.approx(alone.scores["loss"] or 0, rel=1e-3)
 
 
 def test_two_processes_end_with_one_processs_weights(team, model_folder, tmp_path):

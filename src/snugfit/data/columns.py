@@ -82,6 +82,11 @@ def usual_task(table: Table, sample: Sequence[Cells]) -> str:
     return table.task
 
 
+def is_tagged_corpus(table: Table, sample: Sequence[Cells], task: str) -> bool:
+    """Whether a language model is given tagged words, of which it reads the words."""
+    return task == "lm" and usual_task(table, sample) == "tag"
+
+
 def usual_pair(table: Table) -> dict[str, int]:
     """Two texts under names that leave no doubt, in a table with no other text."""
     names = list(map(plain_name, table.columns))
@@ -133,6 +138,7 @@ def find_column(
     if role in table.roles and table.roles[role] not in taken:
         return table.roles[role]
     free = _free_columns(table, taken)
+    task = "tag" if is_tagged_corpus(table, sample, task) else task
     names = _LABEL_NAMES if role == "label" else _TEXT_NAMES
     found = _by_name(table, free, (_TASK_NAMES.get((task, role), set()), *names))
     if not found and role != "label":

@@ -93,7 +93,9 @@ class Roles:
         self._kept = {name: columns.named_column(table, name, "--keep") for name in keep}
         self._task, self._separator, self._one_label = task, separator, one_label
         self._is_line = table.format == "text"
-        self._has_words = task == "tag" or table.task == "tag"
+        self._has_words = "tag" in (task, table.task) or columns.is_tagged_corpus(
+            table, sample, task
+        )
         self._chat = task == "lm" and columns.is_chat(table, sample, self._text)
         self.exchanges = task == "lm" and (self._chat or self._label is not None)
         self._flag_lists = self._label is not None and _are_flag_lists(sample, self._label)

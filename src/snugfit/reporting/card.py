@@ -6,6 +6,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from snugfit.options import NEW_MODELS
+from snugfit.reporting.summaries import recipe_that_applied
 
 _KINDS = {
     "classify": ("classifier", "text-classification", '"some text", truncation=True, {length}'),
@@ -53,13 +54,11 @@ def model_card(record: dict[str, Any]) -> str:
     ]
     if record["scores"]:
         lines += ["", f"## Scores on {rows['valid']:,} validation rows", *_table(record["scores"])]
-    return "\n".join([*lines, "", "## Recipe", *_table(recipe), ""])
+    return "\n".join([*lines, "", "## Recipe", *_table(recipe_that_applied(record)), ""])
 
 
 def _table(values: dict[str, Any]) -> list[str]:
     shown = {
-        k: f"{v:.4g}" if isinstance(v, float) else v
-        for k, v in values.items()
-        if v not in (None, ()) and k != "embeddings"
+        k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items() if v is not None
     }
     return ["", "| name | value |", "| --- | --- |", *(f"| {k} | {v} |" for k, v in shown.items())]

@@ -9,9 +9,11 @@ from typing import Any
 import jinja2
 
 from snugfit.reporting.chart import Line, Thinned, chart
+from snugfit.reporting.summaries import recipe_that_applied
 from snugfit.reporting.terminal import printable
 from snugfit.units import MIB, show_duration, show_size
 
+_MOST_IN_ORDER = 18
 _MOST_IN_MATRIX = 100
 _MOST_IN_TABLE = 1000
 
@@ -29,6 +31,7 @@ def report_page(
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    engine.globals["f1_of"] = _f1
     engine.filters |= {"size": show_size, "duration": show_duration}
     page = engine.from_string(
         resources.files(__package__).joinpath("report.html").read_text("utf-8")
@@ -40,10 +43,11 @@ def report_page(
         run=record,
         # A report gets shared, and a local path is nobody else's business.
         model=Path(model).name if Path(model).is_absolute() else model,
-        recipe={k: v for k, v in record["recipe"].items() if v and k != "embeddings"},
+        recipe=recipe_that_applied(record),
         charts=_charts(record, log),
         names=dict(enumerate(labels)) | {-1: "(none)"},
-        by_label=sorted(counts[:_MOST_IN_TABLE]),
+        many=(many := len(counts) > _MOST_IN_ORDER),
+        by_label=sorted(counts[:_MOST_IN_TABLE], key=lambda own: _f1(*own[1:]) if many else own[0]),
         left_out=max(len(counts) - _MOST_IN_TABLE, 0),
         matrix=sorted(counts[:_MOST_IN_MATRIX]) if record["kind"] in ("classify", "tag") else [],
         pairs=pairs,
@@ -52,6 +56,10 @@ def report_page(
         ],
         mistakes=review.get("mistakes", ()),
     )
+
+
+def _f1(true: int, guessed: int, right: int) -> float:
+    return 2 * right / (true + guessed)
 
 
 def _charts(record: dict[str, Any], log: Iterable[dict[str, Any]]) -> dict[str, str]:
@@ -67,7 +75,7 @@ def _charts(record: dict[str, Any], log: Iterable[dict[str, Any]]) -> dict[str, 
     shown = dict.fromkeys([record["recipe"]["metric"], *record["scores"]])
     # Scores on other scales than 0 to 1 would flatten the rest.
     alone = record["recipe"]["metric"] in ("perplexity", "mae")
-    scores = [name for name in shown if name not in ("loss", "perplexity", "mae")][:3]
+    scores = [name for name in shown if name not in ("loss", "perplexity", "mae")][:2]
     scores = [record["recipe"]["metric"]] if alone else scores
     charts = {
         "Loss": drawn("loss", training="loss", validation="valid_loss"),

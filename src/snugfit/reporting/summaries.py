@@ -24,6 +24,14 @@ def scores_line(scores: dict[str, Any]) -> str:
     return "  ".join(f"{name} {v:.4f}" for name, v in scores.items() if isinstance(v, float))
 
 
+def recipe_that_applied(record: dict[str, Any]) -> dict[str, Any]:
+    """Without what was unset or idle, and without local paths."""
+    recipe, idle = record["recipe"], {"usual_epochs", "embeddings"}
+    idle |= set() if record["kind"] == "masked" else {"mask_rate"}
+    idle |= {"betas", "eps"} if recipe["optimizer"] == "sgd" else set()
+    return {k: v for k, v in recipe.items() if (v or k == "seed") and k not in idle}
+
+
 def source_line(source: dict[str, Any]) -> str:
     how = [source["format"], source.get("encoding")]
     how += [f"{key} {source[key]!r}" for key in ("separator", "sheet") if key in source]
