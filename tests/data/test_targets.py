@@ -78,3 +78,12 @@ def test_exchanges(write_csv, row):
 def test_lists_of_messages_or_of_tagged_words_name_their_task():
     assert snugfit.check([{"messages": CHAT}]).task == "lm"
     assert snugfit.check([{"tokens": ["a"], "ner_tags": ["O"]}]).task == "tag"
+
+
+@pytest.mark.parametrize("gap", [", ", ",\xa0", "\t"])
+def test_a_csv_of_word_lists_is_known_by_its_header_and_is_a_corpus_too(write_csv, gap):
+    data = write_csv(
+        [{"words": f"['a{n}'{gap}'b']", "tags": f"['O'{gap}'B-{n}']"} for n in range(9)]
+    )
+    assert snugfit.check(data).examples[0] == {"words": ["a0", "b"], "tags": ["O", "B-0"]}
+    assert snugfit.check(data, task="lm").rows == 9

@@ -58,7 +58,7 @@ def as_list(cell: Any) -> list[Any] | None:
     if not isinstance(cell, str):
         return list(cell) if isinstance(cell, list | tuple | set | np.ndarray) else None
     text = cell.strip()
-    if text[:1] != "[" or text[-1] != "]" or _ITEM.sub("", text[1:-1]).strip(", \r\n"):
+    if text[:1] != "[" or text[-1] != "]" or _ITEM.sub("", text[1:-1]).replace(",", "").strip():
         return None
     try:
         return [ast.literal_eval(i) if "\\" in i else _unquoted(i) for i in _ITEM.findall(text)]
