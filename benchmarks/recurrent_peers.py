@@ -58,10 +58,9 @@ def characters(args: argparse.Namespace) -> None:
 
 def flair(args: argparse.Namespace) -> None:
     """It keeps no embeddings, so every epoch takes as long as the first."""
-    from flair.data import Dictionary, Sentence
+    from flair.data import Dictionary, Sentence, get_spans_from_bio
     from flair.embeddings import FlairEmbeddings, StackedEmbeddings
     from flair.models import SequenceTagger
-    from flair.models.sequence_tagger_utils.bioes import get_spans_from_bio
 
     parts = re.split(r"\n\s*\n", args.file.read_text(encoding="utf-8").strip())
     rows = [[line.split("\t") for line in part.split("\n")] for part in parts]

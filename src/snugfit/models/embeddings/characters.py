@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from snugfit.errors import InputError
+from snugfit.memory.devices import sent_to
 from snugfit.models.embeddings.embedding import Embedding, Sentences, digest_of
 from snugfit.models.recurrent.body import Body, Rates
 from snugfit.models.recurrent.cells import Lstm
@@ -69,7 +70,7 @@ class CharacterStates(Embedding):
                 done += len(words)
 
     def _read(self, ids: np.ndarray, state: list[list[torch.Tensor]]) -> torch.Tensor:
-        gates = self._gates[torch.from_numpy(ids)]
+        gates = self._gates.index_select(0, sent_to(self._gates.device, ids))
         for number, (cell, own) in enumerate(zip(self._cells, state, strict=True)):
             own[:] = [part[: len(ids)] for part in own]
             cell.tick(cell.from_inputs(state[number - 1][0]) if number else gates, own, *own)

@@ -24,7 +24,7 @@ from snugfit.units import MIB
 
 LEFT_FREE_BYTES = 2048 * MIB
 """Of the disk. Vectors that would take these are computed again when they are needed."""
-_GROUP_NUMBERS = 2**23
+_GROUP_NUMBERS = 2**24
 _FILE_ENDINGS = (".txt", ".vec", ".bin", ".gz", ".kv", ".wv", ".gensim", ".pt")
 
 
@@ -55,7 +55,7 @@ class Stack:
         self.width = sum(embedding.width for embedding in embeddings)
         self.context_width = sum(embedding.width for embedding in self._in_context)
         """A word's first numbers, which depend on its sentence."""
-        self.group_words = _GROUP_NUMBERS // max(self.context_width, 1024)
+        self.group_words = _GROUP_NUMBERS // max(self.context_width, 2048)
         self.weight_bytes = sum(embedding.weight_bytes for embedding in embeddings)
         working = max(embedding.working_bytes for embedding in embeddings)
         self.working_bytes = working + 6 * self.group_words * self.context_width
