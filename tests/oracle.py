@@ -6,9 +6,16 @@ import torch.nn.functional as F
 import transformers
 
 from snugfit.data.batches import Batch, Order
+from snugfit.memory.pieces import Rung
 from snugfit.tasks.lm import Masked
 from tests import tiny
 
+RUNGS = {
+    "whole": Rung(2048),
+    "small pieces": Rung(64),
+    "recomputed": Rung(64, recompute_from=0),
+    "moments on disk": Rung(32, recompute_from=33, moments="disk"),
+}
 RECIPE = {
     "batch_size": 12,
     "max_steps": 6,

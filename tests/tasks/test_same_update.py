@@ -6,15 +6,9 @@ import torch
 
 import snugfit
 from snugfit.memory.devices import Cpu
-from snugfit.memory.pieces import Rung
 from tests import oracle, tiny
+from tests.oracle import RUNGS
 
-RUNGS = {
-    "whole": Rung(2048),
-    "small pieces": Rung(64),
-    "recomputed": Rung(64, recompute_from=0),
-    "moments on disk": Rung(32, recompute_from=33, moments="disk"),
-}
 KINDS = {
     **dict.fromkeys(("pairs", "multi-label", "regress", "tag", "masked"), "bert"),
     **{"causal": "gpt2", "answers": "llama"},

@@ -4,17 +4,10 @@ import transformers
 
 import snugfit
 from snugfit.memory.devices import Cpu
-from snugfit.memory.pieces import Rung
 from snugfit.recipe import Recipe
 from snugfit.training.schedule import learning_rate
 from tests import oracle, tiny
-
-RUNGS = {
-    "whole": Rung(2048),
-    "small pieces": Rung(64),
-    "recomputed": Rung(64, recompute_from=0),
-    "moments on disk": Rung(32, recompute_from=33, moments="disk"),
-}
+from tests.oracle import RUNGS
 
 
 @pytest.mark.parametrize(

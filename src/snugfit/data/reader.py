@@ -2,17 +2,11 @@
 
 import functools
 import gzip
-import itertools
-import pickle
-import tempfile
-import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
-
-import numpy as np
 
 from snugfit.data.account import Account
 from snugfit.data.cells import Malformed, Unusable
@@ -20,8 +14,8 @@ from snugfit.data.columns import plain_name, usual_task
 from snugfit.data.formats.objects import read_objects
 from snugfit.data.roles import Roles, Row
 from snugfit.data.sources import open_table, paths_in
+from snugfit.data.spool import Spool, sample_of
 from snugfit.data.table import Cells, Table, Unreadable, peek
-from snugfit.disk import cache_folder, writing_to
 from snugfit.errors import InputError
 from snugfit.options import ReadOptions
 
@@ -52,7 +46,7 @@ class Reader:
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
         self._tables: list[Table] = []
         self._opened: tuple[Table, list[Cells]] | None = None
-        self._spool: _Spool | None = None
+        self._spool: Spool | None = None
         self._sizes = [path.stat().st_size for path in self.paths or []]
 
     @functools.cached_property
@@ -84,7 +78,7 @@ class Reader:
     def read_ahead(self) -> Iterator[Row]:
         """The rows, which can then be read again, even if they came from a generator."""
         if self._spool is None:
-            self._spool = _Spool(iter(self))
+            self._spool = Spool(iter(self))
         return iter(self._spool)
 
     def training_texts(self) -> Iterator[str]:
@@ -96,7 +90,7 @@ class Reader:
             return iter(self._spool)
         rows = self._all_rows()
         if self.options.max_rows:
-            return _sample(rows, self.options.max_rows, self.options.seed or 0)
+            return sample_of(rows, self.options.max_rows, self.options.seed or 0)
         return rows
 
     def place(self, source: int, number: int) -> str:
@@ -219,30 +213,3 @@ def _reading(path: Path | None) -> Iterator[None]:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {cause}.") from error
-
-
-def _sample(rows: Iterator[Row], size: int, seed: int) -> Iterator[Row]:
-    """A uniform sample in the input's order."""
-    spool = _Spool(rows)
-    chosen = np.arange(spool.rows) < size
-    np.random.default_rng(seed).shuffle(chosen)
-    yield from itertools.compress(spool, chosen)
-
-
-class _Spool:
-    """Rows that wait on disk."""
-
-    def __init__(self, rows: Iterator[Row]) -> None:
-        self.rows = 0
-        with writing_to(folder := cache_folder()):
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            for row in rows:
-                pickle.dump(row, self._file)
-                self.rows += 1
-            self._file.flush()
-
-    def __iter__(self) -> Iterator[Row]:
-        self._file.seek(0)
-        for _ in range(self.rows):
-            yield pickle.load(self._file)

@@ -92,7 +92,7 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
     valid_scores = len(valid) * max(job.rows["labels"], 2) if valid else 0
     cost, layout = training_cost(recompute=False), network.layout
     longest_valid = layout.held(task.posed_lengths(valid.lengths)).max() if valid else 0
-    # What one more row of a chunk holds.
+    # A kept token takes its share of what one more row adds to a chunk.
     chunk = [layout.reach or 1]
     keeping = (cost.kept(chunk * 2) - cost.kept(chunk)) // layout.reach if layout.reach else 0
     return Demand(

@@ -43,9 +43,8 @@ class MomentsBesideCard:
         self._side, self._on_its_way = torch.cuda.Stream(scratch.device), slice(0)
         # Not pin_memory(), which rounds its size up to a power of two.
         self._cuda: Any = torch.cuda.cudart()
-        self._pinned = not int(
-            self._cuda.cudaHostRegister(self._values.data_ptr(), self._values.nbytes, 0)
-        )
+        address, size = self._values.data_ptr(), self._values.nbytes
+        self._pinned = size > 0 and not int(self._cuda.cudaHostRegister(address, size, 0))
 
     def fetch(self, span: slice) -> torch.Tensor:
         if span == self._on_its_way:
