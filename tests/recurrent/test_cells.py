@@ -47,6 +47,18 @@ def test_a_cell_is_its_naive_recurrence(kind, rate):
         assert torch.allclose(parameter.grad, own[f"{name}.{key}"].grad)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("rate", [0.0, 0.4])
+def test_a_packed_matrix_follows_the_weight_and_the_mode(rate):
+    cell, rows, gates = Lstm(3, 400, rate), torch.randn(5, 400), torch.randn(5, 1600)
+    assert cell.packed_bytes
+    for training in (True, True, False):
+        cell.weight.data.mul_(1.5)
+        cell.train(training).draw()
+        assert torch.allclose(cell.through_matrix(rows), rows @ cell.matrix.T, atol=1e-4)
+        assert torch.allclose(cell.through_matrix(gates, back=True), gates @ cell.matrix, atol=1e-4)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_crf_is_brute_force_over_valid_paths(seed):
     torch.manual_seed(seed)

@@ -149,10 +149,11 @@ class Planner:
     def _price(self, rung: Rung) -> tuple[float, int, int]:
         """A step's time in tokens. Of equally quick rungs, the one that needs least wins."""
         batches, layout = self.demand.batches[:8], self.demand.layout
+        # A row that is longer than its reach takes several passes, and each has its price.
         work = sum(
-            (piece.tokens * (4 / 3 if piece.recompute else 1) + layout.piece_price(self.device))
-            * int(batch[piece.rows[0]])
-            / int(piece.lengths[0])
+            (piece.tokens if layout.reach is None else int(batch[piece.rows].sum()))
+            * (4 / 3 if piece.recompute else 1)
+            + layout.piece_price(self.device) * int(batch[piece.rows[0]]) / int(piece.lengths[0])
             for batch in batches
             for piece in self._split(batch, rung)
         )

@@ -26,7 +26,8 @@ class CharacterStates(Embedding):
         self._tokens, self.width = source.tokens(2**30), self._config.output_size
         with torch.device("meta"):
             weights = sum(parameter.nbytes for parameter in self._model().parameters())
-        self.weight_bytes = weights + 16 * self._config.sizes[0] * self._config.vocabulary_size
+        # Their matrices are held a second time, packed.
+        self.weight_bytes = 2 * weights + 16 * self._config.sizes[0] * self._config.vocabulary_size
         self.working_bytes = max(weights, 8 * MIB + 512 * 32 * sum(self._config.sizes))
 
     def _model(self) -> torch.nn.ModuleDict:
@@ -39,6 +40,7 @@ class CharacterStates(Embedding):
         body = self._module.to(device)["body"]
         assert isinstance(body, Body)
         self._body, self._cells = body, [cell for cell in body.cells if isinstance(cell, Lstm)]
+        body.draw()
         # The first layer's share of the gates depends on the character alone.
         self._gates = self._cells[0].from_inputs(body.embedding.weight)
 

@@ -14,17 +14,13 @@ from snugfit.models.dropout import draw_mask
 from snugfit.models.recurrent.ticks import Ticks
 
 aten = torch.ops.aten
+_LEAST_TO_PACK, _FEW_ROWS = 2**19, 96
 State = list[torch.Tensor]
 """A layer's, with a row for each row. Running the layer puts the next in its place."""
 
 
 def _uniform(bound: float, *shape: int) -> torch.nn.Parameter:
     return torch.nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
-
-
-def _for_few_rows(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """`rows @ matrix.T`, which MKL does up to 70% faster with the matrix on the left."""
-    return (matrix @ rows.T).T
 
 
 class Cell(torch.nn.Module):
@@ -79,6 +75,30 @@ class Lstm(Cell):
         # Two, as torch has, since each takes a step of its own.
         self.input_bias, self.bias = _uniform(bound, 4 * size), _uniform(bound, 4 * size)
         self.state_sizes = (size, size)
+        self._packed: list[torch.Tensor] = []
+
+    @property
+    def packed_bytes(self) -> int:
+        """A tick has few rows, and oneDNN multiplies those twice as fast by a matrix it packed."""
+        weight = self.weight
+        pays = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_TO_PACK
+        return 2 * weight.nbytes if pays and torch.backends.mkldnn.is_available() else 0
+
+    def draw(self) -> None:
+        super().draw()
+        self._packed = []
+        if self.packed_bytes:
+            ways = [self.matrix, self.matrix.T][: 1 + self.training]
+            self._packed = [
+                torch.ops.mkldnn._reorder_linear_weight(w.contiguous(), 16) for w in ways
+            ]
+
+    def through_matrix(self, rows: torch.Tensor, *, back: bool = False) -> torch.Tensor:
+        if len(self._packed) > back and len(rows) <= _FEW_ROWS:
+            return torch.ops.mkldnn._linear_pointwise(
+                rows, self._packed[back], None, "none", [], ""
+            )
+        return rows @ (self.matrix if back else self.matrix.T)
 
     def forward(self, inputs: torch.Tensor, ticks: Ticks, state: State) -> torch.Tensor:
         if inputs.is_cuda:
@@ -101,7 +121,7 @@ class Lstm(Cell):
         self, gates: torch.Tensor, state: State, output: torch.Tensor, cell: torch.Tensor
     ) -> None:
         """From the input's share of the gates, which become the gates themselves."""
-        gates += _for_few_rows(state[0], self.matrix)
+        gates += self.through_matrix(state[0])
         enter, forget, news, leave = gates.chunk(4, dim=1)
         gates[:, : 2 * cell.shape[1]].sigmoid_()
         torch.mul(forget, state[1], out=cell).addcmul_(enter, news.tanh_())
@@ -137,7 +157,7 @@ class _Lstm(torch.autograd.Function):
         aten.tanh_backward(enter, news, grad_input=news)
         enter.copy_(squashed)
         of_outputs, of_cells = squashed.copy_(gradient), torch.zeros_like(cells[: ticks.rows])
-        by_gate, turned = gates.unflatten(1, (4, -1)), layer.matrix.T.contiguous()
+        by_gate = gates.unflatten(1, (4, -1))
         for own, before, _ in reversed(list(ticks)):
             of_cell = of_cells[: own.stop - own.start].addcmul_(of_outputs[own], to_cell[own])
             by_gate[own, :3].mul_(of_cell[:, None])
@@ -145,8 +165,7 @@ class _Lstm(torch.autograd.Function):
             of_cell.mul_(kept[own])
             if own.start:
                 earlier = of_outputs[before.start - ticks.rows : before.stop - ticks.rows]
-                earlier += _for_few_rows(gates[own], turned)
-        del turned
+                earlier += layer.through_matrix(gates[own], back=True)
         if ctx.needs_input_grad[1]:
             layer.learn_matrix(gates, torch.index_select(outputs, 0, ticks.before, out=kept))
             layer.input_weight.grad.addmm_(gates.T, inputs)

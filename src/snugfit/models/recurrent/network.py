@@ -9,6 +9,7 @@ import torch
 
 from snugfit.memory.pieces import Layout
 from snugfit.models.network import Network, Setup, Weight, freeze
+from snugfit.models.recurrent.cells import Lstm
 from snugfit.models.recurrent.config import Config, save_model
 
 
@@ -40,6 +41,11 @@ class RecurrentNetwork(Network):
     @property
     def layout(self) -> Layout:
         return Layout(padded=False, recurrent=True)
+
+    def weight_bytes(self) -> int:
+        packed = [layer.packed_bytes for layer in self.module.modules() if isinstance(layer, Lstm)]
+        # One more is in hand while it is packed.
+        return super().weight_bytes() + sum(packed) + max(packed, default=0) // 2
 
     def made_up_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
         return [np.zeros(length, dtype=np.int64) for length in lengths]

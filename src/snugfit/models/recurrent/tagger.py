@@ -77,6 +77,9 @@ class TaggerNetwork(RecurrentNetwork):
 
     def begin(self, batch: Batch, turn: Turn) -> None:
         stack, pool, sentences = self._stack, self._pool, _sentences(batch)
+        for layer in self.module.modules():
+            if isinstance(layer, Lstm):
+                layer.draw()
         stack.foresee(sentences, map(_sentences, turn.coming))
         if not pool:
             return
