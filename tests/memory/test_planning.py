@@ -84,7 +84,8 @@ def test_tiny_probes_on_a_stand_in_predict_a_large_real_piece(model_folder, fami
         network(Batch(network.made_up_rows(lengths)), recompute=recompute).sum().backward()
 
     probes = tiny_probes(128, cpu)
-    cost = fit_cost(stand_in.module, lambda n: work(stand_in, n), probes, padded=not real.packed)
+    how = {"padded": not real.packed, "multiplied": set()}
+    cost = fit_cost(stand_in.module, lambda n: work(stand_in, n), probes, **how)
     lengths = [128, 127, 126, 60, 59, 20]
     with Tally() as tally, between_layers(real.module, tally.mark):
         work(real, lengths)

@@ -25,7 +25,7 @@ _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
 class Tally(TorchDispatchMode):
     """Counts the tensor memory that operations allocate, in stretches that `mark` ends."""
 
-    def __init__(self, multiplied: set[Any] | None) -> None:
+    def __init__(self, multiplied: set[Any] | None = None) -> None:
         """With `multiplied`, the weights are zeros, and only a new shape of product is done."""
         super().__init__()
         self._multiplied = multiplied
