@@ -1,6 +1,7 @@
 """Write tiny models with Flair's and gensim's own classes, and what they give."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -41,13 +42,15 @@ def main():
             expected[f"{how} {capitalised}"] = vectors(pooled)
     (folder / "expected.json").write_text(json.dumps(expected))
 
+    # gensim stores the path that it is given.
+    os.chdir(folder)
     keyed = KeyedVectors(3)
     keyed.add_vectors(["the", "Köln", "##", "0a"], np.arange(12).reshape(4, 3) / 4)
-    keyed.save(str(folder / "inside.kv"))
-    keyed.save(str(folder / "old.kv"), pickle_protocol=2)
-    keyed.save(str(folder / "apart.kv"), separately=["vectors"])
-    keyed.save_word2vec_format(str(folder / "word2vec.bin"), binary=True)
-    keyed.save_word2vec_format(str(folder / "word2vec.txt"))
+    keyed.save("inside.kv")
+    keyed.save("old.kv", pickle_protocol=2)
+    keyed.save("apart.kv", separately=["vectors"])
+    keyed.save_word2vec_format("word2vec.bin", binary=True)
+    keyed.save_word2vec_format("word2vec.txt")
 
 
 if __name__ == "__main__":
