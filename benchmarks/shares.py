@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--data", type=Path, required=True)
     args = parser.parse_args()
-    host.keep_freed_blocks()
+    host.tune_process()
     print("| workload |", " | ".join(KINDS), "|\n|" + " --- |" * (len(KINDS) + 1))
     for name in args.workloads:
         times = shares(name, args.data, steps=WORKLOADS[name].timed_steps // 5)

@@ -55,6 +55,7 @@ def run_side(side: str, name: str, data: Path) -> dict:
         "matrix_rate": max(rate, limit.matrix_rate()),
         "peak_mib": measured.peak_bytes / 2**20,
         "start_seconds": first_step[0] - steps[0]["seconds"],
+        "first_step_seconds": first_step[0],
     }
 
 
@@ -76,7 +77,8 @@ def report(results: dict[str, list[dict]], operations_a_token: float) -> None:
         *(f"× {mark}" for mark in marks),
         "share of limit",
         "peak MiB",
-        "start-up s",
+        "step 1 begins, s",
+        "ends, s",
     ]
     print("|", " | ".join(header), "|\n|" + " --- |" * len(header))
     for side, runs in results.items():
@@ -86,8 +88,11 @@ def report(results: dict[str, list[dict]], operations_a_token: float) -> None:
         ]
         share = f"{statistics.median(speeds[side]) * operations_a_token / best_rate:.0%}"
         peak = f"{max(run['peak_mib'] for run in runs):.0f}"
-        start = f"{statistics.median(run['start_seconds'] for run in runs):.1f}"
-        print("|", " | ".join([side, spread(speeds[side], 0), *ratios, share, peak, start]), "|")
+        times = [
+            f"{statistics.median(run[moment] for run in runs):.1f}"
+            for moment in ("start_seconds", "first_step_seconds")
+        ]
+        print("|", " | ".join([side, spread(speeds[side], 0), *ratios, share, peak, *times]), "|")
 
 
 def plot(results: dict[str, list[dict]]) -> str:

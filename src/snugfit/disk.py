@@ -49,13 +49,17 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a draft's path, which becomes `path` once it is written whole."""
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Give a draft's path, which becomes `path` once it is written whole.
+
+    What is not `durable` outlasts a kill, but may not outlast a power cut.
+    """
     draft = path.with_name(f".{path.name}.draft")
     try:
         draft.unlink(missing_ok=True)
         yield draft
-        flush(draft)
+        if durable:
+            flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -106,14 +106,40 @@ def test_only_a_table_with_no_other_user_trains_by_active_rows(model_folder):
     assert active("bart") == []
 
 
-def test_dropout_drops_its_rate_and_keeps_the_mean():
+@pytest.mark.parametrize("rate", [0.002, 0.1, 0.25, 0.998])
+def test_dropout_drops_its_rate_and_keeps_the_mean(rate):
     torch.manual_seed(0)
-    values = torch.ones(1001, 999, requires_grad=True)
-    dropped = dropout.Dropout(0.1)(values)
+    values = torch.ones(1001, 1999, requires_grad=True)
+    dropped = dropout.Dropout(rate)(values)
     dropped.sum().backward()
-    assert (dropped == 0).float().mean().item() == pytest.approx(0.1, abs=1e-3)
-    assert dropped.mean().item() == pytest.approx(1, abs=2e-3)
+    gone = (dropped == 0).double().flatten()
+    spread = 4 * (rate * (1 - rate) / len(gone)) ** 0.5
+    assert gone.mean().item() == pytest.approx(rate, abs=spread)
+    assert (gone[1:] * gone[:-1]).mean().item() == pytest.approx(rate**2, abs=2 * spread)
+    assert dropped.max().item() == pytest.approx(1 / (1 - rate))
     assert torch.equal(values.grad, dropped)
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (False, 3), (True, 3)])
+def test_attention_that_drops_nothing_is_plain_attention(causal, window):
+    lengths = [30, 27, 12, 12, 9, 1]
+    piece = Packed(
+        Batch([np.arange(n) for n in lengths]), torch.device("cpu"), torch.float64, False, False
+    )
+    torch.manual_seed(0)
+    inputs = [torch.randn(91, 3, 4, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    row, place = torch.arange(6).repeat_interleave(torch.tensor(lengths)), torch.arange(91)
+    back = place[:, None] - place
+    seen = (row[:, None] == row) & (back.abs() <= (window or 91)) & (back >= (0 if causal else -91))
+    heads = (part.transpose(0, 1) for part in inputs)
+    plain = torch.nn.functional.scaled_dot_product_attention(*heads, seen).transpose(0, 1)
+    found = attention.attend(*inputs, piece, dropout=1e-12, causal=causal, window=window)
+    along = torch.randn_like(found)
+    torch.testing.assert_close(found, plain.flatten(1))
+    torch.testing.assert_close(
+        torch.autograd.grad(found, inputs, along),
+        torch.autograd.grad(plain.flatten(1), inputs, along),
+    )
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -31,7 +31,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    host.keep_freed_blocks()
+    host.tune_process()
     # Outside the training loop there is nothing to save, but drafts to clear away.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # In bf16, oneDNN would keep a kernel for each of a thousand shapes.

@@ -53,8 +53,10 @@ class Keeper:
             return
         with writing_to(folder.path):
             self._job.model.save_fixed_files(folder.path)
-        # This rehearses saving, and makes the folder load from the start.
-        self._persist(lambda: folder.checkpoints.publish_network(self._learner.network))
+        # This rehearses saving, and makes the folder load from the start. Nothing is learnt yet,
+        # so there is no need to wait for the disk.
+        network = self._learner.network
+        self._persist(lambda: folder.checkpoints.publish_network(network, durable=False))
         needed, free = 2 * (demand.weights + demand.moments), shutil.disk_usage(folder.path).free
         if free < needed:
             sizes = f"{show_size(needed)} in {folder.path}, which has {show_size(free)} free"

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from snugfit.memory.watch import between_layers
 
@@ -40,8 +39,8 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self._spared(func, args, kwargs or {})
         result = func(*args, **(kwargs or {})) if result is None else result
-        known = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
+        known = _storages((*args, *(kwargs or {}).values()))
+        for key, storage in _storages([result]).items():
             if key not in known:
                 self._live += storage.nbytes()
                 self.allocated[-1] += storage.nbytes()
@@ -66,10 +65,16 @@ class Tally(TorchDispatchMode):
         self._live -= size
 
 
-def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
-    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
-    return {storage.data_ptr(): storage for storage in storages}
+def _storages(values: Sequence[Any]) -> dict[int, torch.UntypedStorage]:
+    """torch's own `tree_leaves` would take half of the probes' time."""
+    found: dict[int, torch.UntypedStorage] = {}
+    for value in values:
+        if isinstance(value, list | tuple):
+            found |= _storages(value)
+        elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            storage = value.untyped_storage()
+            found[storage.data_ptr()] = storage
+    return found
 
 
 def _features(lengths: Lengths, padded: bool) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The machine's RAM: what this process holds, what is free, and the C allocator."""
+"""The machine's RAM: what this process holds, what is free, and the C library's settings."""
 
 import contextlib
 import ctypes
@@ -94,11 +94,28 @@ def discard(address: int, size: int) -> None:
         _GLIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
-def keep_freed_blocks() -> None:
-    """Make glibc reuse freed blocks until `trim`, rather than fault them in again at every step.
+def tune_process() -> None:
+    """This cannot be undone, so only a process that snugfit owns may call it."""
+    _keep_freed_blocks()
+    _flush_subnormals()
 
-    This cannot be undone, so only a process that snugfit owns may call it.
+
+def _flush_subnormals() -> None:
+    """Round results below 1e-38 to zero, since they slow an x86 CPU many times over.
+
+    Attention's shares and GELU's tails are full of them. Only threads that start later inherit
+    the setting, so it must come before torch is imported.
     """
+    if _GLIBC and platform.machine() == "x86_64":
+        maths, environment = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+        mxcsr, flush_to_zero = 7, 0x8000
+        maths.fegetenv(environment)
+        environment[mxcsr] |= flush_to_zero
+        maths.fesetenv(environment)
+
+
+def _keep_freed_blocks() -> None:
+    """Make glibc reuse freed blocks until `trim`, rather than fault them in again at every step."""
     trim_threshold, mmap_threshold = -1, -3
     if _GLIBC:
         _GLIBC.mallopt(mmap_threshold, 32 * MIB)

@@ -10,6 +10,8 @@ import torch
 from snugfit.memory.budget import Budget
 
 _SECONDS_BETWEEN_LOOKS = 0.25
+# A heap that settles just above the forecast would be trimmed, and faulted in, at every step.
+_LEEWAY = 1.04
 _OUT_OF_MEMORY = (
     "out of memory",
     "alloc_failed",
@@ -63,7 +65,7 @@ class Watch:
         if time.monotonic() - self._looked > _SECONDS_BETWEEN_LOOKS:
             self.look_around()
         # Freed blocks are quick to reuse, so they go back to the system only near a line.
-        near = pool.line if self._refuses else min(self.forecast, pool.line - self.leap)
+        near = pool.line if self._refuses else min(_LEEWAY * self.forecast, pool.line - self.leap)
         if pool.used() > near:
             pool.meter.release()
             used = pool.used()

@@ -1,30 +1,35 @@
-"""Dropout for the CPU, where torch draws its masks about twenty times slower than this."""
+"""Dropout for the CPU, where torch draws its masks many times slower than this."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
-_LEVELS = 2**16
-_CHUNK = 2**18
+_CHUNK = 2**19
 
 
 def draw_mask(shape: torch.Size, rate: float) -> tuple[torch.Tensor, float]:
     """Bytes that are 1 where a unit is kept, and the scale that keeps the mean."""
-    threshold = min(round(rate * _LEVELS), _LEVELS - 1)
     # Seeded from torch, so that seeds and recomputation govern these masks as they do its own.
-    bits = np.random.SFC64(int(torch.randint(2**62, ())))
+    random = np.random.Generator(np.random.SFC64(int(torch.randint(2**62, ()))))
+    # One random byte a unit drops at the rate rounded down to 256ths. A Poisson number of hits,
+    # which fall on each unit independently, drops the rest.
+    threshold = int(rate * 256)
+    hits_a_unit = math.log((1 - threshold / 256) / (1 - rate))
     mask = torch.empty(shape, dtype=torch.uint8)
     flat = mask.numpy().reshape(-1).view(np.bool_)
     for start in range(0, len(flat), _CHUNK):
         part = flat[start : start + _CHUNK]
-        draws = bits.random_raw(-(-len(part) // 4)).view(np.uint16)
+        draws = random.bit_generator.random_raw(-(-len(part) // 8)).view(np.uint8)
         np.greater_equal(draws[: len(part)], threshold, out=part)
-    return mask, _LEVELS / (_LEVELS - threshold)
+        part[random.integers(len(part), size=random.poisson(hits_a_unit * len(part)))] = False
+    return mask, 1 / (1 - rate)
 
 
 def _apply(values: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
-    return mask.to(values.dtype).mul_(values).mul_(scale)
+    kept = mask.to(values.dtype)
+    return torch.addcmul(kept.new_zeros(()), kept, values, value=scale, out=kept)
 
 
 class _Drop(torch.autograd.Function):

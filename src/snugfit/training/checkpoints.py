@@ -69,20 +69,20 @@ class Checkpoints:
         network.load_carried(checkpoint)
         optimizer.load_moments(checkpoint / _MOMENTS)
 
-    def publish(self, source: Path) -> None:
+    def publish(self, source: Path, *, durable: bool = True) -> None:
         """Make the model in `source` the one in the run's folder."""
         with writing_to(self._out):
             for name in _files(source):
                 if name not in (_MOMENTS, _STATE, CARRIED_FILE):
                     (self._out / name).parent.mkdir(exist_ok=True)
-                    _link_or_copy(source / name, self._out / name)
+                    _link_or_copy(source / name, self._out / name, durable)
 
-    def publish_network(self, network: Network) -> None:
+    def publish_network(self, network: Network, *, durable: bool = True) -> None:
         with writing_to(self._out):
             draft = self._fresh_draft()
             try:
                 network.save(draft)
-                self.publish(draft)
+                self.publish(draft, durable=durable)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
 
@@ -100,8 +100,8 @@ def _files(folder: Path) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
-    with replacing(target) as draft:
+def _link_or_copy(source: Path, target: Path, durable: bool) -> None:
+    with replacing(target, durable=durable) as draft:
         try:
             os.link(source, draft)
         except OSError:

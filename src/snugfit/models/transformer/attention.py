@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import varlen
 
-from snugfit.models.dropout import draw_mask
+from snugfit.models.transformer.dropped import DroppedAttention
 from snugfit.models.transformer.packing import Packed
 
 Rotation = tuple[torch.Tensor, torch.Tensor]
@@ -35,21 +35,19 @@ def attend(
     A `window` is the furthest that a token sees to either side.
     """
     if not dropout and _has_varlen(query.device, piece.dtype, query.shape[-1]):
-        side, heads = (
-            -1 if window is None else window,
-            [p.to(piece.dtype) for p in (query, key, value)],
-        )
+        heads = [part.to(piece.dtype) for part in (query, key, value)]
+        side = -1 if window is None else window
         sides = side, 0 if causal else side
         return _varlen(heads, piece.edges, piece.groups[0].width, sides).flatten(1)
+    reaches = [None if window is None or window >= own.width else window for own in piece.groups]
+    if dropout and query.is_cpu:
+        masks = [piece.mask(number, reach, causal) for number, reach in enumerate(reaches)]
+        return DroppedAttention.apply(query, key, value, piece, masks, dropout).flatten(1)
     outputs = []
     for number, (q, k, v) in enumerate(zip(*map(piece.pad, (query, key, value)), strict=True)):
-        reach = window if window is not None and window < piece.groups[number].width else None
-        if dropout and query.is_cpu:
-            output = _DroppedAttention.apply(q, k, v, piece.mask(number, reach, causal), dropout)
-        else:
-            plain = causal and reach is None
-            mask = None if plain else piece.mask(number, reach, causal)
-            output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=plain)
+        plain = causal and reaches[number] is None
+        mask = None if plain else piece.mask(number, reaches[number], causal)
+        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=plain)
         outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
     return piece.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
@@ -102,38 +100,3 @@ def attend_from_first(
         totals.append(shares.sum(-1).flatten(1))
     values = torch.einsum("rhw,hsw->rhs", torch.cat(mixes), value_matrix)
     return (values + torch.cat(totals)[..., None] * value.bias.view(heads, size)).flatten(1)
-
-
-class _DroppedAttention(torch.autograd.Function):
-    """The CPU has no fused kernel with dropout. This keeps one score matrix rather than three."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        mask: torch.Tensor | None,
-        rate: float,
-    ) -> torch.Tensor:
-        query = query.clone(memory_format=torch.contiguous_format).mul_(query.shape[-1] ** -0.5)
-        key, value = key.contiguous(), value.contiguous()
-        scores = query @ key.mT
-        if mask is not None:
-            scores += mask
-        shares = scores.softmax(-1)
-        kept, ctx.scale = draw_mask(shares.shape, rate)
-        ctx.save_for_backward(query, key, value, shares, kept)
-        return (scores.copy_(kept).mul_(shares) @ value).mul_(ctx.scale)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        query, key, value, shares, kept = ctx.saved_tensors
-        gradient = gradient.clone(memory_format=torch.contiguous_format).mul_(ctx.scale)
-        dropped = kept.to(shares.dtype).mul_(shares)
-        of_value = dropped.mT @ gradient
-        # Softmax's gradient is p·g − p·Σ(p·g), and p·g is the dropped shares times this product.
-        of_scores = (gradient @ value.mT).mul_(dropped)
-        of_scores.addcmul_(shares, of_scores.sum(-1, keepdim=True), value=-1)
-        of_query = (of_scores @ key).mul_(query.shape[-1] ** -0.5)
-        return of_query, of_scores.mT @ query, of_value, None, None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,14 @@ class Group:
     @property
     def width(self) -> int:
         return int(self.lengths[0])
+
+
+class ByHead(NamedTuple):
+    """Places to gather between [tokens, heads] and [heads, rows, width] for each group."""
+
+    source: torch.Tensor
+    real: torch.Tensor
+    padding: torch.Tensor
 
 
 def _group(lengths: np.ndarray, most_scores: float) -> list[Group]:
@@ -66,6 +74,7 @@ class Packed:
         self.row_of_token = self._tensor(np.repeat(np.arange(len(lengths)), lengths))
         self.groups = _group(lengths, _CPU_SCORES if device.type == "cpu" else np.inf)
         self._masks: dict[tuple[int, int | None, bool], torch.Tensor] = {}
+        self._by_head: dict[int, ByHead] = {}
 
         widths = np.concatenate([np.full(group.rows, group.width) for group in self.groups])
         self._real: torch.Tensor | None = None
@@ -89,6 +98,20 @@ class Packed:
             part.unflatten(0, (group.rows, group.width)).transpose(1, 2)
             for group, part in zip(self.groups, parts, strict=True)
         ]
+
+    def by_head(self, heads: int) -> ByHead:
+        if heads not in self._by_head:
+            first, parts = 0, []
+            for group in self.groups:
+                filled = np.arange(group.width) < group.lengths[:, None]
+                tokens = first + filled.cumsum() - 1
+                places = tokens * heads + np.arange(heads)[:, None]
+                parts.append(np.where(filled.ravel(), places, -1).ravel())
+                first = tokens[-1] + 1
+            source = np.concatenate(parts)
+            padding, real = np.split(source.argsort(kind="stable"), [len(source) - first * heads])
+            self._by_head[heads] = ByHead(*map(self._tensor, (source.clip(min=0), real, padding)))
+        return self._by_head[heads]
 
     def unpad(self, padded: torch.Tensor) -> torch.Tensor:
         return padded if self._real is None else padded.index_select(0, self._real)

@@ -1,0 +1,72 @@
+"""Attention with dropout on a CPU, which has no fused kernel for it.
+
+It keeps one score matrix for the way back rather than three, and gathers the tokens once on the
+way in and once on the way out.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from snugfit.models.dropout import draw_mask
+from snugfit.models.transformer.packing import Packed
+
+
+def _groups(piece: Packed, heads: int, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    """Each group's part of every tensor, as [heads × rows, width, size]."""
+    sizes = [heads * group.rows * group.width for group in piece.groups]
+    for group, *parts in zip(piece.groups, *(own.split(sizes) for own in tensors), strict=True):
+        yield [part.unflatten(0, (-1, group.width)) for part in parts]
+
+
+def _product(left: torch.Tensor, right: torch.Tensor, factor: float, out: torch.Tensor) -> Any:
+    return out.baddbmm_(left, right, beta=0, alpha=factor)
+
+
+class DroppedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        piece: Packed,
+        masks: list[torch.Tensor | None],
+        rate: float,
+    ) -> torch.Tensor:
+        """[tokens, heads, size] each, to the same. There is a mask for each group."""
+        ctx.piece, (_, heads, size) = piece, query.shape
+        order = piece.by_head(heads)
+        inputs = [part.flatten(0, 1).index_select(0, order.source) for part in (query, key, value)]
+        output, saved = torch.empty_like(inputs[0]), []
+        for mask, (q, k, v, out) in zip(masks, _groups(piece, heads, *inputs, output), strict=True):
+            scores = _product(q, k.mT, size**-0.5, q.new_empty(*q.shape[:2], q.shape[1]))
+            if mask is not None:
+                scores.unflatten(0, (heads, -1)).add_(mask[:, 0])
+            shares = scores.softmax(-1)
+            kept, ctx.scale = draw_mask(shares.shape, rate)
+            _product(scores.copy_(kept).mul_(shares), v, ctx.scale, out)
+            saved += [shares, kept]
+        ctx.save_for_backward(*inputs, *saved)
+        return output.index_select(0, order.real).view_as(query)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (_, heads, size), saved = gradient.shape, ctx.saved_tensors
+        order = ctx.piece.by_head(heads)
+        of_output = gradient.flatten(0, 1).index_select(0, order.source)
+        of_output.index_fill_(0, order.padding, 0)
+        of_inputs = [torch.empty_like(of_output) for _ in range(3)]
+        groups = _groups(ctx.piece, heads, *saved[:3], of_output, *of_inputs)
+        for group, shares, kept in zip(groups, saved[3::2], saved[4::2], strict=True):
+            q, k, v, of_out, of_q, of_k, of_v = group
+            dropped = kept.to(shares.dtype).mul_(shares)
+            _product(dropped.mT, of_out, ctx.scale, of_v)
+            # Softmax's gradient is p·g − p·Σ(p·g), and p·g is the dropped shares times this.
+            of_scores = (of_out @ v.mT).mul_(dropped)
+            of_scores.addcmul_(shares, of_scores.sum(-1, keepdim=True), value=-1)
+            _product(of_scores, k, ctx.scale * size**-0.5, of_q)
+            _product(of_scores.mT, q, ctx.scale * size**-0.5, of_k)
+        unpadded = (part.index_select(0, order.real).view_as(gradient) for part in of_inputs)
+        return *unpadded, None, None, None
