@@ -43,14 +43,18 @@ def measure(
     command: list, *, meanwhile: Callable[[psutil.Process], None] = lambda process: None
 ) -> Measured:
     """The peak is that of the process and its children together."""
-    began, peak = time.perf_counter(), 0
+    began, peak, children, sought = time.perf_counter(), 0, [], 0.0
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         process = psutil.Popen(list(map(str, command)), stdout=stdout, stderr=stderr)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
-                # A child that has not yet started its own program shows its parent's pages.
-                children = [c for c in process.children(True) if time.time() - c.create_time() > 2]
-                peak = max(peak, sum(map(_high_water_mark, [process, *children])))
+                # Seldom, since the search would take a twentieth of a core from the command.
+                if (now := time.time()) - sought > 2:
+                    # A child that has not yet started its own program shows its parent's pages.
+                    sought, found = now, process.children(True)
+                    children = [child for child in found if now - child.create_time() > 2]
+                living = filter(psutil.Process.is_running, children)
+                peak = max(peak, sum(map(_high_water_mark, [process, *living])))
                 meanwhile(process)
             time.sleep(0.1)
         stdout.seek(0)
