@@ -6,11 +6,28 @@ import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import snugfit
 from snugfit import launch
+from snugfit.models.recurrent.classifier import _Reading
 from snugfit.training.learner import Learner
 from tests import faults
+
+
+def short_on_the_way_back():
+    """Once, after the processes have exchanged what they encoded."""
+    send_back, failures = _Reading.send_back, [MemoryError()]
+
+    def failing(reading, gradient):
+        if failures:
+            raise failures.pop()
+        send_back(reading, gradient)
+
+    return mock.patch.object(_Reading, "send_back", failing)
+
+
+SHORTAGES = {"memory": lambda: faults.FailingOperation(100), "way back": short_on_the_way_back}
 
 
 def main():
@@ -22,7 +39,7 @@ def main():
             due = launch.rank() == rank and progress.step == 2
             if due and fault in ("SIGKILL", "SIGTERM"):
                 os.kill(os.getpid(), getattr(signal, fault))
-            with faults.FailingOperation(100) if due and fault == "memory" else nullcontext():
+            with SHORTAGES[fault]() if due and fault in SHORTAGES else nullcontext():
                 return step(self, batch, lr, progress, turn)
 
         Learner.step = faulty

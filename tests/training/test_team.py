@@ -70,16 +70,18 @@ def test_two_processes_end_with_one_processs_weights(team, model_folder, tmp_pat
     jobs = [
         job("classify", model_folder(), fault="memory"),
         job("causal", model_folder("gpt2", "causal"), fault="memory", rank=0),
+        job("classify", "awd-lstm", fault="way back", **sgd | {"lr": 0.05}),
         # Most of these steps leave a process with no target, and these with no row.
         job("masked", masked, mask_rate=0.01, batch_size=6),
         job("masked", masked, batch_size=1, mask_rate=0.5),
         job("classify", "qrnn", task="lm", max_length=8, **sgd),
+        job("classify", "qrnn", batch_size=1, **sgd | {"lr": 0.05}),
         job("tag", "bilstm-crf", embeddings=CHARACTERS, pool="max", **sgd),
     ]
     jobs = [own | {"out": tmp_path / str(number)} for number, own in enumerate(jobs)]
     statuses, results = team(jobs)
     assert statuses == [0, 0]
-    assert [[run["recoveries"] for run in own[:2]] for own in results] == [[0, 1], [1, 0]]
+    assert [[run["recoveries"] for run in own[:3]] for own in results] == [[0, 1, 0], [1, 0, 1]]
     for own in jobs:
         assert_as_if_alone(own)
 

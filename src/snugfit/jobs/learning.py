@@ -25,7 +25,7 @@ from snugfit.memory.cost import Cost, fit_cost, tiny_probes
 from snugfit.memory.pieces import Rung
 from snugfit.memory.plan import Demand
 from snugfit.memory.watch import is_out_of_memory
-from snugfit.models.network import Coupled, Network, Setup
+from snugfit.models.network import Network, Setup
 from snugfit.models.opening import open_model
 from snugfit.options import TrainOptions
 from snugfit.training.learner import Learner
@@ -133,11 +133,6 @@ def start_learner(
     if fitted.network is None:
         raise training_refusal(job, fitted)
     network, budget = fitted.network, fitted.budget
-    if team.size > 1 and isinstance(network, Coupled):
-        raise InputError(
-            "A recurrent classifier's BatchNorm needs all of a batch in one process. "
-            "Train it without torchrun."
-        )
     host.trim()
     with explaining_shortage("making room for the optimizer"):
         place, slice_numbers = fitted.plan.rung.moments, budget.device.slice_numbers

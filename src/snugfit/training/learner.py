@@ -1,9 +1,10 @@
 """One step: the whole batch's gradient from its pieces, then one update."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -52,41 +53,76 @@ class Learner:
         network, batch = self.network, self.task.pose(batch, step)
         # With no targets, the loss and the gradient are zero.
         count = self.task.count(batch) or 1.0
-        own = batch.take(self.team.share(batch.lengths))
-        losses: list[torch.Tensor] = []
 
         def begin() -> None:
             self._seed(4, step)
             network.begin(batch, turn or Turn())
 
-        def work(piece: Piece) -> torch.Tensor | None:
-            self.before_piece()
-            self._seed(2, step, piece.number * self.team.size + self.team.rank)
-            rows = own.take(piece.rows)
-            if isinstance(network, Coupled):
-                return network.encode(rows, piece.kept_tokens)
-            if self.task.output_counts(rows).any():
-                outputs = network(rows, recompute=piece.recompute)
-                losses.append(self.task.backward(outputs, rows, loss_scale / count))
-            return None
-
-        def finish(done: list[tuple[Piece, Any]]) -> None:
-            if isinstance(network, Coupled):
-                self._seed(5, step)
-                rows = own.take(np.concatenate([piece.rows for piece, _ in done]))
-                outputs = network.join(torch.cat([encoded for _, encoded in done]))
-                losses.append(self.task.backward(outputs, rows, loss_scale / count))
-
-        def reset() -> None:
-            losses.clear()
-            self.optimizer.drop_gradients()
-
         network.module.train()
         self.runner.persist(begin)
         with torch.enable_grad():
-            done = self.runner.run(own.lengths, work, reset=reset, then=finish)
+            if isinstance(network, Coupled):
+                losses, pieces = self._coupled(network, batch, step, loss_scale / count)
+            else:
+                losses, pieces = self._summed(batch, step, loss_scale / count)
         loss = self.runner.persist(lambda: sum(torch.stack(losses).tolist()) if losses else 0.0)
-        return loss / count, len(done)
+        return loss / count, pieces
+
+    def _open(self, piece: Piece, step: int) -> None:
+        self.before_piece()
+        self._seed(2, step, piece.number * self.team.size + self.team.rank)
+
+    def _summed(self, batch: Batch, step: int, scale: float) -> tuple[list[torch.Tensor], int]:
+        """Each piece has a loss of its own."""
+        share = self.team.share(batch.lengths)
+
+        def work(piece: Piece) -> torch.Tensor | None:
+            self._open(piece, step)
+            rows = batch.take(share[piece.rows])
+            if not self.task.output_counts(rows).any():
+                return None
+            return self.task.backward(self.network(rows, recompute=piece.recompute), rows, scale)
+
+        done = self.runner.run(batch.lengths[share], work, reset=self.optimizer.drop_gradients)
+        return [loss for _, loss in done if loss is not None], len(done)
+
+    def _coupled(
+        self, network: Coupled, batch: Batch, step: int, scale: float
+    ) -> tuple[list[torch.Tensor], int]:
+        """The pieces are encoded, and every process runs the head on the whole batch."""
+        team, share = self.team, self.team.share(batch.lengths)
+        losses: list[torch.Tensor] = []
+
+        def work(piece: Piece) -> torch.Tensor:
+            self._open(piece, step)
+            encoded = network.encode(batch.take(share[piece.rows]), piece.kept_tokens)
+            # The processes divide the head's gradient, but these rows' is this one's alone.
+            if encoded.requires_grad:
+                encoded.register_hook(lambda gradient: gradient * team.size)
+            return encoded
+
+        def finish(done: list[tuple[Piece, torch.Tensor]]) -> None:
+            own = [(share[piece.rows], encoded) for piece, encoded in done]
+            everyones = team.exchanged([(rows, encoded.detach().cpu()) for rows, encoded in own])
+            everyones[team.rank] = own
+            rows, parts = zip(*itertools.chain(*everyones), strict=True)
+            self._seed(5, step)
+            outputs = network.join(torch.cat([part.to(network.device) for part in parts]))
+            whole = batch.take(np.concatenate(rows))
+            losses[:] = [self.task.backward(outputs, whole, scale / team.size) / team.size]
+
+        def finish_without_rows() -> None:
+            self.optimizer.drop_gradients()
+            finish([])
+
+        while True:
+            drop = self.optimizer.drop_gradients
+            pieces = len(self.runner.run(batch.lengths[share], work, reset=drop, then=finish))
+            if not pieces:
+                self.runner.persist(finish_without_rows)
+            if team.exchange_stands():
+                return losses, pieces
+            self.runner.persist(drop)
 
     def read(self, batch: Batch) -> np.ndarray:
         posed = self.task.pose(batch, None)

@@ -87,6 +87,18 @@ class Team:
                 dist.all_gather_object(found, own, group=self._meetings)
         return found
 
+    def exchanged(self, own: T) -> list[T]:
+        """As `gathered`, in the middle of work that a shortage may make a process redo."""
+        everyones = self.gathered(own)
+        # The others had finished. `exchange_stands` is now sending them back.
+        while any(theirs is None for theirs in everyones):
+            everyones = self.gathered(own)
+        return everyones
+
+    def exchange_stands(self) -> bool:
+        """Once the work is done. If another process has exchanged anew, all must redo it."""
+        return all(theirs is None for theirs in self.gathered(None))
+
     def check_same(self, facts: dict[str, object]) -> None:
         everyones = self.gathered(facts)
         for name in facts:
