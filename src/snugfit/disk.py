@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ import platformdirs
 from safetensors import SafetensorError
 
 from snugfit.errors import DiskError
+
+_UNUSED_SECONDS = 30 * 86400
 
 
 def cache_folder() -> Path:
@@ -28,6 +32,32 @@ def stores_folder() -> Path:
     with writing_to(folder):
         folder.mkdir(exist_ok=True)
     return folder
+
+
+def new_draft() -> Path:
+    """An empty folder among the stores, for its maker to remove."""
+    with writing_to(stores := stores_folder()):
+        for folder in stores.iterdir():
+            with suppress(OSError):
+                if time.time() - folder.stat().st_mtime > _UNUSED_SECONDS:
+                    shutil.rmtree(folder)
+        return Path(tempfile.mkdtemp(dir=stores, prefix="draft-"))
+
+
+def build_once(folder: Path, build: Callable[[Path], None]) -> bool:
+    """Make a folder among the stores appear whole. Says whether it had to be built."""
+    with writing_to(folder.parent):
+        if missing := not folder.exists():
+            draft = new_draft()
+            try:
+                build(draft)
+                # Another process may have built the same meanwhile.
+                with suppress(OSError):
+                    draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        os.utime(folder)
+    return missing
 
 
 @contextmanager

@@ -1,13 +1,29 @@
 """Real commands, whose peak is read by another process."""
 
 import json
+import platform
 import re
+import subprocess
+import sys
 
 import pytest
 
 from benchmarks.outside import SNUGFIT, measure
 from snugfit.units import MIB
 from tests import tiny
+
+
+@pytest.mark.skipif(
+    (platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64"), reason="x86 glibc only"
+)
+def test_the_commands_threads_all_flush_subnormals():
+    script = (
+        "from snugfit.memory import host; host.tune_process(); import torch;"
+        "torch.set_num_threads(2); small = torch.full([2**20], 1e-30);"
+        "print(*(int((small * factor).count_nonzero()) for factor in (1e-7, 1e-10)))"
+    )
+    printed = subprocess.check_output([sys.executable, "-W", "error", "-c", script], text=True)
+    assert printed.split() == [str(2**20), "0"]
 
 
 @pytest.mark.parametrize("family", ["roberta", "mpnet"])

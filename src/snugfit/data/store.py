@@ -1,15 +1,14 @@
 """Tokenized rows on disk. RAM holds only a few numbers a row."""
 
+import functools
 import hashlib
 import itertools
 import json
 import os
 import shutil
-import tempfile
-import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,11 @@ from snugfit.data.account import Account
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.reader import Reader
 from snugfit.data.roles import Row
-from snugfit.disk import flush, stores_folder, writing_to
+from snugfit.disk import build_once, flush, new_draft, stores_folder, writing_to
 from snugfit.options import ReadOptions
 
 # Raise it when the layout, or what a reader makes of a file, changes. Stores are then rebuilt.
 FORMAT_VERSION = 3
-_UNUSED_SECONDS = 30 * 86400
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths"}
 _KINDS = _COLUMNS | dict.fromkeys(("ids", "letters", *_OPTIONAL.values()), "i") | {"extras": "f"}
@@ -112,33 +110,20 @@ class Store:
 @contextmanager
 def open_store(reader: Reader, encoder: Encoder, on_progress: OnProgress) -> Iterator[Store]:
     """Reuse the store of the same files, tokenizer and options, or build it."""
-    stores = stores_folder()
-    kept = stores / _key(reader, encoder) if reader.paths else None
-    draft = None
-    try:
-        with writing_to(stores):
-            if not (kept and kept.exists()):
-                _prune(stores)
-                draft = Path(tempfile.mkdtemp(dir=stores, prefix="draft-"))
-                _build(draft, reader, encoder, on_progress)
-                if kept:
-                    # Another process may have built the same store meanwhile.
-                    with suppress(OSError):
-                        draft.rename(kept)
-            folder = kept if kept and kept.exists() else draft
-            assert folder is not None
-            os.utime(folder)
+    build = functools.partial(_build, reader=reader, encoder=encoder, on_progress=on_progress)
+    with ExitStack() as stack:
+        if reader.paths:
+            folder = stores_folder() / _key(reader, encoder)
+            reused = not build_once(folder, build)
+        else:
+            folder, reused = new_draft(), False
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            with writing_to(folder.parent):
+                build(folder)
         reader.close()
         # This frame lives as long as the store, and the tokenizer need not.
-        del encoder
-        store = Store(folder, reused=draft is None)
-        try:
-            yield store
-        finally:
-            store.close()
-    finally:
-        if draft:
-            shutil.rmtree(draft, ignore_errors=True)
+        del encoder, build
+        yield stack.enter_context(closing(Store(folder, reused=reused)))
 
 
 def _key(reader: Reader, encoder: Encoder) -> str:
@@ -228,10 +213,3 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
     (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
     for file_path in folder.iterdir():
         flush(file_path)
-
-
-def _prune(stores: Path) -> None:
-    for folder in stores.iterdir():
-        with suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _UNUSED_SECONDS:
-                shutil.rmtree(folder)

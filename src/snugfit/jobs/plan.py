@@ -39,6 +39,7 @@ def _seconds(job: Job, fitted: Fitted, learner: Learner) -> float:
     """Time the run's own first rows, and scale by tokens to the whole run."""
     recipe, train, valid = job.recipe, job.train, job.valid
     order = train.order(recipe.batch_size, recipe.seed)
+    stores_embeddings = bool(fitted.demand.embedding)
 
     def timed(work: Callable[[], object]) -> float:
         began = time.perf_counter()
@@ -51,15 +52,20 @@ def _seconds(job: Job, fitted: Fitted, learner: Learner) -> float:
         lengths = fitted.demand.layout.held(lengths)
         return positions[: max(1, int((np.cumsum(lengths[positions]) <= enough).sum()))]
 
+    def time_rows(work: Callable[[], object]) -> float:
+        """Averaged over the run, since frozen embeddings are computed in its first epoch alone."""
+        first, share = timed(work), min(1, order.steps_an_epoch / job.steps)
+        return share * first + (1 - share) * timed(work) if stores_embeddings else first
+
     def time_step(step: int) -> tuple[float, int, float]:
         batch = train.batch(a_few_pieces(order.positions(step), train.lengths))
-        pieces = timed(lambda: learner.accumulate(batch, step))
+        pieces = time_rows(lambda: learner.accumulate(batch, step))
         return pieces, int(batch.lengths.sum()), timed(lambda: learner.update(step, 1e-30, 0.5))
 
     # The first one pays for memory that later ones reuse.
     time_step(0)
-    steps = [time_step(1)]
-    while sum(pieces + update for pieces, _, update in steps) < _TIMING_SECONDS:
+    began, steps = time.perf_counter(), [time_step(1)]
+    while time.perf_counter() - began < _TIMING_SECONDS:
         steps.append(time_step(len(steps) + 1))
     pieces, tokens, updates = zip(*steps, strict=True)
     first = range(len(fitted.demand.batches))
@@ -67,8 +73,7 @@ def _seconds(job: Job, fitted: Fitted, learner: Learner) -> float:
     seconds = job.steps * (batch_tokens * sum(pieces) / sum(tokens) + statistics.fmean(updates))
     if valid:
         rows = valid.batch(a_few_pieces(np.arange(len(valid)), valid.lengths))
-        reading = timed(lambda: learner.read(rows))
-        a_token = reading / rows.lengths.sum()
+        a_token = time_rows(lambda: learner.read(rows)) / rows.lengths.sum()
         every = recipe.valid_every or recipe.steps_an_epoch(len(train))
         seconds += -(-job.steps // every) * valid.lengths.sum() * a_token
     return float(seconds)

@@ -72,7 +72,7 @@ def _refuse_idle_options(options: TrainOptions, model: Source) -> None:
         if getattr(options, name) and name not in model.own_options:
             raise InputError(f"{flag(name)} does not apply to {model.family} models.")
     for name in ("class_weights", "label_smoothing", "max_length"):
-        if getattr(options, name) and model.family == "bilstm-crf":
+        if getattr(options, name) and model.has_crf:
             raise InputError(f"{flag(name)} does not apply to a CRF, which scores whole sentences.")
     task = TASK_OF_KIND[model.kind]
     needs = {

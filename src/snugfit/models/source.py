@@ -24,6 +24,7 @@ class Source(ABC):
     carries_state = False
     """Whether, as a language model, it reads each block on from the last."""
     backward = False
+    has_crf = False
 
     @abstractmethod
     def take_on(self, task: str) -> None:

@@ -2,14 +2,13 @@
 
 import itertools
 import shutil
-import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from snugfit.disk import stores_folder, writing_to
+from snugfit.disk import new_draft, writing_to
 from snugfit.models.embeddings.embedding import Sentences
 from snugfit.models.embeddings.table import Table
 
@@ -25,10 +24,10 @@ class Pool:
         if saved and not learns:
             self.table = Table(saved, read_only=True)
             return
-        with writing_to(stores := stores_folder()):
-            scratch = Path(tempfile.mkdtemp(dir=stores, prefix="draft-"))
-            weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
-            if saved:
+        scratch = new_draft()
+        weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        if saved:
+            with writing_to(scratch.parent):
                 shutil.copyfile(saved, scratch / POOL_FILE)
         self.table = Table(scratch / POOL_FILE)
         # A checkpoint can then copy what is committed while a step is under way.

@@ -3,18 +3,15 @@
 import functools
 import hashlib
 import itertools
-import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from snugfit.disk import stores_folder, writing_to
+from snugfit.disk import build_once, stores_folder
 from snugfit.errors import InputError
 from snugfit.models.embeddings.embedding import Embedding, Sentences
 from snugfit.models.embeddings.table import Table
@@ -62,17 +59,7 @@ def converted(path: Path) -> Path:
                 with part.open("rb") as content:
                     digest.update(hashlib.file_digest(content, "sha256").digest())
     folder = stores_folder() / f"words-{digest.hexdigest()[:32]}"
-    with writing_to(folder.parent):
-        if not folder.exists():
-            draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="draft-"))
-            try:
-                _convert(path, draft / VECTORS_FILE)
-                # Another process may have converted the same file meanwhile.
-                with suppress(OSError):
-                    draft.rename(folder)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-        os.utime(folder)
+    build_once(folder, lambda draft: _convert(path, draft / VECTORS_FILE))
     return folder
 
 

@@ -24,6 +24,7 @@ from snugfit.units import show_size
 
 class TaggerSource(RecurrentSource):
     own_options = ("hidden_size", "layers", "embeddings", "pool", "pool_capitalised")
+    has_crf = True
 
     def __init__(self, name: str, config: Config | None, files_from: Path | None) -> None:
         own = config or Config(name, "tag", [])
