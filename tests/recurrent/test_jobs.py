@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -184,6 +185,17 @@ def test_frozen_embeddings_are_computed_once_if_the_disk_has_room(
             tiny.relative_error(*(tiny.weights(tmp_path / n) for n in ("stored", "recomputed")))
             < 1e-4
         )
+
+
+def test_a_plan_counts_frozen_embeddings_in_one_epoch_only(monkeypatch):
+    embed, seen = CharacterStates.embed, []
+    monkeypatch.setattr(
+        CharacterStates, "embed", lambda self, s, out: seen.extend(s) or embed(self, s, out)
+    )
+    # On this clock, embedding a sentence takes a second and nothing else takes any time.
+    monkeypatch.setattr("snugfit.jobs.plan.time", SimpleNamespace(perf_counter=lambda: len(seen)))
+    options = TAGGER | {"embeddings": FLAIR / "forward.pt", "epochs": 50, "valid_size": 0}
+    assert 20 < snugfit.plan(tiny.rows_for("tag", 40), **options).seconds < 80
 
 
 def test_the_taggers_recipe_ends_when_its_rate_has_faded(tmp_path):
