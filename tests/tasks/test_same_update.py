@@ -168,3 +168,14 @@ def test_variable_length_attention_is_given_rows_and_windows(error_of, monkeypat
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", spelt_out)
     assert error_of(kind, family) < 1e-3
     assert calls and all(calls)
+
+
+@pytest.mark.parametrize(("kind", "family"), [("tag", "bert"), ("causal", "gpt2")])
+def test_bf16_with_dropout_follows_fp32(model_folder, tmp_path, kind, family):
+    rows, folder = tiny.rows_for(kind, 24), model_folder(family, kind)
+    changes = {"dropout": 0.2, "optimizer": "sgd", "lr": 0.1, "max_steps": 2, "warmup": 0}
+    options = oracle.RECIPE | tiny.options_for(kind) | changes | {"model": folder}
+    for precision in ("fp32", "bf16"):
+        snugfit.train(rows, out=tmp_path / precision, **options | {"precision": precision})
+    weights = map(tiny.weights, (tmp_path / "bf16", tmp_path / "fp32", folder))
+    assert tiny.update_error(*weights) < 0.15
