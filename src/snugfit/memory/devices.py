@@ -24,12 +24,10 @@ def sent_to(
     device: torch.device, values: np.ndarray, dtype: torch.dtype = torch.int64
 ) -> torch.Tensor:
     tensor = torch.tensor(values, dtype=dtype)
-    # A copy from memory that is not pinned would wait for all that the card has queued.
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda"
-        else tensor.to(device)
-    )
+    if device.type in ("cpu", "mps"):
+        return tensor.to(device)
+    # A copy from memory that is not pinned would wait for all that the GPU has queued.
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def lasting(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
