@@ -10,10 +10,17 @@ import torch
 from snugfit.cli.main import run
 from snugfit.memory.plan import Planner
 from tests import tiny
+from tests.simulated_gpu import library
+from tests.simulated_gpu.simulator import ARCHITECTURES, Simulator, install
+
+SIMULATOR = pytest.StashKey[Simulator]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every case, not a sample")
+    parser.addoption(
+        "--simulated-gpu", choices=list(ARCHITECTURES), help="give the tests a simulated GPU"
+    )
 
 
 def pytest_configure(config):
@@ -21,16 +28,41 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+    config.addinivalue_line("markers", "real_gpu: a gpu test that the simulated GPU skips")
+    if architecture := config.getoption("simulated_gpu"):
+        if reason := library.why_unavailable():
+            raise pytest.UsageError(reason)
+        config.stash[SIMULATOR] = install(architecture)
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    # The runs on the simulator are the longest tests. They start early, and far enough apart that
+    # xdist, which deals out neighbouring tests together, gives them to different workers.
+    longest = [item for item in items if item.path.name == "test_architectures.py"]
+    for number, item in enumerate(longest):
+        items.remove(item)
+        items.insert(number * len(items) // 7, item)
 
 
 def pytest_runtest_setup(item):
+    simulator = item.config.stash.get(SIMULATOR, None)
+    if item.get_closest_marker("real_gpu") and (simulator or not torch.cuda.is_available()):
+        pytest.skip("no real CUDA device")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("no CUDA device; tests/simulated_gpu runs these on a simulated one")
+    if simulator:
+        simulator.reset()
+
+
+@pytest.fixture
+def simulator(request):
+    """The simulated GPU's counts and switches, for a test that a real GPU cannot run."""
+    assert request.node.get_closest_marker("gpu"), "only tests marked gpu reach the simulator"
+    if SIMULATOR not in request.config.stash:
+        pytest.skip("needs the simulated GPU")
+    return request.config.stash[SIMULATOR]
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,11 @@ ON_GPU = oracle.RECIPE | {"device": "cuda"}
 CHARACTERS = Path(__file__).parents[1] / "recurrent/foreign/flair/forward.pt"
 
 
+def is_simulated():
+    """The simulator computes on the CPU, where the two largest tests would take minutes."""
+    return find_device("cuda").torch.type != "cuda"
+
+
 @pytest.mark.parametrize("rung", [Rung(4096), Rung(64, 0, "ram"), Rung(64, None, "disk")], ids=str)
 @pytest.mark.parametrize("family", ["roberta", "modernbert", "gpt2"])
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 2e-3), ("fp16", 0.1), ("bf16", 0.4)])
@@ -37,6 +42,8 @@ def test_the_least_vram_holds(model_folder, tmp_path):
     model = model_folder(hidden_size=512, intermediate_size=8192, num_hidden_layers=4)
     rows = tiny.records(600, longest=200)
     options = {"model": model, "device": "cuda", "batch_size": 256, "max_steps": 3}
+    if is_simulated():
+        options |= {"batch_size": 4, "max_steps": 2, "valid_size": 4}
     least = snugfit.plan(rows, vram="100MiB", **options).min_vram_bytes
     torch.cuda.reset_peak_memory_stats()
     run = snugfit.train(rows, out=tmp_path, vram=least, **options)
@@ -80,8 +87,9 @@ def test_a_recurrent_model_ends_as_on_the_cpu(tmp_path, kind, own):
 
 
 def test_a_real_shortage_is_recovered_from(model_folder, force_rung, monkeypatch, tmp_path):
-    model = model_folder(hidden_size=256, intermediate_size=16384, num_hidden_layers=2)
-    options = ON_GPU | {"model": model, "batch_size": 64, "optimizer": "sgd", "max_steps": 4}
+    width, steps = (32, 2) if is_simulated() else (256, 4)
+    model = model_folder(hidden_size=width, intermediate_size=16384, num_hidden_layers=2)
+    options = ON_GPU | {"model": model, "batch_size": 64, "optimizer": "sgd", "max_steps": steps}
     rows, step = tiny.records(128, longest=120), Learner.step
     force_rung(Rung(8192))
     snugfit.train(rows, out=tmp_path / "calm", **options)
@@ -98,6 +106,7 @@ def test_a_real_shortage_is_recovered_from(model_folder, force_rung, monkeypatch
     assert tiny.update_error(found, expected, tiny.weights(model)) < 1e-2
 
 
+@pytest.mark.real_gpu
 def test_the_speed_beside_a_plain_loop_is_shown(model_folder, tmp_path, capsys):
     sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
     folder, rows = model_folder(num_hidden_layers=6, **sizes), tiny.records(32 * 40, longest=120)

@@ -1,0 +1,147 @@
+"""`torch.cuda`, as it would answer if the simulated device were the machine's one GPU."""
+
+import contextlib
+import enum
+import types
+
+import torch
+
+
+class CudaError(enum.IntEnum):
+    success = 0
+    memory_allocation = 2
+    host_memory_not_registered = 713
+
+
+class Runtime:
+    """What `torch.cuda.cudart()` gives. Like the real one, it has no `cudaGetLastError`."""
+
+    cudaError = CudaError
+
+    def __init__(self, simulator):
+        self._simulator = simulator
+
+    def cudaHostRegister(self, address, size, flags):
+        if self._simulator.host_register_fails:
+            return self._failed(CudaError.memory_allocation)
+        self._simulator.library.gpu_pin(address, size)
+        return CudaError.success
+
+    def cudaHostUnregister(self, address):
+        if not self._simulator.library.gpu_unpin(address):
+            return self._failed(CudaError.host_memory_not_registered)
+        return CudaError.success
+
+    def _failed(self, error):
+        self._simulator.last_error.value = error
+        return error
+
+
+class Stream:
+    """Each kernel has ended by the time it returns, so there is nothing to wait for."""
+
+    def __init__(self, device=None, priority=0):
+        pass
+
+    def wait_stream(self, stream):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+def _always(value):
+    return lambda *arguments, **options: value
+
+
+def _device_functions(simulator):
+    def properties(device=None):
+        major, minor = simulator.capability
+        total = simulator.memory.capacity
+        return types.SimpleNamespace(
+            name=simulator.name, major=major, minor=minor, total_memory=total
+        )
+
+    def is_bf16_supported(including_emulation=True):
+        return including_emulation or simulator.capability >= (8, 0)
+
+    return {
+        "is_available": _always(True),
+        "is_initialized": _always(True),
+        "device_count": _always(1),
+        "current_device": _always(0),
+        "set_device": _always(None),
+        "device": _always(contextlib.nullcontext()),
+        "get_device_name": lambda device=None: simulator.name,
+        "get_device_capability": lambda device=None: simulator.capability,
+        "get_device_properties": properties,
+        "get_arch_list": lambda: list(simulator.arch_list),
+        "is_bf16_supported": is_bf16_supported,
+        "cudart": _always(Runtime(simulator)),
+        "Stream": Stream,
+        "current_stream": _always(Stream()),
+        "stream": _always(contextlib.nullcontext()),
+        "is_current_stream_capturing": _always(False),
+        "synchronize": _always(None),
+    }
+
+
+def _memory_functions(simulator):
+    memory = simulator.memory
+
+    def mem_get_info(device=None):
+        return max(memory.capacity - memory.context - memory.reserved, 0), memory.capacity
+
+    def reset_peak_memory_stats(device=None):
+        memory.max_allocated, memory.max_reserved = memory.allocated, memory.reserved
+
+    def set_per_process_memory_fraction(fraction, device=None):
+        if not isinstance(fraction, float):
+            raise TypeError("Invalid type for fraction argument, must be `float`")
+        if not 0 <= fraction <= 1:
+            raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+        memory.fraction = fraction
+
+    def empty_cache():
+        simulator.library.gpu_empty_cache()
+
+    return {
+        "memory_allocated": lambda device=None: memory.allocated,
+        "memory_reserved": lambda device=None: memory.reserved,
+        "max_memory_allocated": lambda device=None: memory.max_allocated,
+        "max_memory_reserved": lambda device=None: memory.max_reserved,
+        "reset_peak_memory_stats": reset_peak_memory_stats,
+        "mem_get_info": mem_get_info,
+        "empty_cache": empty_cache,
+        "get_per_process_memory_fraction": lambda device=None: memory.fraction,
+        "set_per_process_memory_fraction": set_per_process_memory_fraction,
+    }
+
+
+def _random_functions():
+    generator = torch.Generator()
+    torch.ops.simulated_gpu.use_generator(generator)
+    return {
+        "manual_seed": lambda seed: generator.manual_seed(int(seed)),
+        "manual_seed_all": lambda seed: generator.manual_seed(int(seed)),
+        "get_rng_state": lambda device=None: generator.get_state(),
+        "set_rng_state": lambda new_state, device=None: generator.set_state(new_state),
+    }
+
+
+def impersonate(simulator, device_type):
+    memory = _memory_functions(simulator)
+    functions = _device_functions(simulator) | memory | _random_functions()
+    vars(torch.cuda).update(functions)
+    vars(torch.cuda.memory).update(memory)
+    torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type == device_type)
+
+    # Checkpointing, `fork_rng` and autocast look for a module named after the device's type.
+    module = types.ModuleType(f"torch.{device_type}")
+    vars(module).update(
+        functions,
+        _initialized=True,
+        _is_in_bad_fork=_always(False),
+        get_amp_supported_dtype=_always([torch.float16, torch.bfloat16]),
+    )
+    torch._register_device_module(device_type, module)

@@ -1,0 +1,85 @@
+// Registers the simulated GPU with torch, and gives Python its state.
+//
+// The parts are headers, so that the compiler reads torch's own headers only once.
+
+#include <ATen/autocast_mode.h>
+#include <torch/library.h>
+
+#include "fallback.h"
+
+namespace simulated_gpu {
+
+C10_REGISTER_GUARD_IMPL(PrivateUse1, DeviceGuard);
+
+TORCH_LIBRARY(simulated_gpu, m) {
+  c10::SetAllocator(kDeviceType, &device_allocator);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  m.def("host_view", host_view);
+  m.def("use_generator", [](at::Generator generator) { device_generator = generator; });
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+}
+
+// torch allows `parameter.data = tensor` between the CPU and CUDA, and `Module.to` relies on it.
+static bool can_swap_data(const Tensor& a, const Tensor& b) { return !a.is_meta() && !b.is_meta(); }
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
+  m.impl("_has_compatible_shallow_copy_type", can_swap_data);
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("_has_compatible_shallow_copy_type", can_swap_data);
+  m.impl("empty.memory_format", empty);
+  m.impl("empty_strided", empty_strided);
+  m.impl("resize_", resize_);
+  m.impl("set_.source_Storage_storage_offset", set_storage_);
+  m.impl("_copy_from", copy_from);
+  m.impl("record_stream", [](Tensor&, c10::Stream) {});
+
+  // These only change a tensor's description, and work for any device.
+  m.impl("set_.source_Storage", at::native::set_);
+  m.impl("set_.source_Tensor", at::native::set_tensor_);
+  m.impl("is_set_to", at::native::is_set_to);
+  m.impl("as_strided", at::native::as_strided_tensorimpl);
+  m.impl("view", at::native::view);
+  m.impl("view_as_real", at::native::view_as_real);
+  m.impl("view_as_complex", at::native::view_as_complex);
+  m.impl("_reshape_alias", at::native::_reshape_alias);
+  m.impl("unfold", at::native::unfold);
+
+  // CUDA has a kernel for each of these. torch's generic version, which would come before the
+  // fallback, allocates more, copies indices twice, or is missing.
+  for (const char* name : {"native_layer_norm", "native_group_norm", "silu_backward",
+                           "index.Tensor", "convolution", "convolution_backward"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+  }
+}
+
+// Autocast, from the lists of operators that CUDA's own is made from.
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
+
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
+#define IN_HALF(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, lower_precision_fp)
+#define IN_FP32(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32)
+#define TO_FP32(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32_set_opt_dtype)
+#define IN_WIDEST(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, promote)
+  AT_FORALL_LOWER_PRECISION_FP(IN_HALF)
+  AT_FORALL_FP32(IN_FP32)
+  AT_FORALL_FP32_SET_OPT_DTYPE(TO_FP32)
+  AT_FORALL_PROMOTE(IN_WIDEST)
+}
+
+// For ctypes.
+extern "C" {
+Memory* gpu_memory() { return &caching_allocator.memory; }
+Copies* gpu_copies() { return &copies; }
+int* gpu_last_error() { return &last_error; }
+void gpu_empty_cache() { caching_allocator.empty_cache(); }
+void gpu_reset_memory() { caching_allocator.reset(); }
+void gpu_pin(void* start, size_t size) { pinned.add(start, size); }
+bool gpu_unpin(void* start) { return pinned.remove(start); }
+}
+
+}  // namespace simulated_gpu

@@ -1,0 +1,92 @@
+// The operators that handle a tensor's memory, which a CPU kernel cannot do for the device.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+
+#include "device.h"
+
+namespace simulated_gpu {
+
+using at::Tensor;
+using std::optional;
+
+inline const c10::DispatchKeySet kDispatchKeys{c10::DispatchKey::PrivateUse1};
+
+inline bool on_device(const Tensor& tensor) { return tensor.is_privateuseone(); }
+
+// A CPU tensor over the same bytes, which keeps them alive.
+inline Tensor host_view(const Tensor& tensor) {
+  if (!on_device(tensor)) return tensor;
+  auto* owner = new c10::Storage(tensor.storage());
+  auto release = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
+  c10::Storage storage(c10::Storage::use_byte_size_t(), owner->nbytes(),
+                       c10::DataPtr(owner->mutable_data(), owner, release, c10::kCPU),
+                       c10::GetAllocator(c10::kCPU), /*resizable=*/true);
+  auto view = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                    tensor.storage_offset());
+  return view;
+}
+
+inline Tensor empty(c10::IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Layout>,
+                    optional<at::Device>, optional<bool>, optional<at::MemoryFormat> format) {
+  return at::detail::empty_generic(sizes, &device_allocator, kDispatchKeys,
+                                   c10::dtype_or_default(dtype), format);
+}
+
+inline Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                            optional<at::ScalarType> dtype, optional<at::Layout> = {},
+                            optional<at::Device> = {}, optional<bool> = {}) {
+  return at::detail::empty_strided_generic(sizes, strides, &device_allocator, kDispatchKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+inline void grow_storage_to_fit(const Tensor& tensor) {
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  if (needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
+}
+
+inline const Tensor& resize_(const Tensor& tensor, c10::IntArrayRef sizes,
+                             optional<at::MemoryFormat> = {}) {
+  if (tensor.sizes() != sizes) {
+    tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+    grow_storage_to_fit(tensor);
+  }
+  return tensor;
+}
+
+inline Tensor& set_storage_(Tensor& tensor, c10::Storage storage, int64_t offset,
+                            c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  TORCH_CHECK(storage.device() == kDevice, "Attempted to set the storage of a tensor on ", kDevice,
+              " to a storage on ", storage.device());
+  auto* impl = tensor.unsafeGetTensorImpl();
+  impl->set_storage_keep_dtype(std::move(storage));
+  impl->set_storage_offset(offset);
+  strides.empty() ? impl->set_sizes_contiguous(sizes) : impl->set_sizes_and_strides(sizes, strides);
+  grow_storage_to_fit(tensor);
+  return tensor;
+}
+
+inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
+  if (target.numel() == 0) return target;
+  if (on_device(source) && on_device(target)) {
+    // Only a plain memcpy launches no kernel.
+    const bool plain = source.dtype() == target.dtype() && source.sizes() == target.sizes() &&
+                       source.is_contiguous() && target.is_contiguous();
+    if (!plain) check_kernel_launch();
+  } else {
+    // CUDA gathers a host tensor with gaps in a temporary one, which is not pinned.
+    const Tensor& host = on_device(source) ? target : source;
+    const bool asynchronous =
+        non_blocking && host.is_non_overlapping_and_dense() && pinned.contains(host.data_ptr());
+    auto count = on_device(target) ? count_copy_to_device : count_copy_to_host;
+    count(target.nbytes(), /*blocking=*/!asynchronous);
+  }
+  host_view(target).copy_(host_view(source));
+  return target;
+}
+
+}  // namespace simulated_gpu
