@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from snugfit.errors import DiskError
 
 _UNUSED_SECONDS = 30 * 86400
+_WAITS_FOR_A_FILE = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8)
 
 
 def cache_folder() -> Path:
@@ -53,7 +54,7 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> bool:
                 build(draft)
                 # Another process may have built the same meanwhile.
                 with suppress(OSError):
-                    draft.rename(folder)
+                    rename(draft, folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
         os.utime(folder)
@@ -66,9 +67,12 @@ def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
+        remedy = "Make room there"
+        if isinstance(error, PermissionError):
+            remedy = "Close any program that has its files open, and check its permissions"
         raise DiskError(
             f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}.\n"
-            "Make room there (SNUGFIT_CACHE moves snugfit's cache). A run's last checkpoint is "
+            f"{remedy} (SNUGFIT_CACHE moves snugfit's cache). A run's last checkpoint is "
             "whole, and `snugfit train --out DIR` goes on from it."
         ) from error
 
@@ -76,6 +80,20 @@ def writing_to(folder: Path) -> Iterator[None]:
 def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def rename(draft: Path, path: Path) -> None:
+    """Windows refuses for as long as a virus scanner or a reader has either file open."""
+    for seconds in _WAITS_FOR_A_FILE:
+        try:
+            draft.replace(path)
+            return
+        except PermissionError:
+            # A folder that is in the way will not go.
+            if path.is_dir():
+                raise
+            time.sleep(seconds)
+    draft.replace(path)
 
 
 @contextmanager
@@ -90,7 +108,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         yield draft
         if durable:
             flush(draft)
-        draft.replace(path)
+        rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 

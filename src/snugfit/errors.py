@@ -34,7 +34,7 @@ class DivergedError(SnugfitError):
         super().__init__(
             f"The {what} is not finite at step {step}, so training stopped. "
             "What was saved before is untouched.\n"
-            "Try a lower --lr, a longer --warmup, --clip 1 or --precision fp32, with --overwrite."
+            "Try a lower --lr, a longer --warmup or --clip 1, with --overwrite."
         )
 
 

@@ -55,6 +55,8 @@ class Forecast:
     seconds: float | None = None
     refusal: str | None = None
     kept_tokens: int = 0
+    half_copies: bool = True
+    """In half precision, False if matrices are cast for every product to save memory."""
 
 
 @dataclass(frozen=True, kw_only=True)

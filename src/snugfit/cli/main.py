@@ -34,8 +34,6 @@ def main() -> None:
     host.tune_process()
     # Outside the training loop there is nothing to save, but drafts to clear away.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # In bf16, oneDNN would keep a kernel for each of a thousand shapes.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

@@ -11,6 +11,7 @@ from snugfit.data.store import Store
 
 Rows = Sequence[np.ndarray]
 SCORED_STREAMS = 64
+SCORED_TOKENS = 2**15
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,16 @@ class Split:
         targets = (np.concatenate(batch.targets) for batch in self.in_order())
         return sum((np.bincount(part, minlength=labels) for part in targets), np.zeros(labels))
 
-    def in_order(self, size: int = 512) -> Iterator[Batch]:
+    def in_order(self, most_rows: int = 512, *, like: "Split | None" = None) -> Iterator[Batch]:
+        """Batches of up to `most_rows` and `SCORED_TOKENS`, or of the same rows as `like`'s."""
         if self._streamed:
             streams = self.order(min(max(len(self) // 8, 1), SCORED_STREAMS), 0)
             yield from (streams.batch(self, step) for step in range(streams.steps_an_epoch))
             return
-        for start in range(0, len(self), size):
-            yield self.batch(np.arange(start, min(start + size, len(self))))
+        lengths, start = (like or self).lengths, 0
+        while start < len(self):
+            count = max(1, (lengths[start : start + most_rows].cumsum() <= SCORED_TOKENS).sum())
+            yield self.batch(np.arange(start, start := start + count))
 
 
 class Order:

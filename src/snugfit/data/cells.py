@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.data import limits
+from snugfit.data.words import within_limit
 from snugfit.errors import InputError, listing
 
 _WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))\.0{1,2}")
@@ -72,7 +73,9 @@ def _unquoted(item: str) -> str:
 
 def as_words(cell: Any) -> list[str]:
     words = as_list(cell)
-    return as_text(cell).split() if words is None else [as_text(word) for word in words]
+    if words is None:
+        words = as_text(cell).split(maxsplit=limits.SENTENCE_WORDS)
+    return within_limit(map(as_text, words))
 
 
 def as_labels(cell: Any, separator: str | None) -> list[str] | None:

@@ -3,7 +3,7 @@
 import functools
 import gzip
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from snugfit.data.account import Account
 from snugfit.data.cells import Malformed, Unusable
 from snugfit.data.columns import plain_name, usual_task
 from snugfit.data.formats.objects import read_objects
-from snugfit.data.roles import Roles, Row
+from snugfit.data.roles import LONG_ROW_CHARACTERS, Roles, Row
 from snugfit.data.sources import open_table, paths_in
 from snugfit.data.spool import Spool, sample_of
 from snugfit.data.table import Cells, Table, Unreadable, peek
@@ -31,16 +31,18 @@ class Reader:
         keep: Sequence[str] = (),
         trained_on: dict[str, Any] | None = None,
         one_label: bool = False,
+        make_room: Callable[[Row, str], None] = lambda row, place: None,
     ) -> None:
         """Only `predict` gets unusable rows too, since each needs an answer.
 
         `trained_on` is how a model's training file was read. Its columns are used if they are here.
-        With `one_label`, a row that has a list of labels is skipped.
+        With `one_label`, a row that has a list of labels is skipped. `make_room` is told of each
+        long row and its place before anything is made of it, and may refuse it.
         """
         self.options, self.valid_column = options, valid_column
         self.paths = paths_in(data, strings_are_texts=purpose == "predict")
         self.name = "The data" if self.paths is None else str(self.paths[0])
-        self.one_label = one_label
+        self.one_label, self._make_room = one_label, make_room
         self.account = Account()
         self._data, self._purpose, self._keep = data, purpose, keep
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
@@ -166,6 +168,8 @@ class Reader:
                 account.blank += 1
             else:
                 account.kept += 1
+                if len(row.text) > LONG_ROW_CHARACTERS:
+                    self._make_room(row, self.place(source, number))
                 yield row
 
     def _built(self, build: Any, source: int, number: int, cells: Cells) -> Row | None:

@@ -20,7 +20,11 @@ from snugfit.data.cells import (
 from snugfit.data.formats.grid import filled
 from snugfit.data.messages import Message, as_messages
 from snugfit.data.table import Cells, Table
+from snugfit.data.words import split_words
 from snugfit.errors import InputError
+
+LONG_ROW_CHARACTERS = 100_000
+"""Up to this length, a row fits in what every plan sets aside for rows in flight."""
 
 
 @dataclass(slots=True)
@@ -134,6 +138,7 @@ class Roles:
             row.text = " ".join(row.words)
         else:
             row.text = as_text(cell)
+            row.words = split_words(row.text) if self._task == "tag" else None
         if self._pair is not None:
             row.pair = as_text(cells[self._pair])
             if self._task == "lm":

@@ -1,7 +1,7 @@
 """Reading spans off tags: BIO, BIOES and BILOU, IO, and tags without prefixes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
 _OUTSIDE = "O"
@@ -25,15 +25,18 @@ class Scheme:
                 prefix, label = m.groups() if (m := _PREFIXED.fullmatch(tag)) else (plain, tag)
             self.parts.append((_SYNONYMS.get(prefix, prefix), label))
 
-    def spans(self, tags: Sequence[int]) -> list[Span]:
+    def spans(self, tags: Sequence[int]) -> Iterator[Span]:
         """As conlleval reads them: an I that continues nothing starts a span."""
-        spans: list[Span] = []
+        span: Span | None = None
         open_label = None
         for word, tag in enumerate(tags):
             prefix, label = self.parts[tag]
-            if prefix in "IE" and label == open_label:
-                spans[-1] = spans[-1][0], word + 1, label
+            if span and prefix in "IE" and label == open_label:
+                span = span[0], word + 1, label
             elif prefix != _OUTSIDE:
-                spans.append((word, word + 1, label))
+                if span:
+                    yield span
+                span = word, word + 1, label
             open_label = label if prefix in "BI" else None
-        return spans
+        if span:
+            yield span

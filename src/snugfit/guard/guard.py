@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from snugfit.errors import BudgetError, InputError
 from snugfit.guard import models
 from snugfit.guard.rows import Rows
+from snugfit.memory import onednn
 from snugfit.memory.budget import Budget
 from snugfit.memory.cost import Cost, fit_cost, tiny_probes
 from snugfit.memory.devices import find_device
@@ -57,6 +58,7 @@ class Guard:
         self._budget = Budget(device, ram=ram, vram=vram)
         self._watch = Watch(self._budget)
         self._blocks = blocks_of(self._model)
+        self._products = onednn.RoundedProducts(self._model)
         self._probed: dict[tuple[object, ...], _Probed] = {}
         self._runners: dict[bool, Runner] = {}
         self._leap: Callable[[Piece], int] = lambda piece: 0
@@ -179,8 +181,28 @@ class Guard:
         # Casts that an enclosing autocast kept may be of old weights, or carry no gradient.
         torch.clear_autocast_cache()
         device, limit = self._budget.device, self._budget.working.limit
-        with device.held_to(limit), models.without_cache(self._model):
+        with device.held_to(limit), onednn.switched(on=False), models.without_cache(self._model):
             yield
+        for warning in self._budget.overruns():
+            logging.getLogger("snugfit").warning(warning)
+
+    def _rounding_products(self, *, probing: bool = False) -> AbstractContextManager[Any]:
+        """A model may enter autocast by itself, so only a probe shows whether it needs this."""
+        wanted = probing or self._products.saw_half_precision
+        return (
+            self._products if wanted and self._budget.device.torch.type == "cpu" else nullcontext()
+        )
+
+    def _kernel_bytes(self, rows: Rows, count: int) -> int:
+        """What oneDNN may yet take for pieces of `count` rows."""
+        if not self._products.saw_half_precision:
+            return 0
+        # Without a mask, the tokens are unknown, and at most all the numbers in a row.
+        row = int(rows.lengths.max()) if rows.width else rows.numbers_a_row
+        tokens = min(count * row, max(row, self._budget.device.most_piece_tokens))
+        shapes = onednn.count_wide_shapes(self._model)
+        kernels = onednn.count_kernels(shapes, tokens, training=torch.is_grad_enabled())
+        return onednn.KERNEL_BYTES * max(kernels - len(self._products.shapes_seen), 0)
 
     def _room(self, wanted: int) -> int:
         """The bytes that are free, after giving freed blocks back if fewer than `wanted` were."""
@@ -207,22 +229,29 @@ class Guard:
         if rows.width:
             count = min(count, max(1, self._budget.device.most_piece_tokens // longest))
         costs = {False: self._cost(rows, work, False, may_shorten)}
-        room = self._room(reserved + int(SLACK * costs[False].peak([longest] * count))) - reserved
-        if training and self._blocks and costs[False].peak([longest]) > room:
+
+        def needs(recompute: bool, count: int, slack: float) -> int:
+            activations = int(slack * costs[recompute].peak([longest] * count))
+            return activations + self._kernel_bytes(rows, count)
+
+        room = self._room(reserved + needs(False, count, SLACK)) - reserved
+        if training and self._blocks and needs(False, 1, 1) > room:
             costs[True] = self._cost(rows, work, True, may_shorten)
         recompute = True in costs
-        self._make_room(reserved + costs[recompute].peak([longest]), "the longest row")
-        while count > 1 and SLACK * costs[recompute].peak([longest] * count) > room:
+        self._make_room(reserved + needs(recompute, 1, 1), "the longest row")
+        while count > 1 and needs(recompute, count, SLACK) > room:
             count = (count + 1) // 2
         self._leap = lambda piece: costs.get(piece.recompute, costs[False]).leap(piece.lengths)
-        pool, working = self._budget.working, costs[recompute].peak([longest] * count)
-        self._watch.forecast = min(pool.limit, pool.used() + int(SLACK * working))
+        pool = self._budget.working
+        self._watch.lasting = pool.used()
+        self._watch.forecast = min(pool.limit, pool.used() + needs(recompute, count, SLACK))
         rung = Rung(count * longest, 0 if recompute else None)
         if training not in self._runners:
             self._runners[training] = Runner(
                 *(self._model, self._watch, rung),
                 layout=Layout(padded=True),
                 leap=lambda piece: self._leap(piece),
+                context=self._rounding_products,
                 can_recompute=bool(self._blocks),
                 notify=logging.getLogger("snugfit").warning,
             )
@@ -249,7 +278,11 @@ class Guard:
         self._watch.leap = largest * torch.is_grad_enabled()
         for probes in choices:
             try:
-                with device.keeping_randomness(), self._watch.over(self._model):
+                with (
+                    device.keeping_randomness(),
+                    self._watch.over(self._model),
+                    self._rounding_products(probing=True),
+                ):
                     cost = fit_cost(self._model, probe, probes, padded=True)
             except Exception as error:
                 if not is_out_of_memory(error):

@@ -9,9 +9,10 @@ import torch
 
 from snugfit.errors import BudgetError, InputError
 from snugfit.events import Listener, Notice
+from snugfit.memory import onednn
 from snugfit.memory.budget import Budget
 from snugfit.memory.cost import Cost, fit_cost, tiny_probes
-from snugfit.memory.devices import DTYPES, find_device, unusable_card_warning
+from snugfit.memory.devices import DTYPES, find_device, lasting, reserve, unusable_card_warning
 from snugfit.memory.pieces import Piece, Rung
 from snugfit.memory.plan import Demand, Plan, Planner
 from snugfit.memory.runner import Runner
@@ -34,6 +35,11 @@ def open_budget(options: BudgetOptions, listener: Listener) -> Budget:
     return budget
 
 
+def report_overruns(budget: Budget, listener: Listener) -> None:
+    for warning in budget.overruns():
+        listener(Notice(warning))
+
+
 def settle_precision(
     options: BudgetOptions, model: Source, budget: Budget, listener: Listener
 ) -> str:
@@ -52,8 +58,28 @@ def settle_precision(
 def network_demand(model: Source, network: Network) -> dict[str, Any]:
     weights = network.weight_bytes()
     logits = network.head.nbytes if network.head else 0
-    demand = {"weights": weights, "loading": model.loading_bytes(weights), "logits": logits}
+    demand: dict[str, Any] = {"logits": logits}
+    demand |= {"weights": weights, "loading": model.loading_bytes(weights)}
+    demand |= {"half": network.half_precision_needs()}
     return demand | {"layout": network.layout, "embedding": network.embedding_bytes}
+
+
+def probed_cost(
+    network: Network,
+    work: Callable[[list[int]], object],
+    max_length: int,
+    multiplied: set[Any],
+    *,
+    generating: bool = False,
+) -> Cost:
+    def run(lengths: list[int]) -> None:
+        with onednn.probing(), network.running(generating=generating):
+            work(lengths)
+
+    # Memory stops growing with a row's length at the network's reach, which would bend the fit.
+    probes = tiny_probes(min(max_length, network.layout.reach or max_length), network.device)
+    padded = generating or not network.packed
+    return fit_cost(network.module, run, probes, padded=padded, multiplied=multiplied)
 
 
 def inference_cost(network: Network, task: Task, max_length: int) -> Cost:
@@ -63,8 +89,18 @@ def inference_cost(network: Network, task: Task, max_length: int) -> Cost:
             task.read(network(batch), batch)
 
     network.module.eval()
-    probes = tiny_probes(max_length, network.device)
-    return fit_cost(network.module, work, probes, padded=not network.packed, multiplied=set())
+    return probed_cost(network, work, max_length, set())
+
+
+def generation_cost(network: Network, max_length: int) -> Cost:
+    """Unlike a forward pass, generation keeps every layer's keys and values."""
+
+    def work(lengths: list[int]) -> None:
+        with torch.no_grad():
+            network.generate(network.made_up_rows(lengths), 1, ())
+
+    network.module.eval()
+    return probed_cost(network, work, max_length, set(), generating=True)
 
 
 @dataclass
@@ -77,17 +113,20 @@ class Fitted:
     network: Network | None
     """None if the plan does not fit."""
 
-    def runner(self, **how: Any) -> Runner:
+    def runner(self, cost: Cost | None = None, **how: Any) -> Runner:
+        """`cost` is for work that is neither training nor scoring."""
         assert self.network is not None
         cost_of = self.demand.cost_of
 
         def leap(piece: Piece) -> int:
             training = torch.is_grad_enabled()
-            cost = cost_of(piece.recompute) if training else self.demand.inference_cost
-            return cost.leap(piece.lengths)
+            own = cost_of(piece.recompute) if training else self.demand.inference_cost
+            return (cost or own).leap(piece.lengths)
 
-        watch = Watch(self.budget, self.plan.peaks[self.budget.working])
-        how = {"layout": self.demand.layout} | how
+        lasting_bytes = sum(self.plan.memory.values()) - self.plan.memory["activations"]
+        watch = Watch(self.budget, self.plan.peaks[self.budget.working], lasting_bytes)
+        how.setdefault("layout", self.demand.layout)
+        how.setdefault("context", self.network.running)
         return Runner(self.network.module, watch, self.plan.rung, leap=leap, **how)
 
     def forecast(self, steps: int, **more: Any) -> Forecast:
@@ -108,6 +147,7 @@ class Fitted:
             recompute_from=plan.rung.recompute_from,
             moments=plan.rung.moments,
             kept_tokens=plan.rung.kept_tokens,
+            half_copies=plan.rung.half_copies,
             steps=steps,
             **more,
         )
@@ -149,6 +189,9 @@ def fit(
             # A new head starts from the seed.
             budget.device.seed(setup.recipe.seed if setup.recipe else 0)
             network = model.load(device, dtype, setup, shortcuts)
+            if network.shortcuts == shortcuts and plan.rung.half_copies:
+                reserve(device, [demand.half.copies])
+                network.keep_half_copies(lambda shape, kind: lasting(shape, device, kind))
         if network.shortcuts == shortcuts:
             return Fitted(budget, precision, packed, demand, plan, network)
         lost = "rows are padded" if network.packed != packed else "all its logits are made at once"

@@ -4,13 +4,15 @@ import importlib.metadata
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
 from snugfit.disk import writing_to
+from snugfit.errors import DiskError
 from snugfit.events import Listener, Notice, Stepped, Validated, log_line
-from snugfit.jobs.fitting import Fitted
+from snugfit.jobs.fitting import Fitted, report_overruns
 from snugfit.jobs.preparing import Job
 from snugfit.memory.runner import ShortageError
 from snugfit.models.network import TASK_OF_KIND
@@ -74,12 +76,15 @@ class Keeper:
         except ShortageError:
             self._stop()
             raise
+        finally:
+            report_overruns(self._fitted.budget, listener)
 
     def _consume(self, checkpoint_seconds: float, listener: Listener, stop: Stop) -> None:
         job, progress, saved_at = self._job, self._progress, time.monotonic()
         for event in train_steps(self._learner, job.train, job.valid, progress):
             self._log(event)
             listener(event)
+            report_overruns(self._fitted.budget, listener)
             if progress.step == job.steps or progress.out_of_patience(job.recipe):
                 continue
             if stop.due:
@@ -93,7 +98,14 @@ class Keeper:
         progress = self._progress
         if progress.best_step in (None, progress.step):
             self._learner.check_weights(progress.step)
-            self._persist(lambda: self._folder.checkpoints.publish_network(self._learner.network))
+            network = self._learner.network
+            try:
+                self._persist(lambda: self._folder.checkpoints.publish_network(network))
+            except DiskError:
+                # If a program only holds the old files, a checkpoint keeps what was learnt.
+                with suppress(DiskError):
+                    self._checkpoint()
+                raise
         self._report(self._record(finished=True))
         record = self._write_record(finished=True)
         self._folder.checkpoints.remove()

@@ -1,6 +1,6 @@
 """What training demands of a budget, and setting up a learner inside it."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,18 +16,20 @@ from snugfit.jobs.fitting import (
     inference_cost,
     network_demand,
     open_budget,
+    probed_cost,
     settle_precision,
 )
 from snugfit.jobs.preparing import Job, open_readers, prepare, with_full_names
 from snugfit.memory import host
 from snugfit.memory.budget import Budget
-from snugfit.memory.cost import Cost, fit_cost, tiny_probes
+from snugfit.memory.cost import Cost
 from snugfit.memory.pieces import Rung
 from snugfit.memory.plan import Demand
 from snugfit.memory.watch import is_out_of_memory
 from snugfit.models.network import Network, Setup
 from snugfit.models.opening import open_model
 from snugfit.options import TrainOptions
+from snugfit.tasks.task import TOKEN_BYTES
 from snugfit.training.learner import Learner
 from snugfit.training.optimizer import Optimizer, optimizer_bytes
 from snugfit.training.stopping import Stop
@@ -46,7 +48,7 @@ def fitted_job(
     readers, budget = open_readers(data, options), open_budget(options, listener)
     model = open_model(str(options.model))
     precision = settle_precision(options, model, budget, listener)
-    stack.enter_context(budget.device.computing(precision))
+    stack.enter_context(budget.device.computing())
     job = prepare(readers, options, stack, listener, model=model)
     return job, fit_training(job, budget, precision, listener)
 
@@ -78,18 +80,14 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
                 task.backward(network(batch, recompute=recompute), batch, 0.0)
 
         network.module.train()
-        return fit_cost(
-            network.module,
-            work,
-            tiny_probes(recipe.max_length, network.device),
-            padded=not network.packed,
-            multiplied=multiplied,
-        )
+        return probed_cost(network, work, recipe.max_length, multiplied)
 
     order = train.order(recipe.batch_size, recipe.seed)
     foreseen = min(job.steps, _BATCHES_FORESEEN, max(1, 20_000 // recipe.batch_size))
     inference = inference_cost(network, task, recipe.max_length)
-    valid_scores = len(valid) * max(job.rows["labels"], 2) if valid else 0
+    longest = np.sort(train.lengths)[-recipe.batch_size :]
+    # Scoring and a training batch take their turns.
+    in_hand = max(task.scoring_bytes(valid.lengths) if valid else 0, TOKEN_BYTES * longest.sum())
     cost, layout = training_cost(recompute=False), network.layout
     longest_valid = layout.held(task.posed_lengths(valid.lengths)).max() if valid else 0
     # A kept token takes its share of what one more row adds to a chunk.
@@ -99,15 +97,16 @@ def _training_demand(job: Job, network: Network, budget: Budget) -> Demand:
         keeping_a_token=keeping,
         **network_demand(job.model, network),
         **optimizer_bytes(network.weights, recipe, budget.device.slice_numbers),
-        bookkeeping=8 * len(train) + 8 * min(valid_scores, 4_000_000),
+        bookkeeping=8 * len(train) + int(in_hand),
         cost=cost,
         recomputed_cost=training_cost(recompute=True) if network.can_recompute else None,
         inference_cost=inference,
         validation=inference.peak([int(longest_valid)]) if valid else 0,
+        validation_tokens=int(valid.lengths.sum()) if valid else 0,
         batches=[
             task.posed_lengths(train.lengths[order.positions(step)]) for step in range(foreseen)
         ],
-        longest=np.sort(task.posed_lengths(np.sort(train.lengths)[-recipe.batch_size :]))[::-1],
+        longest=np.sort(task.posed_lengths(longest))[::-1],
     )
 
 
@@ -119,8 +118,8 @@ def training_refusal(job: Job, fitted: Fitted) -> BudgetError:
     if not job.recipe.lora and memory["gradients"] > memory["weights"] / 4:
         lora = "--lora 16 or " * ("lora" in job.model.own_options)
         choices.append(f"{lora}--freeze, to train fewer weights")
-    if fitted.precision != "fp32":
-        choices.append("--precision fp32, which needs no second copy of the matrices")
+    if "kernels" in memory:
+        choices.append("--precision fp32, which needs no kernels")
     return fitted.plan.refusal(
         f"It would take less with {', or '.join(choices)}. --batch-size makes no difference."
     )
@@ -171,5 +170,7 @@ def start_learner(
     runner.persist(optimizer.drop_gradients)
     learner.update(step=0, lr=0.0, scale=0.0)
     if job.valid:
-        learner.read(job.valid.batch([int(job.valid.lengths.argmax())]))
+        # Weights that give no finite output are step 1's to report.
+        with suppress(FloatingPointError):
+            learner.read(job.valid.batch([int(job.valid.lengths.argmax())]))
     return replace(learner, team=team)

@@ -1,6 +1,8 @@
 """A trained model, loaded inside a budget to read rows or to write."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +14,18 @@ from snugfit.data.encoders.chats import PromptEncoder
 from snugfit.data.encoders.encoder import Encoder
 from snugfit.errors import InputError
 from snugfit.events import Listener, Notice
-from snugfit.jobs.fitting import fit, inference_cost, network_demand, settle_precision
+from snugfit.jobs.fitting import (
+    fit,
+    generation_cost,
+    inference_cost,
+    network_demand,
+    settle_precision,
+)
 from snugfit.jobs.kinds import encoder_for, task_for
 from snugfit.jobs.resuming import stored_recipe
 from snugfit.jobs.settling import settle_max_length
 from snugfit.memory.budget import Budget
+from snugfit.memory.pieces import Piece
 from snugfit.memory.plan import Demand
 from snugfit.models.names import model_name
 from snugfit.models.network import TASK_OF_KIND, Network, Setup
@@ -25,7 +34,7 @@ from snugfit.options import UseOptions
 from snugfit.recipe import Recipe
 from snugfit.tasks.task import Task
 from snugfit.training.folder import read_record
-from snugfit.training.scoring import readings_of
+from snugfit.training.scoring import readings_of, redone_if_overflowing
 from snugfit.units import MIB
 
 # The rows in flight and the tokenizer's work on them.
@@ -58,7 +67,7 @@ class Loaded:
         self._answers = bool(record["rows"].get("answers") if record else model.chats)
         self.task = self.task_for(answers=self._answers)
 
-        with budget.device.computing(self.precision):
+        with budget.device.computing():
             self._fitted = fit(
                 *(model, budget, self.precision, listener),
                 measure=self._demand,
@@ -67,7 +76,8 @@ class Loaded:
         if self._fitted.network is None:
             raise self._fitted.plan.refusal("It would take less with a lower --max-length.")
         self.network = self._fitted.network
-        self.runner = self._fitted.runner(notify=lambda message: listener(Notice(message)))
+        self._notify = lambda message: listener(Notice(message))
+        self._runner = self._fitted.runner(notify=self._notify)
 
     def task_for(self, *, answers: bool) -> Task:
         model = self.model
@@ -75,6 +85,8 @@ class Loaded:
 
     def _demand(self, network: Network) -> Demand:
         cost = inference_cost(network, self.task, self.tokens.max_length)
+        writes = self.model.kind == "causal" and not network.layout.recurrent
+        self._generation_cost = generation_cost(network, self.tokens.max_length) if writes else cost
         # The rows are not known yet. One that is longer still runs alone, under the watch.
         length = min(self.tokens.max_length, network.layout.reach or _PLANNED_LENGTH)
         lengths = np.full(network.layout.most_piece_tokens(self._budget.device) // length, length)
@@ -83,6 +95,7 @@ class Loaded:
             bookkeeping=_STREAMING_BYTES,
             cost=cost,
             inference_cost=cost,
+            validation=self._generation_cost.peak([length]),
             batches=[lengths],
             longest=lengths,
         )
@@ -95,9 +108,23 @@ class Loaded:
         long = self.long or ("start" if self.model.kind == "masked" else None)
         return encoder_for(self.model, self.tokens, long, answers=False), self._readings
 
+    def read(self, task: Task, posed: Batch) -> np.ndarray:
+        with self._refusing_nan():
+            return readings_of(self.network, self._runner, task, posed)
+
+    @contextmanager
+    def _refusing_nan(self) -> Iterator[None]:
+        try:
+            yield
+        except FloatingPointError:
+            raise InputError(
+                f"{self.model.name} gives outputs that are not finite numbers, so it has no "
+                "answer. Its weights are damaged, or its training diverged."
+            ) from None
+
     def _readings(self, batch: Batch) -> list[np.ndarray]:
         asked = self.task.ask(batch)
-        readings = readings_of(self.network, self.runner, self.task, asked)
+        readings = self.read(self.task, asked)
         # A row that was posed as several windows has their outputs one after another.
         whole = asked if len(asked.ids) == len(batch.ids) else batch
         return np.split(readings, self.task.output_counts(whole).cumsum()[:-1])
@@ -114,16 +141,22 @@ class Loaded:
             raise InputError(
                 f"--max-new-tokens {most} leaves no room in {limit} tokens for a prompt."
             )
-        runner = self._fitted.runner(layout=replace(self.network.layout, padded=True))
+        network = self.network
+        runner = self._fitted.runner(
+            self._generation_cost,
+            layout=replace(network.layout, padded=True),
+            context=functools.partial(network.running, generating=True),
+            notify=self._notify,
+        )
 
         def generate(batch: Batch) -> list[np.ndarray]:
-            with torch.no_grad():
-                done = runner.run(
-                    batch.lengths + most,
-                    lambda piece: self.network.generate(
-                        batch.take(piece.rows).ids, most, tokens.end
-                    ),
-                )
+            def work(piece: Piece) -> list[np.ndarray]:
+                prompts = batch.take(piece.rows).ids
+                write = functools.partial(network.generate, prompts, most, tokens.end)
+                return redone_if_overflowing(network, runner, write)
+
+            with torch.no_grad(), self._refusing_nan():
+                done = runner.run(batch.lengths + most, work)
             by_row = {row: ids for p, own in done for row, ids in zip(p.rows, own, strict=True)}
             return [by_row[row] for row in sorted(by_row)]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.events import Listener, Started
-from snugfit.jobs.fitting import Fitted
+from snugfit.jobs.fitting import Fitted, report_overruns
 from snugfit.jobs.learning import fitted_job, start_learner, training_refusal
 from snugfit.jobs.preparing import Job
 from snugfit.options import TrainOptions
@@ -29,6 +29,7 @@ def plan(data: Any, options: TrainOptions, listener: Listener) -> Forecast:
             stack.enter_context(budget.device.held_to(budget.working.limit))
             learner = start_learner(job, fitted, stack, listener, Stop(None), Team())
             forecast = fitted.forecast(job.steps, seconds=_seconds(job, fitted, learner))
+            report_overruns(budget, listener)
         else:
             forecast = fitted.forecast(job.steps, refusal=str(training_refusal(job, fitted)))
     listener(Started(job.model.name, job.rows, job.recipe, forecast, step=0, steps=job.steps))
@@ -72,7 +73,8 @@ def _seconds(job: Job, fitted: Fitted, learner: Learner) -> float:
     batch_tokens = statistics.fmean(int(train.lengths[order.positions(n)].sum()) for n in first)
     seconds = job.steps * (batch_tokens * sum(pieces) / sum(tokens) + statistics.fmean(updates))
     if valid:
-        rows = valid.batch(a_few_pieces(np.arange(len(valid)), valid.lengths))
+        first_rows = np.arange(min(len(valid), job.task.rows_at_once))
+        rows = valid.batch(a_few_pieces(first_rows, valid.lengths))
         a_token = time_rows(lambda: learner.read(rows)) / rows.lengths.sum()
         every = recipe.valid_every or recipe.steps_an_epoch(len(train))
         seconds += -(-job.steps // every) * valid.lengths.sum() * a_token

@@ -8,6 +8,7 @@ import numpy as np
 
 from snugfit.errors import DivergedError
 from snugfit.events import Listener, Started, Stepped
+from snugfit.jobs.fitting import report_overruns
 from snugfit.jobs.learning import fitted_job, start_learner
 from snugfit.options import TrainOptions
 from snugfit.reporting.chart import Line, chart
@@ -44,6 +45,7 @@ def find_lr(data: Any, options: TrainOptions, listener: Listener) -> Sweep:
                 done.append(event)
                 if stop.due or event.loss > 4 * max(own.loss for own in done[:10]):
                     break
+        report_overruns(fitted.budget, listener)
     if not done:
         raise DivergedError("loss", 1)
     return _sweep([own.lr for own in done], [own.loss for own in done], job.recipe.lr)

@@ -95,7 +95,7 @@ def _keeper(
     team.check_same({"checkpoint": checkpoint and checkpoint.name})
     model = _model(options, folder.path if finished else checkpoint, folder)
     precision = settle_precision(options, model, budget, listener)
-    stack.enter_context(budget.device.computing(precision))
+    stack.enter_context(budget.device.computing())
     recipe = resuming.stored_recipe(record) if record else None
     job = team.one_first(
         lambda: prepare(readers, options, stack, listener, model=model, stored=recipe)

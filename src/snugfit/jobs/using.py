@@ -8,20 +8,25 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.batches import Batch, Split
+from snugfit.data.encoders.encoder import Example
 from snugfit.data.reader import Reader
+from snugfit.data.roles import LONG_ROW_CHARACTERS, Row
 from snugfit.data.store import Store, open_store
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.events import Listener, Notice, Reading
-from snugfit.jobs.fitting import open_budget
+from snugfit.jobs.fitting import open_budget, report_overruns
 from snugfit.jobs.kinds import encoder_for, is_streamed
 from snugfit.jobs.loaded import Loaded
 from snugfit.models.network import PER_TOKEN, TASK_OF_KIND
 from snugfit.options import ReadOptions, UseOptions
 from snugfit.results import Prediction, Scores
-from snugfit.training.scoring import readings_of
 
-_MOST_OUTPUTS = 2**19
 _PROMPTS_AT_ONCE = 64
+# What encoding a long row takes: for each word to tag, for each character that a language model
+# reads whole, and for each character of a text that is cut.
+_WORD_BYTES, _WHOLE_TEXT_BYTES, _CUT_TEXT_BYTES = 160, 32, 4
+# And the most that a word can come to by the time that its answer is written.
+_ANSWERED_WORD_BYTES = 800
 
 
 class Predictor:
@@ -41,7 +46,7 @@ class Predictor:
     @contextmanager
     def _computing(self, member: Loaded) -> Iterator[None]:
         device = self._budget.device
-        with device.computing(member.precision), device.held_to(self._budget.working.limit):
+        with device.computing(), device.held_to(self._budget.working.limit):
             yield
 
     def _averaged(self, readings: Sequence[np.ndarray]) -> np.ndarray:
@@ -52,7 +57,18 @@ class Predictor:
         separator = options.label_separator or record.get("options", {}).get("label_separator")
         own: dict[str, Any] = {"task": TASK_OF_KIND[self._kind], "label_separator": separator}
         how["trained_on"] = record["rows"]["sources"][0] if record else None
-        return Reader(data, replace(options, **own), one_label=self._kind == "classify", **how)
+        how |= {"one_label": self._kind == "classify", "make_room": self._make_room}
+        return Reader(data, replace(options, **own), **how)
+
+    def _make_room(self, row: Row, place: str) -> None:
+        """The plan was made before any row was read."""
+        words, whole = len(row.words or ()), TASK_OF_KIND[self._kind] == "lm"
+        of_text = len(row.text) * (_WHOLE_TEXT_BYTES if whole else _CUT_TEXT_BYTES)
+        self._budget.make_room(
+            of_text + _WORD_BYTES * words,
+            f"The long row on {place}",
+            with_the_rest=of_text + _ANSWERED_WORD_BYTES * words,
+        )
 
     def _report(self, reader: Reader, warnings: list[str], cut: int, rows: int) -> None:
         for note in warnings:
@@ -63,8 +79,7 @@ class Predictor:
     def predict(self, data: Any, options: ReadOptions, keep: Sequence[str]) -> Iterator[Prediction]:
         reader, done, cut = self._reader(data, options, purpose="predict", keep=keep), 0, 0
         ways = [member.answering() for member in self._members]
-        most_rows = max(1, _MOST_OUTPUTS // max(len(self.task.labels), 1))
-        most_rows = _PROMPTS_AT_ONCE if self._kind == "causal" else most_rows
+        most_rows = _PROMPTS_AT_ONCE if self._kind == "causal" else self.task.rows_at_once
         for rows, examples in ways[0][0].stream(reader, most_rows):
             readings: list[list[np.ndarray]] = []
             for member, (encoder, answer) in zip(self._members, ways, strict=True):
@@ -73,17 +88,22 @@ class Predictor:
                         answer(Batch.of(encoder.encode(rows) if readings else examples))
                     )
             for example, *own in zip(examples, *readings, strict=True):
-                row = example.row
-                answered = (
-                    Prediction(skipped=row.skipped)
-                    if row.skipped
-                    else self.task.decode(self._averaged(own), example, self._first.tokens.spell)
-                )
-                yield replace(answered, kept=row.kept) if row.kept else answered
+                yield self._answer(example, own, reader)
             done += len(rows)
             cut += sum(example.uncut > len(example.ids) for example in examples)
             self._listener(Reading(done, None))
+            report_overruns(self._budget, self._listener)
         self._report(reader, reader.account.warnings(), cut, done)
+
+    def _answer(self, example: Example, readings: list[np.ndarray], reader: Reader) -> Prediction:
+        row, averaged = example.row, self._averaged(readings)
+        if row.skipped:
+            return Prediction(skipped=row.skipped, kept=row.kept or {})
+        if len(row.text) > LONG_ROW_CHARACTERS:
+            use = f"The answer to {reader.place(row.source, row.number)}"
+            self._budget.make_room(self.task.answer_bytes(averaged), use)
+        answer = self.task.decode(averaged, example, self._first.tokens.spell)
+        return replace(answer, kept=row.kept) if row.kept else answer
 
     def evaluate(self, data: Any, options: ReadOptions) -> Scores:
         reader, done = self._reader(data, options), 0
@@ -96,16 +116,20 @@ class Predictor:
             store, scorer = splits[0].store, task.scorer()
             self._report(reader, store.account.warnings(), store.cut, store.read)
             self._check_labels(store, reader.name)
-            for batches in zip(*(split.in_order() for split in splits), strict=True):
+            scoring = f"Scoring the {len(store):,} rows of {reader.name}"
+            self._budget.make_room(task.scoring_bytes(store.lengths), scoring)
+            in_order = (split.in_order(task.rows_at_once, like=splits[0]) for split in splits)
+            for batches in zip(*in_order, strict=True):
                 readings = []
                 for member, batch in zip(self._members, batches, strict=True):
                     with self._computing(member):
                         posed = task.pose(batch, None)
-                        readings.append(readings_of(member.network, member.runner, task, posed))
+                        readings.append(member.read(task, posed))
                 scorer.add(self._averaged(readings), batches[0])
                 done += len(batches[0].ids)
                 self._listener(Reading(done, done / len(store)))
         scores: Any = scorer.scores()
+        report_overruns(self._budget, self._listener)
         if scores["loss"] is None:
             raise InputError(f"{reader.name} has too few tokens for the model to guess any.")
         return Scores(rows=store.read, skipped=store.account.skipped, **scores)

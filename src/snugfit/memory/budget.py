@@ -1,14 +1,22 @@
 """What the user allows of each kind of memory, and how much of it is in use."""
 
 import gc
+from collections.abc import Iterator
 
 from snugfit import launch
+from snugfit.errors import BudgetError
 from snugfit.memory import host
 from snugfit.memory.devices import Cpu, Device
-from snugfit.units import MIB, parse_size
+from snugfit.units import MIB, parse_size, show_size
 
 # Left to the system, however large the budget is.
 _SYSTEM_MARGIN = 128 * MIB
+_LEAST_STEP = 16 * MIB
+
+
+def least_budget(need: int) -> int:
+    """The resident set at the start varies a little, and a stated budget must work next time."""
+    return (need // _LEAST_STEP + 2) * _LEAST_STEP
 
 
 class Pool:
@@ -66,11 +74,38 @@ class Budget:
         self.working = self.vram or self.ram
         """The pool that holds weights and activations."""
         self.pools = [self.ram, self.vram] if self.vram else [self.ram]
+        self._crossed: set[Pool] = set()
 
     def release(self) -> None:
         gc.collect()
         for pool in self.pools:
             pool.meter.release()
+
+    def make_room(self, size: int, use: str, *, with_the_rest: int = 0) -> None:
+        """Refuse before `size` bytes of RAM are taken for something that no plan could foresee.
+
+        `with_the_rest` is the most that the same work may need in all, for the advice.
+        """
+        if self.ram.used() + size > self.ram.limit:
+            self.release()
+        if (used := self.ram.used()) + size > self.ram.limit:
+            least = least_budget(used + max(size, with_the_rest))
+            raise BudgetError(
+                f"{use} needs {show_size(size)} beside the {show_size(used)} that the process "
+                f"holds, which does not fit in --ram {show_size(self.ram.limit)}. The least that "
+                f"works is --ram {least // MIB}MiB.",
+                min_ram_bytes=least,
+            )
+
+    def overruns(self) -> Iterator[str]:
+        """A warning for each kind of memory whose budget has been crossed. Each is given once."""
+        for pool, peak in zip(self.pools, (self.peak_ram(), self.peak_vram()), strict=False):
+            if peak and peak > pool.limit and pool not in self._crossed:
+                self._crossed.add(pool)
+                yield (
+                    f"The process crossed its budget: it reached {show_size(peak)} with "
+                    f"{pool.meter.option} {show_size(pool.limit)}. The results are not affected."
+                )
 
     def peak_ram(self) -> int:
         # The system's mark misses nothing, but is this job's only if it moved since the start.

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from snugfit.memory import onednn
 from snugfit.memory.watch import between_layers
 
 Lengths = Sequence[int] | np.ndarray
@@ -51,8 +52,10 @@ class Tally(TorchDispatchMode):
         if self._multiplied is None or func.overloadpacket not in _PRODUCTS:
             return None
         left, right = args[-2:]
-        # The first of each still runs, so that the matrix library takes its buffers.
-        if (shape := (func, *sorted([*left.shape, right.shape[1]])[1:])) not in self._multiplied:
+        shape = (func, *sorted([*left.shape, right.shape[1]])[1:])
+        # The first of each still runs, so that the matrix library takes its buffers. The plan
+        # counts oneDNN's apart.
+        if shape not in self._multiplied and not onednn.is_half_on_cpu(left.device, left.dtype):
             self._multiplied.add(shape)
             return None
         if func.overloadpacket is torch.ops.aten.addmm_:
@@ -123,6 +126,9 @@ def fit_cost(
     Fewer than four probes fit fewer features, and the cost then holds up to their length.
     For a stand-in, `multiplied` remembers the shapes of products, so that repeats are skipped.
     """
+    if not next(model.parameters()).is_cpu:
+        # A GPU's first run tries kernels out and allocates lasting buffers, unlike later ones.
+        work(probes[0])
     tallies = []
     for probe in probes:
         # Inside a caller's autocast, only the first probe would pay for casting the weights.

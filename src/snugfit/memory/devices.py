@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,7 +14,7 @@ import torch
 
 from snugfit import launch
 from snugfit.errors import InputError
-from snugfit.memory import host
+from snugfit.memory import host, onednn
 from snugfit.units import MIB
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,6 +42,20 @@ def lasting(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> t
     return torch.from_numpy(block[-block.ctypes.data % 64 :][:size]).view(dtype).view(shape)
 
 
+def reserve(device: torch.device, sizes: Iterable[int]) -> None:
+    """Have a GPU's allocator lay the next tensors, of these sizes in bytes, end to end.
+
+    It gives a tensor of 1 to 10 MiB part of a 20 MiB segment, and rounds a larger one up to a
+    multiple of 2 MiB. On a model's weights that wastes hundreds of MiB. But it splits a free block
+    before it asks for a new segment, so one block of the total size is allocated and freed.
+    """
+    if device.type not in ("cpu", "mps"):
+        torch.cuda.empty_cache()
+        # Tensors of up to 1 MiB come from another pool.
+        total = sum(-(-size // 512) * 512 for size in sizes if size > MIB)
+        torch.empty(total, dtype=torch.uint8, device=device)
+
+
 class Cpu:
     """Also the meter of RAM, whichever device computes."""
 
@@ -56,6 +70,8 @@ class Cpu:
     # Larger pieces are no faster, and their blocks pass the size that glibc will reuse.
     most_piece_tokens = 2048
     slice_numbers = 2**20
+    least_slack = 1.0
+    """What the allocator takes for each byte of activations, however often it is trimmed."""
 
     def __init__(self, name: str = "cpu") -> None:
         self.torch = torch.device(name)
@@ -64,7 +80,7 @@ class Cpu:
         # Without these instructions bf16 is emulated, and far slower than fp32.
         cpu = Path("/proc/cpuinfo")
         native = cpu.exists() and re.search(r"\b(avx512_|amx_)?bf16\b", cpu.read_text())
-        return "bf16" if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else "fp32"
+        return "bf16" if native and onednn.is_supported(torch.bfloat16) else "fp32"
 
     def used(self) -> int:
         return host.resident()
@@ -96,16 +112,10 @@ class Cpu:
         return torch.random.fork_rng([self.torch], device_type=self.torch.type)
 
     @contextlib.contextmanager
-    def computing(self, precision: str) -> Iterator[None]:
+    def computing(self) -> Iterator[None]:
         """Settings for a job's arithmetic, which leave the caller's random state as it was."""
-        onednn = torch.backends.mkldnn.enabled
-        # oneDNN keeps a kernel for every shape it sees, and in fp32 it is no faster.
-        torch.backends.mkldnn.enabled = onednn and precision != "fp32"  # type: ignore[assignment]
-        try:
-            with self.keeping_randomness():
-                yield
-        finally:
-            torch.backends.mkldnn.enabled = onednn
+        with onednn.switched(on=False), self.keeping_randomness():
+            yield
 
 
 class Cuda(Cpu):
@@ -116,6 +126,8 @@ class Cuda(Cpu):
     moments_price: ClassVar[dict[str, int]] = {"device": 0, "ram": 5000, "disk": 30000}
     most_piece_tokens = 65536
     slice_numbers = 2**22
+    # A segment goes back to the driver only when all of its blocks are free.
+    least_slack = 1.25
     _LARGEST_CONTEXT = 768 * MIB
     _context = _LARGEST_CONTEXT
     _held = False
@@ -147,9 +159,9 @@ class Cuda(Cpu):
             torch.cuda.manual_seed(seed)
 
     @contextlib.contextmanager
-    def computing(self, precision: str) -> Iterator[None]:
+    def computing(self) -> Iterator[None]:
         # NCCL and new streams go to the current card.
-        with torch.cuda.device(self.torch), super().computing(precision):
+        with torch.cuda.device(self.torch), super().computing():
             yield
 
     @contextlib.contextmanager
@@ -194,14 +206,16 @@ Device = Cpu
 def find_device(name: str | None) -> Device:
     if name in (None, "auto"):
         accelerated = "mps" if torch.backends.mps.is_available() else "cpu"
-        name = "cuda" if torch.cuda.is_available() else accelerated
+        usable = torch.cuda.is_available() and not _missing_kernels(_own_gpu())
+        name = "cuda" if usable else accelerated
     if name == "cpu":
         return Cpu()
     if name in ("mps", "mps:0") and torch.backends.mps.is_available():
         return Mps("mps")
     if (cuda := re.fullmatch(r"cuda(?::(\d+))?", str(name))) and torch.cuda.is_available():
-        own = launch.local_rank() if launch.processes() > 1 else torch.cuda.current_device()
-        index = int(cuda[1] or own)
+        index = int(cuda[1] or _own_gpu())
+        if problem := _missing_kernels(index):
+            raise InputError(problem)
         if index < torch.cuda.device_count():
             return Cuda(f"cuda:{index}")
     raise InputError(
@@ -210,10 +224,42 @@ def find_device(name: str | None) -> Device:
     )
 
 
+def _own_gpu() -> int:
+    return launch.local_rank() if launch.processes() > 1 else torch.cuda.current_device()
+
+
+def _missing_kernels(index: int) -> str | None:
+    """torch calls a GPU available even when its build has no code that the GPU can run."""
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if not built or index >= torch.cuda.device_count():
+        return None
+    major, minor = torch.cuda.get_device_capability(index)
+    # Machine code (sm) also runs on later GPUs of its major version, and PTX on any later GPU.
+    if any(
+        int(number) <= 10 * major + minor and (kind == "compute" or int(number) // 10 == major)
+        for kind, number in built
+    ):
+        return None
+    version = torch.__version__.partition("+")[0]
+    problem = (
+        f"This build of torch {version} has no kernels for the {torch.cuda.get_device_name(index)} "
+        f"(compute capability {major}.{minor})."
+    )
+    if major < 5:
+        return f"{problem} No current build supports so old a GPU."
+    cuda = "cu126" if major < 10 else "cu130"
+    return (
+        f"{problem} Install the build that has them: pip install --force-reinstall "
+        f"torch=={version} --index-url https://download.pytorch.org/whl/{cuda}"
+    )
+
+
 def unusable_card_warning() -> str | None:
+    if torch.cuda.is_available():
+        problem = _missing_kernels(_own_gpu())
+        return problem and f"The CPU is used. {problem}"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    present = shutil.which("nvidia-smi") or Path("/dev/nvidia0").exists()
-    if hidden or not present or torch.cuda.is_available():
+    if hidden or not (shutil.which("nvidia-smi") or Path("/dev/nvidia0").exists()):
         return None
     cause = "cannot reach its driver" if torch.version.cuda else "was built without CUDA"
     return (

@@ -6,6 +6,7 @@ import functools
 import mmap
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from snugfit.units import MIB
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 CAN_DISCARD = _GLIBC is not None
 
+_STATUS = Path("/proc/self/status")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # By controller (version 2 names none): the limit's file, the usage's file, memory.stat's prefix.
@@ -47,6 +49,9 @@ def lifetime_peak() -> int:
     """The operating system's own high-water mark for this process."""
     if sys.platform == "win32":
         return _process(os.getpid()).memory_info().peak_wset
+    # getrusage would count the peak of the process that started this one.
+    if _STATUS.exists() and (mark := re.search(rb"VmHWM:\s*(\d+)", _STATUS.read_bytes())):
+        return int(mark[1]) * 1024
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -19,6 +19,8 @@ class Rung:
     """Where the optimizer's moments live: device, ram (beside a GPU) or disk."""
     kept_tokens: int = 0
     """How many of a batch's tokens a recurrent classifier keeps, and so need not replay."""
+    half_copies: bool = True
+    """Whether each matrix is kept in half precision too, or cast again for every product."""
 
     def recomputes(self, tokens: int) -> bool:
         return self.recompute_from is not None and tokens >= self.recompute_from

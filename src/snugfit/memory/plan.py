@@ -8,21 +8,31 @@ import numpy as np
 import torch
 
 from snugfit.errors import BudgetError
-from snugfit.memory.budget import Budget, Pool
+from snugfit.memory import onednn
+from snugfit.memory.budget import Budget, Pool, least_budget
 from snugfit.memory.cost import Cost
 from snugfit.memory.pieces import Layout, Piece, Rung, split
 from snugfit.units import MIB, show_size
 
 # Allocators hold more than the live tensors. With this much to spare they rarely need trimming.
 SLACK = 1.25
-# The resident set at the start varies a little, and a stated minimum must work next time too.
-_MINIMUM_STEP = 16 * MIB
 _KEPT_STEP = 512
 
 
 def library_bytes() -> int:
     """Matrix libraries keep buffers for each thread, which tiny probes do not fill."""
     return (20 + 4 * torch.get_num_threads()) * MIB
+
+
+@dataclass(frozen=True)
+class HalfPrecision:
+    """What bf16 or fp16 adds to a model's needs."""
+
+    copies: int = 0
+    """Bytes, if every matrix is kept in half precision beside its fp32 weight."""
+    largest_copy: int = 0
+    onednn_shapes: int = 0
+    """On a CPU, how many shapes of matrix need kernels."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +43,7 @@ class Demand:
     weights: int
     loading: int
     """Held in RAM beside the weights while they are read."""
+    half: HalfPrecision = HalfPrecision()
     logits: int = 0
     """A language model's buffer for one chunk."""
     embedding: int = 0
@@ -46,6 +57,9 @@ class Demand:
     recomputed_cost: Cost | None = None
     inference_cost: Cost
     validation: int = 0
+    """The working memory of the longest validation row."""
+    validation_tokens: int = 0
+    """Of all the validation rows together."""
     batches: list[np.ndarray]
     """The lengths of the rows in the first batches."""
     longest: np.ndarray
@@ -101,9 +115,10 @@ class Planner:
     def plan(self, stored: Rung | None = None) -> Plan:
         """The `stored` rung is kept while it fits, so that a resumed run repeats its pieces."""
         rungs = list(self._rungs())
-        leanest = min(rungs, key=lambda rung: list(self._needs(rung, 1).values())[::-1])
-        fitting = [rung for rung in rungs if self._fits(rung, slack=1)]
-        if stored and stored.moments in self.device.moments_price and self._fits(stored, slack=1):
+        least = self.device.least_slack
+        leanest = min(rungs, key=lambda rung: list(self._needs(rung, least).values())[::-1])
+        fitting = [rung for rung in rungs if self._fits(rung, least)]
+        if stored and stored.moments in self.device.moments_price and self._fits(stored, least):
             rung = stored
         else:
             rung = self._keeping_what_fits(min(fitting, key=self._price, default=leanest))
@@ -115,25 +130,24 @@ class Planner:
             largest += min(rung.kept_tokens, tokens) * self.demand.keeping_a_token
             working = min(int(SLACK * max(largest, self._longest_row(rung))), room)
         else:
-            working = self._worst_piece(rung)
-        needs = self._needs(leanest, slack=1)
+            working = int(least * self._worst_piece(rung))
+        needs = self._needs(leanest, least)
         return Plan(
             fits=bool(fitting),
             rung=rung,
             memory=self._lasting(rung) | {"activations": working},
             peaks=self._peaks(rung, working),
-            minimums={p: (need // _MINIMUM_STEP + 2) * _MINIMUM_STEP for p, need in needs.items()},
+            minimums={pool: least_budget(need) for pool, need in needs.items()},
         )
 
     def _rungs(self) -> Iterator[Rung]:
         sizes = [base * 2**power for power in range(4, 17) for base in (2, 3)]
         places = self.device.moments_price if self.demand.moments else ["device"]
-        for tokens, moments in itertools.product(sizes, places):
+        copies = [True, False] if self.demand.half.copies else [True]
+        for tokens, moments, keep in itertools.product(sizes, places, copies):
             if tokens <= self.demand.layout.most_piece_tokens(self.device):
-                yield Rung(tokens, None, moments)
-                if self.demand.recomputed_cost:
-                    yield Rung(tokens, tokens + 1, moments)
-                    yield Rung(tokens, 0, moments)
+                for start in (None, tokens + 1, 0) if self.demand.recomputed_cost else (None,):
+                    yield Rung(tokens, start, moments, half_copies=keep)
 
     def _keeping_what_fits(self, rung: Rung) -> Rung:
         if not self.demand.keeping_a_token:
@@ -149,11 +163,13 @@ class Planner:
     def _price(self, rung: Rung) -> tuple[float, int, int]:
         """A step's time in tokens. Of equally quick rungs, the one that needs least wins."""
         batches, layout = self.demand.batches[:8], self.demand.layout
+        # Casting every matrix again takes about as long as a micro-batch's other overhead.
+        overhead = layout.piece_price(self.device) * (1 if rung.half_copies else 2)
         # A row that is longer than its reach takes several passes, and each has its price.
         work = sum(
             (piece.tokens if layout.reach is None else int(batch[piece.rows].sum()))
             * (4 / 3 if piece.recompute else 1)
-            + layout.piece_price(self.device) * int(batch[piece.rows[0]]) / int(piece.lengths[0])
+            + overhead * int(batch[piece.rows[0]]) / int(piece.lengths[0])
             for batch in batches
             for piece in self._split(batch, rung)
         )
@@ -175,11 +191,24 @@ class Planner:
         piece = self.demand.cost_of(rung.recomputes(tokens)).peak(lengths)
         return max(piece, self._longest_row(rung)) + rung.kept_tokens * self.demand.keeping_a_token
 
+    def _count_kernels(self, rung: Rung) -> int:
+        demand, longest = self.demand, int(self._longest[0])
+        if not (shapes := demand.half.onednn_shapes):
+            return 0
+        batch = longest * len(self._longest) if demand.layout.padded else int(self._longest.sum())
+        most = max(min(rung.piece_tokens, max(batch, demand.validation_tokens)), longest)
+        return onednn.count_kernels(
+            shapes, most, training=bool(demand.gradients), longest_row=longest
+        )
+
     def _lasting(self, rung: Rung) -> dict[str, int]:
+        half = self.demand.half
         sometimes = {"logits": self.demand.logits, "embedding": self.demand.embedding}
+        sometimes["kernels"] = onednn.KERNEL_BYTES * self._count_kernels(rung)
         return {
             "process": self._process[self.budget.working],
-            "weights": self.demand.weights,
+            "weights": self.demand.weights
+            + (half.copies if rung.half_copies else half.largest_copy),
             "gradients": self.demand.gradients,
             "optimizer": self.demand.scratch + self.demand.moments * (rung.moments == "device"),
         } | {use: size for use, size in sometimes.items() if size}

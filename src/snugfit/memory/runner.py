@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TypeVar
 
@@ -35,19 +36,24 @@ class Runner:
         *,
         layout: Layout,
         leap: Callable[[Piece], int],
+        context: Callable[[], AbstractContextManager[object]] = nullcontext,
         can_recompute: bool = False,
         move_moments: Callable[[str], bool] = lambda place: False,
         pause: Callable[[float], None] = time.sleep,
         notify: Callable[[str], None] = lambda message: None,
     ) -> None:
-        """`move_moments` says whether it could. `pause` may raise, to end a wait for memory."""
+        """All work runs inside `context`. `move_moments` says whether it could move them.
+
+        `pause` may raise, to end a wait for memory.
+        """
         self.watch, self.rung = watch, rung
         self.recoveries = 0
         self.before_waiting: Callable[[], object] = lambda: None
         self._model, self._layout, self._leap = model, layout, leap
         self._can_recompute, self._move_moments = can_recompute, move_moments
-        self._pause, self._notify = pause, notify
+        self._context, self._pause, self._notify = context, pause, notify
         self._rungs_above: list[Rung] = []
+        self._warned: set[str] = set()
         self._calm, self._calm_needed = 0, _CALM_BATCHES
         self._on_trial = self._waiting = False
 
@@ -71,7 +77,7 @@ class Runner:
             pieces = split(lengths, self.rung, self._layout, self.watch.budget.device)
             done: list[tuple[Piece, T]] = []
             try:
-                with self.watch.over(self._model):
+                with self.watch.over(self._model), self._context():
                     if attempt:
                         reset()
                     for piece in pieces:
@@ -90,6 +96,11 @@ class Runner:
             stuck = self._recover(failed, stuck)
         self._calm, self._waiting = self._calm + 1, False
         return done
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._notify(message)
 
     def replan(self, rung: Rung) -> None:
         """Take a new rung, unless a shortage still holds the runner lower."""
@@ -124,8 +135,20 @@ class Runner:
             self._wait()
             return stuck
         if stuck + 1 == _TRIES_AT_THE_BOTTOM:
-            raise ShortageError(self._exhausted(f"running one row of length {failed.tokens}"))
+            raise ShortageError(self._explain_shortage(failed))
         return stuck + 1
+
+    def _explain_shortage(self, failed: Piece) -> str:
+        """Blame the row only if it needs more than has been taken from it."""
+        pool = self.watch.budget.working
+        unplanned = (used := pool.used()) - self.watch.lasting
+        if not self.watch.lasting or unplanned <= self._leap(failed):
+            return self._exhausted(f"running one row of length {failed.tokens}")
+        return (
+            f"Memory ran out. With no row running, the process holds {show_size(used)} of "
+            f"{pool.meter.option} {show_size(pool.limit)}, which is {show_size(unplanned)} more "
+            "than was planned.\nAllow more memory, or free what else this process holds."
+        )
 
     def _wait(self) -> None:
         """Until some memory comes back. One row may need far less than the plan did."""

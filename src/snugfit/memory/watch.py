@@ -15,6 +15,8 @@ _LEEWAY = 1.04
 _OUT_OF_MEMORY = (
     "out of memory",
     "alloc_failed",
+    "allocation_failed",
+    "paging file is too small",
     "can't allocate memory",
     "cannot allocate memory",
     "not enough memory",
@@ -49,8 +51,9 @@ def between_layers(model: torch.nn.Module, visit: Callable[[], None]) -> Iterato
 class Watch:
     """Linux kills without raising and Windows spills silently, so the watch raises first."""
 
-    def __init__(self, budget: Budget, forecast: int | None = None) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, forecast: int | None = None, lasting: int = 0) -> None:
+        self.budget, self.lasting = budget, lasting
+        """`lasting` is what the plan expects the process to hold between two pieces."""
         self.leap = 0
         """The most that the running piece allocates between two checks."""
         self.forecast = forecast or budget.working.limit

@@ -1,14 +1,12 @@
 """Stand-ins' weights and gradients, which are all views of one block of zeros."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
-from snugfit.models.network import Network
-
-Allocate = Callable[[torch.Size, torch.dtype], torch.Tensor]
+from snugfit.models.network import Allocate, Network
 
 
 def views_of_one_block(sizes: Iterable[int], device: torch.device) -> Allocate:

@@ -11,19 +11,28 @@ import torch
 import torch.nn.functional as F
 from transformers.pytorch_utils import Conv1D
 
+from snugfit.memory import onednn
 from snugfit.models.dropout import Dropout
 from snugfit.models.network import Weight
 
 
 class Linear(torch.nn.Linear):
+    half_dtype: torch.dtype | None = None
+    """The precision of matrix products, if it is not the weight's own."""
     cast: torch.Tensor | None = None
-    """The weight in the precision of matrix products, renewed once a step."""
+    """The weight in `half_dtype`, renewed once a step. Without it, each product casts anew."""
     transposed = False
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.cast is not None:
-            input = input.to(self.cast.dtype)
+        input = input.to(self.half_dtype or input.dtype)
         return _Product.apply(input, self.weight, self.bias, self)
+
+    def matrix(self, dtype: torch.dtype) -> torch.Tensor:
+        """The weight as [out, in]."""
+        cached = self.cast is not None and self.cast.dtype == dtype
+        matrix = self.cast if cached else self.weight.detach().to(dtype)
+        assert matrix is not None
+        return matrix.T if self.transposed else matrix
 
 
 class TransposedLinear(Linear, Conv1D):  # type: ignore[misc]
@@ -37,26 +46,32 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, layer: Linear
     ) -> torch.Tensor:
-        matrix = weight if layer.cast is None else layer.cast
-        ctx.layer, ctx.matrix = layer, matrix.T if layer.transposed else matrix
-        ctx.save_for_backward(input if weight.requires_grad else None)
-        output = F.linear(input, ctx.matrix, bias if bias is None else bias.to(input.dtype))
+        ctx.layer, ctx.shape, ctx.wide = layer, input.shape, onednn.is_wide(weight)
+        matrix = layer.matrix(layer.half_dtype or weight.dtype)
+        flat = input.flatten(0, -2) if input.ndim > 1 else input[None]
+        rows = onednn.padded(flat) if ctx.wide else flat
+        ctx.save_for_backward(rows if weight.requires_grad else None)
+        bias = bias if bias is None else bias.to(input.dtype)
+        output = onednn.matmul(rows, matrix.T, bias, compiled=ctx.wide)[: len(flat)]
         # Models change a layer's output in place, which autograd forbids for a view made here.
-        return output.detach()
+        return output.view(*input.shape[:-1], len(matrix)).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (input,) = ctx.saved_tensors
+        layer, (input,) = ctx.layer, ctx.saved_tensors
         flat = gradient.reshape(-1, gradient.shape[-1])
+        rows = onednn.padded(flat) if ctx.wide else flat
         if input is not None:
-            total, input = ctx.layer.weight.grad, input.reshape(-1, input.shape[-1])
-            left, right = (input.T, flat) if ctx.layer.transposed else (flat.T, input)
-            if total.dtype == flat.dtype:
+            left, right = (input.T, rows) if layer.transposed else (rows.T, input)
+            if (total := layer.weight.grad).dtype == flat.dtype:
                 total.addmm_(left, right)
             else:
-                total.add_(left @ right)
-        of_input = gradient @ ctx.matrix if ctx.needs_input_grad[0] else None
-        of_bias = flat.sum(0, dtype=ctx.layer.bias.dtype) if ctx.needs_input_grad[2] else None
+                total.add_(onednn.matmul(left, right, compiled=ctx.wide))
+        of_input = None
+        if ctx.needs_input_grad[0]:
+            of_input = onednn.matmul(rows, layer.matrix(flat.dtype), compiled=ctx.wide)
+            of_input = of_input[: len(flat)].view(ctx.shape)
+        of_bias = flat.sum(0, dtype=layer.bias.dtype) if ctx.needs_input_grad[2] else None
         return of_input, None, of_bias, None
 
 

@@ -1,7 +1,8 @@
 """What the training loop and the tasks ask of any model family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -12,6 +13,7 @@ import torch
 from snugfit.data.batches import Batch, Rows
 from snugfit.errors import InputError
 from snugfit.memory.pieces import Layout
+from snugfit.memory.plan import HalfPrecision
 from snugfit.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ TASK_OF_KIND = {"multi-label": "classify", "masked": "lm", "causal": "lm"} | {
 ADAPTER_FOLDER = "adapter"
 EMBEDDINGS_FOLDER = "snugfit-embeddings"
 CARRIED_FILE = "carried.safetensors"
+Allocate = Callable[[torch.Size, torch.dtype], torch.Tensor]
 
 
 @dataclass(eq=False)
@@ -103,6 +106,8 @@ class Turn(NamedTuple):
 class Network(ABC):
     module: torch.nn.Module
     device: torch.device
+    dtype = torch.float32
+    """Of matrix products."""
     weights: list[Weight]
     packed: bool
     can_recompute: bool
@@ -129,7 +134,10 @@ class Network(ABC):
         """The outputs of rows that come longest first: fp32 logits, or what stands for them."""
 
     def generate(self, prompts: Rows, most: int, stops: Sequence[int]) -> list[np.ndarray]:
-        """The likeliest next tokens, one after another, up to one of `stops`."""
+        """The likeliest next tokens, one after another, up to one of `stops`.
+
+        Raises FloatingPointError if the logits are not finite.
+        """
         raise NotImplementedError
 
     @abstractmethod
@@ -138,6 +146,20 @@ class Network(ABC):
 
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.module.parameters(), *self.module.buffers()))
+
+    def half_precision_needs(self) -> HalfPrecision:
+        return HalfPrecision()
+
+    def keep_half_copies(self, allocate: Allocate) -> None:
+        """Cast each matrix once a step, and not for every product."""
+
+    def in_fp32(self) -> AbstractContextManager[None]:
+        """For rows that overflow in fp16."""
+        return nullcontext()
+
+    def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
+        """What a micro-batch's forward and backward passes must run inside."""
+        return nullcontext()
 
     def weights_changed(self) -> None:
         """Renew whatever was derived from them."""

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 
 import torch
 
+from snugfit.memory import onednn
 from snugfit.models.layers import Linear
 
 _CHUNK_NUMBERS = 2**24
 _MOST_CHUNK_TOKENS = 1024
 # Shares below e^-50 change no sum, and as subnormal numbers they would slow a CPU many times over.
 _LEAST_LOG_SHARE = -50.0
-_WORDS_AT_ONCE = 4096
+# A GPU takes larger slices of the weight, since each costs it several kernel launches.
+_SLICE_NUMBERS_CPU, _SLICE_NUMBERS_GPU = 2**21, 2**24
 
 
 def readings_of(log_shares: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -31,28 +33,32 @@ class VocabularyHead:
         words = len(layer.weight)
         tokens = min(max(1, _CHUNK_NUMBERS // words), _MOST_CHUNK_TOKENS)
         self._logits = layer.weight.new_empty(tokens, words)
-        self._cast = self._logits
+        self._half: _HalfProducts | None = None
 
     def multiply_in(self, dtype: torch.dtype) -> None:
-        self._cast = torch.empty_like(self._logits, dtype=dtype)
+        self._half = _HalfProducts(self.layer, len(self._logits), dtype)
 
     @property
     def nbytes(self) -> int:
-        return self._logits.nbytes + (self._cast.nbytes if self._cast is not self._logits else 0)
+        return self._logits.nbytes + (self._half.nbytes if self._half else 0)
 
     @property
-    def matrix(self) -> torch.Tensor:
-        return self.layer.weight.detach() if self.layer.cast is None else self.layer.cast
+    def dtype(self) -> torch.dtype:
+        return self.layer.half_dtype or self.layer.weight.dtype
 
     def log_shares(self, hidden: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Even chunks of the tokens, each valid until the next."""
+        """Chunks of the tokens, each valid until the next."""
+        half = self._half if self.layer.half_dtype else None
         chunks = -(-len(hidden) // len(self._logits))
-        for number in range(chunks):
-            span = slice(number * len(hidden) // chunks, (number + 1) * len(hidden) // chunks)
-            size = span.stop - span.start
-            logits = torch.mm(hidden[span], self.matrix.T, out=self._cast[:size])
-            if self._cast is not self._logits:
-                logits = self._logits[:size].copy_(logits)
+        # Even chunks multiply fastest, unless each would have to be padded.
+        size = half.chunk_tokens if half else -(-len(hidden) // max(chunks, 1))
+        for start in range(0, len(hidden), max(size, 1)):
+            span = slice(start, min(start + size, len(hidden)))
+            logits = self._logits[: span.stop - start]
+            if half:
+                half.forward(hidden[span], out=logits)
+            else:
+                torch.mm(hidden[span], self.layer.weight.detach().T, out=logits)
             if self.layer.bias is not None:
                 logits += self.layer.bias.detach()
             yield span, torch.log_softmax(logits, 1, out=logits)
@@ -64,17 +70,63 @@ class VocabularyHead:
         weight, bias = self.layer.weight, self.layer.bias
         if bias is not None and bias.requires_grad and bias.grad is not None:
             bias.grad.add_(of_logits.sum(0), alpha=scale)
-        total = weight.grad if weight.requires_grad else None
-        if self._cast is self._logits:
-            if total is not None and scale:
-                total.addmm_(of_logits.T, hidden, alpha=scale)
-            return (of_logits @ self.matrix).mul_(scale)
-        of_logits = torch.mul(of_logits, scale, out=self._cast[: len(hidden)])
+        total = weight.grad if weight.requires_grad and scale else None
+        if self._half and self.layer.half_dtype:
+            return self._half.backward(of_logits, hidden, scale, total)
         if total is not None:
-            parts = total.split(_WORDS_AT_ONCE), of_logits.split(_WORDS_AT_ONCE, dim=1)
-            for rows, columns in zip(*parts, strict=True):
-                rows.add_(columns.T @ hidden)
-        return of_logits @ self.matrix
+            total.addmm_(of_logits.T, hidden, alpha=scale)
+        return (of_logits @ weight.detach()).mul_(scale)
+
+
+class _HalfProducts:
+    """The head's products in half precision, for a slice of the vocabulary at a time.
+
+    So neither the logits, the weight's gradient nor the weight itself is ever needed whole in
+    half precision. Each slice goes through buffers that last.
+    """
+
+    def __init__(self, layer: Linear, most_tokens: int, dtype: torch.dtype) -> None:
+        self._layer, (words, width), on_cpu = layer, layer.weight.shape, layer.weight.is_cpu
+        self.chunk_tokens = most_tokens // 64 * 64 if on_cpu and most_tokens > 64 else most_tokens
+        size = max(1, (_SLICE_NUMBERS_CPU if on_cpu else _SLICE_NUMBERS_GPU) // width // 64) * 64
+        self._slices = [slice(start, min(start + size, words)) for start in range(0, words, size)]
+        size, tokens = min(size, words), onednn.rounded(self.chunk_tokens)
+        self._logits = layer.weight.new_empty(tokens * size, dtype=dtype)
+        self._matrix = layer.weight.new_empty(size, width, dtype=dtype)
+        self.nbytes = self._logits.nbytes + self._matrix.nbytes
+
+    def _buffers(self, words: slice, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Room for a slice's logits, and its rows of the weight."""
+        size, layer = words.stop - words.start, self._layer
+        logits = self._logits[: tokens * size].view(tokens, size)
+        if layer.cast is not None:
+            return logits, layer.cast[words]
+        return logits, self._matrix[:size].copy_(layer.weight.detach()[words])
+
+    def forward(self, hidden: torch.Tensor, *, out: torch.Tensor) -> None:
+        rows = onednn.padded(hidden)
+        for words in self._slices:
+            logits, matrix = self._buffers(words, len(rows))
+            out[:, words] = onednn.matmul(rows, matrix.T, out=logits)[: len(hidden)]
+
+    def backward(
+        self,
+        of_logits: torch.Tensor,
+        hidden: torch.Tensor,
+        scale: float,
+        weight_gradient: torch.Tensor | None,
+    ) -> torch.Tensor:
+        rows, tokens = onednn.padded(hidden), len(hidden)
+        of_hidden, share = of_logits.new_zeros(rows.shape), torch.empty_like(rows)
+        for words in self._slices:
+            scaled, matrix = self._buffers(words, len(rows))
+            torch.mul(of_logits[:, words], scale, out=scaled[:tokens])
+            scaled[tokens:].zero_()
+            of_hidden += onednn.matmul(scaled, matrix, out=share)
+            if weight_gradient is not None:
+                product = onednn.matmul(scaled.T, rows, out=self._matrix[: len(matrix)])
+                weight_gradient[words].add_(product)
+        return of_hidden[:tokens]
 
 
 @dataclass(frozen=True)
@@ -91,7 +143,7 @@ class Deferred:
         return self.hidden.device
 
     def _plain(self) -> torch.Tensor:
-        return self.hidden.detach().to(self.head.matrix.dtype)
+        return self.hidden.detach().to(self.head.dtype)
 
     def read(self, targets: torch.Tensor) -> torch.Tensor:
         chunks = self.head.log_shares(self._plain())

@@ -9,6 +9,11 @@ from typing import IO, Any
 
 from snugfit.results import Prediction
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+_WORDS_AT_ONCE = 5000
+# Some readers end a line at these, and no encoding can write half a surrogate pair.
+_UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+
 
 def _kept_name(column: str, keys: Sequence[str]) -> str:
     """`--keep label` must not replace the predicted label."""
@@ -29,10 +34,11 @@ def write_json_lines(predictions: Iterable[Prediction], file: IO[str], keys: Seq
         line |= {key: getattr(prediction, key) for key in keys}
         if prediction.skipped is not None:
             line["skipped"] = prediction.skipped
-        text = json.dumps(line, ensure_ascii=False, default=str)
-        # Some readers end a line at these, and no encoding can write half a surrogate pair.
-        escaped = re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda m: f"\\u{ord(m[0]):04x}", text)
-        file.write(escaped + "\n")
+        # A long row's answer is written in parts, and never held as one string.
+        long = len(prediction.words or ()) > _WORDS_AT_ONCE
+        for part in _ENCODER.iterencode(line) if long else [_ENCODER.encode(line)]:
+            file.write(_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", part))
+        file.write("\n")
 
 
 def write_csv(

@@ -80,6 +80,7 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
         "activations recomputed" if recompute == 0 else None,
         f"activations recomputed from {recompute:,} tokens" if recompute else None,
         _MOMENTS[forecast.moments],
+        None if forecast.half_copies else f"no {forecast.precision} copy of the weights",
         f"replay past {forecast.kept_tokens:,} tokens a step" if forecast.kept_tokens else None,
     ]
     peaks = f"{show_size(forecast.peak_ram_bytes)} of {show_size(forecast.ram_bytes)} RAM"

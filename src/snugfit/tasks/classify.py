@@ -9,8 +9,8 @@ from snugfit.data.batches import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy, log_shares
-from snugfit.tasks.ranking import Ranking
-from snugfit.tasks.review import Verdicts
+from snugfit.tasks.ranking import Ranking, ranking_bytes
+from snugfit.tasks.review import Verdicts, review_bytes
 from snugfit.tasks.task import Spell, Task, sent_back
 
 
@@ -20,6 +20,15 @@ class Classify(Task):
 
     def __init__(self, labels: Sequence[str], loss: CrossEntropy) -> None:
         self.labels, self._loss = labels, loss
+
+    @property
+    def row_bytes(self) -> int:
+        # The logits, and four arrays of float64 on the way to their softmax.
+        return super().row_bytes + 40 * len(self.labels)
+
+    def scoring_bytes(self, lengths: np.ndarray) -> int:
+        sizes = len(lengths), len(self.labels)
+        return super().scoring_bytes(lengths) + ranking_bytes(*sizes) + review_bytes(*sizes)
 
     def count(self, batch: Batch) -> float:
         return self._loss.count(batch)

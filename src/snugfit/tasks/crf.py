@@ -16,8 +16,6 @@ _BARRED = -1e6
 
 
 class ChainTag(Tagging):
-    """Its readings are each word's tag, that tag's probability, and its share of the loss."""
-
     def __init__(self, labels: Sequence[str]) -> None:
         super().__init__(labels)
         self._chain = Chain(labels)
@@ -49,12 +47,6 @@ class ChainTag(Tagging):
         share = (shares * (tag_of == tags[:, None])).sum(1).clamp(max=1)
         readings = torch.stack([tags, share, (loss / len(tags)).expand(len(tags))], dim=1)
         return readings[lattice.ticks.by_row]
-
-    def guesses(self, readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return readings[:, 0].astype(np.int64), readings[:, 1]
-
-    def summed_loss(self, readings: np.ndarray, batch: Batch) -> float:
-        return float(readings[:, 2].sum(dtype=np.float64))
 
 
 def path_score(lattice: Lattice, states: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from snugfit.data.batches import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.results import Prediction
-from snugfit.tasks.ranking import Ranking
-from snugfit.tasks.review import NONE, Verdicts
+from snugfit.tasks.ranking import Ranking, ranking_bytes
+from snugfit.tasks.review import NONE, Verdicts, review_bytes
 from snugfit.tasks.task import Spell, Task, joined, sent_back
 
 
@@ -29,14 +29,27 @@ class MultiLabel(Task):
         """A label's weight is that of its yes against its no."""
         self.labels, self._weights, self._smoothing = labels, weights, smoothing
 
+    @property
+    def row_bytes(self) -> int:
+        # An untrained model says yes to half of the labels, and each gets a verdict.
+        return super().row_bytes + 160 * len(self.labels)
+
+    def scoring_bytes(self, lengths: np.ndarray) -> int:
+        rows, labels = len(lengths), len(self.labels)
+        # A label is confused only with having none.
+        totals = ranking_bytes(rows, labels) + review_bytes(3 * labels, labels)
+        return super().scoring_bytes(lengths) + totals
+
     def count(self, batch: Batch) -> float:
         return len(batch.ids) * len(self.labels)
 
     def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
-        smoothed = _truths(batch, len(self.labels)) * (1 - self._smoothing) + self._smoothing / 2
         alike = outputs.device, outputs.dtype
+        # Widened as a tensor, which the probes see, and not in numpy.
+        truths = joined([_truths(batch, len(self.labels))], *alike)
+        smoothed = truths.mul_(1 - self._smoothing).add_(self._smoothing / 2)
         loss = F.binary_cross_entropy_with_logits(
-            *(outputs, joined([smoothed], *alike)),
+            *(outputs, smoothed),
             pos_weight=None if self._weights is None else joined([self._weights], *alike),
             reduction="sum",
         )

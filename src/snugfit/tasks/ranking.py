@@ -5,6 +5,13 @@ import numpy as np
 MOST_SCORES = 4_000_000
 
 
+def ranking_bytes(rows: int, columns: int) -> int:
+    """The most that a Ranking holds: its scores and truths, and the work of sorting a column."""
+    if rows * columns > MOST_SCORES:
+        return 8 * MOST_SCORES
+    return 8 * rows * columns + 64 * rows
+
+
 class Ranking:
     def __init__(self) -> None:
         self._parts: list[tuple[np.ndarray, np.ndarray]] = []
@@ -24,7 +31,8 @@ class Ranking:
     def roc_auc(self) -> float | None:
         """The mean over the columns that have rows of both kinds."""
         areas = []
-        for number in range(self._parts[0][0].shape[1] if self._parts else 0):
+        present = sum(truths.any(0) for _, truths in self._parts)
+        for number in np.flatnonzero(present).tolist():
             scores, truths = self._column(number)
             own, others = scores[truths], np.sort(scores[~truths])
             if len(own) and len(others):

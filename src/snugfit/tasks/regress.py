@@ -8,7 +8,7 @@ import torch
 from snugfit.data.batches import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.results import Prediction
-from snugfit.tasks.ranking import Ranking
+from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Verdicts
 from snugfit.tasks.task import Spell, Task, joined, sent_back
 
@@ -16,6 +16,9 @@ from snugfit.tasks.task import Spell, Task, joined, sent_back
 class Regress(Task):
     metrics = ("pearson", "spearman", "mae", "loss")
     answer_keys = ("value",)
+
+    def scoring_bytes(self, lengths: np.ndarray) -> int:
+        return super().scoring_bytes(lengths) + ranking_bytes(len(lengths), 1)
 
     def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
         errors = outputs[:, 0] - joined(batch.targets, outputs.device, outputs.dtype)

@@ -21,6 +21,11 @@ class Verdicts(NamedTuple):
     """The guess's probability, or for a number how far off it is."""
 
 
+def review_bytes(guesses: int, labels: int) -> int:
+    """The most that a Review holds, with a count for each label and each pair that is confused."""
+    return 300 * min(guesses, labels**2) + 400 * labels
+
+
 class Review:
     def __init__(self) -> None:
         self._rows = 0

@@ -1,6 +1,6 @@
 """A tag for every word."""
 
-from abc import abstractmethod
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,13 +11,19 @@ from snugfit.data.encoders.encoder import Example
 from snugfit.data.encoders.windows import Windows
 from snugfit.data.spans import Scheme
 from snugfit.results import Prediction
-from snugfit.tasks.crossentropy import CrossEntropy, log_shares
-from snugfit.tasks.review import Verdicts
-from snugfit.tasks.task import Spell, TokenTask, sent_back
+from snugfit.tasks.crossentropy import CrossEntropy
+from snugfit.tasks.review import Verdicts, review_bytes
+from snugfit.tasks.task import Spell, TokenTask, joined, sent_back
+
+# As Python objects: a span that is scored, a word of an answer, and a span of an answer.
+_SCORED_SPAN_BYTES, _WORD_BYTES, _SPAN_BYTES = 400, 80, 440
 
 
 class Tagging(TokenTask):
-    """What all taggers share: spans, answers and scores."""
+    """What all taggers share: spans, answers and scores.
+
+    A word's readings are its tag, that tag's probability, and its share of the loss.
+    """
 
     metrics = ("span_f1", "span_precision", "span_recall", "accuracy", "loss")
     answer_keys = ("words", "tags", "spans")
@@ -25,12 +31,21 @@ class Tagging(TokenTask):
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels, self.scheme = labels, Scheme(labels)
 
-    @abstractmethod
+    def scoring_bytes(self, lengths: np.ndarray) -> int:
+        spans = _SCORED_SPAN_BYTES * int(lengths.max())
+        review = review_bytes(int(lengths.sum()), len(self.labels))
+        return super().scoring_bytes(lengths) + spans + review
+
+    def answer_bytes(self, readings: np.ndarray) -> int:
+        spans = self.scheme.spans(self.guesses(readings)[0].tolist()) if len(readings) else ()
+        return _WORD_BYTES * len(readings) + _SPAN_BYTES * sum(1 for _ in spans)
+
     def guesses(self, readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each word's tag, and its probability."""
+        return readings[:, 0].astype(np.int64), readings[:, 1]
 
-    @abstractmethod
-    def summed_loss(self, readings: np.ndarray, batch: Batch) -> float: ...
+    def summed_loss(self, readings: np.ndarray, batch: Batch) -> float:
+        return float(readings[:, 2].sum(dtype=np.float64))
 
     def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts:
         row = np.repeat(np.arange(len(batch.targets)), [len(tags) for tags in batch.targets])
@@ -44,13 +59,18 @@ class Tagging(TokenTask):
         if not words:
             return Prediction(words=[], tags=[], spans=[])
         tags, shares = self.guesses(readings)
-        starts, ends = [], [0]
+        starts, ends = array("i"), array("i", [0])
         for word in words:
             starts.append(text.index(word, ends[-1]))
             ends.append(starts[-1] + len(word))
         spans = [
-            {"label": label, "text": text[starts[first] : ends[stop]]}
-            | {"start": starts[first], "end": ends[stop], "score": float(shares[first:stop].mean())}
+            {
+                "label": label,
+                "text": text[starts[first] : ends[stop]],
+                "start": starts[first],
+                "end": ends[stop],
+                "score": float(shares[first:stop].mean()),
+            }
             for first, stop, label in self.scheme.spans(tags.tolist())
         ]
         return Prediction(words=words, tags=[self.labels[tag] for tag in tags], spans=spans)
@@ -83,12 +103,13 @@ class Tag(Tagging):
     def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
         return sent_back(self._loss.summed(outputs, batch), scale)
 
-    def guesses(self, readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return readings.argmax(1), np.exp(log_shares(readings).max(1))
-
-    def summed_loss(self, readings: np.ndarray, batch: Batch) -> float:
-        targets = np.concatenate(batch.targets)
-        return -float(log_shares(readings)[np.arange(len(targets)), targets].sum())
+    def read(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Three numbers a word, so that no batch's words × tags are ever held."""
+        log_probabilities = outputs.log_softmax(1)
+        best, tags = log_probabilities.max(1)
+        targets = joined(batch.targets, outputs.device) if batch.targets else tags
+        losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
+        return torch.stack([tags, best.exp(), losses], dim=1)
 
 
 class TagScorer:

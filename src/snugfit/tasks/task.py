@@ -7,13 +7,17 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from snugfit.data.batches import Batch, Rows
+from snugfit.data.batches import SCORED_TOKENS, Batch, Rows
 from snugfit.data.encoders.encoder import Example
 from snugfit.memory.devices import sent_to
 from snugfit.results import Prediction
 from snugfit.tasks.review import Verdicts
+from snugfit.units import MIB
 
 Spell = Callable[[Sequence[int]], str]
+TOKEN_BYTES = 96
+"""In RAM for each token of a batch: its id, position, target and readings, and their copies."""
+_SCORING_BYTES = 8 * MIB
 
 
 class Scorer(Protocol):
@@ -28,6 +32,25 @@ class Task(ABC):
     answer_keys: Sequence[str]
     """The fields of a Prediction that it writes out."""
     labels: Sequence[str] = ()
+
+    @property
+    def row_bytes(self) -> int:
+        """The RAM that scoring one row's outputs takes for a moment, beside its tokens'."""
+        return 1024
+
+    @property
+    def rows_at_once(self) -> int:
+        """For scoring. With 20,000 labels, 512 rows of logits and their softmax take 300 MiB."""
+        return max(1, min(512, _SCORING_BYTES // self.row_bytes))
+
+    def scoring_bytes(self, lengths: np.ndarray) -> int:
+        """The RAM that scoring rows of these lengths takes, outside the network."""
+        tokens = max(min(int(lengths.sum()), SCORED_TOKENS), int(lengths.max()))
+        return self.row_bytes * min(len(lengths), self.rows_at_once) + TOKEN_BYTES * tokens
+
+    def answer_bytes(self, readings: np.ndarray) -> int:
+        """The RAM that one row's Prediction takes while it is made and written out."""
+        return self.row_bytes
 
     def pose(self, batch: Batch, step: int | None) -> Batch:
         """Stored rows as the network gets them. This comes before any split into pieces.

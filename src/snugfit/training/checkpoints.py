@@ -6,7 +6,7 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from snugfit.disk import flush, replacing, writing_to
+from snugfit.disk import flush, rename, replacing, writing_to
 from snugfit.errors import InputError
 from snugfit.models.network import CARRIED_FILE, Network
 from snugfit.training.optimizer import Optimizer
@@ -42,7 +42,7 @@ class Checkpoints:
                     (draft / _STATE).write_text(json.dumps(state), encoding="utf-8")
                     for name in _files(draft):
                         flush(draft / name)
-                    draft.rename(final)
+                    rename(draft, final)
                 finally:
                     shutil.rmtree(draft, ignore_errors=True)
         for older in set(self._folder.iterdir()) - {final}:

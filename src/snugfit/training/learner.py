@@ -18,10 +18,11 @@ from snugfit.recipe import Recipe
 from snugfit.tasks.task import Task
 from snugfit.training.optimizer import Optimizer
 from snugfit.training.progress import Progress
-from snugfit.training.scoring import readings_of
+from snugfit.training.scoring import OVERFLOW_WARNING, readings_of
 from snugfit.training.team import Team
 
 FIRST_LOSS_SCALE = 2.0**16
+_LEAST_LOSS_SCALE = 2.0**-10
 _STEPS_TO_DOUBLE_SCALE = 2000
 
 
@@ -134,24 +135,40 @@ class Learner:
         seed = np.random.SeedSequence([self.recipe.seed, *occasion])
         self.runner.watch.budget.device.seed(int(seed.generate_state(1)[0]))
 
+    def _gradient(self, batch: Batch, progress: Progress, turn: Turn) -> Outcome:
+        """Leave the whole batch's gradient, times the loss scale, in the optimizer."""
+        loss, pieces = self.accumulate(batch, progress.step, progress.loss_scale, turn)
+        loss = self.team.meet(loss)
+        self.team.add_up([*self.optimizer.gradient_slices(), *self.network.carried_on()])
+        # The leader's alone, since a sum that rounds otherwise would set the weights apart.
+        norm = self.runner.persist(self.optimizer.gradient_norm) if self.team.leads else 0.0
+        return Outcome(loss, self.team.meet(norm) / progress.loss_scale, pieces)
+
+    def _gradient_in_fp16(self, batch: Batch, progress: Progress, turn: Turn) -> Outcome:
+        """A batch that overflows is done again, where torch's GradScaler would skip it."""
+        scale, steps_at_scale = progress.loss_scale, progress.steps_at_scale
+        while True:
+            outcome = self._gradient(batch, progress, turn)
+            if math.isfinite(outcome.loss + outcome.grad_norm):
+                return outcome
+            self.runner.persist(self.optimizer.drop_gradients)
+            if not math.isfinite(outcome.loss) or progress.loss_scale < _LEAST_LOSS_SCALE:
+                break
+            progress.loss_scale, progress.steps_at_scale = progress.loss_scale / 2, 0
+        # The model's own numbers are out of range, so the scale was not at fault.
+        progress.loss_scale, progress.steps_at_scale = scale, steps_at_scale
+        with self.network.in_fp32():
+            outcome = self._gradient(batch, progress, turn)
+        if math.isfinite(outcome.loss + outcome.grad_norm):
+            self.runner.warn_once(OVERFLOW_WARNING)
+        return outcome
+
     def step(self, batch: Batch, lr: float, progress: Progress, turn: Turn) -> Outcome:
         self.optimizer.thaw(progress.step)
-        while True:
-            loss, pieces = self.accumulate(batch, progress.step, progress.loss_scale, turn)
-            loss = self.team.meet(loss)
-            self.team.add_up([*self.optimizer.gradient_slices(), *self.network.carried_on()])
-            # The leader's alone, since a sum that rounds otherwise would set the weights apart.
-            norm = self.runner.persist(self.optimizer.gradient_norm) if self.team.leads else 0.0
-            norm = self.team.meet(norm) / progress.loss_scale
-            if not math.isfinite(loss):
-                raise DivergedError("loss", progress.step + 1)
-            if math.isfinite(norm):
-                break
-            if not self.scales_loss or progress.loss_scale < 2**-10:
-                raise DivergedError("gradient", progress.step + 1)
-            # Redone at a lower scale, where torch's scaler would skip the batch.
-            self.runner.persist(self.optimizer.drop_gradients)
-            progress.loss_scale, progress.steps_at_scale = progress.loss_scale / 2, 0
+        gradient = self._gradient_in_fp16 if self.scales_loss else self._gradient
+        loss, norm, pieces = gradient(batch, progress, turn)
+        if not math.isfinite(loss + norm):
+            raise DivergedError("gradient" if math.isfinite(loss) else "loss", progress.step + 1)
         clipping = min(1.0, self.recipe.clip / (norm + 1e-6)) if self.recipe.clip else 1.0
         self.update(progress.step, lr, clipping / progress.loss_scale)
         self.runner.persist(self.network.commit)

@@ -1,6 +1,5 @@
 """The one training loop. It yields events; progress, logs and saving happen outside it."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,9 +33,10 @@ def train_steps(
     while True:
         due = progress.step % valid_every == 0 or progress.step == steps
         if valid and due and progress.validated_step < progress.step:
-            scores, review = _validate(learner, valid)
-            if not math.isfinite(scores["loss"] or 0.0):
-                raise DivergedError("validation loss", progress.step)
+            try:
+                scores, review = _validate(learner, valid)
+            except FloatingPointError:
+                raise DivergedError("validation loss", progress.step) from None
             progress.seconds = time.perf_counter() - began
             yield Validated(progress.step, scores, best=progress.record(scores, review, recipe))
         if progress.step == steps or progress.out_of_patience(recipe):
@@ -63,7 +63,7 @@ def train_steps(
 
 def _validate(learner: Learner, valid: Split) -> tuple[dict[str, float | None], dict[str, Any]]:
     scorer, review = learner.task.scorer(), Review()
-    for batch in valid.in_order():
+    for batch in valid.in_order(learner.task.rows_at_once):
         scorer.add(readings := learner.read(batch), batch)
         review.add(learner.task.verdicts(readings, batch), len(batch.ids))
     return scorer.scores(), review.summary()

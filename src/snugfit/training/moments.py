@@ -45,6 +45,11 @@ class MomentsBesideCard:
         self._cuda: Any = torch.cuda.cudart()
         address, size = self._values.data_ptr(), self._values.nbytes
         self._pinned = size > 0 and not int(self._cuda.cudaHostRegister(address, size, 0))
+        if size and not self._pinned:
+            # The failure stays pending until a kernel launch reports it, and torch has no other way
+            # to clear it. Copies from memory that is not pinned still work, only slower.
+            with suppress(RuntimeError):
+                self._leaving.fill_(1)
 
     def fetch(self, span: slice) -> torch.Tensor:
         if span == self._on_its_way:

@@ -20,6 +20,8 @@ from snugfit.training.moments import Moments, MomentsBesideCard, MomentsOnDevice
 from snugfit.training.schedule import first_beta
 
 _ALIGNMENT = 16
+# Before torch 2.13, MPS's fused Adam ignores `grad_scale` and its fused SGD refuses it.
+_NO_GRAD_SCALE = ("mps",)
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Optimizer:
         most_parts = max(len(part.parts) for part in self._slices)
         self._counts = self._gradients.new_zeros(max(most_parts, 1), dtype=torch.float32)
         self._divisor = self._counts.new_ones(())
+        self._kernel_scales = alike.device.type not in _NO_GRAD_SCALE
         self._moments = self._new_moments(place)
         every = fraction_or_count(recipe.unfreeze_every, steps)
         depths = sorted({weight.depth for weight in weights})
@@ -162,7 +165,7 @@ class Optimizer:
                 done=list(self._counts.fill_(done)[: len(values)]),
                 lr=1.0 if lamb else lr,
                 beta=beta,
-                divisor=self._divisor if scale else None,
+                divisor=self._divisor if scale and self._kernel_scales else None,
                 decay=self._recipe.weight_decay if part.decays and scale and not lamb else 0.0,
             )
 
@@ -180,6 +183,8 @@ class Optimizer:
         yield fetch
         if not scale:
             yield lambda: staged["gradients"].zero_()
+        elif not self._kernel_scales:
+            yield lambda: staged["gradients"].mul_(scale)
         yield apply
         yield keep
 

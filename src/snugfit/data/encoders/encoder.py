@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from snugfit.data.roles import Row
+from snugfit.data.roles import LONG_ROW_CHARACTERS, Row
 
 # A tokenizer takes about a hundred times the size of the text that it is given at once.
 _CHUNK_CHARACTERS = 100_000
@@ -51,8 +51,14 @@ class Encoder(ABC):
                 if ahead:
                     yield ahead[0], ahead[1].result()
                 ahead = started
+                # A huge row is done with before the next is read.
+                if len(chunk[-1].text) > LONG_ROW_CHARACTERS:
+                    yield ahead[0], ahead[1].result()
+                    ahead = None
             if ahead:
                 yield ahead[0], ahead[1].result() + self.finish()
+            elif held_back := self.finish():
+                yield [], held_back
 
 
 def chunks(rows: Iterable[Row], most_rows: int = _CHUNK_ROWS) -> Iterator[list[Row]]:

@@ -7,7 +7,6 @@ import numpy as np
 
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.tokens import Tokens
-from snugfit.data.encoders.words import split_words
 from snugfit.data.roles import Row
 
 
@@ -34,7 +33,7 @@ class SpellingEncoder(Encoder):
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         examples = []
         for row in rows:
-            words = row.words = split_words(row.text) if row.words is None else row.words
+            words = row.words or []
             letters = list(map(ord, "".join(words)))
             lengths = list(map(len, words)) or [0]
             examples.append(Example(row, lengths, places=range(len(words)), letters=letters))

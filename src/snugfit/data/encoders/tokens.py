@@ -94,12 +94,17 @@ class Tokens(ABC):
             return text[:reach] if long == "start" else text[-reach:]
 
         bodies = self.bare([end(text, self._reach) for text in texts])
+        # The margin keeps a word that the reach splits out of the tokens that are kept.
+        wanted = self.room + 128
         for number, text in enumerate(texts):
-            reach = self._reach
-            # The margin keeps a word that `reach` splits out of the tokens that are kept.
-            while reach < len(text) and len(bodies[number]) < self.room + 128:
-                reach *= 2
-                (bodies[number],) = self.bare([end(text, reach)])
+            if self._reach < len(text) and len(bodies[number]) < wanted:
+                # Part by part, since a tokenizer takes a hundred times the size of its input.
+                body: list[int] = []
+                for part in list(parts_of(text))[:: 1 if long == "start" else -1]:
+                    if len(body) < wanted:
+                        (own,) = self.bare([part])
+                        body = body + own if long == "start" else own + body
+                bodies[number] = body
         return bodies
 
 

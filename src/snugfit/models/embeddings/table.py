@@ -4,11 +4,17 @@ import sqlite3
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from snugfit.errors import DiskError, InputError
 
 _WAIT_SECONDS = 600
+
+
+def sqlite_uri(path: PurePath) -> str:
+    """`as_uri` makes the server of a UNC path into the URI's host, which SQLite refuses."""
+    uri = path.as_uri()
+    return uri if uri.startswith("file:///") else uri.replace("file://", "file:////", 1)
 
 
 class Table:
@@ -22,7 +28,7 @@ class Table:
                 self.do("CREATE TABLE IF NOT EXISTS cells (key BLOB PRIMARY KEY, value BLOB)")
 
     def _connect(self, read_only: bool) -> sqlite3.Connection:
-        address = self.path.resolve().as_uri() + ("?immutable=1" if read_only else "")
+        address = sqlite_uri(self.path.resolve()) + ("?immutable=1" if read_only else "")
         file = sqlite3.connect(
             address, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )

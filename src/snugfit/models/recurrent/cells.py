@@ -4,7 +4,6 @@ Autograd would make a whole matrix's gradient at every tick. Here only the state
 back tick by tick, and each matrix then takes its own in one product over all the tokens.
 """
 
-import warnings
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ class Cell(torch.nn.Module):
 
     def __init__(self, weight: torch.nn.Parameter, rate: float) -> None:
         super().__init__()
-        self.weight, self._rate, self._scale = weight, rate, 1.0
+        self.weight, self._rate, self.scale = weight, rate, 1.0
         shape = weight.shape if rate else (0,)
         self.register_buffer("dropped", torch.zeros(shape), persistent=False)
         self.register_buffer("mask", torch.zeros(shape, dtype=torch.uint8), persistent=False)
@@ -46,11 +45,11 @@ class Cell(torch.nn.Module):
         if not self.drops:
             return
         if self.mask.is_cpu:
-            self.mask, self._scale = draw_mask(self.mask.shape, self._rate)
+            self.mask, self.scale = draw_mask(self.mask.shape, self._rate)
         else:
             self.mask.bernoulli_(1 - self._rate)
-            self._scale = 1 / (1 - self._rate)
-        self.dropped.copy_(self.mask).mul_(self.weight.detach()).mul_(self._scale)
+            self.scale = 1 / (1 - self._rate)
+        self.dropped.copy_(self.mask).mul_(self.weight.detach()).mul_(self.scale)
 
     @property
     def matrix(self) -> torch.Tensor:
@@ -64,7 +63,7 @@ class Cell(torch.nn.Module):
         # By gates, to keep the product in hand small.
         parts = (self.weight.grad.chunk(4), of_gates.T.chunk(4), self.mask.chunk(4))
         for total, own, mask in zip(*parts, strict=True):
-            total.addcmul_(own @ inputs, mask.to(total.dtype), value=self._scale)
+            total.addcmul_(own @ inputs, mask.to(total.dtype), value=self.scale)
 
 
 class Lstm(Cell):
@@ -76,6 +75,11 @@ class Lstm(Cell):
         self.input_bias, self.bias = _uniform(bound, 4 * size), _uniform(bound, 4 * size)
         self.state_sizes = (size, size)
         self._packed: list[torch.Tensor] = []
+        self._flat: torch.Tensor | None = None
+
+    @property
+    def flat_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters()) if self.bias.is_cuda else 0
 
     @property
     def packed_bytes(self) -> int:
@@ -105,15 +109,26 @@ class Lstm(Cell):
             return self.fused(inputs, ticks, state)
         return _Lstm.apply(inputs, self.weight, self, ticks, state)
 
+    def flat_weights(self) -> list[torch.Tensor]:
+        """The weights end to end in one buffer, as cuDNN wants them.
+
+        Given separate tensors, it would copy them for each call and keep the copy for backward.
+        """
+        parts = [self.input_weight, self.matrix, self.input_bias, self.bias]
+        sizes = [part.numel() for part in parts]
+        if self._flat is None:
+            self._flat = self.weight.new_empty(sum(sizes))
+        # Earlier calls of this step saved these same values, so `data` hides the write from them.
+        torch.cat([part.detach().view(-1) for part in parts], out=self._flat.data)
+        views = zip(self._flat.split(sizes), parts, strict=True)
+        return [view.view_as(part).detach() for view, part in views]
+
     def fused(self, inputs: torch.Tensor, ticks: Ticks, state: State) -> torch.Tensor:
         """torch's own, for cuDNN, which launches far fewer kernels than a loop over ticks."""
-        matrix = self.weight * self.mask * self._scale if self.drops else self.weight
-        weights = [self.input_weight, matrix, self.input_bias, self.bias]
+        weights = _FlatWeights.apply(self.weight, self)
         sizes, start = torch.tensor(ticks.sizes), [part[None].contiguous() for part in state]
         learns = torch.is_grad_enabled()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "RNN module weights are not part")
-            outputs, *last = torch.lstm(inputs, sizes, start, weights, True, 1, 0.0, learns, False)
+        outputs, *last = torch.lstm(inputs, sizes, start, weights, True, 1, 0.0, learns, False)
         state[:] = [part[0].detach() for part in last]
         return outputs
 
@@ -129,6 +144,23 @@ class Lstm(Cell):
 
     def from_inputs(self, inputs: torch.Tensor) -> torch.Tensor:
         return F.linear(inputs, self.input_weight, self.input_bias + self.bias)
+
+
+class _FlatWeights(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, layer: Lstm) -> tuple[torch.Tensor, ...]:
+        ctx.layer = layer
+        return tuple(layer.flat_weights())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, None]:
+        layer = ctx.layer
+        if layer.drops:
+            gradients[1].mul_(layer.mask).mul_(layer.scale)
+        parameters = layer.input_weight, layer.weight, layer.input_bias, layer.bias
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad.add_(gradient)
+        return None, None
 
 
 class _Lstm(torch.autograd.Function):

@@ -93,6 +93,8 @@ class LanguageNetwork(RecurrentNetwork):
         while written.shape[1] < most and not np.isin(written, stops).any(1).all():
             outputs, ticks = self._body(given, state)
             logits = self.head.layer(outputs[ticks.last - ticks.rows])
+            if not logits.isfinite().all():
+                raise FloatingPointError
             written = np.column_stack([written, logits.argmax(1).cpu().numpy()])
             given = list(written[:, -1:])
         return [row[np.isin(row, stops).cumsum() == 0] for row in written]

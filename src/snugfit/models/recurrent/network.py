@@ -43,9 +43,11 @@ class RecurrentNetwork(Network):
         return Layout(padded=False, recurrent=True)
 
     def weight_bytes(self) -> int:
-        packed = [layer.packed_bytes for layer in self.module.modules() if isinstance(layer, Lstm)]
-        # One more is in hand while it is packed.
-        return super().weight_bytes() + sum(packed) + max(packed, default=0) // 2
+        lstms = [layer for layer in self.module.modules() if isinstance(layer, Lstm)]
+        packed, flat = [own.packed_bytes for own in lstms], [own.flat_bytes for own in lstms]
+        # One more is in hand while it is packed, or while cuDNN works out its gradient.
+        in_hand = max(packed, default=0) // 2 + max(flat, default=0)
+        return super().weight_bytes() + sum(packed) + sum(flat) + in_hand
 
     def made_up_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
         return [np.zeros(length, dtype=np.int64) for length in lengths]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import varlen
 
+from snugfit.memory import onednn
 from snugfit.models.transformer.dropped import DroppedAttention
 from snugfit.models.transformer.packing import Packed
 
@@ -60,7 +61,7 @@ def _varlen(heads: Any, edges: torch.Tensor, longest: int, sides: tuple[int, int
 @functools.cache
 def _has_varlen(device: torch.device, dtype: torch.dtype, size: int) -> bool:
     """Whether flash attention takes unpadded rows here, and gives what plain attention does."""
-    if device.type != "cuda" or dtype == torch.float32:
+    if device.type in ("cpu", "mps") or dtype == torch.float32:
         return False
     with torch.enable_grad():
         heads = torch.arange(3 * 12 * 2 * size, device=device).sin().view(3, 12, 2, size)
@@ -86,6 +87,16 @@ def attend_from_first(
     q·(Kx) is (qK)·x and Σp(Vx) is V(Σpx), so both matrices meet one vector a head rather than
     every token. The key's bias moves all of a query's scores alike, and drops out.
     """
+    if not onednn.is_half_on_cpu(query.device, piece.dtype):
+        return _from_first(query, hidden.to(piece.dtype), key, value, piece, dropout)
+    # These products are small, and come in too many shapes for oneDNN.
+    with torch.autocast("cpu", enabled=False):
+        return _from_first(query.float(), hidden.float(), key, value, piece, dropout)
+
+
+def _from_first(
+    query: torch.Tensor, hidden: torch.Tensor, key: Any, value: Any, piece: Packed, dropout: Any
+) -> torch.Tensor:
     heads, size = query.shape[1:]
     key_matrix, value_matrix = (layer.weight.view(heads, size, -1) for layer in (key, value))
     probes = torch.einsum("rhs,hsw->rhw", query * size**-0.5, key_matrix)

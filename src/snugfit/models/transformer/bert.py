@@ -107,14 +107,14 @@ def _embed(base: Any, piece: Packed) -> torch.Tensor:
 def _layer(
     block: _Block, hidden: torch.Tensor, piece: Packed, heads: int, last: bool
 ) -> torch.Tensor:
-    tokens = hidden.to(piece.dtype)
     # An adapter makes a key or a value more than its matrix.
     if last and piece.read is None and type(block.key) is type(block.value) is Linear:
-        hidden = hidden.index_select(0, piece.starts)
+        tokens, hidden = hidden, hidden.index_select(0, piece.starts)
         query = block.query(hidden).unflatten(1, (heads, -1))
         dropout = block.share_dropout
         attended = attend_from_first(query, tokens, block.key, block.value, piece, dropout)
     else:
+        tokens = hidden.to(piece.dtype)
         query, key, value = (
             layer(tokens).unflatten(1, (heads, -1))
             for layer in (block.query, block.key, block.value)

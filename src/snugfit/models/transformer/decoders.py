@@ -11,20 +11,16 @@ from snugfit.models.transformer.packing import Packed
 
 
 def forward(model: Any, piece: Packed, kind: Kind) -> torch.Tensor:
-    read = _last_tokens(piece, model.config.pad_token_id) if piece.read is None else piece.read
+    read = piece.read
+    if read is None:
+        # A stock classifier reads the last token that is not the padding one.
+        read = piece.last_tokens_other_than(model.config.pad_token_id)
     encode = _gpt2 if model.config.model_type == "gpt2" else _llama
     hidden = encode(model.base_model, piece, read)
     if kind == "causal":
         return hidden
     head = model.score if hasattr(model, "score") else model.classifier
     return head(model.dropout(hidden) if kind == "tag" else hidden)
-
-
-def _last_tokens(piece: Packed, padding: int) -> torch.Tensor:
-    """A stock classifier reads the last token that is not the padding one."""
-    positions = piece.positions * (piece.ids != padding)
-    last = torch.zeros_like(piece.starts).scatter_reduce(0, piece.row_of_token, positions, "amax")
-    return piece.starts + last
 
 
 def _gpt2(base: Any, piece: Packed, read: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from snugfit.memory import onednn
 from snugfit.models.dropout import draw_mask
 from snugfit.models.transformer.packing import Packed
 
@@ -21,7 +22,12 @@ def _groups(piece: Packed, heads: int, *tensors: torch.Tensor) -> Iterator[list[
 
 
 def _product(left: torch.Tensor, right: torch.Tensor, factor: float, out: torch.Tensor) -> Any:
-    return out.baddbmm_(left, right, beta=0, alpha=factor)
+    # A wide group is one row of a rounded width. The others come in too many shapes for oneDNN.
+    wide = out.shape[1] > onednn.WIDE_ATTENTION
+    with onednn.choosing_kernel(left, compiled=wide) as in_fp32:
+        if in_fp32:
+            return torch.mul(left.float() @ right.float(), factor, out=out)
+        return out.baddbmm_(left, right, beta=0, alpha=factor)
 
 
 class DroppedAttention(torch.autograd.Function):
@@ -64,7 +70,7 @@ class DroppedAttention(torch.autograd.Function):
             dropped = kept.to(shares.dtype).mul_(shares)
             _product(dropped.mT, of_out, ctx.scale, of_v)
             # Softmax's gradient is p·g − p·Σ(p·g), and p·g is the dropped shares times this.
-            of_scores = (of_out @ v.mT).mul_(dropped)
+            of_scores = _product(of_out, v.mT, 1.0, torch.empty_like(shares)).mul_(dropped)
             of_scores.addcmul_(shares, of_scores.sum(-1, keepdim=True), value=-1)
             _product(of_scores, k, ctx.scale * size**-0.5, of_q)
             _product(of_scores.mT, q, ctx.scale * size**-0.5, of_k)

@@ -1,8 +1,9 @@
 """A Hugging Face model, made ready to run pieces."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 
 from snugfit.data.batches import Batch, Rows
 from snugfit.disk import share_weight_files
+from snugfit.memory import onednn
 from snugfit.memory.devices import sent_to
+from snugfit.memory.plan import HalfPrecision
 from snugfit.memory.recompute import blocks_of, recomputing
 from snugfit.models import layers
-from snugfit.models.hollow import Allocate
 from snugfit.models.hub import quiet
-from snugfit.models.network import PER_TOKEN, Kind, Network, Setup, Shortcuts
+from snugfit.models.network import PER_TOKEN, Allocate, Kind, Network, Setup, Shortcuts
 from snugfit.models.transformer.families import family_of
 from snugfit.models.transformer.packing import Packed
 from snugfit.models.transformer.weights import check_vocabulary, depths_of, trained_weights
@@ -26,9 +28,9 @@ from snugfit.models.vocabulary import Deferred, VocabularyHead
 class TransformerNetwork(Network):
     def __init__(self, model: Any, kind: Kind, setup: Setup, shortcuts: Shortcuts) -> None:
         self.module: Any = model.eval()
-        self.device, self._dtype = model.device, model.dtype
+        self.device, self.dtype = model.device, model.dtype
         self._kind, self._sample = kind, setup.sample
-        self._casting: list[layers.Linear] = []
+        self._linears: list[layers.Linear] = []
         self._packed_forward = family_of(model.config.model_type).packed_forward
         self._blocks = blocks_of(model) if model.supports_gradient_checkpointing else []
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
@@ -49,13 +51,14 @@ class TransformerNetwork(Network):
         return Shortcuts(self.packed, self.head is not None)
 
     def _computing(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self._dtype) if self._casting else nullcontext()
+        half = self.dtype != self.module.dtype
+        return torch.autocast(self.device.type, self.dtype) if half else nullcontext()
 
     def __call__(self, batch: Batch, *, recompute: bool = False) -> torch.Tensor | Deferred:
         with self._computing():
             if not (self.packed and self._packed_forward):
                 return self._padded_forward(batch, recompute, self.head)
-            piece = Packed(batch, self.device, self._dtype, recompute, self._kind in PER_TOKEN)
+            piece = Packed(batch, self.device, self.dtype, recompute, self._kind in PER_TOKEN)
             outputs = self._packed_forward(self.module, piece, self._kind)
             if self.head:
                 return Deferred(outputs, self.head)
@@ -102,6 +105,13 @@ class TransformerNetwork(Network):
     def generate(self, prompts: Rows, most: int, stops: Sequence[int]) -> list[np.ndarray]:
         own = self.module.generation_config.eos_token_id
         ends = [*stops, *([own] if isinstance(own, int) else own or [])]
+
+        def checked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            # A score of -inf only bans a token.
+            if not scores.amax(1).isfinite().all():
+                raise FloatingPointError
+            return scores
+
         with self._computing(), quiet():
             written = self.module.generate(
                 **self._inputs(prompts, left=True),
@@ -109,6 +119,7 @@ class TransformerNetwork(Network):
                 do_sample=False,
                 num_beams=1,
                 use_cache=True,
+                logits_processor=[checked],
                 eos_token_id=ends or None,
                 pad_token_id=self.module.config.pad_token_id,
             )
@@ -168,24 +179,53 @@ class TransformerNetwork(Network):
             spare = [self.module.config.pad_token_id, *self._sample]
             table.train_only(weight, np.union1d(setup.active_ids, spare))
 
-    def multiply_in(self, dtype: torch.dtype, allocate: Allocate) -> None:
+    def multiply_in(self, dtype: torch.dtype) -> None:
         """Do matrix products in `dtype`, over weights that stay as they are."""
-        if dtype != self._dtype:
-            self._dtype = dtype
-            self._casting = [m for m in self.module.modules() if isinstance(m, layers.Linear)]
-            for layer in self._casting:
-                layer.cast = allocate(layer.weight.shape, dtype).copy_(layer.weight.detach())
+        if dtype != self.dtype:
+            self._linears = [m for m in self.module.modules() if isinstance(m, layers.Linear)]
+            self._switch_to(dtype)
             if self.head:
                 self.head.multiply_in(dtype)
 
+    def _switch_to(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        for layer in self._linears:
+            layer.half_dtype = dtype if dtype != self.module.dtype else None
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        before = self.dtype
+        self._switch_to(self.module.dtype)
+        try:
+            yield
+        finally:
+            self._switch_to(before)
+
+    def half_precision_needs(self) -> HalfPrecision:
+        sizes = {layer: layer.weight.numel() * self.dtype.itemsize for layer in self._linears}
+        # The vocabulary's head has a buffer of its own for casting.
+        others = [size for own, size in sizes.items() if not (self.head and own is self.head.layer)]
+        needs = HalfPrecision(copies=sum(sizes.values()), largest_copy=max(others, default=0))
+        if not onednn.is_half_on_cpu(self.device, self.dtype):
+            return needs
+        # The head has two shapes, since its last slice is shorter.
+        shapes = onednn.count_wide_shapes(self.module) + bool(self.head)
+        return replace(needs, onednn_shapes=shapes)
+
+    def keep_half_copies(self, allocate: Allocate) -> None:
+        for layer in self._linears:
+            layer.cast = allocate(layer.weight.shape, self.dtype).copy_(layer.weight.detach())
+
     def weights_changed(self) -> None:
-        for layer in self._casting:
+        for layer in self._linears:
             if layer.cast is not None and layer.weight.requires_grad:
                 layer.cast.copy_(layer.weight.detach())
 
-    def weight_bytes(self) -> int:
-        casts = (layer.cast for layer in self._casting if layer.cast is not None)
-        return super().weight_bytes() + sum(cast.nbytes for cast in casts)
+    def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
+        stock = generating or not self.packed
+        if stock and onednn.is_half_on_cpu(self.device, self.dtype):
+            return onednn.RoundedProducts(self.module)
+        return nullcontext()
 
     def save(self, folder: Path) -> None:
         with quiet():

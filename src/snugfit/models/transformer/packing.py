@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from snugfit.data.batches import Batch
+from snugfit.memory import onednn
 from snugfit.memory.devices import sent_to
 
 # For each head. More than this leaves the cache, and makes blocks too large for glibc to reuse.
@@ -20,14 +21,11 @@ class Group:
     """Neighbouring rows that attention pads to one width."""
 
     lengths: np.ndarray
+    width: int
 
     @property
     def rows(self) -> int:
         return len(self.lengths)
-
-    @property
-    def width(self) -> int:
-        return int(self.lengths[0])
 
 
 class ByHead(NamedTuple):
@@ -38,13 +36,14 @@ class ByHead(NamedTuple):
     padding: torch.Tensor
 
 
-def _group(lengths: np.ndarray, most_scores: float) -> list[Group]:
-    starts = [0]
+def _group(lengths: np.ndarray, device: torch.device, dtype: torch.dtype) -> list[Group]:
+    starts, most_scores = [0], _CPU_SCORES if device.type == "cpu" else np.inf
     for row, length in enumerate(lengths[1:], start=1):
         width, rows = lengths[starts[-1]], row - starts[-1] + 1
         if width - length > max(8, width // 5) or rows * width**2 > most_scores:
             starts.append(row)
-    return [Group(part) for part in np.split(lengths, starts[1:])]
+    width_of = onednn.rounded_width if onednn.is_half_on_cpu(device, dtype) else int
+    return [Group(part, width_of(int(part[0]))) for part in np.split(lengths, starts[1:])]
 
 
 class Packed:
@@ -58,7 +57,7 @@ class Packed:
     ) -> None:
         """Rows come longest first. `dtype` is that of matrix products."""
         self.device, self.dtype, self._recompute = device, dtype, recompute
-        lengths = batch.lengths
+        self._batch, lengths = batch, batch.lengths
         starts = np.cumsum(lengths) - lengths
         positions = np.arange(lengths.sum()) - np.repeat(starts, lengths)
         self.ids = self._tensor(np.concatenate(batch.ids))
@@ -72,7 +71,7 @@ class Packed:
         if per_token:
             self.read = self._tensor(np.concatenate(list(map(np.add, starts, batch.places))))
         self.row_of_token = self._tensor(np.repeat(np.arange(len(lengths)), lengths))
-        self.groups = _group(lengths, _CPU_SCORES if device.type == "cpu" else np.inf)
+        self.groups = _group(lengths, device, dtype)
         self._masks: dict[tuple[int, int | None, bool], torch.Tensor] = {}
         self._by_head: dict[int, ByHead] = {}
 
@@ -87,6 +86,12 @@ class Packed:
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return sent_to(self.device, values)
+
+    def last_tokens_other_than(self, unwanted_id: int) -> torch.Tensor:
+        """Each row's last such token, or else its first."""
+        lengths = self._batch.lengths
+        last = [np.flatnonzero(ids != unwanted_id).max(initial=0) for ids in self._batch.ids]
+        return self._tensor(np.cumsum(lengths) - lengths + last)
 
     def pad(self, tokens: torch.Tensor) -> list[torch.Tensor]:
         """[tokens, heads, size] to [rows, heads, width, size] for each group."""

@@ -14,7 +14,7 @@ from snugfit.data.encoders.hub_tokens import HubTokens
 from snugfit.disk import replacing, writing_to
 from snugfit.errors import InputError
 from snugfit.memory import host
-from snugfit.memory.devices import lasting
+from snugfit.memory.devices import lasting, reserve
 from snugfit.models.hollow import lend_gradients, lend_weights, views_of_one_block
 from snugfit.models.hub import load_tokenizer, loading_from, quiet
 from snugfit.models.network import TASK_OF_KIND, Kind, Setup, Shortcuts, freeze
@@ -185,7 +185,8 @@ class Pretrained(Source):
         lend_weights(model, device)
         network = TransformerNetwork(model, self.kind, setup, shortcuts)
         matrices = (m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
-        network.multiply_in(dtype, views_of_one_block(matrices, device))
+        network.multiply_in(dtype)
+        network.keep_half_copies(views_of_one_block(matrices, device))
         lend_gradients(network)
         return network
 
@@ -198,7 +199,7 @@ class Pretrained(Source):
         self._ready_to_train(model, setup)
         network = TransformerNetwork(model, self.kind, setup, shortcuts)
         network.prove_shortcuts(setup.max_length)
-        network.multiply_in(dtype, lambda shape, kind: lasting(shape, device, kind))
+        network.multiply_in(dtype)
         return network
 
     def stock_model(self, auto: Any, device: torch.device, *, new_head: bool) -> Any:
@@ -209,6 +210,8 @@ class Pretrained(Source):
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                # By default, a model on a GPU would download kernels from the Hub and run them.
+                use_kernels=False,
                 trust_remote_code=False,
             )
         # transformers fills in missing weights at random, which is right only for a new head.
@@ -219,6 +222,7 @@ class Pretrained(Source):
         if missing:
             remedy = "Check the model's files." if new_head else "Train it first: snugfit train."
             raise InputError(f"{self.name} has no weights that fit {min(missing)}. {remedy}")
+        reserve(device, (parameter.nbytes for parameter in model.parameters()))
         for parameter in model.parameters():
             _take_off_file(parameter, device)
         return model.to(device)

@@ -1,0 +1,29 @@
+"""Splitting a sentence to tag into its words."""
+
+import itertools
+from collections.abc import Iterable
+
+import regex
+
+from snugfit.data import limits
+
+_LETTER = r"[\w--\p{Han}\p{Hiragana}\p{Katakana}]"
+_WORD = regex.compile(
+    rf"https?://\S*[\w/]|[@#]?{_LETTER}+(?:(?:[-.@]|(?<=\d)[,:](?=\d)){_LETTER}+)*"
+    rf"|(?<=\w)['\u2019](?:s|re|ve|ll|d|m|t)\b|(?=\S)\X",
+    regex.V1,
+)
+
+
+def split_words(text: str) -> list[str]:
+    """Raw text as tagged corpora spell it: punctuation apart, links and numbers whole."""
+    return within_limit(match[0] for match in _WORD.finditer(text))
+
+
+def within_limit(words: Iterable[str]) -> list[str]:
+    """Stops at the first word too many, so that a huge row is refused before it fills RAM."""
+    taken = list(itertools.islice(words, limits.SENTENCE_WORDS + 1))
+    if len(taken) > limits.SENTENCE_WORDS:
+        remedy = "Split it into several rows."
+        raise limits.past("The sentence", limits.SENTENCE_WORDS, "words", remedy)
+    return taken
