@@ -9,6 +9,8 @@ SPELLINGS = [
     (RuntimeError, "CUDA error: out of memory"),
     (RuntimeError, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
     (RuntimeError, "cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+    (RuntimeError, "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    (OSError, "[WinError 1455] The paging file is too small for this operation to complete"),
     (RuntimeError, "MPS backend out of memory (MPS allocated: 5.05 GB)"),
     (RuntimeError, "Invalid buffer size: 12.00 GB"),
     (RuntimeError, "DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),

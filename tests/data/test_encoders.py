@@ -8,8 +8,9 @@ from snugfit.data.encoders.corpus import BlockEncoder, PassageEncoder
 from snugfit.data.encoders.hub_tokens import HubTokens
 from snugfit.data.encoders.texts import TextEncoder
 from snugfit.data.encoders.tokens import SAMPLE
-from snugfit.data.encoders.words import WordEncoder, split_words
+from snugfit.data.encoders.words import WordEncoder
 from snugfit.data.roles import Row
+from snugfit.data.words import split_words
 from tests import tiny
 
 CHATML = (
@@ -88,7 +89,7 @@ def test_every_word_has_a_token_even_one_that_the_tokenizer_drops():
     sentence = ["\u200b", "abb", "", "a!", "\u00ad", "a", "\ufeff"]
     (example,) = WordEncoder(HubTokens(tokenizer, 8)).encode([Row(0, 0, words=sentence)])
     assert example.ids == [1, 0, 5, 6, 6, 0, 5, 7, 0, 5, 0, 2]
-    assert example.places == [1, 2, 5, 6, 8, 9, 10]
+    assert list(example.places) == [1, 2, 5, 6, 8, 9, 10]
 
 
 def test_words_are_tokenized_as_running_text(monkeypatch):

@@ -140,7 +140,7 @@ def _lstm(inputs, batch_sizes, state, weights, settings):
     if not train and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
         tensors = [_ForwardOnly.apply(tensor) for tensor in tensors]
     cells = inputs.shape[:-1].numel() * state[1].shape[-1] * layers * (1 + bidirectional)
-    kept = [sum(weight.numel() for weight in weights), 5 * cells * train]
+    kept = [0 if _are_flat(tensors[3:]) else sum(map(torch.numel, weights)), 5 * cells * train]
 
     def compute(inputs, hidden, cell, *weights):
         return torch.lstm(inputs, *batch_sizes, [hidden, cell], weights, *settings)
@@ -148,6 +148,14 @@ def _lstm(inputs, batch_sizes, state, weights, settings):
     kept_bytes = [numbers * tensors[0].itemsize for numbers in kept]
     seed = _dropout_seed(dropout * train, inputs.device)
     return _Kernel.apply(compute, kept_bytes, seed, *tensors)
+
+
+def _are_flat(weights):
+    """Whether they lie end to end, from the start of one storage."""
+    starts = itertools.accumulate(map(torch.numel, weights), initial=0)
+    return len({weight.untyped_storage().data_ptr() for weight in weights}) == 1 and all(
+        weight.storage_offset() == start for weight, start in zip(weights, starts, strict=False)
+    )
 
 
 class _ForwardOnly(torch.autograd.Function):

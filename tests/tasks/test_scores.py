@@ -79,7 +79,7 @@ def test_span_scores_equal_seqevals(prefixes):
 )
 def test_spans_of_other_schemes(tags, spans):
     names = sorted(set(tags.split()))
-    assert Scheme(names).spans([names.index(tag) for tag in tags.split()]) == spans
+    assert list(Scheme(names).spans([names.index(tag) for tag in tags.split()])) == spans
 
 
 @settings(derandomize=True, deadline=None)

@@ -1,5 +1,6 @@
 """Self-contained checks of the CUDA path: `pytest -m gpu`."""
 
+import itertools
 import time
 from pathlib import Path
 
@@ -11,12 +12,14 @@ from benchmarks.outside import logged_steps
 from snugfit.data.batches import Order
 from snugfit.memory.devices import DTYPES, Cuda, find_device
 from snugfit.memory.pieces import Rung
+from snugfit.tasks.classify import Classify
 from snugfit.training.learner import Learner
 from snugfit.units import MIB
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.gpu
 ON_GPU = oracle.RECIPE | {"device": "cuda"}
+HALF_ERRORS = {"fp16": 0.005, "bf16": 0.02}
 CHARACTERS = Path(__file__).parents[1] / "recurrent/foreign/flair/forward.pt"
 
 
@@ -27,15 +30,61 @@ def is_simulated():
 
 @pytest.mark.parametrize("rung", [Rung(4096), Rung(64, 0, "ram"), Rung(64, None, "disk")], ids=str)
 @pytest.mark.parametrize("family", ["roberta", "modernbert", "gpt2"])
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 2e-3), ("fp16", 0.1), ("bf16", 0.4)])
-def test_the_update_is_the_plain_loops(
-    model_folder, force_rung, tmp_path, family, rung, precision, error
-):
+def test_the_update_is_the_plain_loops(model_folder, force_rung, tmp_path, family, rung):
     force_rung(rung)
     rows, folder = tiny.records(40), model_folder(family)
-    snugfit.train(rows, model=folder, out=tmp_path / "out", **ON_GPU | {"precision": precision})
+    snugfit.train(rows, model=folder, out=tmp_path / "out", **ON_GPU)
     expected = oracle.plain_loop(folder, rows, tmp_path / "plain")
-    assert tiny.update_error(tiny.weights(tmp_path / "out"), expected, tiny.weights(folder)) < error
+    assert tiny.update_error(tiny.weights(tmp_path / "out"), expected, tiny.weights(folder)) < 2e-3
+
+
+def error_in_half_precision(model_folder, tmp_path, kind, family, precision):
+    """By SGD, since Adam would turn the rounding noise of a small gradient into a full step."""
+    rows, folder = tiny.rows_for(kind, 40), model_folder(family, kind, initializer_range=0.05)
+    changes = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9, "clip": 0.1, "weight_decay": 0.0}
+    options = ON_GPU | tiny.options_for(kind) | changes | {"precision": precision}
+    snugfit.train(rows, model=folder, out=tmp_path / "out", **options)
+    expected = oracle.plain_loop(folder, rows, tmp_path / "plain", kind, **changes)
+    return tiny.update_error(tiny.weights(tmp_path / "out"), expected, tiny.weights(folder))
+
+
+@pytest.mark.parametrize("precision", HALF_ERRORS)
+@pytest.mark.parametrize(
+    ("kind", "family", "rung"),
+    [
+        ("classify", "roberta", Rung(4096)),
+        ("classify", "modernbert", Rung(64, 0, "ram")),
+        ("classify", "gpt2", Rung(64, None, "disk", half_copies=False)),
+        ("classify", "deberta-v2", Rung(64)),
+        ("tag", "modernbert", Rung(64, None, "ram")),
+        ("masked", "bert", Rung(64, 0, "ram", half_copies=False)),
+        ("causal", "mistral", Rung(64, None, "ram")),
+        ("answers", "llama", Rung(64, None, "ram")),
+    ],
+    ids=str,
+)
+def test_the_update_in_half_precision_is_the_plain_loops(
+    model_folder, force_rung, tmp_path, kind, family, rung, precision
+):
+    """These take variable-length attention, if the GPU has it."""
+    force_rung(rung)
+    error = error_in_half_precision(model_folder, tmp_path, kind, family, precision)
+    assert error < HALF_ERRORS[precision]
+
+
+@pytest.mark.parametrize("precision", HALF_ERRORS)
+def test_that_tolerance_catches_a_wrongly_weighted_micro_batch(
+    model_folder, force_rung, monkeypatch, tmp_path, precision
+):
+    force_rung(Rung(64))
+    backward, calls = Classify.backward, itertools.count()
+
+    def one_in_five_too_heavy(self, outputs, batch, scale):
+        return backward(self, outputs, batch, scale * (1 if next(calls) % 5 else 1.25))
+
+    monkeypatch.setattr(Classify, "backward", one_in_five_too_heavy)
+    error = error_in_half_precision(model_folder, tmp_path, "classify", "roberta", precision)
+    assert error > 2 * HALF_ERRORS[precision]
 
 
 def test_the_least_vram_holds(model_folder, tmp_path):
@@ -51,23 +100,21 @@ def test_the_least_vram_holds(model_folder, tmp_path):
     assert torch.cuda.max_memory_reserved() <= least - 100 * MIB
 
 
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 2e-3), ("auto", 0.15)])
 @pytest.mark.parametrize(
     ("kind", "family"),
     [("tag", "modernbert"), ("masked", "bert"), ("causal", "mistral"), ("answers", "llama")],
 )
 def test_each_jobs_update_is_the_plain_loops(
-    model_folder, force_rung, monkeypatch, tmp_path, kind, family, precision, error
+    model_folder, force_rung, monkeypatch, tmp_path, kind, family
 ):
-    """In half precision these take variable-length attention, if the card has it."""
     force_rung(Rung(64, None, "ram"))
     monkeypatch.setattr(Cuda, "slice_numbers", 1000)
     rows, folder = tiny.rows_for(kind, 40), model_folder(family, kind)
     changes = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9}
-    options = ON_GPU | tiny.options_for(kind) | changes | {"precision": precision}
+    options = ON_GPU | tiny.options_for(kind) | changes
     snugfit.train(rows, model=folder, out=tmp_path / "out", **options)
     expected = oracle.plain_loop(folder, rows, tmp_path / "plain", kind, **changes)
-    assert tiny.update_error(tiny.weights(tmp_path / "out"), expected, tiny.weights(folder)) < error
+    assert tiny.update_error(tiny.weights(tmp_path / "out"), expected, tiny.weights(folder)) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -79,6 +126,7 @@ def test_each_jobs_update_is_the_plain_loops(
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("error:RNN module weights are not part")
 def test_a_recurrent_model_ends_as_on_the_cpu(tmp_path, kind, own):
     options = ON_GPU | own | {"hidden_size": 16, "optimizer": "sgd", "lr": 0.1}
     for device in ("cpu", "cuda"):
