@@ -8,7 +8,7 @@ MOST_SCORES = 4_000_000
 def ranking_bytes(rows: int, columns: int) -> int:
     """The most that a Ranking holds: its scores and truths, and the work of sorting a column."""
     if rows * columns > MOST_SCORES:
-        return 8 * MOST_SCORES
+        return 5 * MOST_SCORES
     return 8 * rows * columns + 64 * rows
 
 
