@@ -269,7 +269,8 @@ class Guard:
             return self._probed[key].cost
 
         def probe(lengths: list[int]) -> None:
-            work(rows.piece(np.full(len(lengths), row), max(lengths)), recompute)
+            with onednn.probing(), self._rounding_products(probing=True):
+                work(rows.piece(np.full(len(lengths), row), max(lengths)), recompute)
 
         choices = [[[longest], [longest] * 2], [[longest]]]
         if shortened := may_shorten and longest >= 12:
@@ -278,16 +279,13 @@ class Guard:
         self._watch.leap = largest * torch.is_grad_enabled()
         for probes in choices:
             try:
-                with (
-                    device.keeping_randomness(),
-                    self._watch.over(self._model),
-                    self._rounding_products(probing=True),
-                ):
+                with device.keeping_randomness(), self._watch.over(self._model):
                     cost = fit_cost(self._model, probe, probes, padded=True)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 continue
+            cost = cost.with_workspace(onednn.WORKSPACE_BYTES * self._products.saw_half_precision)
             self._probed[key] = _Probed(cost, np.inf if shortened else rows.numbers_a_row)
             return cost
         # Not even a row ran. This cost asks for all the budget, and so for the next remedy.

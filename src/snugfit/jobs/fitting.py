@@ -79,7 +79,8 @@ def probed_cost(
     # Memory stops growing with a row's length at the network's reach, which would bend the fit.
     probes = tiny_probes(min(max_length, network.layout.reach or max_length), network.device)
     padded = generating or not network.packed
-    return fit_cost(network.module, run, probes, padded=padded, multiplied=multiplied)
+    cost = fit_cost(network.module, run, probes, padded=padded, multiplied=multiplied)
+    return cost.with_workspace(network.half_precision_needs().workspace)
 
 
 def inference_cost(network: Network, task: Task, max_length: int) -> Cost:

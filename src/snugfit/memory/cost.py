@@ -7,7 +7,7 @@ rather than the resident set, so the result is the same on every run.
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -104,6 +104,10 @@ class Cost:
 
     def peak(self, lengths: Lengths) -> int:
         return self.kept(lengths) + self.leap(lengths)
+
+    def with_workspace(self, size: int) -> "Cost":
+        """Add bytes that any layer may take for a moment, and that the probes could not see."""
+        return replace(self, allocated=self.allocated + size * np.eye(4)[_FIXED])
 
 
 def tiny_probes(max_length: int, device: torch.device) -> list[list[int]]:

@@ -23,6 +23,8 @@ aten = torch.ops.aten
 HALF = (torch.bfloat16, torch.float16)
 KERNEL_BYTES = 2 * MIB // 3
 """A kernel takes about 0.6 MiB on a CPU with AMX."""
+WORKSPACE_BYTES = 16 * MIB
+"""What a layer takes that probes do not see: padding, new kernels and small fp32 products."""
 _MOST_KERNELS = 1024
 # A matrix this narrow, such as LoRA's or a classifier's, is limited by memory traffic rather than
 # by arithmetic. It is about as fast in fp32, which needs no kernels.
@@ -112,7 +114,8 @@ def matmul(
 ) -> torch.Tensor:
     """`left @ right + bias`, on any device. With `compiled`, the operands must be `padded`."""
     with choosing_kernel(left, compiled=compiled) as in_fp32:
-        if not in_fp32:
+        # Products into a lasting buffer follow one another, and a probe would add up their copies.
+        if not in_fp32 or (out is not None and _probing.get()):
             how: dict[str, Any] = {} if out is None else {"out": out}
             if bias is None:
                 return torch.mm(left, right, **how)
@@ -127,10 +130,10 @@ def choosing_kernel(operand: torch.Tensor, *, compiled: bool) -> Iterator[bool]:
 
     Without oneDNN, torch's own half-precision product is up to 60 times slower than that.
     """
-    if not is_half_on_cpu(operand.device, operand.dtype) or _probing.get():
+    if not is_half_on_cpu(operand.device, operand.dtype):
         yield False
-    elif compiled and is_supported(operand.dtype):
-        with switched(on=True):
+    elif (compiled or _probing.get()) and is_supported(operand.dtype):
+        with switched(on=not _probing.get()):
             yield False
     else:
         with torch.autocast("cpu", enabled=False):
@@ -180,9 +183,7 @@ class RoundedProducts(TorchDispatchMode):
             return func(*args, **kwargs)
         self.saw_half_precision = True
         plain_bias = func is aten.addmm.default and args[0].ndim == 1 and not kwargs
-        if func is aten.mm.default or plain_bias:
-            if _probing.get():
-                return func(*args)
+        if (func is aten.mm.default or plain_bias) and not _probing.get():
             product = self._rounded_product(args[-2], args[-1], args[0] if plain_bias else None)
             if product is not None:
                 return product

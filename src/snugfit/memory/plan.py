@@ -30,7 +30,8 @@ class HalfPrecision:
 
     copies: int = 0
     """Bytes, if every matrix is kept in half precision beside its fp32 weight."""
-    largest_copy: int = 0
+    workspace: int = 0
+    """Bytes that a layer may take for a moment, such as to cast its matrix."""
     onednn_shapes: int = 0
     """On a CPU, how many shapes of matrix need kernels."""
 
@@ -207,8 +208,7 @@ class Planner:
         sometimes["kernels"] = onednn.KERNEL_BYTES * self._count_kernels(rung)
         return {
             "process": self._process[self.budget.working],
-            "weights": self.demand.weights
-            + (half.copies if rung.half_copies else half.largest_copy),
+            "weights": self.demand.weights + half.copies * rung.half_copies,
             "gradients": self.demand.gradients,
             "optimizer": self.demand.scratch + self.demand.moments * (rung.moments == "device"),
         } | {use: size for use, size in sometimes.items() if size}

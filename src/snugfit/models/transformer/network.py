@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -205,12 +204,12 @@ class TransformerNetwork(Network):
         sizes = {layer: layer.weight.numel() * self.dtype.itemsize for layer in self._linears}
         # The vocabulary's head has a buffer of its own for casting.
         others = [size for own, size in sizes.items() if not (self.head and own is self.head.layer)]
-        needs = HalfPrecision(copies=sum(sizes.values()), largest_copy=max(others, default=0))
+        needs = HalfPrecision(copies=sum(sizes.values()), workspace=max(others, default=0))
         if not onednn.is_half_on_cpu(self.device, self.dtype):
             return needs
         # The head has two shapes, since its last slice is shorter.
         shapes = onednn.count_wide_shapes(self.module) + bool(self.head)
-        return replace(needs, onednn_shapes=shapes)
+        return HalfPrecision(needs.copies, needs.workspace + onednn.WORKSPACE_BYTES, shapes)
 
     def keep_half_copies(self, allocate: Allocate) -> None:
         for layer in self._linears:
