@@ -13,7 +13,7 @@ from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.events import Event, Listener, Notice
-from snugfit.options import CheckOptions, ReadOptions, TrainOptions, UseOptions
+from snugfit.options import CheckOptions, ReadOptions, TrainOptions, UseOptions, model_text
 from snugfit.reporting.notebook import Notebook, in_notebook
 from snugfit.results import Findings, Forecast, Prediction, Run, Scores, Sweep
 from snugfit.training.stopping import Stop
@@ -79,9 +79,10 @@ class Model:
 
     def __init__(self, folder: Folder, **options: Any) -> None:
         self._options = UseOptions.of(options)
+        name = model_text(folder, "folder")
         from snugfit.jobs.using import Predictor
 
-        self._predictor = Predictor(os.fspath(folder), self._options, _log)
+        self._predictor = Predictor(name, self._options, _log)
 
     @property
     def labels(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Where scratch files live, and writing so that a kill leaves the old file or the new one."""
 
+import errno
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ from typing import Any
 import platformdirs
 from safetensors import SafetensorError
 
-from snugfit.errors import DiskError
+from snugfit.errors import DiskError, SnugfitError
 
 _UNUSED_SECONDS = 30 * 86400
 _WAITS_FOR_A_FILE = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8)
@@ -45,7 +46,7 @@ def new_draft() -> Path:
         return Path(tempfile.mkdtemp(dir=stores, prefix="draft-"))
 
 
-def build_once(folder: Path, build: Callable[[Path], None]) -> bool:
+def build_once(folder: Path, build: Callable[[Path], object]) -> bool:
     """Make a folder among the stores appear whole. Says whether it had to be built."""
     with writing_to(folder.parent):
         if missing := not folder.exists():
@@ -61,12 +62,23 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> bool:
     return missing
 
 
+def is_full_disk(error: BaseException) -> bool:
+    """Also as Rust libraries and `tempfile` say it."""
+    if isinstance(error, SnugfitError):
+        return False
+    spellings = ("No space left on device", "Disk quota exceeded", "No usable temporary directory")
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    return full or any(spelling in str(error) for spelling in spellings)
+
+
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """Explain a failure to write, such as a full disk."""
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        if not isinstance(error, OSError | SafetensorError) and not is_full_disk(error):
+            raise
         remedy = "Make room there"
         if isinstance(error, PermissionError):
             remedy = "Close any program that has its files open, and check its permissions"

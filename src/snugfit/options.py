@@ -42,10 +42,26 @@ _BELOW = {
 }
 # Python callers may give a DataFrame or records here.
 _ANY_DATA = {"valid"}
+_MODELS = {"model", "embeddings", "ensemble"}
+_LONGEST_NAME = 255
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def model_text(model: Any, option: str) -> str:
+    """A model is named, since snugfit must be the one to load it inside the budget."""
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"{option} takes a name on the Hub or a folder, not a {type(model).__name__}. Save the "
+            "model and its tokenizer with save_pretrained(folder) and give that folder, or keep "
+            "your own loop with snugfit.Guard."
+        )
+    name = os.fsdecode(model)
+    if any(len(os.fsencode(part)) > _LONGEST_NAME for part in Path(name).parts):
+        raise InputError(f"{option} is too long to be a model's name or folder: {name[:60]}…")
+    return name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +124,7 @@ class DataOptions(ReadOptions):
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions(DataOptions):
     model: Annotated[str | None, READING] = None
-    """Count lengths in this model's tokens, not in words."""
+    """Count lengths in this model's tokens, and show chats as it will see them."""
     show: Annotated[int | None, READING] = None
     """How many of the first rows to show. Default: 3."""
 
@@ -144,7 +160,7 @@ class TrainOptions(BudgetOptions, DataOptions):
     config: Annotated[str | None, RUN] = None
     """A TOML file of options. The command line overrules it."""
     overwrite: Annotated[bool | None, RUN] = None
-    """Start afresh in a folder that holds another run or other files."""
+    """Start afresh, in place of the run or model in --out. Other files there are kept."""
     checkpoint_every: Annotated[str | None, RUN] = None
     """Time between checkpoints. Default: 5m."""
     log_to: Annotated[tuple[Literal["tensorboard", "mlflow", "wandb"], ...] | None, RUN] = None
@@ -237,7 +253,8 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         return value
     if name == "class_weights" and isinstance(value, Mapping):
         value = ",".join(f"{label}={weight}" for label, weight in value.items())
-    words = [str(part) for part in (value if isinstance(value, list | tuple) else [value])]
+    parts = value if isinstance(value, list | tuple) else [value]
+    words = [model_text(part, name) if name in _MODELS else str(part) for part in parts]
     try:
         value = cyclopts.convert(hint, words)
     except (cyclopts.CycloptsError, ValueError, OverflowError) as error:

@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any, cast
 
 from cyclopts import App, Parameter
 
 from snugfit import launch
+from snugfit.cli.streams import ProgressStream, ResultStream, saved_input
 from snugfit.data.sources import paths_in
-from snugfit.disk import replacing
-from snugfit.errors import BudgetError, InputError
+from snugfit.disk import is_full_disk, replacing
+from snugfit.errors import BudgetError, DiskError, InputError
 from snugfit.events import Notice
 from snugfit.options import CheckOptions, TrainOptions, UseOptions
 from snugfit.reporting.findings import findings_summary
-from snugfit.reporting.predictions import write_csv, write_json_lines
+from snugfit.reporting.prediction_file import PredictionFile, check_name
+from snugfit.reporting.predictions import Columns, write_json_lines
 from snugfit.reporting.summaries import run_summary, scores_line, start_summary, sweep_summary
 from snugfit.reporting.terminal import Terminal, printable
 from snugfit.training.stopping import Stop
@@ -35,7 +37,7 @@ Training = Annotated[TrainOptions | None, Parameter(name="*")]
 Checking = Annotated[CheckOptions | None, Parameter(name="*")]
 Using = Annotated[UseOptions | None, Parameter(name="*")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
-Data = Annotated[Path, Parameter(help="Files, globs or a folder.")]
+Data = Annotated[Path, Parameter(help="Files, globs, a folder, or - for standard input.")]
 Folder = Annotated[str, Parameter(help="A trained model's folder.")]
 
 
@@ -44,7 +46,7 @@ def _given(options: Any) -> dict[str, Any]:
 
 
 def _show(text: str) -> None:
-    print(printable(text))
+    ResultStream(sys.stdout).write(printable(text) + "\n")
 
 
 @contextmanager
@@ -53,14 +55,17 @@ def _writing(path: Path) -> Iterator[Path]:
         with replacing(path) as draft:
             yield draft
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        refusal = DiskError if is_full_disk(error) else InputError
+        raise refusal(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _existing(data: tuple[Path, ...]) -> list[Path]:
     """Before a model is loaded, so that a mistyped name fails at once."""
     if not data:
         raise InputError("Name the data: a file, a glob or a folder.")
-    return paths_in(data) or []
+    if sum(str(path) == "-" for path in data) > 1:
+        raise InputError("Standard input can be read only once.")
+    return paths_in([saved_input() if str(path) == "-" else path for path in data]) or []
 
 
 @app.command(sort_key=0)
@@ -73,7 +78,8 @@ def train(*data: Data, options: Training = None) -> int:
 
         run = train(paths, settled, terminal, stop)
     if not launch.rank():
-        _show(run_summary(run))
+        # The model is the product, so the status is the run's whether or not this can be shown.
+        print(printable(run_summary(run)), file=ProgressStream(sys.stdout), flush=True)
     return 0 if run.finished else 4
 
 
@@ -148,7 +154,7 @@ def predict(
     folder: Folder,
     /,
     *data: Data,
-    out: Annotated[Path | None, Parameter(help="Write here: CSV if it ends in .csv.")] = None,
+    out: Annotated[Path | None, Parameter(help="A .jsonl, .csv, .tsv or .xlsx file.")] = None,
     keep: Annotated[tuple[str, ...], Parameter(help="Carry this column over. Repeatable.")] = (),
     options: Using = None,
 ) -> int:
@@ -158,21 +164,36 @@ def predict(
         raise InputError(f"--out {out} is the input. Name another file.")
     if out and (not out.parent.is_dir() or (out.exists() and not out.is_file())):
         raise InputError(f"--out {out} must be a file in a folder that exists.")
+    if out:
+        check_name(out)
     with Terminal(live=out is not None or not sys.stdout.isatty()) as terminal:
         from snugfit.jobs.using import Predictor
 
         predictor = Predictor(folder, settled, terminal)
-        predictions = predictor.predict(paths, settled, keep)
-        keys, labels = predictor.task.answer_keys, predictor.task.labels
+        columns = Columns(predictor.task.answer_keys, predictor.task.labels, keep)
         if out is None:
-            write_json_lines(predictions, sys.stdout, keys)
+            results = cast(IO[str], ResultStream(sys.stdout))
+            write_json_lines(predictor.predict(paths, settled, keep), results, columns.keys)
+            terminal.finish_reading()
             return 0
-        as_csv = out.suffix.lower() == ".csv"
-        # Excel reads a CSV file as UTF-8 only if it starts with a byte-order mark.
-        encoding = "utf-8-sig" if as_csv else "utf-8"
-        with _writing(out) as draft, draft.open("w", encoding=encoding, newline="") as file:
-            if as_csv:
-                write_csv(predictions, file, keys, labels, keep)
-            else:
-                write_json_lines(predictions, file, keys)
+        file = PredictionFile(out, predictor.identity(paths, settled, keep))
+        if file.starts_again:
+            terminal(Notice(f"{file.partial} is from another job, so it is started again."))
+        if file.rows:
+            terminal.say(f"Resuming after row {file.rows:,}.")
+        try:
+            file.write(predictor.predict(paths, settled, keep, skip=file.rows), columns)
+        except KeyboardInterrupt:
+            terminal.say(f"Stopped. {_what_is_kept(file)}")
+            return 4
+        except OSError as error:
+            refusal = DiskError if is_full_disk(error) else InputError
+            raise refusal(f"Cannot write {out}: {error.strerror}. {_what_is_kept(file)}") from error
+        terminal.say(f"Wrote {file.rows:,} rows to {out}.")
     return 0
+
+
+def _what_is_kept(file: PredictionFile) -> str:
+    if not file.rows:
+        return "No answer was written."
+    return f"{file.rows:,} answers are kept in {file.partial}. The same command goes on from there."

@@ -4,30 +4,57 @@ import io
 import os
 import signal
 import sys
+from contextlib import redirect_stderr
+from typing import IO, cast
 
 import cyclopts
 
 from snugfit.cli.commands import app
-from snugfit.errors import SnugfitError
+from snugfit.cli.streams import ProgressStream, ResultStream, discard
+from snugfit.disk import is_full_disk
+from snugfit.errors import DiskError, SnugfitError
 from snugfit.memory import host
 from snugfit.reporting.terminal import printable
 
 
-def run(arguments: list[str]) -> int:
+def _fail(message: object, status: int) -> int:
+    print(f"Error: {printable(str(message))}", file=sys.stderr)
+    return status
+
+
+def _run(arguments: list[str]) -> int:
     try:
-        return app(arguments, exit_on_error=False, print_error=False) or 0
+        status = app(arguments, exit_on_error=False, print_error=False) or 0
+        ResultStream(sys.stdout).flush()
+        return status
     except cyclopts.CycloptsError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return _fail(error, 2)
     except SnugfitError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return error.status
+        return _fail(error, error.status)
     except PermissionError as error:
-        print(f"Error: No permission to use {printable(str(error.filename))}.", file=sys.stderr)
-        return 2
+        return _fail(f"No permission to use {error.filename}.", 2)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough.
+        discard(sys.stdout)
+        return 0
     except KeyboardInterrupt:
-        print("Stopped. A training run goes on from its last checkpoint.", file=sys.stderr)
+        resumes = " The run goes on from its last checkpoint." * (arguments[:1] == ["train"])
+        print(f"Stopped.{resumes}", file=sys.stderr)
         return 4
+    except Exception as error:
+        # torch and transformers write to the temporary folder and their caches as they please.
+        if not is_full_disk(error):
+            raise
+        return _fail(
+            f"A disk is full: {error}\nMake room there. TMPDIR moves the temporary folder, "
+            "HF_HOME the downloaded models and SNUGFIT_CACHE snugfit's cache.",
+            DiskError.status,
+        )
+
+
+def run(arguments: list[str]) -> int:
+    with redirect_stderr(cast(IO[str], ProgressStream(sys.stderr))):
+        return _run(arguments)
 
 
 def main() -> None:
@@ -35,13 +62,10 @@ def main() -> None:
     # Outside the training loop there is nothing to save, but drafts to clear away.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Python has None for a stream that was closed before it started.
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    try:
-        status = run(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
-    sys.exit(status)
+    sys.exit(run(sys.argv[1:]))

@@ -18,31 +18,56 @@ class Account:
     """Where the first of them are."""
     sources: list[dict[str, Any]] = field(default_factory=list)
     """How each file was read."""
+    left_out: int = 0
+    """How many of the skipped rows were read rightly, and cannot or must not be learnt."""
+    notes: dict[str, int] = field(default_factory=dict)
+    """How many rows were kept with something changed or dropped. Each completes "a row whose"."""
 
     @property
     def skipped(self) -> int:
         return sum(self.skips.values())
 
     def skip(self, reason: str, place: str) -> None:
-        self.skips[reason] = self.skips.get(reason, 0) + 1
-        if self.skips[reason] <= _PLACES_SHOWN:
+        self._count(self.skips, reason, place)
+
+    def leave_out(self, reason: str, place: str) -> None:
+        self.left_out += 1
+        self.skip(reason, place)
+
+    def note(self, what: str, place: str) -> None:
+        self._count(self.notes, what, place)
+
+    def _count(self, counts: dict[str, int], reason: str, place: str) -> None:
+        counts[reason] = counts.get(reason, 0) + 1
+        if counts[reason] <= _PLACES_SHOWN:
             self.places.setdefault(reason, []).append(place)
+
+    def _where(self, reason: str, count: int) -> str:
+        return ", ".join(self.places[reason] + ["…"] * (count > _PLACES_SHOWN))
 
     def warnings(self) -> list[str]:
         # Legacy encodings look alike, and any of them decodes without an error.
         guesses = {s.get("encoding", "utf") for s in self.sources if not s.get("encoding_given")}
-        return self.skip_notes() + [
-            f"The encoding was guessed as {guess}. If letters look wrong, name the --encoding."
-            for guess in sorted(guesses)
-            if not guess.startswith(("utf", "windows-1252"))
+        notes = [
+            f"{'A row' if rows == 1 else f'{rows:,} rows'} whose {what}: {self._where(what, rows)}"
+            for what, rows in self.notes.items()
         ]
+        return (
+            self.skip_notes()
+            + notes
+            + [
+                f"The encoding was guessed as {guess}. If letters look wrong, name the --encoding."
+                for guess in sorted(guesses)
+                if not guess.startswith(("utf", "windows-1252"))
+            ]
+        )
 
     def skip_notes(self) -> list[str]:
         notes = []
         for reason, count in self.skips.items():
-            rows = "a row that" if count == 1 else f"{count:,} rows, each of which"
-            places = self.places[reason] + ["…"] * (count > _PLACES_SHOWN)
-            notes.append(f"Skipped {rows} {reason}: {', '.join(places)}")
+            many = "rows that" if reason.startswith("the ") else "rows, each of which"
+            rows = "a row that" if count == 1 else f"{count:,} {many}"
+            notes.append(f"Skipped {rows} {reason}: {self._where(reason, count)}")
         return notes
 
     def check(self, name: str, most_skipped: float | None) -> None:
@@ -52,7 +77,9 @@ class Account:
             raise InputError(f"{name} is empty: it has no rows.")
         if most_skipped is None:
             most_skipped = min(0.5, max(0.1, 10 / rows))
-        if not self.kept or self.skipped > most_skipped * rows:
+        if not self.kept and self.skipped == self.left_out:
+            raise InputError("\n".join([f"{name} has no row to learn from.", *self.skip_notes()]))
+        if not self.kept or self.skipped - self.left_out > most_skipped * rows:
             lines = [
                 f"{name}: {self.skipped:,} of {rows:,} rows cannot be used.",
                 *self.skip_notes(),

@@ -5,14 +5,13 @@ import functools
 import math
 import re
 import unicodedata
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from snugfit.data import limits
 from snugfit.data.words import within_limit
-from snugfit.errors import InputError, listing
+from snugfit.errors import InputError
 
 _WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))\.0{1,2}")
 _ITEM = re.compile(
@@ -33,6 +32,10 @@ class Unusable(Exception):
     def __init__(self, reason: str, found: str = "") -> None:
         super().__init__(reason)
         self.found = found
+
+
+class LeftOut(Unusable):
+    """The row is skipped on purpose, so it is no sign of a misread file."""
 
 
 class Malformed(Unusable):
@@ -113,8 +116,7 @@ def as_label(cell: Any) -> str:
     if not text:
         raise Unusable("has no label")
     if len(text) > limits.LABEL_CHARACTERS:
-        remedy = "Is --label the right column?"
-        raise limits.past("A label", limits.LABEL_CHARACTERS, "characters", remedy)
+        raise limits.past("A label", limits.LABEL_CHARACTERS, "characters", limits.NOT_LABELS)
     return _one_spelling(text)
 
 
@@ -133,19 +135,3 @@ def as_held_out(cell: Any) -> bool:
             "test, and the others with false, 0 or train."
         )
     return mark in _HELD_OUT
-
-
-def label_warnings(labels: list[str], rows: int) -> list[str]:
-    warnings = []
-    if len(labels) > max(20, 0.9 * rows):
-        warnings.append("Nearly every row has a label of its own. Is --label the right column?")
-    plain = {label: unicodedata.normalize("NFKC", label).casefold().rstrip(".") for label in labels}
-    spellings = Counter(plain.values())
-    if alike := [label for label in labels if spellings[plain[label]] > 1]:
-        warnings.append(f"These look like one label, but count as several: {listing(alike)}.")
-    return warnings
-
-
-def label_order(label: str) -> tuple[float, str]:
-    """Numbers by value, then words."""
-    return float(label) if re.fullmatch(r"-?\d+(\.\d+)?", label) else math.inf, label

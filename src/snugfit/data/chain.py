@@ -34,6 +34,16 @@ class Chain:
     def __len__(self) -> int:
         return len(self._numbers)
 
+    def states_shared_with(self, other: "Chain", same_tags: dict[int, int]) -> dict[int, int]:
+        """The other chain's number for each state that both have, given that of each such tag."""
+        ours, theirs = self._scheme.parts, other._scheme.parts
+        names = {ours[own][1]: theirs[its][1] for own, its in same_tags.items()}
+        return {
+            number: other._numbers[prefix, names[label]]
+            for (prefix, label), number in self._numbers.items()
+            if (prefix, names.get(label)) in other._numbers
+        }
+
     def allowed(self) -> np.ndarray:
         """[from, to]. One more state, the last, stands for both edges of the sentence."""
         states = [*self._numbers, ("O", "")]

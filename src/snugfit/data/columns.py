@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from snugfit.data.annotations import VERDICT_COLUMN, holds_spans, holds_verdicts
 from snugfit.data.cells import as_list
 from snugfit.data.messages import holds_messages
 from snugfit.data.table import Cells, Table
@@ -19,8 +20,9 @@ _LABEL_NAMES = (
     {"label", "labels"},
     {"category", "class", "target", "sentiment", "polarity", "intent", "topic", "emotion", "y"},
 )
+WORD_NAMES = {"tokens", "words"}
 _TASK_NAMES = {
-    ("tag", "text"): {"tokens", "words"},
+    ("tag", "text"): WORD_NAMES,
     ("tag", "label"): {"tags", "ner_tags"},
     ("lm", "text"): {"messages", "conversations", "conversation"},
     ("regress", "label"): {"score", "value", "rating", "similarity"},
@@ -74,6 +76,9 @@ def usual_task(table: Table, sample: Sequence[Cells]) -> str:
         named = _by_name(table, _free_columns(table, set()), [_TASK_NAMES[task, role]])
         return any(as_list(cells[n]) is not None for n in named for cells in sample[:20])
 
+    spans = span_column(table, sample) if table.task == "classify" else None
+    if spans is not None and not _has_classes(table, sample, spans):
+        return "tag"
     if table.task == "classify" and not _by_name(table, _free_columns(table, set()), _LABEL_NAMES):
         if holds_lists("tag", "text") and holds_lists("tag", "label"):
             return "tag"
@@ -82,9 +87,46 @@ def usual_task(table: Table, sample: Sequence[Cells]) -> str:
     return table.task
 
 
+def span_column(table: Table, sample: Sequence[Cells]) -> int | None:
+    """The column of an annotation tool's character spans, if there is just one."""
+    found = [
+        n
+        for n in range(len(table.columns))
+        if any(holds_spans(cell) for cell in _values(sample, n)[:200])
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _has_classes(table: Table, sample: Sequence[Cells], spans: int) -> bool:
+    named = _by_name(table, _free_columns(table, {spans}), _LABEL_NAMES)
+    return any(_values(sample, n) for n in named)
+
+
+def verdict_column(table: Table, sample: Sequence[Cells], taken: set[int]) -> int | None:
+    """The column in which an annotator accepted or rejected each row's label.
+
+    Without another label, and with no sign of Prodigy, "accept" and "reject" are the labels.
+    """
+    free = _free_columns(table, taken)
+    for column in _by_name(table, free, [{VERDICT_COLUMN}]):
+        others = [*_LABEL_NAMES, *_TASK_NAMES.values(), {"_task_hash", "_input_hash", "spans"}]
+        labelled = _by_name(table, list(range(len(table.columns))), others)
+        if labelled and holds_verdicts(_values(sample, column)):
+            return column
+    return None
+
+
+def has_tags(table: Table) -> bool:
+    return bool(_by_name(table, _free_columns(table, set()), [_TASK_NAMES["tag", "label"]]))
+
+
 def is_tagged_corpus(table: Table, sample: Sequence[Cells], task: str) -> bool:
     """Whether a language model is given tagged words, of which it reads the words."""
-    return task == "lm" and usual_task(table, sample) == "tag"
+    return (
+        task == "lm"
+        and usual_task(table, sample) == "tag"
+        and (table.task == "tag" or has_tags(table))
+    )
 
 
 def usual_pair(table: Table) -> dict[str, int]:
@@ -97,9 +139,9 @@ def usual_pair(table: Table) -> dict[str, int]:
     return {}
 
 
-def usual_exchange(table: Table, *, answered: bool) -> dict[str, int]:
+def usual_exchange(table: Table, taken: set[int], *, answered: bool) -> dict[str, int]:
     """A prompt and its answer under their usual names, with any context that goes with them."""
-    free = _free_columns(table, set())
+    free = _free_columns(table, taken)
     if _by_name(table, free, [_TASK_NAMES["lm", "text"]]):
         return {}
     names = {"text": _PROMPT_NAMES, "label": _ANSWER_NAMES, "text-pair": {"input", "context"}}
@@ -112,6 +154,11 @@ def is_chat(table: Table, sample: Sequence[Cells], column: int) -> bool:
     if plain_name(table.columns[column]) in _TASK_NAMES["lm", "text"] - {"conversation"}:
         return True
     return any(holds_messages(cells[column]) for cells in sample[:20])
+
+
+def text_column_beside_spans(table: Table, sample: Sequence[Cells], taken: set[int]) -> int:
+    """Spans count in the raw text, even where a tool has exported its tokens too."""
+    return find_column("text", table, sample, "classify", taken)
 
 
 def find_pair(

@@ -1,5 +1,6 @@
 """How large input may be. Each is far above real use, and keeps a wrong file from filling RAM."""
 
+from snugfit.data.labels import OTHER_TASKS
 from snugfit.errors import InputError
 
 CELL_CHARACTERS = 10_000_000
@@ -12,6 +13,7 @@ LABELS = 50_000
 LABEL_CHARACTERS = 1_000
 WORKBOOK_TEXT_BYTES = 500_000_000
 PARQUET_BYTES_A_ROW = 64_000_000
+NOT_LABELS = f"Is --label the right column? {OTHER_TASKS}"
 
 
 def past(what: str, limit: int, unit: str, remedy: str = "") -> InputError:
@@ -20,7 +22,7 @@ def past(what: str, limit: int, unit: str, remedy: str = "") -> InputError:
 
 def check_labels(count: int, name: str) -> None:
     if count > LABELS:
-        raise past(name, LABELS, "labels", "Is --label the right column?")
+        raise past(name, LABELS, "labels", NOT_LABELS)
 
 
 def check_width(columns: int) -> None:

@@ -3,14 +3,16 @@
 import functools
 import gzip
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 from snugfit.data.account import Account
-from snugfit.data.cells import Malformed, Unusable
+from snugfit.data.annotations import unwrap_label_studio
+from snugfit.data.cells import LeftOut, Malformed, Unusable
 from snugfit.data.columns import plain_name, usual_task
+from snugfit.data.encoders.encoder import Example
 from snugfit.data.formats.objects import read_objects
 from snugfit.data.roles import LONG_ROW_CHARACTERS, Roles, Row
 from snugfit.data.sources import open_table, paths_in
@@ -31,19 +33,21 @@ class Reader:
         keep: Sequence[str] = (),
         trained_on: dict[str, Any] | None = None,
         one_label: bool = False,
+        known_tags: Collection[str] | None = None,
         make_room: Callable[[Row, str], None] = lambda row, place: None,
     ) -> None:
         """Only `predict` gets unusable rows too, since each needs an answer.
 
         `trained_on` is how a model's training file was read. Its columns are used if they are here.
         With `one_label`, a row that has a list of labels is skipped. `make_room` is told of each
-        long row and its place before anything is made of it, and may refuse it.
+        long row and its place before anything is made of it, and may refuse it. A tagger's
+        `known_tags` help to tell a file of tagged words from one of sentences.
         """
         self.options, self.valid_column = options, valid_column
         self.paths = paths_in(data, strings_are_texts=purpose == "predict")
         self.name = "The data" if self.paths is None else str(self.paths[0])
         self.one_label, self._make_room = one_label, make_room
-        self.account = Account()
+        self.account, self._known_tags = Account(), known_tags
         self._data, self._purpose, self._keep = data, purpose, keep
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
         self._tables: list[Table] = []
@@ -73,6 +77,14 @@ class Reader:
         with _reading(self.paths[0] if self.paths else None):
             return bool(sample) and self._roles(table, sample).exchanges
 
+    @functools.cached_property
+    def has_pairs(self) -> bool:
+        if self.task not in ("classify", "regress"):
+            return False
+        table, sample = self._first()
+        with _reading(self.paths[0] if self.paths else None):
+            return bool(sample) and "text-pair" in self._roles(table, sample).names
+
     def close(self) -> None:
         """Let go of a table that was opened for a first look."""
         self._opened = None
@@ -101,6 +113,20 @@ class Reader:
         file = f"{self.paths[source].name} " if self.paths and len(self.paths) > 1 else ""
         return f"{file}{table.unit} {table.names[number] if table.names else number}"
 
+    def account_for(self, examples: Iterable[Example]) -> list[Example]:
+        """Count what an encoder has left out or changed, and return the examples that remain."""
+        remaining = []
+        for example in examples:
+            row = example.row
+            if example.left_out:
+                self.account.kept -= 1
+                self.account.leave_out(example.left_out, self.place(row.source, row.number))
+                continue
+            remaining.append(example)
+            for note in example.notes:
+                self.account.note(note, self.place(row.source, row.number))
+        return remaining
+
     def fraction(self) -> float | None:
         """How much has been read, where that is known."""
         if not self._tables or not (bytes_read := self._tables[-1].bytes_read):
@@ -115,7 +141,14 @@ class Reader:
         named += [*(options.label or ()), *self.trained_on["columns"].values()]
         expected = {plain_name(n) for n in named if isinstance(n, str) and not n.isdecimal()}
         with _reading(path):
-            table = open_table(path, options, expected) if path else read_objects(self._data)
+            if path:
+                table = open_table(path, options, expected, self._known_tags)
+            else:
+                # Rows to learn from never come as bare sentences, or as one bare chat.
+                table = read_objects(
+                    self._data, options.task if self._purpose == "predict" else None
+                )
+            table = unwrap_label_studio(table)
             first, table.records = peek(table.records)
         return table, [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
 
@@ -150,6 +183,7 @@ class Reader:
                 if cells and not build:
                     roles = self._roles(table, sample or [cells])
                     account.sources[-1]["columns"] = roles.names
+                    account.sources[-1]["prompt_columns"] = roles.prompt_names
                     build = roles.to_answer if answering else roles.to_learn
                 row = self._built(build, source, number, cells) if cells else None
             except Unusable as reason:
@@ -159,7 +193,9 @@ class Reader:
                         f"The row on {place} {reason}: {reason.found[:60]!r}.\n"
                         "Correct it, check --label, or skip such rows with --max-skipped 0.1."
                     ) from None
-                account.skip(str(reason), place)
+                (account.leave_out if isinstance(reason, LeftOut) else account.skip)(
+                    str(reason), place
+                )
                 if answering:
                     kept = dict.fromkeys(self._keep)
                     yield Row(source, number, kept=kept, skipped=f"{place} {reason}")
@@ -168,6 +204,8 @@ class Reader:
                 account.blank += 1
             else:
                 account.kept += 1
+                for note in row.notes:
+                    account.note(note, self.place(source, number))
                 if len(row.text) > LONG_ROW_CHARACTERS:
                     self._make_room(row, self.place(source, number))
                 yield row

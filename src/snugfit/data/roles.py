@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from snugfit.data import columns
+from snugfit.data.annotations import as_spans, holds_spans, tagged_words, why_turned_down
 from snugfit.data.cells import (
+    LeftOut,
     Malformed,
     Unusable,
     as_flag,
@@ -18,7 +20,15 @@ from snugfit.data.cells import (
     as_words,
 )
 from snugfit.data.formats.grid import filled
-from snugfit.data.messages import Message, as_messages
+from snugfit.data.messages import (
+    Message,
+    as_messages,
+    is_learnt,
+    link_tool_replies,
+    texts_of,
+    without_nulls,
+)
+from snugfit.data.prompts import PromptColumns
 from snugfit.data.table import Cells, Table
 from snugfit.data.words import split_words
 from snugfit.errors import InputError
@@ -42,11 +52,19 @@ class Row:
     messages: list[Message] | None = None
     prompt_messages: int = 0
     """How many of the messages are only context, whoever says them."""
+    tools: list[dict[str, Any]] | None = None
     is_line: bool = False
     """Of running text, rather than a document of its own."""
     held_out: bool = False
     kept: dict[str, Any] | None = None
     skipped: str | None = None
+    notes: Sequence[str] = ()
+    """What was changed or dropped in reading it. Each completes "a row whose"."""
+
+    @property
+    def learnt_turns(self) -> list[int]:
+        turns = enumerate(self.messages or ())
+        return [n for n, own in turns if n >= max(self.prompt_messages, 1) and is_learnt(own)]
 
     @property
     def names(self) -> list[str]:
@@ -84,7 +102,16 @@ class Roles:
         if task == "tag" and "text-pair" in found:
             raise InputError("--task tag takes no --text-pair.")
         found |= {"label": labels[0]} if labels else {}
-        found = _completed(table, sample, task, found, set(labels), answering, paired)
+        self._verdict = columns.verdict_column(table, sample, {*found.values(), *labels})
+        taken = {*labels, *([] if self._verdict is None else [self._verdict])}
+        spans = _span_column(table, sample, found) if task == "tag" else None
+        if spans is not None:
+            found["label"] = spans
+            if "text" not in found:
+                others = taken | {*found.values()}
+                found["text"] = columns.text_column_beside_spans(table, sample, others)
+        found = _completed(table, sample, task, found, taken, answering, paired)
+        self._has_spans, self._from_arrow = spans is not None, table.from_arrow
 
         self.names: dict[str, Any] = {role: table.columns[n] for role, n in found.items()}
         self._flags = {n: as_label(table.columns[n]) for n in labels} if len(labels) > 1 else {}
@@ -102,17 +129,23 @@ class Roles:
         )
         self._chat = task == "lm" and columns.is_chat(table, sample, self._text)
         self.exchanges = task == "lm" and (self._chat or self._label is not None)
+        self._prompt = PromptColumns(table, {*found.values()})
+        self.prompt_names = self._prompt.names if self.exchanges else {}
         self._flag_lists = self._label is not None and _are_flag_lists(sample, self._label)
 
     def to_answer(self, source: int, number: int, cells: Cells) -> Row:
         """Even an empty row gets an answer."""
         row = self._given(source, number, cells, split=False)
+        if self._task == "lm":
+            self._add_prompt(row, cells)
         row.kept = {name: cells[column] for name, column in self._kept.items()}
         return row
 
     def to_learn(self, source: int, number: int, cells: Cells) -> Row | None:
         """None for a row with nothing in it."""
-        row = self._given(source, number, cells, split=True)
+        if self._verdict is not None and (reason := why_turned_down(cells[self._verdict])):
+            raise LeftOut(reason)
+        row = self._given(source, number, cells, split=not self._has_spans)
         if not row.text or row.text.isspace():
             if not filled(cells):
                 return None
@@ -131,8 +164,8 @@ class Roles:
         """What the model is given. A text to tag is split at spaces only if it comes with tags."""
         row, cell = Row(source, number, is_line=self._is_line), cells[self._text]
         if self._chat:
-            row.messages = as_messages(cell, "user")
-            row.text = "\n".join(message["content"] for message in row.messages)
+            row.messages = self._messages(cell, "user")
+            row.text = "\n".join(texts_of(row.messages))
         elif self._has_words and (split or as_list(cell) is not None):
             row.words = as_words(cell)
             row.text = " ".join(row.words)
@@ -145,18 +178,39 @@ class Roles:
                 row.text, row.pair = "\n\n".join(filter(None, (row.text, row.pair))), None
         return row
 
+    def _messages(self, cell: Any, role: str) -> list[Message]:
+        return as_messages(without_nulls(cell) if self._from_arrow else cell, role)
+
+    def _add_prompt(self, row: Row, cells: Cells) -> int:
+        """Returns how many turns now come before the row's own."""
+        own = row.messages or [{"role": "user", "content": row.text}]
+        turns, tools, unused = self._prompt.read(cells, own)
+        row.tools = without_nulls(tools) if self._from_arrow else tools
+        # A bare text to go on from stays one.
+        if row.messages or self.exchanges or row.tools or len(turns) > len(own):
+            link_tool_replies(turns)
+            row.messages = turns
+        row.notes = [f"{name!r} looks like part of the prompt, but is not used" for name in unused]
+        return len(turns) - len(own)
+
     def _add_answer(self, row: Row, cells: Cells) -> None:
-        row.messages = row.messages or [{"role": "user", "content": row.text}]
+        row.prompt_messages = self._add_prompt(row, cells)
+        assert row.messages
         if self._label is not None:
             row.prompt_messages = len(row.messages)
-            row.messages += as_messages(cells[self._label], "assistant")
-            row.text = "\n".join(message["content"] for message in row.messages)
-        said = row.messages[max(row.prompt_messages, 1) :]
-        if not any(m["role"] == "assistant" and m["content"].strip() for m in said):
+            row.messages += self._messages(cells[self._label], "assistant")
+            link_tool_replies(row.messages)
+        row.text = "\n".join(texts_of(row.messages))
+        said = [row.messages[turn] for turn in row.learnt_turns]
+        if not any(own["content"].strip() or "tool_calls" in own for own in said):
+            if any(own.get("weight") == 0 for own in row.messages if own["role"] == "assistant"):
+                raise LeftOut("has only answers of weight 0")
             raise Unusable("has no answer")
 
     def _add_target(self, row: Row, cells: Cells, cell: Any) -> None:
-        if self._task == "regress":
+        if self._has_spans:
+            row.words, row.tags, row.notes = tagged_words(row.text, as_spans(cell))
+        elif self._task == "regress":
             row.value = as_score(cell)
         elif self._task == "tag":
             row.tags = [as_label(tag) for tag in as_words(cell)]
@@ -172,24 +226,35 @@ class Roles:
             row.label = as_label(cell) if row.labels is None else None
 
 
+def _span_column(table: Table, sample: Sequence[Cells], found: dict[str, int]) -> int | None:
+    """Tags for each word are used as they are, even if the rows have spans too."""
+    if "label" in found:
+        return (
+            found["label"] if any(holds_spans(cells[found["label"]]) for cells in sample) else None
+        )
+    return None if columns.has_tags(table) else columns.span_column(table, sample)
+
+
 def _completed(
     table: Table,
     sample: Sequence[Cells],
     task: str,
     found: dict[str, int],
-    labels: set[int],
+    others: set[int],
     answering: bool,
     paired: bool,
 ) -> dict[str, int]:
-    """`found`, and a column for each other role that the task needs."""
+    """`found`, and a column for each other role that the task needs. `others` are taken too."""
 
     def taken() -> set[int]:
-        return {*found.values(), *labels}
+        return {*found.values(), *others}
 
     if "text" not in found and "text-pair" not in found and task != "tag":
         usual = columns.usual_pair(table)
         if task == "lm":
-            usual = columns.usual_exchange(table, answered=not answering and not labels)
+            usual = columns.usual_exchange(
+                table, others, answered=not answering and "label" not in found
+            )
         found = {role: n for role, n in usual.items() if n not in taken()} | found
     if paired and "text-pair" not in found:
         found = found | columns.find_pair(table, sample, found.get("text"), taken())

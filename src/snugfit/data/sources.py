@@ -4,10 +4,12 @@ import glob
 import itertools
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from snugfit.data.formats import conll, delimited, folder, jsons, lines
+from snugfit.data.messages import holds_messages
 from snugfit.data.table import Table
 from snugfit.data.text import TextFile
 from snugfit.errors import InputError, did_you_mean
@@ -44,7 +46,7 @@ def _expand(name: str) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
-        raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
+        raise InputError(f"{path} is a pipe or a device. Give - to read standard input.")
     inside = [path / entry for entry in folder.visible_names(path)]
     tables = [entry for entry in inside if _suffix(entry) in _DATA_SUFFIXES]
     if tables and not any(entry.is_dir() for entry in inside):
@@ -60,8 +62,13 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def open_table(path: Path, options: ReadOptions, expected: set[str]) -> Table:
-    """`expected` are column names that the user or the trained model gave."""
+def open_table(
+    path: Path, options: ReadOptions, expected: set[str], known_tags: Collection[str] | None
+) -> Table:
+    """`expected` are column names that the user or the trained model gave.
+
+    `known_tags` are those of a tagger that is to predict on the file.
+    """
     if path.is_dir():
         return folder.read_folder(path, options.encoding)
     # pyarrow and openpyxl are imported late, since they add to every budget.
@@ -75,13 +82,13 @@ def open_table(path: Path, options: ReadOptions, expected: set[str]) -> Table:
 
             return read_excel(path, options.sheet, expected)
     file = TextFile(path, options.encoding)
-    format = options.format or _text_format(file, options, expected)
+    format = options.format or _text_format(file, options, expected, known_tags)
     if format in ("csv", "tsv"):
         table = delimited.read_delimited(file, expected, tabs_only=format == "tsv")
     else:
         table = {
             "jsonl": jsons.read_json_lines,
-            "json": jsons.read_json,
+            "json": lambda file: jsons.read_json(file, options.task),
             "conll": conll.read_conll,
             "conllu": conll.read_conllu,
             "fasttext": lines.read_fasttext,
@@ -107,7 +114,9 @@ def _binary_format(path: Path) -> str | None:
     return "parquet" if start.startswith(b"PAR1\x15") or _suffix(path) == ".parquet" else None
 
 
-def _text_format(file: TextFile, options: ReadOptions, expected: set[str]) -> str:
+def _text_format(
+    file: TextFile, options: ReadOptions, expected: set[str], known_tags: Collection[str] | None
+) -> str:
     """By content where that is telling, since files are often misnamed."""
     suffix = _suffix(file.path)
     sample = list(itertools.islice(file.parts(2**14), 300))
@@ -121,11 +130,14 @@ def _text_format(file: TextFile, options: ReadOptions, expected: set[str]) -> st
     marked = sum(bool(lines.LABEL_MARK.match(line)) for line in content) > len(content) / 2
     if marked and not (suffix == ".csv" and re.match(r"\S*?[,;]", content[0])):
         return "fasttext"
-    if suffix == ".conllu" or conll.looks_like_conllu(sample):
+    if conll.looks_like_conllu(sample):
         return "conllu"
+    if suffix == ".conllu":
+        return "conll" if conll.is_numbered_words(sample) else "conllu"
     if re.search(r"\.(conll\w*|iob2?|bio)\b", file.path.name.lower()):
         return "conll"
-    if suffix != ".csv" and options.task in (None, "tag") and conll.looks_like_conll(sample):
+    tagged = options.task in (None, "tag") and suffix != ".csv"
+    if tagged and conll.looks_like_conll(sample, None if suffix in _TABLE_SUFFIXES else known_tags):
         return "conll"
     if suffix in _TABLE_SUFFIXES or options.label or options.text or options.text_pair:
         return "csv"
@@ -134,10 +146,13 @@ def _text_format(file: TextFile, options: ReadOptions, expected: set[str]) -> st
     regular = layout.separator != "," and layout.regular >= 0.9
     if layout.names > 1 or regular:
         return "csv"
-    return "conll" if options.task == "tag" else "text"
+    return "conll" if options.task == "tag" and known_tags is None else "text"
 
 
 def _json_format(content: list[str], suffix: str) -> str:
+    # One line that is a list of turns is one chat.
+    if len(content) == 1 and suffix != ".json" and holds_messages(content[0]):
+        return "jsonl"
     if len(content) < 2 or content[0] in ("[", "{"):
         return "json"
     whole_lines = sum(bool(re.fullmatch(r'\{.*\}|\[.*\]|".*"', line)) for line in content[:20])

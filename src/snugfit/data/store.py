@@ -24,7 +24,7 @@ from snugfit.disk import build_once, flush, new_draft, stores_folder, writing_to
 from snugfit.options import ReadOptions
 
 # Raise it when the layout, or what a reader makes of a file, changes. Stores are then rebuilt.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths"}
 _KINDS = _COLUMNS | dict.fromkeys(("ids", "letters", *_OPTIONAL.values()), "i") | {"extras": "f"}
@@ -58,7 +58,6 @@ class Store:
         self.read: int = about["read"]
         """The user's rows. A language model's are joined and split before they are stored."""
         self.cut: int = about["cut"]
-        self.unanswered: int = about["unanswered"]
         self.several_labels: bool = about["several_labels"]
         self.digest: str = about["digest"]
         self.lengths, self.labels, self.held_out = (
@@ -132,8 +131,12 @@ def _key(reader: Reader, encoder: Encoder) -> str:
         options.pop("seed", None)
     options.pop("max_length", None)
     reading = (options, reader.valid_column, reader.one_label, reader.trained_on)
-    key = hashlib.sha256(repr((FORMAT_VERSION, reading, encoder.identity())).encode())
-    for path in reader.paths or []:
+    return digest_of_files(reader.paths or [], repr((FORMAT_VERSION, reading, encoder.identity())))
+
+
+def digest_of_files(paths: Iterable[Path], settings: str) -> str:
+    key = hashlib.sha256(settings.encode())
+    for path in paths:
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             key.update(os.fsencode(file.resolve()))
             # A file that cannot be read is the reader's to explain.
@@ -165,8 +168,9 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
     numbers: dict[str, int] = {}
     places: dict[str, str] = {}
     digests = {name: hashlib.sha256() for name in _KINDS}
-    counts = {"read": 0, "cut": 0, "unanswered": 0, "several_labels": False}
-    for rows, examples in encoder.stream(reader):
+    counts = {"read": 0, "cut": 0, "several_labels": False}
+    for rows, encoded in encoder.stream(reader):
+        examples = reader.account_for(encoded)
         for row in rows:
             for name in row.names:
                 if name not in numbers:
@@ -191,11 +195,12 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
         with (folder / "excerpts").open("ab") as file:
             lines = "".join([_excerpt(example.row) for example in examples])
             file.write(lines.encode(errors="replace"))
-        counts["read"] += len(rows)
+        counts["read"] += len(rows) - (len(encoded) - len(examples))
         counts["cut"] += sum(example.uncut > len(example.ids) for example in examples)
-        counts["unanswered"] += sum(bool(e.row.messages) and not e.places for e in examples)
         counts["several_labels"] |= any(row.labels is not None for row in rows)
         on_progress(counts["read"], reader.fraction())
+    if not counts["read"]:
+        reader.account.check(reader.name, 1.0)
     # A run resumes only if this is unchanged, so it must stay the same from release to release.
     summed = ["ids", *_COLUMNS]
     for name, lengths in _OPTIONAL.items():

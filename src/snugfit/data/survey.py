@@ -29,6 +29,7 @@ class Survey:
         self.labels: Counter[str] = Counter()
         self.lengths: Counter[int] = Counter()
         self.examples: list[dict[str, Any]] = []
+        self.several_labels = False
         self.held_out = array("b")
         self._longest_rows: list[tuple[int, int, str]] = []
         self._longest_words: list[tuple[int, int, str]] = []
@@ -54,6 +55,7 @@ class Survey:
             self._sources.append(row.source)
             self.held_out.append(row.held_out)
             self.labels.update(row.names)
+            self.several_labels |= row.labels is not None
             if len(self.examples) < self._show:
                 self.examples.append(_shown(row))
         limits.check_labels(len(self.labels), self.reader.name)
@@ -126,7 +128,7 @@ class Survey:
 def _shown(row: Row) -> dict[str, Any]:
     if row.tags:
         return {"words": row.words, "tags": row.tags}
-    more = {key: getattr(row, key) for key in ("label", "labels", "value", "messages")}
+    more = {key: getattr(row, key) for key in ("label", "labels", "value", "messages", "tools")}
     more["text_pair"] = row.pair
     return {"text": row.text} | {key: value for key, value in more.items() if value is not None}
 

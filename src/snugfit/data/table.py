@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from snugfit.data import limits
+from snugfit.data.messages import is_turn
 
 _SAMPLE_RECORDS = 1000
 _SAMPLE_CHARACTERS = 2_000_000
@@ -19,6 +20,12 @@ class Unreadable(NamedTuple):
 Cells = Sequence[Any]
 Record = tuple[int, Cells | Unreadable]
 """A line number and its cells, one for each column. A blank line has none."""
+
+
+class CellsWithLateKeys(list[Any]):
+    """Of an object that has keys which no object in the table's sample had."""
+
+    late: dict[Any, Any]
 
 
 @dataclass
@@ -36,6 +43,8 @@ class Table:
     roles: dict[str, int] = field(default_factory=dict)
     """The columns that the format itself gives a role."""
     details: dict[str, Any] = field(default_factory=dict)
+    from_arrow: bool = False
+    """Arrow adds nulls to objects, so that all in a column have the same keys."""
     bytes_read: Callable[[], int] | None = None
 
 
@@ -50,19 +59,31 @@ def peek(records: Iterable[tuple[int, Any]]) -> tuple[list[Any], Iterator[Any]]:
     return sample, itertools.chain(sample, stream)
 
 
+def _is_chat(item: Any) -> bool:
+    return isinstance(item, list | tuple) and bool(item) and all(map(is_turn, item))
+
+
 def table_of_objects(format: str, objects: Iterable[tuple[int, Any]], unit: str = "line") -> Table:
     """Mappings, sequences or bare strings as a table. None stands for a blank line."""
     sample, objects = peek(objects)
+    if any(_is_chat(item) for _, item in sample):
+        objects = ((n, {"messages": own} if _is_chat(own) else own) for n, own in objects)
+        sample, objects = peek(objects)
     found = [item for _, item in sample if item is not None and not isinstance(item, Unreadable)]
     keys: list[Any] = list(dict.fromkeys(k for m in found if isinstance(m, Mapping) for k in m))
     width = 0 if keys else max((len(s) for s in found if isinstance(s, list | tuple)), default=0)
     limits.check_width(len(keys) + width)
+    known = set(keys)
 
     def cells(item: Any) -> Cells | Unreadable:
         if item is None or isinstance(item, Unreadable):
             return item or []
         if keys and isinstance(item, Mapping):
-            return [item.get(key) for key in keys]
+            if known.issuperset(item):
+                return [item.get(key) for key in keys]
+            own = CellsWithLateKeys(item.get(key) for key in keys)
+            own.late = {key: value for key, value in item.items() if key not in known}
+            return own
         if isinstance(item, list | tuple) and 0 < len(item) <= width:
             return [*item, *[None] * (width - len(item))]
         if not keys and not width and isinstance(item, str | float):

@@ -1,12 +1,14 @@
 """`snugfit check`: how data is read, and what in it would harm a run."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
-from snugfit.data.cells import label_order, label_warnings
+from snugfit.data.encoders.chats import ChatEncoder
 from snugfit.data.encoders.encoder import Encoder, chunks
 from snugfit.data.encoders.texts import TextEncoder
 from snugfit.data.encoders.tokens import Tokens
+from snugfit.data.labels import label_order, label_warnings
 from snugfit.data.reader import Reader
 from snugfit.data.survey import Repeats, Survey
 from snugfit.errors import listing
@@ -23,8 +25,7 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
         readers.append(Reader(options.valid, replace(options, max_rows=None), purpose="check"))
     task = readers[0].task
     cuts = task in ("classify", "regress") or bool(options.long) or readers[0].has_answers
-    tokens = _tokens(options.model, options.max_length, readers[0]) if options.model else None
-    encoder = TextEncoder(tokens) if tokens else None
+    tokens, encoder = _encoding(options, readers[0]) if options.model else (None, None)
     show = 3 if options.show is None else options.show
     survey, *valid = (_surveyed(reader, encoder, show, listener) for reader in readers)
 
@@ -58,7 +59,8 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
         overlap=overlap.rows if overlap else None,
         problems=account.warnings(),
     )
-    findings.problems.extend(_own_problems(findings))
+    findings.problems.extend(encoder.warnings() if isinstance(encoder, ChatEncoder) else ())
+    findings.problems.extend(_own_problems(findings, one_a_row=not survey.several_labels))
     findings.problems.extend(_pairs("Duplicate rows", duplicates))
     findings.problems.extend(_pairs("Rows whose text has another label elsewhere", conflicts))
     findings.problems.extend(_pairs("Validation rows whose text is trained on", overlap))
@@ -69,28 +71,52 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     return findings
 
 
-def _tokens(name: str, max_length: int | None, reader: Reader) -> Tokens:
+def _encoding(options: CheckOptions, reader: Reader) -> tuple[Tokens, Encoder]:
     # Late, since without --model a check needs no torch.
+    from snugfit.jobs.kinds import encoder_for
     from snugfit.jobs.settling import settle_max_length
     from snugfit.models.names import model_name
     from snugfit.models.opening import open_model
 
-    model = open_model(model_name(name))
+    model = open_model(model_name(str(options.model)))
     model.take_on(reader.task)
-    return model.tokens(settle_max_length(max_length, model), reader.training_texts)
+    tokens = model.tokens(settle_max_length(options.max_length, model), reader.training_texts)
+    if reader.has_answers:
+        return tokens, encoder_for(model, tokens, options.long, answers=True)
+    return tokens, TextEncoder(tokens)
 
 
 def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: Listener) -> Survey:
     survey = Survey(reader, show)
     stream = encoder.stream(reader) if encoder else ((rows, None) for rows in chunks(reader))
     for rows, examples in stream:
-        survey.add(rows, [example.uncut for example in examples] if examples else None)
+        if examples is None:
+            survey.add(rows, None)
+        else:
+            kept, shown = reader.account_for(examples), len(survey.examples)
+            survey.add([example.row for example in kept], [example.uncut for example in kept])
+            for sample, example in zip(survey.examples[shown:], kept, strict=False):
+                if isinstance(encoder, ChatEncoder):
+                    sample |= _as_the_model_sees(encoder.stretches(example))
         listener(Reading(len(survey), reader.fraction()))
+    if not len(survey):
+        reader.account.check(reader.name, 1.0)
     return survey
 
 
-def _own_problems(findings: Findings) -> list[str]:
-    problems = label_warnings(list(findings.labels), sum(findings.labels.values()))
+def _as_the_model_sees(stretches: list[tuple[str, bool]]) -> dict[str, Any]:
+    texts = [text for text, _ in stretches]
+    starts = itertools.accumulate(map(len, texts), initial=0)
+    return {
+        "rendered": "".join(texts),
+        "trained": [text for text, learnt in stretches if learnt],
+        "trained_starts": [n for n, (_, learnt) in zip(starts, stretches, strict=False) if learnt],
+    }
+
+
+def _own_problems(findings: Findings, *, one_a_row: bool) -> list[str]:
+    one_a_row &= findings.task == "classify"
+    problems = label_warnings(list(findings.labels), findings.rows, one_a_row=one_a_row)
     if findings.task == "classify" and len(findings.labels) == 1:
         problems.append(f"There is only one class, {listing(findings.labels)}.")
     if findings.cut:

@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from snugfit.disk import writing_to
-from snugfit.errors import DiskError
+from snugfit.errors import DiskError, InputError
 from snugfit.events import Listener, Notice, Stepped, Validated, log_line
 from snugfit.jobs.fitting import Fitted, report_overruns
 from snugfit.jobs.preparing import Job
+from snugfit.jobs.resuming import stored_recipe
 from snugfit.memory.runner import ShortageError
 from snugfit.models.network import TASK_OF_KIND
 from snugfit.reporting.card import model_card
 from snugfit.reporting.report import report_page
-from snugfit.training.folder import RunFolder
+from snugfit.results import REPORT
+from snugfit.training.folder import RunFolder, read_record
 from snugfit.training.learner import Learner
 from snugfit.training.loop import train_steps
+from snugfit.training.ownership import CARDS, LORA_FILES
 from snugfit.training.progress import Progress
 from snugfit.training.stopping import Interrupted, Stop
 from snugfit.units import show_size
@@ -28,6 +31,13 @@ from snugfit.units import show_size
 T = TypeVar("T")
 
 _LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers", "safetensors", "numpy")
+
+
+def _earlier_card(folder: RunFolder) -> str | None:
+    with suppress(InputError):
+        if (record := read_record(folder.path)) and record["finished"]:
+            return model_card(record | {"recipe": asdict(stored_recipe(record))})
+    return None
 
 
 class Keeper:
@@ -42,14 +52,23 @@ class Keeper:
     ) -> None:
         self._folder, self._job, self._fitted, self._learner = folder, job, fitted, learner
         self._progress, self._about = progress, about
+        self._listener: Listener = lambda event: None
         learner.runner.recoveries += progress.recoveries
 
-    def begin(self, checkpoint: Path | None, listener: Listener, *, afresh: bool) -> None:
-        folder, demand = self._folder, self._fitted.demand
+    def begin(
+        self, checkpoint: Path | None, listener: Listener, *, afresh: bool, corrected: bool
+    ) -> None:
+        folder, demand, job = self._folder, self._fitted.demand, self._job
+        self._listener = listener
         if afresh:
-            folder.clear()
-        self._write_record(finished=False)
-        folder.rewind_log(self._progress.log_bytes)
+            own_files = [*job.model.own_files, *LORA_FILES * bool(job.recipe.lora)]
+            folder.clear(own_files, _earlier_card(folder))
+        # The record must describe the rows that the checkpoint's optimizer state was kept for.
+        # With corrected rows, it therefore waits for the next checkpoint.
+        if not (checkpoint and corrected):
+            self._write_record(finished=False)
+        if not folder.rewind_log(self._progress.log_bytes):
+            listener(Notice("metrics.jsonl was cut short, so it lacks some of the earlier steps."))
         if checkpoint:
             self._publish_if_best(checkpoint)
             return
@@ -85,7 +104,7 @@ class Keeper:
             self._log(event)
             listener(event)
             report_overruns(self._fitted.budget, listener)
-            if progress.step == job.steps or progress.out_of_patience(job.recipe):
+            if progress.step >= job.steps or progress.out_of_patience(job.recipe):
                 continue
             if stop.due:
                 raise Interrupted
@@ -124,7 +143,8 @@ class Keeper:
             quoted = [own | {"text": texts[row]} for own, row in zip(mistakes, rows, strict=True)]
             review = review | {"mistakes": quoted}
         page = report_page(record, self._folder.logged(), review, self._job.task.labels)
-        self._folder.write_report(page)
+        if not self._folder.write_report(page):
+            self._listener(Notice(f"No report was written, since {REPORT} there is not a run's."))
 
     def _persist(self, save: Callable[[], T]) -> T:
         if (device := self._fitted.budget.device).torch.type != "cpu":
@@ -151,8 +171,8 @@ class Keeper:
 
     def _write_record(self, *, finished: bool) -> dict[str, Any]:
         record = self._record(finished=finished)
-        if finished:
-            self._folder.write_card(model_card(record))
+        if finished and not self._folder.write_card(model_card(record)):
+            self._listener(Notice(f"No model card was written, since {' and '.join(CARDS)} exist."))
         self._folder.write_record(record)
         return record
 
@@ -182,7 +202,9 @@ class Keeper:
 class Follower(Keeper):
     """For each process but the first, which leave the folder to that one."""
 
-    def begin(self, checkpoint: Path | None, listener: Listener, *, afresh: bool) -> None:
+    def begin(
+        self, checkpoint: Path | None, listener: Listener, *, afresh: bool, corrected: bool
+    ) -> None:
         pass
 
     def _log(self, event: Stepped | Validated) -> None:

@@ -33,7 +33,7 @@ from snugfit.models.opening import open_model
 from snugfit.options import UseOptions
 from snugfit.recipe import Recipe
 from snugfit.tasks.task import Task
-from snugfit.training.folder import read_record
+from snugfit.training.folder import read_record, record_warning
 from snugfit.training.scoring import readings_of, redone_if_overflowing
 from snugfit.units import MIB
 
@@ -50,7 +50,11 @@ class Loaded:
         self, folder: str, options: UseOptions, budget: Budget, listener: Listener
     ) -> None:
         self._options, self._budget = options, budget
+        self.split_stops: list[str] = []
+        """Texts that end an answer, and are not single tokens."""
         self.record = record = read_record(Path(name := model_name(folder))) or {}
+        if warning := record_warning(Path(name)):
+            listener(Notice(warning))
         if record and not record["finished"]:
             step = record["best_step"] or record["step"]
             listener(Notice(f"The run in {folder} is unfinished. These are step {step}'s weights."))
@@ -141,6 +145,8 @@ class Loaded:
             raise InputError(
                 f"--max-new-tokens {most} leaves no room in {limit} tokens for a prompt."
             )
+        encoder = PromptEncoder(tokens.limited_to(limit - most), as_chat=self._answers)
+        self.split_stops, stops = encoder.split_stops, [*tokens.end, *encoder.stop_ids]
         network = self.network
         runner = self._fitted.runner(
             self._generation_cost,
@@ -152,7 +158,7 @@ class Loaded:
         def generate(batch: Batch) -> list[np.ndarray]:
             def work(piece: Piece) -> list[np.ndarray]:
                 prompts = batch.take(piece.rows).ids
-                write = functools.partial(network.generate, prompts, most, tokens.end)
+                write = functools.partial(network.generate, prompts, most, stops)
                 return redone_if_overflowing(network, runner, write)
 
             with torch.no_grad(), self._refusing_nan():
@@ -160,4 +166,4 @@ class Loaded:
             by_row = {row: ids for p, own in done for row, ids in zip(p.rows, own, strict=True)}
             return [by_row[row] for row in sorted(by_row)]
 
-        return PromptEncoder(tokens.limited_to(limit - most), as_chat=self._answers), generate
+        return encoder, generate

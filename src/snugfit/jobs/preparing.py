@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.batches import Split, hold_out, hold_out_stretches
-from snugfit.data.cells import label_order, label_warnings
+from snugfit.data.encoders.chats import ChatEncoder
+from snugfit.data.encoders.hub_tokens import HubTokens
+from snugfit.data.encoders.tokens import Tokens
+from snugfit.data.labels import describe_match, label_order, label_warnings, match_labels
 from snugfit.data.reader import Reader
 from snugfit.data.store import Store, open_store
 from snugfit.errors import InputError, did_you_mean
@@ -21,6 +24,8 @@ from snugfit.recipe import Recipe, fraction_or_count
 from snugfit.tasks.task import Task
 
 _MOST_VALID_ROWS = 5000
+READING_VERSION = 2
+"""Raise it when a correction changes what is made of files that could be trained on before."""
 
 
 @dataclass
@@ -75,7 +80,13 @@ def prepare(
     recipe = stored or settle_recipe(options, model, length, listener)
     model.follow(recipe)
     tokens = model.tokens(recipe.max_length, readers[0].training_texts)
+    if not stored:
+        _prepare_tokenizer(tokens, readers, listener)
     encoder = encoder_for(model, tokens, recipe.long, answers=answers)
+    if isinstance(encoder, ChatEncoder):
+        model.stop_at(encoder.stop_ids)
+        for note in encoder.warnings():
+            listener(Notice(note))
     stores = [
         stack.enter_context(open_store(reader, encoder, lambda *done: listener(Reading(*done))))
         for reader in readers
@@ -83,10 +94,16 @@ def prepare(
     for reader, store in zip(readers, stores, strict=True):
         for note in store.account.warnings():
             listener(Notice(f"{reader.name}: {note}"))
-    _check_stores(stores, readers, recipe, listener)
+    _check_stores(stores, readers)
 
     held = _held_out_rows(stores, options, recipe, streamed)
     labels = _labels(stores[0], ~held, model, readers[0].name, listener)
+    learnt = model.head_labels if labels else []
+    if stored and set(labels) < set(model.labels) and not recipe.lora:
+        # The optimizer's state has a row for each of the run's labels.
+        labels = model.labels
+    elif learnt and learnt != labels and not stored:
+        listener(Notice(describe_match(learnt, labels, match_labels(learnt, labels))))
     train = Split(stores[0], np.flatnonzero(~held), labels, streamed=streamed)
     valid_rows = np.arange(len(stores[1])) if len(stores) > 1 else np.flatnonzero(held)
     valid = Split(stores[-1], valid_rows, labels, streamed=streamed) if len(valid_rows) else None
@@ -105,6 +122,8 @@ def prepare(
         "cut": sum(store.cut for store in stores),
         "labels": len(labels),
         "answers": answers,
+        "left_out": sum(store.account.left_out for store in stores),
+        "reading": READING_VERSION,
         "sources": [source for store in stores for source in store.account.sources],
         "digests": [store.digest for store in stores],
     }
@@ -112,9 +131,7 @@ def prepare(
     return Job(model, recipe, task, train, valid, tokens.sample, rows)
 
 
-def _check_stores(
-    stores: list[Store], readers: list[Reader], recipe: Recipe, listener: Listener
-) -> None:
+def _check_stores(stores: list[Store], readers: list[Reader]) -> None:
     sources = [source for store in stores for source in store.account.sources]
     paired = {"text-pair" in source["columns"] for source in sources if "columns" in source}
     if len(paired) > 1 and readers[0].task != "lm":
@@ -126,14 +143,6 @@ def _check_stores(
     for reader, store in zip(readers, stores, strict=True):
         if not len(store):
             raise InputError(f"{reader.name} has no tokens.")
-        if store.unanswered:
-            message = (
-                f"{reader.name}: --max-length {recipe.max_length} leaves no answer in "
-                f"{store.unanswered:,} of {len(store):,} rows. Raise it, or give --long end."
-            )
-            if store.unanswered == len(store):
-                raise InputError(message)
-            listener(Notice(message))
 
 
 def _held_out_rows(
@@ -162,7 +171,7 @@ def _labels(
     if model.kind not in ("classify", "tag"):
         return []
     names = list(store.label_places)
-    if model.kind == "classify" and not store.several_labels:
+    if one_a_row := model.kind == "classify" and not store.several_labels:
         names = [names[n] for n in np.unique(store.labels[trained])]
     labels = sorted(names, key=label_order)
     if len(labels) < 2:
@@ -170,12 +179,21 @@ def _labels(
         raise InputError(
             f"{name} has {found}, and a model needs two or more. Is --label the right column?"
         )
-    for warning in label_warnings(
-        labels, int(store.lengths.sum()) if model.kind == "tag" else int(trained.sum())
-    ):
+    for warning in label_warnings(labels, len(store), one_a_row=one_a_row):
         listener(Notice(warning))
     # A head that was trained on these labels keeps its order.
     return model.labels if sorted(model.labels) == sorted(labels) else labels
+
+
+def _prepare_tokenizer(tokens: Tokens, readers: list[Reader], listener: Listener) -> None:
+    """For a new run. One that is resumed reads its pairs as its weights have learnt them."""
+    if isinstance(tokens, HubTokens) and readers[0].has_pairs and (mark := tokens.separate_pairs()):
+        listener(
+            Notice(
+                f"This tokenizer would join a pair's texts with nothing between them, so {mark} is "
+                "put there. The saved tokenizer does the same."
+            )
+        )
 
 
 def _check_validation(valid: Split | None, labels: list[str], name: str, recipe: Recipe) -> None:

@@ -63,17 +63,43 @@ def resumed_options(options: TrainOptions, record: dict[str, Any]) -> TrainOptio
     return replace(options, **stored | given | {"precision": before["precision"]})
 
 
-def check_same_rows(options: TrainOptions, record: dict[str, Any], rows: dict[str, Any]) -> None:
+def check_same_rows(
+    options: TrainOptions, record: dict[str, Any], rows: dict[str, Any]
+) -> str | None:
+    """Returns a notice if the rows differ only as a correction to reading explains."""
     old = record["rows"]
     if rows["digests"] == old["digests"]:
-        return
+        return None
+    if _is_corrected(old, rows) and not _changed_reading_options(options, record):
+        return (
+            "This version of snugfit corrects how some of this run's rows are read, and the run "
+            f"goes on with the corrected ones ({old['train']:,} training rows, now "
+            f"{rows['train']:,}). Earlier steps are not redone, and rows that they trained on may "
+            "now validate. For a clean result, train again in another --out."
+        )
     which = "training" if rows["digests"][0] != old["digests"][0] else "validation"
     counts = (f"{n['train']:,} training and {n['valid']:,} validation rows" for n in (old, rows))
-    reading = options.given(ReadOptions).keys() - {"seed", "max_length"}
-    before = TrainOptions.of(record["options"])
-    changed = [flag(n) for n in sorted(reading) if getattr(options, n) != getattr(before, n)]
+    changed = _changed_reading_options(options, record)
     cause = f", and {', '.join(changed)} differs" if changed else ""
     raise another_run(options, f"its {which} data has changed ({', now '.join(counts)}{cause})")
+
+
+def _changed_reading_options(options: TrainOptions, record: dict[str, Any]) -> list[str]:
+    reading = options.given(ReadOptions).keys() - {"seed", "max_length"}
+    before = TrainOptions.of(record["options"])
+    return [flag(n) for n in sorted(reading) if getattr(options, n) != getattr(before, n)]
+
+
+def _is_corrected(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """A run from before a correction has no digest of its files, so this goes by their rows.
+
+    There must be as many as before, of a kind that is now read differently: chats, rows that are
+    left out, or rows that could not be read.
+    """
+    if old.get("reading", 1) == new["reading"]:
+        return False
+    before, now = (rows["train"] + rows["valid"] + rows["skipped"] for rows in (old, new))
+    return before == now and bool(new["answers"] or new["skipped"] != old["skipped"])
 
 
 def another_run(options: TrainOptions, difference: str) -> InputError:

@@ -18,7 +18,7 @@ from snugfit.models.source import Source
 from snugfit.options import TrainOptions
 from snugfit.reporting.trackers import Trackers
 from snugfit.results import Run
-from snugfit.training.folder import RunFolder
+from snugfit.training.folder import RunFolder, record_warning
 from snugfit.training.learner import FIRST_LOSS_SCALE
 from snugfit.training.progress import Progress
 from snugfit.training.stopping import Stop
@@ -34,6 +34,8 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: Stop) -> R
     with team.to_the_end(), ExitStack() as stack:
         held = folder.locked(overwrite=bool(options.overwrite))
         record, *_ = team.gathered(stack.enter_context(held) if team.leads else None)
+        if record and (warning := record_warning(folder.path)):
+            listener(Notice(warning))
         if record:
             options = resuming.resumed_options(options, record)
         if options.log_to and team.leads:
@@ -101,10 +103,11 @@ def _keeper(
         lambda: prepare(readers, options, stack, listener, model=model, stored=recipe)
     )
     team.check_same({"rows": job.rows["digests"], "recipe": job.recipe, "precision": precision})
-    if record:
-        resuming.check_same_rows(options, record, job.rows)
+    corrected = resuming.check_same_rows(options, record, job.rows) if record else None
     if finished:
         return None
+    if corrected:
+        listener(Notice(corrected))
 
     rung = resuming.stored_rung(record) if record else None
     fitted = fit_training(job, budget, precision, listener, rung)
@@ -112,13 +115,15 @@ def _keeper(
     learner = start_learner(job, fitted, stack, listener, stop, team)
     if checkpoint:
         learner.runner.persist(
-            lambda: folder.checkpoints.restore(checkpoint, learner.network, learner.optimizer)
+            lambda: folder.checkpoints.restore(
+                checkpoint, learner.network, learner.optimizer, same_rows=not corrected
+            )
         )
     team.check_same({"weights": [weight.shape for weight in learner.network.weights]})
     progress = progress or Progress(loss_scale=FIRST_LOSS_SCALE if learner.scales_loss else 1)
     about = {"data": resuming.full_paths(data), "options": resuming.options_to_store(options)}
     keeper = (Keeper if team.leads else Follower)(folder, job, fitted, learner, progress, about)
-    keeper.begin(checkpoint, listener, afresh=not record)
+    keeper.begin(checkpoint, listener, afresh=not record, corrected=bool(corrected))
     forecast = fitted.forecast(job.steps)
     listener(Started(options.model, job.rows, job.recipe, forecast, progress.step, job.steps))
     return keeper

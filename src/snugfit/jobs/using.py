@@ -1,8 +1,10 @@
 """`snugfit evaluate` and `snugfit predict`, by one model or by the average of several."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from snugfit.data.batches import Batch, Split
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.reader import Reader
 from snugfit.data.roles import LONG_ROW_CHARACTERS, Row
-from snugfit.data.store import Store, open_store
+from snugfit.data.store import Store, digest_of_files, open_store
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.events import Listener, Notice, Reading
 from snugfit.jobs.fitting import open_budget, report_overruns
@@ -22,6 +24,7 @@ from snugfit.options import ReadOptions, UseOptions
 from snugfit.results import Prediction, Scores
 
 _PROMPTS_AT_ONCE = 64
+_WEIGHT_FILES = ("*.safetensors", "*.bin")
 # What encoding a long row takes: for each word to tag, for each character that a language model
 # reads whole, and for each character of a text that is cut.
 _WORD_BYTES, _WHOLE_TEXT_BYTES, _CUT_TEXT_BYTES = 160, 32, 4
@@ -76,11 +79,24 @@ class Predictor:
         if cut:
             self._listener(Notice(f"{cut:,} of {rows:,} rows were longer than the model reads."))
 
-    def predict(self, data: Any, options: ReadOptions, keep: Sequence[str]) -> Iterator[Prediction]:
-        reader, done, cut = self._reader(data, options, purpose="predict", keep=keep), 0, 0
+    def identity(self, paths: list[Path], options: UseOptions, keep: Sequence[str]) -> str:
+        """Differs between any two commands that could give other answers. The budget may change."""
+        given = {k: v for k, v in options.given().items() if k not in ("ram", "vram", "device")}
+        names = [member.model.name for member in self._members]
+        files = [file for name in names for kind in _WEIGHT_FILES for file in Path(name).glob(kind)]
+        weights = sorted((file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+        return digest_of_files(paths, repr((names, weights, given, list(keep))))
+
+    def predict(
+        self, data: Any, options: ReadOptions, keep: Sequence[str], *, skip: int = 0
+    ) -> Iterator[Prediction]:
+        """`skip` is how many rows have their answers already."""
+        tags = self.task.labels if self._kind == "tag" else None
+        reader = self._reader(data, options, purpose="predict", keep=keep, known_tags=tags)
+        done, cut = skip, 0
         ways = [member.answering() for member in self._members]
         most_rows = _PROMPTS_AT_ONCE if self._kind == "causal" else self.task.rows_at_once
-        for rows, examples in ways[0][0].stream(reader, most_rows):
+        for rows, examples in ways[0][0].stream(itertools.islice(reader, skip, None), most_rows):
             readings: list[list[np.ndarray]] = []
             for member, (encoder, answer) in zip(self._members, ways, strict=True):
                 with self._computing(member):
@@ -103,6 +119,10 @@ class Predictor:
             use = f"The answer to {reader.place(row.source, row.number)}"
             self._budget.make_room(self.task.answer_bytes(averaged), use)
         answer = self.task.decode(averaged, example, self._first.tokens.spell)
+        if completion := answer.completion:
+            for stop in self._first.split_stops:
+                completion = completion.partition(stop)[0]
+            answer = replace(answer, completion=completion)
         return replace(answer, kept=row.kept) if row.kept else answer
 
     def evaluate(self, data: Any, options: ReadOptions) -> Scores:

@@ -1,15 +1,17 @@
 """Fetching from the Hugging Face Hub or a folder, with errors that a user can act on."""
 
+import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub import is_offline_mode
 from safetensors import SafetensorError
 from transformers.utils import logging
 
+from snugfit.disk import is_full_disk
 from snugfit.errors import InputError
 
 
@@ -37,9 +39,17 @@ def loading_from(name: str) -> Iterator[None]:
             "Download or copy the model again."
         ) from error
     except (OSError, ValueError, ImportError) as error:
+        if is_full_disk(error):
+            raise
         cause = str(error).strip().partition("\n")[0]
-        if Path(name).is_dir():
+        if os.path.isdir(name):
             raise InputError(f"Cannot load the model in the folder {name}: {cause}") from error
+        if is_offline_mode():
+            raise InputError(
+                f"Cannot load the model {name}. It is not a folder here, nor whole in the cache, "
+                "and HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) forbids downloading it.\n"
+                "Unset that variable for one run, or name a folder that holds the model."
+            ) from error
         raise InputError(
             f"Cannot load the model {name}. It is not a folder here, and the Hugging Face Hub did "
             f"not give it: {cause}\nCheck its spelling (such as distilbert/distilroberta-base), "

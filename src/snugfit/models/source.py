@@ -1,7 +1,7 @@
 """A model before it is loaded: what it is, how it reads text, and how to make its network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -58,12 +58,25 @@ class Source(ABC):
     @abstractmethod
     def set_labels(self, labels: list[str], *, several: bool = False) -> None: ...
 
+    @property
+    @abstractmethod
+    def head_labels(self) -> list[str]:
+        """Those that its saved head has learnt, if that head can serve the task in hand."""
+
+    def stop_at(self, ids: Sequence[int]) -> None:
+        """Save these among the tokens that end generation."""
+
     def disk_warning(self, tokens: int) -> str | None:
         """About what it would store for rows of so many tokens."""
         return None
 
     def put_tokens_away(self, recipe: Recipe) -> None:
         """The rows are stored, so a tokenizer need no longer take room."""
+
+    @property
+    @abstractmethod
+    def own_files(self) -> list[str]:
+        """The names of those that it writes beside its config and its weights."""
 
     @abstractmethod
     def save_fixed_files(self, folder: Path) -> None:

@@ -8,6 +8,7 @@ from snugfit.results import Findings
 
 _BAR = 30
 _MOST_LABELS = 20
+_EDGE = 200
 
 
 def findings_summary(findings: Findings) -> str:
@@ -16,9 +17,11 @@ def findings_summary(findings: Findings) -> str:
     common = sorted(findings.labels.items(), key=lambda item: -item[1])
     rest = [f"and {len(common) - _MOST_LABELS:,} more"] if len(common) > _MOST_LABELS else []
     bins = [(f"{part['from']:,} to {part['to']:,}", part["rows"]) for part in findings.histogram]
+    marked = any("trained" in example for example in findings.examples)
+    first_rows = "First rows" + " as the model sees them, with what it learns in ⟦ ⟧" * marked
     sections = {
         "Read": [*map(source_line, findings.sources), f"{counts}, {findings.blank:,} blank"],
-        "First rows": [_example(example) for example in findings.examples],
+        first_rows: [_example(example) for example in findings.examples],
         f"Labels ({len(common):,})": _bars(common[:_MOST_LABELS]) + rest,
         f"Lengths in {unit} (median {lengths['median']:,}, 95% within {lengths['p95']:,})": _bars(
             bins
@@ -36,7 +39,22 @@ def _short(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
+def _chat(example: dict[str, Any]) -> str:
+    """Whole but for the middle of a long stretch, since its edges are what there is to check."""
+
+    def shown(text: str) -> str:
+        return text if len(text) <= 2 * _EDGE else f"{text[:_EDGE]} … {text[-_EDGE:]}"
+
+    text, parts, done = example["rendered"], [], 0
+    for start, learnt in zip(example["trained_starts"], example["trained"], strict=True):
+        parts += [shown(text[done:start]), f"⟦{shown(learnt)}⟧"]
+        done = start + len(learnt)
+    return "".join([*parts, shown(text[done:])]) + "\n"
+
+
 def _example(example: dict[str, Any]) -> str:
+    if "trained" in example:
+        return _chat(example)
     if "words" in example:
         tagged = zip(example["words"], example["tags"], strict=True)
         return _short(" ".join(f"{word}/{tag}" for word, tag in tagged), 76)

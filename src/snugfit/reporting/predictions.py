@@ -1,16 +1,21 @@
-"""Predictions as JSON Lines or CSV."""
+"""Predictions as JSON Lines, a table or a workbook."""
 
 import csv
+import itertools
 import json
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
+from snugfit.errors import InputError
 from snugfit.results import Prediction
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _WORDS_AT_ONCE = 5000
+_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CELL_CHARACTERS = 2**20, 2**14, 2**15 - 1
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 # Some readers end a line at these, and no encoding can write half a surrogate pair.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
@@ -41,26 +46,78 @@ def write_json_lines(predictions: Iterable[Prediction], file: IO[str], keys: Seq
         file.write("\n")
 
 
-def write_csv(
+class Columns(NamedTuple):
+    """Predictions as a table: each label's score gets a column, and a list is written as JSON."""
+
+    keys: Sequence[str]
+    labels: Sequence[str]
+    keep: Sequence[str]
+
+    def names(self) -> list[str]:
+        kept = [_kept_name(name, self.keys) for name in self.keep]
+        return [*kept, *self._plain, *(f"scores.{label}" for label in self._scored), "skipped"]
+
+    def cells(self, prediction: Prediction) -> list[Any]:
+        answers = (getattr(prediction, key) for key in self._plain)
+        return [
+            *map(_kept(prediction).get, self.keep),
+            *(json.dumps(a, ensure_ascii=False) if isinstance(a, list) else a for a in answers),
+            *map((prediction.scores or {}).get, self._scored),
+            prediction.skipped,
+        ]
+
+    @property
+    def _plain(self) -> list[str]:
+        return [key for key in self.keys if key != "scores"]
+
+    @property
+    def _scored(self) -> Sequence[str]:
+        return self.labels if "scores" in self.keys else ()
+
+
+def write_table(
     predictions: Iterable[Prediction],
     file: IO[str],
-    keys: Sequence[str],
-    labels: Sequence[str],
-    keep: Sequence[str],
+    columns: Columns,
+    separator: str,
+    *,
+    header: bool,
 ) -> None:
-    """Each label's score gets a column, and a list is written as JSON."""
-    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    plain, scored = [key for key in keys if key != "scores"], labels if "scores" in keys else ()
-    names = [*(_kept_name(name, keys) for name in keep), *plain]
-    writer.writerow(map(_as_text, [*names, *(f"scores.{label}" for label in scored), "skipped"]))
-    for p in predictions:
-        answers = (getattr(p, key) for key in plain)
-        cells = [
-            *map(_kept(p).get, keep),
-            *(json.dumps(a, ensure_ascii=False) if isinstance(a, list) else a for a in answers),
-            *map((p.scores or {}).get, scored),
-        ]
-        writer.writerow(map(_as_text, [*cells, p.skipped]))
+    writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
+    if header:
+        writer.writerow(map(_as_text, columns.names()))
+    for prediction in predictions:
+        writer.writerow(map(_as_text, columns.cells(prediction)))
+
+
+def write_workbook(rows: Iterable[Sequence[Any]], path: Path, names: Sequence[str]) -> None:
+    # Late, since it adds to the budget.
+    import openpyxl
+    from openpyxl.cell import WriteOnlyCell
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("predictions")
+
+    def refuse(what: str) -> InputError:
+        return InputError(f"A workbook cannot hold {what}. End --out in .csv or .jsonl.")
+
+    def as_cell(value: Any) -> Any:
+        if value is None or isinstance(value, int | float):
+            return value
+        # Excel's own way to spell what XML forbids.
+        text = _NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value))
+        if len(text) > _SHEET_CELL_CHARACTERS:
+            raise refuse(f"a cell of more than {_SHEET_CELL_CHARACTERS:,} characters")
+        cell = WriteOnlyCell(sheet, text)
+        # Or else a text that starts with = would be a formula.
+        cell.data_type = "s"
+        return cell
+
+    for number, row in enumerate(itertools.chain([names], rows)):
+        if number == _SHEET_ROWS or len(row) > _SHEET_COLUMNS:
+            raise refuse(f"more than {_SHEET_ROWS:,} rows or {_SHEET_COLUMNS:,} columns")
+        sheet.append([as_cell(value) for value in row])
+    book.save(path)
 
 
 def _as_text(cell: Any) -> Any:

@@ -35,7 +35,8 @@ def recipe_that_applied(record: dict[str, Any]) -> dict[str, Any]:
 def source_line(source: dict[str, Any]) -> str:
     how = [source["format"], source.get("encoding")]
     how += [f"{key} {source[key]!r}" for key in ("separator", "sheet") if key in source]
-    how += [f"{role} from {name!r}" for role, name in source.get("columns", {}).items()]
+    columns = source.get("columns", {}) | source.get("prompt_columns", {})
+    how += [f"{role} from {name!r}" for role, name in columns.items()]
     if "header_line" in source:
         line = source["header_line"]
         how.append(f"header on line {line}" if line else "no header")

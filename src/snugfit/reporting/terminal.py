@@ -25,7 +25,8 @@ class Terminal:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._show_start = show_start
         self.start: Started | None = None
-        self._last_line = time.monotonic()
+        self._last_line, self._has_progress = time.monotonic(), False
+        self._rows_read = 0
         self._bar = Progress(
             BarColumn(12),
             TextColumn("{task.description}", markup=False),
@@ -56,6 +57,7 @@ class Terminal:
             case Notice():
                 self.say(f"Warning: {event.message}", "yellow")
             case Reading():
+                self._rows_read = event.rows
                 share = f" ({event.fraction:.0%})" if event.fraction else ""
                 self._progress(f"{event.rows:,} rows{share}", event.fraction)
             case Started():
@@ -70,10 +72,15 @@ class Terminal:
                 best = "  (best)" if event.best else ""
                 self.say(f"Step {event.step:,}: {scores_line(event.scores)}{best}")
 
+    def finish_reading(self) -> None:
+        """A log that has shown a count on the way must end with the whole one."""
+        if self._has_progress:
+            self.say(f"{self._rows_read:,} rows in all.")
+
     def _progress(self, text: str, fraction: float | None, *, now: bool = False) -> None:
         if self._live:
             total = None if fraction is None else 1
             self._bar.update(self._task, description=text, total=total, completed=fraction or 0)
         elif now or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self.say(text)
-            self._last_line = time.monotonic()
+            self._last_line, self._has_progress = time.monotonic(), True

@@ -15,7 +15,7 @@ from snugfit.training.progress import Progress
 # Version 1 is version 2 without the best validation's review.
 FORMAT_VERSION = 2
 FOLDER = "snugfit-checkpoint"
-_MOMENTS, _STATE = "moments.bin", "state.json"
+_MOMENTS, STATE = "moments.bin", "state.json"
 
 
 class Checkpoints:
@@ -39,19 +39,19 @@ class Checkpoints:
                         "progress": asdict(progress),
                         "sizes": {name: (draft / name).stat().st_size for name in _files(draft)},
                     }
-                    (draft / _STATE).write_text(json.dumps(state), encoding="utf-8")
+                    (draft / STATE).write_text(json.dumps(state), encoding="utf-8")
                     for name in _files(draft):
                         flush(draft / name)
                     rename(draft, final)
                 finally:
                     shutil.rmtree(draft, ignore_errors=True)
-        for older in set(self._folder.iterdir()) - {final}:
+        for older in set(filter(Path.is_dir, self._folder.iterdir())) - {final}:
             shutil.rmtree(older, ignore_errors=True)
         return final
 
     def progress(self, checkpoint: Path) -> Progress:
         try:
-            state = json.loads((checkpoint / _STATE).read_text(encoding="utf-8"))
+            state = json.loads((checkpoint / STATE).read_text(encoding="utf-8"))
             if state["format_version"] > FORMAT_VERSION:
                 raise InputError("it was written by a newer snugfit")
             for name, size in state["sizes"].items():
@@ -61,19 +61,22 @@ class Checkpoints:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"Cannot resume from {checkpoint}: {error}.\n"
-                "Copy the folder again, or start afresh with --overwrite."
+                f"Copy the folder again, or train on from the weights in {self._out}: give it as "
+                "--model, with another --out."
             ) from error
 
-    def restore(self, checkpoint: Path, network: Network, optimizer: Optimizer) -> None:
+    def restore(
+        self, checkpoint: Path, network: Network, optimizer: Optimizer, *, same_rows: bool
+    ) -> None:
         """All but the weights, which the network was loaded with."""
         network.load_carried(checkpoint)
-        optimizer.load_moments(checkpoint / _MOMENTS)
+        optimizer.load_moments(checkpoint / _MOMENTS, same_rows=same_rows)
 
     def publish(self, source: Path, *, durable: bool = True) -> None:
         """Make the model in `source` the one in the run's folder."""
         with writing_to(self._out):
             for name in _files(source):
-                if name not in (_MOMENTS, _STATE, CARRIED_FILE):
+                if name not in (_MOMENTS, STATE, CARRIED_FILE):
                     (self._out / name).parent.mkdir(exist_ok=True)
                     _link_or_copy(source / name, self._out / name, durable)
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,43 +12,52 @@ import filelock
 
 from snugfit.disk import flush, replacing, write_json, writing_to
 from snugfit.errors import InputError, listing
-from snugfit.models.network import ADAPTER_FOLDER, EMBEDDINGS_FOLDER
+from snugfit.models.network import ADAPTER_FOLDER
 from snugfit.results import REPORT
-from snugfit.training.checkpoints import Checkpoints
+from snugfit.training import checkpoints, ownership
+from snugfit.training.ownership import CARDS, LOG, RECORD
 
-# Version 1 is version 2 without the keys that only other tasks than classifying need.
-FORMAT_VERSION = 2
+# Each version only adds keys: 2 those of other tasks than classifying, and 3 `plan.half_copies`
+# and `rows.reading`.
+FORMAT_VERSION = 3
 _LOCK = ".snugfit.lock"
 _NOT_CONTENT = {_LOCK, ".run.json.draft", ".DS_Store", ".ipynb_checkpoints", "Thumbs.db"}
-# What another model leaves that transformers would take for part of this one.
-_MODEL_FILES = (
-    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_config.json", "adapter_model.*"),
-    *("config.json", "generation_config.json", "chat_template.jinja", "added_tokens.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json"),
-    *(f"{ADAPTER_FOLDER}/adapter_config.json", f"{ADAPTER_FOLDER}/adapter_model.safetensors"),
-    *("vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("vocabulary.json", "spm.model", "pooled.sqlite"),
-)
+_NEEDED_KEYS = {"format_version", "finished", "task", "data", "options", "recipe", "plan", "rows"}
 
 
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """The folder's run.json, if it is one of ours."""
+def _record_in(folder: Path) -> dict[str, Any] | None:
     try:
-        record = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+        record = json.loads((folder / RECORD).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError):
         return None
     if not isinstance(record, dict) or record.get("made_by") != "snugfit":
         return None
-    if record["format_version"] > FORMAT_VERSION:
+    if record.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a newer snugfit. Upgrade snugfit to open it.")
-    return {"kind": "classify"} | record
+    return {"kind": "classify"} | record if record.keys() >= _NEEDED_KEYS else None
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """The folder's run.json if it is ours and whole, or else the copy beside its checkpoint."""
+    return _record_in(folder) or _record_in(folder / checkpoints.FOLDER)
+
+
+def record_warning(folder: Path) -> str | None:
+    if _record_in(folder) or not ownership.holds_a_run(folder):
+        return None
+    if read_record(folder):
+        return f"{folder / RECORD} is damaged or missing, so its copy in the checkpoint is used."
+    return (
+        f"{folder / RECORD} is damaged or missing, so the run's options, such as --max-length, "
+        "are not known."
+    )
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = Checkpoints(path)
-        self._log = path / "metrics.jsonl"
+        self.checkpoints = checkpoints.Checkpoints(path)
+        self._log = path / LOG
 
     @contextmanager
     def locked(self, *, overwrite: bool) -> Iterator[dict[str, Any] | None]:
@@ -56,7 +65,9 @@ class RunFolder:
         existed = self.path.exists()
         if self.path.is_file():
             raise InputError(f"--out {self.path} is a file. Name a folder.")
-        if existed and not overwrite:
+        if existed and overwrite:
+            self._refuse_files_in_the_way(ownership.RESERVED)
+        elif existed:
             self._refuse_foreign()
         lock = filelock.FileLock(self.path / _LOCK)
         try:
@@ -82,53 +93,96 @@ class RunFolder:
         return sorted({file.name for file in self.path.iterdir()} - _NOT_CONTENT)
 
     def _refuse_foreign(self) -> None:
-        if (content := self._content()) and not read_record(self.path):
+        if not (content := self._content()) or read_record(self.path):
+            return
+        if ownership.holds_a_run(self.path):
             raise InputError(
-                f"{self.path} holds something else: {listing(content, 4)}.\n"
-                "Name another --out, or add --overwrite to write the model beside those files, "
-                "in place of any model there."
+                f"{self.path / RECORD} is damaged or missing, so its run cannot be resumed. "
+                "Nothing has been changed.\nPut that file back from a copy, or train on from the "
+                f"saved weights: --model {self.path} with another --out."
+            )
+        raise InputError(
+            f"{self.path} holds something else: {listing(content, 4)}.\n"
+            "Name another --out, or add --overwrite to write the model beside those files, "
+            "in place of any model there."
+        )
+
+    def _refuse_files_in_the_way(self, names: Iterable[str]) -> None:
+        earlier = ownership.earlier_files(self.path)
+        present = (name for name in dict.fromkeys(names) if os.path.lexists(self.path / name))
+        if found := [name for name in present if self.path / name not in earlier]:
+            raise InputError(
+                f"{self.path} holds files that are not an earlier run's or model's, under names "
+                f"that the new model needs: {listing(found)}.\n"
+                "Move them, or name another --out. Nothing has been changed."
             )
 
-    def clear(self) -> None:
-        """Remove an earlier run or model, and nothing else."""
+    def clear(self, own_files: Iterable[str], earlier_card: str | None) -> None:
+        """Remove an earlier run or model, and nothing else.
+
+        `own_files` are what this model will write beyond the usual. A card is the earlier run's
+        only while it is as that run wrote it.
+        """
+        self._refuse_files_in_the_way([*ownership.RESERVED, *own_files])
+        cards = [self.path / name for name in CARDS if self._says(name, earlier_card)]
         with writing_to(self.path):
-            # First, so that a kill cannot leave a finished run's record without its model.
-            (self.path / "run.json").unlink(missing_ok=True)
-            self.checkpoints.remove()
-            for pattern in (*_MODEL_FILES, self._log.name, REPORT):
-                for file in self.path.glob(pattern):
-                    file.unlink()
-            shutil.rmtree(self.path / EMBEDDINGS_FOLDER, ignore_errors=True)
+            for path in (*ownership.earlier_files(self.path), *cards):
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
             with suppress(OSError):
                 (self.path / ADAPTER_FOLDER).rmdir()
 
+    def _says(self, name: str, text: str | None) -> bool:
+        path = self.path / name
+        return path.is_file() and path.read_text(encoding="utf-8", errors="replace") == text
+
     def write_record(self, record: dict[str, Any]) -> None:
+        record = {"made_by": "snugfit", "format_version": FORMAT_VERSION} | record
         with writing_to(self.path):
-            head = {"made_by": "snugfit", "format_version": FORMAT_VERSION}
-            write_json(self.path / "run.json", head | record)
+            if self.checkpoints.latest():
+                write_json(self.path / checkpoints.FOLDER / RECORD, record)
+            write_json(self.path / RECORD, record)
 
-    def write_card(self, card: str) -> None:
-        path = self.path / "README.md"
-        with writing_to(self.path):
-            # A README without a card's front matter is the user's own.
-            if path.exists() and not path.read_bytes().startswith(b"---"):
-                path = self.path / "MODEL_CARD.md"
-            with replacing(path) as draft:
-                draft.write_text(card, encoding="utf-8")
+    def write_card(self, card: str) -> bool:
+        """Under the first name that is free. Says whether there was one."""
+        for name in CARDS:
+            if not os.path.lexists(self.path / name) or self._says(name, card):
+                with writing_to(self.path), replacing(self.path / name) as draft:
+                    draft.write_text(card, encoding="utf-8")
+                return True
+        return False
 
-    def write_report(self, page: str) -> None:
-        with writing_to(self.path), replacing(self.path / REPORT) as draft:
+    def write_report(self, page: str) -> bool:
+        """Says whether its name was free."""
+        path = self.path / REPORT
+        if os.path.lexists(path) and not ownership.is_report(path):
+            return False
+        with writing_to(self.path), replacing(path) as draft:
             draft.write_text(page, encoding="utf-8")
+        return True
 
     def logged(self) -> Iterator[dict[str, Any]]:
-        with self._log.open(encoding="utf-8") as lines:
-            yield from map(json.loads, lines)
+        """A power cut can leave lines of zeros, which are passed over."""
+        with self._log.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError):
+                    if isinstance(entry := json.loads(line), dict) and "step" in entry:
+                        yield entry
 
-    def rewind_log(self, size: int) -> None:
-        """Drop the lines of steps that will be done again."""
+    def rewind_log(self, size: int) -> bool:
+        """Drop the lines of steps that will be done again. Says whether all the rest were there."""
         with writing_to(self.path):
             self._log.touch()
-            os.truncate(self._log, min(size, self._log.stat().st_size))
+            whole = 0
+            with self._log.open("rb") as lines:
+                for line in lines:
+                    if whole + len(line) > size or not line.endswith(b"\n"):
+                        break
+                    whole += len(line)
+            os.truncate(self._log, whole)
+        return whole == size
 
     def log(self, line: dict[str, Any]) -> None:
         with writing_to(self.path), self._log.open("a", encoding="utf-8") as log:

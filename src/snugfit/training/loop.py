@@ -31,7 +31,7 @@ def train_steps(
     order = train.order(recipe.batch_size, recipe.seed)
     began = time.perf_counter() - progress.seconds
     while True:
-        due = progress.step % valid_every == 0 or progress.step == steps
+        due = progress.step % valid_every == 0 or progress.step >= steps
         if valid and due and progress.validated_step < progress.step:
             try:
                 scores, review = _validate(learner, valid)
@@ -39,7 +39,7 @@ def train_steps(
                 raise DivergedError("validation loss", progress.step) from None
             progress.seconds = time.perf_counter() - began
             yield Validated(progress.step, scores, best=progress.record(scores, review, recipe))
-        if progress.step == steps or progress.out_of_patience(recipe):
+        if progress.step >= steps or progress.out_of_patience(recipe):
             return
         batch = order.batch(train, progress.step)
         lr = rate(recipe, progress.step, steps, progress.halvings)

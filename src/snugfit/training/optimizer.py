@@ -216,9 +216,22 @@ class Optimizer:
         with closing(MomentsOnDisk(self._size, path.open("wb"), self._staged_moments)) as saved:
             self._copy(self._moments, saved)
 
-    def load_moments(self, path: Path) -> None:
-        with closing(MomentsOnDisk(self._size, path.open("rb"), self._staged_moments)) as saved:
-            self._copy(saved, self._moments)
+    def load_moments(self, path: Path, *, same_rows: bool = True) -> None:
+        """The file has a place for each embedding row that its run's tokens used.
+
+        Unless the run has the `same_rows`, those are not known, and the table's moments stay zero.
+        """
+        moments = max(len(self._staged_moments), 1)
+        # The file ends with the last weight, and lacks the padding after it.
+        size = _aligned(path.stat().st_size // (self._gradients.itemsize * moments))
+        with closing(MomentsOnDisk(size, path.open("rb"), self._staged_moments)) as saved:
+            shift = 0
+            for part in self._slices:
+                if part.table and not (same_rows and size == self._size):
+                    shift = size - self._size
+                    continue
+                stored = slice(part.span.start + shift, part.span.stop + shift)
+                self._moments.keep(part.span, saved.fetch(stored))
 
     def close(self) -> None:
         self._moments.close()

@@ -25,6 +25,10 @@ class Example:
     """For a model that reads whole words, their code points. `ids` are then their lengths."""
     uncut: int = 0
     """Its length before any cut. For a huge text, only as far as it was tokenized."""
+    left_out: str | None = None
+    """Why nothing can be learnt from it. Completes "a row that"."""
+    notes: Sequence[str] = ()
+    """What of it the model will not see. Each completes "a row whose"."""
 
 
 class Encoder(ABC):

@@ -1,10 +1,14 @@
 """A Hugging Face tokenizer, taken apart into bare tokens and the special ones around them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from snugfit.data.encoders.tokens import SAMPLE, PairTemplate, Tokens
+import numpy as np
+from tokenizers import processors
+
+from snugfit.data.encoders.tokens import SAMPLE, PairTemplate, Tokens, common_start, parts_of
+from snugfit.errors import InputError
 
 
 class HubTokens(Tokens):
@@ -33,6 +37,62 @@ class HubTokens(Tokens):
         if self.backend:
             return [e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def with_offsets(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Each token, with its start and end in the text. For a tokenizer that has a `backend`."""
+        assert self.backend
+        done = 0
+        for part in parts_of(text):
+            encoded = self.backend.encode(part, add_special_tokens=False)
+            for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
+                yield token, done + start, done + end
+            done += len(part)
+
+    def covering(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[bool]]:
+        """A text's tokens, and whether each has a character in one of the spans."""
+        if self.backend:
+            ids, starts, ends = np.fromiter(self.with_offsets(text), np.dtype((np.int32, 3))).T
+            inside = np.zeros(len(ids), dtype=bool)
+            for start, end in spans:
+                inside |= (ends > start) & (starts < end)
+            return ids.tolist(), inside.tolist()
+        (whole,) = self.whole([text])
+        inside = np.zeros(len(whole), dtype=bool)
+        for span in spans:
+            before = self.whole([text[:edge] for edge in span])
+            inside[slice(*(common_start(whole, own) for own in before))] = True
+        return whole, inside.tolist()
+
+    def separate_pairs(self) -> str | None:
+        """Put a token between a pair's texts if there is none, and return it.
+
+        Without one, "is" and "land" read as "island". The tokenizer keeps it when it is saved.
+        """
+        if self.pair_template()[0][2]:
+            return None
+        token = self.tokenizer.sep_token or self.tokenizer.eos_token
+        if not token or not self.backend:
+            raise InputError(
+                "This model's tokenizer has no way to keep a pair of texts apart. Join them in one "
+                "column, with a mark between them."
+            )
+        spell = self.tokenizer.convert_ids_to_tokens
+        before, after = spell(self.before), spell(self.after)
+        special = {
+            own: self.tokenizer.convert_tokens_to_ids(own) for own in (*before, token, *after)
+        }
+        # Under names of our own, since the template's syntax cannot hold every token.
+        names = {own: f"special{number}" for number, own in enumerate(special)}
+        lead, tail = ([names[own] for own in side] for side in (before, after))
+        self.backend.post_processor = processors.TemplateProcessing(
+            single=[*lead, "$A", *tail],
+            pair=[*lead, "$A", names[token], "$B", *tail],
+            special_tokens=[
+                {"id": names[t], "ids": [n], "tokens": [t]} for t, n in special.items()
+            ],
+        )
+        del self._pair_template
+        return token
 
     def spell(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(

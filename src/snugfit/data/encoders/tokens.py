@@ -116,6 +116,12 @@ def kept(tokens: list[T], room: int, long: Long) -> list[T]:
     return tokens[:first] + tokens[len(tokens) - (room - first) :]
 
 
+def common_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many items they have in common before they differ."""
+    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
 def parts_of(text: str) -> Iterator[str]:
     """Parts that are small enough to tokenize, cut before a space so that no token changes."""
     start = 0

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokens import HubTokens
-from snugfit.data.encoders.tokens import parts_of
 from snugfit.data.roles import Row
 
 
@@ -38,23 +37,14 @@ class WordEncoder(Encoder):
             for number, word in enumerate(words):
                 yield 0, self._tokens.bare([" " + word if number else word])[0]
             return
-        tokens, start = self._tokens_and_ends(" ".join(words)), 0
+        tokens, start = self._tokens.with_offsets(" ".join(words)), 0
         token = next(tokens, None)
         for number, word in enumerate(words, start=1):
             ids, leading = [], 0
-            while token and (token[1] <= start + len(word) or number == len(words)):
+            while token and (token[2] <= start + len(word) or number == len(words)):
                 # Some tokenizers make a token of the space before a word.
-                leading += token[1] <= start
+                leading += token[2] <= start
                 ids.append(token[0])
                 token = next(tokens, None)
             yield leading if leading < len(ids) else 0, ids
             start += len(word) + 1
-
-    def _tokens_and_ends(self, text: str) -> Iterator[tuple[int, int]]:
-        assert self._tokens.backend
-        done = 0
-        for part in parts_of(text):
-            encoded = self._tokens.backend.encode(part, add_special_tokens=False)
-            for token, (_, stop) in zip(encoded.ids, encoded.offsets, strict=True):
-                yield token, done + stop
-            done += len(part)

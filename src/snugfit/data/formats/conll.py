@@ -5,7 +5,7 @@ A record is a sentence, and each of its cells is a column's values.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from snugfit.data import limits
 from snugfit.data.table import Cells, Record, Table, Unreadable, peek
@@ -14,6 +14,7 @@ from snugfit.data.text import TextFile
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _WORD_NAMES = {"word", "words", "token", "tokens", "form", "text"}
 _TAG_NAMES = {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "pos", "upos"}
+_PREFIXED = re.compile(r"O|[BIESLU]-\S.*")
 _SETTING = re.compile(r"#\s*[\w.:-]+( id)?\s*=\s")
 
 
@@ -28,25 +29,56 @@ def looks_like_conllu(sample: list[str]) -> bool:
     return sum(bool(re.match(r"\d[-.\d]*(\t[^\t]*){9}", w)) for w in words) > len(words) / 2
 
 
-def looks_like_conll(sample: list[str]) -> bool:
+def is_numbered_words(sample: list[str]) -> bool:
+    """A number, a word and a tag or two, which people also call CoNLL-U."""
+    return _width([cells for line in sample if line[0] != "#" and (cells := _split(line))]) <= 4
+
+
+def _width(words: list[list[str]]) -> int:
+    """A tag with a space makes its line wider, so the lines that are tagged O count first."""
+    outside = [cells for cells in words if cells[-1] == "O" and len(cells) > 1]
+    usual = _commonest_width(words)
+    if outside and (width := _commonest_width(outside)) < usual:
+        fitting = sum(len(_with_whole_tag(cells, width)) == width for cells in words)
+        return width if fitting >= 0.9 * len(words) else usual
+    return usual
+
+
+def _commonest_width(words: list[list[str]]) -> int:
+    return Counter(map(len, words)).most_common(1)[0][0] if words else 1
+
+
+def _with_whole_tag(cells: list[str], width: int) -> list[str]:
+    """Join a last tag such as `B-Job Title` again, unless what follows is a tag itself."""
+    if width < 2 or len(cells) <= width or cells[width - 1] == "O":
+        return cells
+    first, *rest = (bool(_PREFIXED.fullmatch(cell)) for cell in cells[width - 1 :])
+    return [*cells[: width - 1], " ".join(cells[width - 1 :])] if first and not any(rest) else cells
+
+
+def looks_like_conll(sample: list[str], known_tags: Collection[str] | None = None) -> bool:
+    """A model's `known_tags` are given for a file to predict on, which may well be sentences."""
     lines = [_split(line) for line in sample if not _SETTING.match(line)]
     words = [cells for cells in lines if cells]
-    if not words:
-        return False
-    width, count = Counter(map(len, words)).most_common(1)[0]
+    width = _width(words)
+    words = [_with_whole_tag(cells, width) for cells in words]
+    regular = sum(len(cells) == width for cells in words) >= 0.8 * len(words)
+    if width == 1 or not regular:
+        return regular and known_tags is not None
     tags = [cells[-1] for cells in words]
     sentences = sum(
         bool(cells) and not above for above, cells in zip([[], *lines], lines, strict=False)
     )
-    spaced = sum(" " in cell for cells in words for cell in cells)
-    prefixed = sum(bool(re.fullmatch(r"O|[BIESLU]-\S+", tag)) for tag in tags) > 0.9 * len(tags)
+    prefixed = sum(bool(_PREFIXED.fullmatch(tag)) for tag in tags) > 0.9 * len(tags)
+    spaced = sum(" " in cell for cells in words for cell in cells[: width - prefixed])
     parted = 1 < sentences < 0.7 * len(words) and len(set(tags)) <= 0.6 * len(tags)
-    return (
-        width > 1
-        and count >= 0.8 * len(words)
-        and spaced < 0.1 * len(words)
-        and (prefixed or parted)
-    )
+    if known_tags is not None and not prefixed:
+        # Sentences of one length can end alike too, but not in tags.
+        tabbed = sum("\t" in line for line in sample) >= 0.8 * len(words)
+        known = sum(tag in known_tags for tag in tags) > 0.5 * len(tags)
+        capitals = not any(map(str.islower, "".join(tags))) and any(map(str.isupper, tags))
+        parted = known or (parted and (tabbed or capitals))
+    return spaced < 0.1 * len(words) and (prefixed or parted)
 
 
 def read_conllu(file: TextFile) -> Table:
@@ -62,7 +94,7 @@ def read_conllu(file: TextFile) -> Table:
 def read_conll(file: TextFile) -> Table:
     sample, lines = peek(file.lines())
     words = [(n, _split(line)) for n, line in sample if line.strip() and not _SETTING.match(line)]
-    width = Counter(len(cells) for _, cells in words).most_common(1)[0][0] if words else 1
+    width = _width([cells for _, cells in words])
     limits.check_width(width)
     columns = [str(number) for number in range(width)]
     header = [cell.casefold() for cell in words[0][1]] if words else []
@@ -75,7 +107,7 @@ def read_conll(file: TextFile) -> Table:
         text = int(width > 2 and sum(cells[0].isdecimal() for _, cells in words) > 0.8 * len(words))
 
     def word(line: str, first: bool) -> list[str] | None:
-        cells = _split(line)
+        cells = _split(line) if "\t" in line else _with_whole_tag(_split(line), width)
         # "#" starts words too, so a comment must also not have a word's shape.
         comment = first and line[0] == "#" and (len(cells) != width or _SETTING.match(line))
         return None if comment or cells[0].upper() == "-DOCSTART-" else cells

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from snugfit.data import limits
+from snugfit.data.annotations import holds_spans
+from snugfit.data.columns import WORD_NAMES, plain_name
+from snugfit.data.messages import is_turn
 from snugfit.data.table import Table, Unreadable, table_of_objects
 from snugfit.data.text import TextFile
 from snugfit.errors import InputError, listing
@@ -54,15 +57,32 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def read_json(file: TextFile) -> Table:
+def read_json(file: TextFile, task: str | None) -> Table:
     values = _Values(file)
     if values.enter_array():
         return table_of_objects("json", values.until("]"))
     stream = values.until("")
     first = list(itertools.islice(stream, 2))
-    if len(first) == 1 and isinstance(first[0][1], dict):
+    if len(first) == 1 and isinstance(first[0][1], dict) and not _is_one_row(first[0][1], task):
         return table_of_objects("json", enumerate(_rows_in(first[0][1]), start=1), unit="row")
     return table_of_objects("json", itertools.chain(first, stream))
+
+
+def _is_one_row(whole: dict[str, Any], task: str | None) -> bool:
+    """Whether a lone object's lists are a row's turns, spans or words, and not several rows."""
+    named = {plain_name(key): value for key, value in whole.items()}
+    lists = {key: value for key, value in named.items() if isinstance(value, list) and value}
+    if any(is_turn(value[0]) or holds_spans(value) for value in lists.values()):
+        return True
+    if isinstance(named.get("data"), dict) and "annotations" in lists:
+        return True
+    flat = [key for key, value in lists.items() if isinstance(value[0], str)]
+    if any(task == "tag" or key in WORD_NAMES for key in flat):
+        return all(" " not in str(word).strip() for word in lists[flat[0]]) and (
+            len(flat) > 1 or flat[0] in WORD_NAMES
+        )
+    # A wrapper may have a description, but no text to learn from.
+    return any(isinstance(named.get(key), str) for key in ("text", "prompt", "instruction"))
 
 
 def _rows_in(whole: dict[str, Any]) -> list[Any]:

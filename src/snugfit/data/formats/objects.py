@@ -4,11 +4,15 @@ from collections.abc import Iterable, Mapping, Sized
 from itertools import count
 from typing import Any
 
+from snugfit.data.messages import is_turn
 from snugfit.data.table import Table, Unreadable, table_of_objects
 from snugfit.errors import InputError
 
 
-def read_objects(data: Any) -> Table:
+def read_objects(data: Any, task: str | None) -> Table:
+    if task == "lm" and isinstance(data, list) and data and all(map(is_turn, data)):
+        # One chat, as a stock pipeline takes it.
+        data = [data]
     if hasattr(data, "itertuples"):
         return _read_frame(data)
     if isinstance(data, Mapping):
@@ -19,13 +23,21 @@ def read_objects(data: Any) -> Table:
         )
     # A missing item is a row with nothing in it, not a blank line.
     items = (float("nan") if item is None else item for item in data)
+    if task == "tag":
+        items = ({"words": item} if _is_sentence(item) else item for item in items)
     table = table_of_objects("records", enumerate(items, start=1), unit="row")
     describe = getattr(getattr(data, "features", None), "to_dict", dict)
     return with_class_names(table, describe())
 
 
+def _is_sentence(item: Any) -> bool:
+    """A tuple of texts is a row's columns."""
+    return isinstance(item, list) and all(isinstance(own, str) and " " not in own for own in item)
+
+
 def with_class_names(table: Table, features: dict[str, Any]) -> Table:
     """Hugging Face data sets store a class as a number, its name beside, and -1 for none."""
+    table.from_arrow = bool(features) or table.format == "parquet"
     names = {}
     for column, name in enumerate(table.columns):
         feature = features.get(name)

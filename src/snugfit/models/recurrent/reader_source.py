@@ -18,7 +18,7 @@ from snugfit.models.recurrent.flair_files import read_flair
 from snugfit.models.recurrent.language import LanguageModel, LanguageNetwork
 from snugfit.models.recurrent.recipes import dropout_rates, reader_recipe
 from snugfit.models.recurrent.source import RecurrentSource
-from snugfit.models.recurrent.vocabulary import SPLITTER_FILE, Vocabulary
+from snugfit.models.recurrent.vocabulary import SPLITTER_FILE, WORDS_FILE, Vocabulary
 from snugfit.models.source import Corpus
 from snugfit.options import NEW_MODELS
 from snugfit.recipe import Recipe
@@ -94,6 +94,15 @@ class ReaderSource(RecurrentSource):
             return Vocabulary(common_characters(corpus(), self._most_words or _CHARACTERS), "\n")
         splitter = learn_subwords(corpus(), self._most_words or _SUBWORDS)
         return Vocabulary(subwords_of(splitter), marks.START, splitter)
+
+    @property
+    def own_files(self) -> list[str]:
+        return [WORDS_FILE] + [SPLITTER_FILE] * bool(self.vocabulary and self.vocabulary.splitter)
+
+    def _relabelled(self, tensors: Tensors, new: Tensors, kept_rows: dict[int, int]) -> Tensors:
+        last = [key for key in new if key.startswith("head.")][-1]
+        new[last][list(kept_rows)] = tensors[last][list(kept_rows.values())]
+        return {last: new[last]}
 
     def save_fixed_files(self, folder: Path) -> None:
         assert self.vocabulary

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from snugfit.data.labels import match_labels
 from snugfit.errors import InputError
 from snugfit.models.hollow import lend_gradients, lend_weights
-from snugfit.models.network import Network, Setup, Shortcuts
+from snugfit.models.network import TASK_OF_KIND, Network, Setup, Shortcuts
 from snugfit.models.recurrent.config import Config, Tensors, fill, read_tensors
 from snugfit.models.recurrent.recipes import SIZES
 from snugfit.models.source import Source
@@ -36,6 +37,11 @@ class RecurrentSource(Source):
     def set_labels(self, labels: list[str], *, several: bool = False) -> None:
         self.kind = "multi-label" if several else self.kind
         self._config.labels = labels
+
+    @property
+    def head_labels(self) -> list[str]:
+        saved = self._saved
+        return saved.labels if saved and TASK_OF_KIND[saved.kind] == TASK_OF_KIND[self.kind] else []
 
     def check_trained(self) -> None:
         if self._saved is None:
@@ -69,7 +75,11 @@ class RecurrentSource(Source):
         return read_tensors(Path(self.name))
 
     def _has_new_head(self, tensors: Tensors) -> bool:
-        return not self._saved or (self.kind, self.labels) != (self._saved.kind, self._saved.labels)
+        return not self._saved or TASK_OF_KIND[self.kind] != TASK_OF_KIND[self._saved.kind]
+
+    @abstractmethod
+    def _relabelled(self, tensors: Tensors, new: Tensors, kept_rows: dict[int, int]) -> Tensors:
+        """The `new` head's tensors that have an entry for each label, with the learnt ones."""
 
     def stand_in(
         self, device: torch.device, dtype: torch.dtype, setup: Setup, shortcuts: Shortcuts
@@ -88,5 +98,8 @@ class RecurrentSource(Source):
         if self._saved:
             tensors = self.tensors()
             new_head = bool(setup.recipe) and self._has_new_head(tensors)
+            if not new_head and self.labels != self._saved.labels:
+                kept_rows = match_labels(self._saved.labels, self.labels)
+                tensors |= self._relabelled(tensors, model.state_dict(), kept_rows)
             fill(model, tensors, self.name, new_head=new_head)
         return self._network(model.to(device), setup, hollow=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from snugfit.data.chain import Chain
 from snugfit.data.encoders.spelling import WholeWords
 from snugfit.data.encoders.tokens import Tokens
 from snugfit.disk import flush, stores_folder
@@ -13,7 +14,7 @@ from snugfit.errors import InputError
 from snugfit.models.embeddings.pool import POOL_FILE, Pool
 from snugfit.models.embeddings.stack import LEFT_FREE_BYTES, Stack, open_embedding
 from snugfit.models.network import EMBEDDINGS_FOLDER, Network, Setup, Shortcuts
-from snugfit.models.recurrent.config import Config
+from snugfit.models.recurrent.config import Config, Tensors
 from snugfit.models.recurrent.recipes import TAGGER
 from snugfit.models.recurrent.source import RecurrentSource
 from snugfit.models.recurrent.tagger import Tagger, TaggerNetwork
@@ -75,6 +76,22 @@ class TaggerSource(RecurrentSource):
             f"The frozen embeddings of these words take {show_size(needed)} in {folder}"
             f"{short if needed > room else ''}."
         )
+
+    @property
+    def own_files(self) -> list[str]:
+        return [EMBEDDINGS_FOLDER] + [POOL_FILE] * bool(self._config.pool)
+
+    def _relabelled(self, tensors: Tensors, new: Tensors, kept_rows: dict[int, int]) -> Tensors:
+        """The head scores the chain's states, of which each kind of span has up to four."""
+        assert self._saved
+        chain, saved = Chain(self.labels), Chain(self._saved.labels)
+        states = chain.states_shared_with(saved, kept_rows)
+        ours, theirs = torch.tensor([*states, -1]), torch.tensor([*states.values(), -1])
+        for key in ("head.weight", "head.bias"):
+            new[key][ours[:-1]] = tensors[key][theirs[:-1]]
+        moves = "head.transitions"
+        new[moves][ours[:, None], ours] = tensors[moves][theirs[:, None], theirs]
+        return {key: new[key] for key in ("head.weight", "head.bias", moves)}
 
     def save_fixed_files(self, folder: Path) -> None:
         for number, embedding in enumerate(self._stack.embeddings):

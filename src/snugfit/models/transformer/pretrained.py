@@ -3,6 +3,7 @@
 import copy
 import functools
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -11,20 +12,21 @@ import torch
 import transformers
 
 from snugfit.data.encoders.hub_tokens import HubTokens
-from snugfit.disk import replacing, writing_to
+from snugfit.data.labels import match_labels
+from snugfit.disk import cache_folder, replacing, writing_to
 from snugfit.errors import InputError
 from snugfit.memory import host
-from snugfit.memory.devices import lasting, reserve
+from snugfit.memory.devices import reserve
 from snugfit.models.hollow import lend_gradients, lend_weights, views_of_one_block
 from snugfit.models.hub import load_tokenizer, loading_from, quiet
 from snugfit.models.network import TASK_OF_KIND, Kind, Setup, Shortcuts, freeze
 from snugfit.models.source import Corpus, Source
 from snugfit.models.transformer.families import family_of
+from snugfit.models.transformer.heads import label_axes, relabel
 from snugfit.models.transformer.network import TransformerNetwork
-from snugfit.models.transformer.weights import depths_of
+from snugfit.models.transformer.weights import depths_of, take_off_file
 from snugfit.recipe import Recipe
 
-_COPY_NUMBERS = 2**21
 _HEADS = {"tag": "TokenClassification", "masked": "MaskedLM", "causal": "CausalLM"}
 _PROBLEMS = {
     "classify": "single_label_classification",
@@ -50,6 +52,8 @@ class Pretrained(Source):
             )
         self._stored_in_half = self.config.dtype in (torch.float16, torch.bfloat16)
         self.family, self.kind = self.config.model_type, self._saved_kind()
+        self._saved = self.kind, self.labels, self.config.problem_type
+        self._stops: list[int] = []
 
     @property
     def usual_recipe(self) -> Recipe:
@@ -100,6 +104,25 @@ class Pretrained(Source):
         self.config.label2id = {label: number for number, label in enumerate(labels)}
         self.config.problem_type = _PROBLEMS.get(self.kind)
 
+    @property
+    def head_labels(self) -> list[str]:
+        kind, labels, _ = self._saved
+        # A config has two labels even if the model has no head. If it does not name its class,
+        # only loading tells, and the head is kept all the same.
+        architecture = (self.config.architectures or [""])[0]
+        named = labels != ["LABEL_0", "LABEL_1"]
+        has_head = architecture.endswith("Classification") or (named and not architecture)
+        return labels if has_head and TASK_OF_KIND[kind] == TASK_OF_KIND[self.kind] else []
+
+    def _kept_rows(self) -> dict[int, int]:
+        kind, labels, _ = self._saved
+        if TASK_OF_KIND[kind] != TASK_OF_KIND[self.kind]:
+            return {}
+        return {0: 0} if kind == "regress" else match_labels(labels, self.labels)
+
+    def stop_at(self, ids: Sequence[int]) -> None:
+        self._stops = list(ids)
+
     def follow(self, recipe: Recipe) -> None:
         if recipe.dropout is None:
             return
@@ -129,10 +152,14 @@ class Pretrained(Source):
         tokenizer = vars(self).pop("_tokenizer")
         if recipe.long == "end":
             tokenizer.init_kwargs["truncation_side"] = tokenizer.truncation_side = "left"
-        with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+        with writing_to(cache := cache_folder()), tempfile.TemporaryDirectory(dir=cache) as folder:
             tokenizer.save_pretrained(folder)
             files = filter(Path.is_file, Path(folder).iterdir())
             self._tokenizer_files = {file.name: file.read_bytes() for file in files}
+
+    @property
+    def own_files(self) -> list[str]:
+        return list(self._tokenizer_files)
 
     def save_fixed_files(self, folder: Path) -> None:
         for name, content in self._tokenizer_files.items():
@@ -156,9 +183,16 @@ class Pretrained(Source):
         converting = weight_bytes // 2 if self._stored_in_half else 0
         return converting if host.CAN_DISCARD else weight_bytes
 
-    def _empty_model(self) -> Any:
+    def _config_with(self, labels: Sequence[str] | None) -> Any:
+        config = copy.deepcopy(self.config)
+        if labels is not None:
+            config.problem_type, config.id2label = None, dict(enumerate(labels))
+            config.label2id = {label: number for number, label in enumerate(labels)}
+        return config
+
+    def _empty_model(self, labels: Sequence[str] | None = None) -> Any:
         with quiet(), torch.device("meta"):
-            config = copy.deepcopy(self.config)
+            config = self._config_with(labels)
             return self._auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
     def _ready_to_train(self, model: Any, setup: Setup) -> None:
@@ -203,10 +237,14 @@ class Pretrained(Source):
         return network
 
     def stock_model(self, auto: Any, device: torch.device, *, new_head: bool) -> Any:
+        kind, saved_labels, _ = self._saved
+        labelled = auto is self._auto and self.kind not in ("masked", "causal")
+        same_head = TASK_OF_KIND[kind] == TASK_OF_KIND[self.kind] and saved_labels == self.labels
+        relabels = labelled and not same_head
         with loading_from(self.name):
             model, report = auto.from_pretrained(
                 self.name,
-                config=copy.deepcopy(self.config),
+                config=self._config_with(saved_labels if relabels else None),
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
@@ -216,6 +254,16 @@ class Pretrained(Source):
             )
         # transformers fills in missing weights at random, which is right only for a new head.
         missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        if relabels:
+            axes = label_axes(self._empty_model("ab"), self._empty_model("abc"))
+            relabel(model, axes, self.config, self._kept_rows())
+        if self._stops:
+            own = model.generation_config.eos_token_id
+            own = [own] if isinstance(own, int) else own or []
+            if not set(self._stops) <= set(own):
+                model.generation_config.eos_token_id = list(dict.fromkeys([*own, *self._stops]))
+                # Or else transformers would derive it from config.json again as it saves.
+                model.generation_config._from_model_config = False
         if new_head:
             body = "" if model.base_model is model else model.base_model_prefix + "."
             missing = {key for key in missing if key.startswith(body) and "pooler" not in key}
@@ -223,21 +271,5 @@ class Pretrained(Source):
             remedy = "Check the model's files." if new_head else "Train it first: snugfit train."
             raise InputError(f"{self.name} has no weights that fit {min(missing)}. {remedy}")
         reserve(device, (parameter.nbytes for parameter in model.parameters()))
-        for parameter in model.parameters():
-            _take_off_file(parameter, device)
+        take_off_file(model, device)
         return model.to(device)
-
-
-def _take_off_file(parameter: torch.nn.Parameter, device: torch.device) -> None:
-    """Copy a weight out of its mapped file, without ever holding the model twice.
-
-    The file can then be replaced, and the weight's alignment, which can change a matrix
-    product's rounding, no longer depends on the file that it came from.
-    """
-    source = parameter.detach().contiguous()
-    target = lasting(source.shape, device, source.dtype)
-    parts = (tensor.view(-1).split(_COPY_NUMBERS) for tensor in (source, target))
-    for old, new in zip(*parts, strict=True):
-        new.copy_(old)
-        host.discard(old.data_ptr(), old.nbytes)
-    parameter.data = target

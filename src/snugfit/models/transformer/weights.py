@@ -1,4 +1,4 @@
-"""Which of a transformer's weights train, and how far below the head each one lies."""
+"""A transformer's weights: taking them from their file, which of them train, and their depths."""
 
 from collections import defaultdict
 from typing import Any
@@ -7,9 +7,40 @@ import numpy as np
 import torch
 
 from snugfit.errors import InputError
+from snugfit.memory import host
+from snugfit.memory.devices import lasting
 from snugfit.memory.recompute import blocks_of
 from snugfit.models.network import Weight
 from snugfit.models.vocabulary import Deferred
+
+_COPY_NUMBERS = 2**21
+
+
+def take_off_file(model: torch.nn.Module, device: torch.device) -> None:
+    """Copy the weights out of their mapped file, without ever holding the model twice.
+
+    The file can then be replaced, and a weight's alignment, which can change a matrix product's
+    rounding, no longer depends on the file that it came from.
+    """
+    parameters = list(model.parameters())
+    starts, ends = np.array([_extent(tensor) for tensor in (*parameters, *model.buffers())]).T
+    for number, parameter in enumerate(parameters):
+        # A file may give several tensors one block. Only the last of them may drop its pages.
+        overlaps = (starts < ends[number]) & (ends > starts[number])
+        source = parameter.detach().contiguous()
+        target = lasting(source.shape, device, source.dtype)
+        parts = (tensor.view(-1).split(_COPY_NUMBERS) for tensor in (source, target))
+        for old, new in zip(*parts, strict=True):
+            new.copy_(old)
+            if not overlaps[number + 1 :].any():
+                host.discard(old.data_ptr(), old.nbytes)
+        parameter.data = target
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses that it reads lie between these."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def depths_of(model: Any) -> dict[torch.nn.Parameter, int]:
