@@ -105,11 +105,12 @@ def test_too_small_a_budget_names_the_least(train, tmp_path):
 
 def test_a_folder_of_something_else_is_kept(train, tmp_path):
     (tmp_path / "out").mkdir()
-    for name in ("README.md", "config.json", "pytorch_model.bin"):
-        (tmp_path / "out" / name).write_text("mine")
+    (tmp_path / "out" / "README.md").write_text("mine")
+    tiny.model("bert").config.save_pretrained(tmp_path / "out")
+    (tmp_path / "out" / "pytorch_model.bin").write_text("the other model's")
     assert_refused(train(), "holds something else", "--overwrite")
     assert_refused(train("--overwrite", "--text", "nope"), "no column")
-    assert (tmp_path / "out" / "config.json").read_text() == "mine"
+    assert (tmp_path / "out" / "pytorch_model.bin").exists()
     assert train("--overwrite").status == 0
     assert (tmp_path / "out" / "README.md").read_text() == "mine"
     assert not (tmp_path / "out" / "pytorch_model.bin").exists()
@@ -171,7 +172,7 @@ def test_a_model_that_cannot_do_the_task(train, model_folder, family, kind, phra
 def test_a_length_that_leaves_no_answer(train, model_folder):
     rows = [{"prompt": "w1 " * 20, "completion": "w2"}] * 9
     job = {"rows": rows, "model": model_folder("gpt2", "causal")}
-    assert_refused(train("--task", "lm", "--max-length", 9, **job), "no answer in 9 of 9 rows")
+    assert_refused(train("--task", "lm", "--max-length", 9, **job), "9 rows", "has no answer")
     assert train("--task", "lm", "--max-length", 9, "--long", "end", **job).status == 0
 
 

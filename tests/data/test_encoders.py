@@ -115,7 +115,7 @@ def test_raw_text_splits_as_tagged_corpora_do():
         (CHATML.replace("CONTENT", "m.content"), "hm|one<|end|>\nhm|any<|end|>\n"),
         (
             CHATML.replace("CONTENT", "m.content if loop.last else m.content.split('|')[-1]"),
-            "one<|end|>hm|any<|end|>\n",
+            "one<|end|>\nhm|any<|end|>\n",
         ),
         (None, " hm|one<|end|> hm|any<|end|>"),
     ],
