@@ -145,6 +145,11 @@ def test_a_stray_quote_far_down_swallows_nothing(read, separator, closed):
     assert [row["text"] for row in findings.examples] == texts
 
 
+def test_a_quoted_cell_may_be_a_separator_and_a_line_end(read):
+    findings = read("rows.csv", 'text;label\nword;yes\n";\n";no\n')
+    assert [row["text"] for row in findings.examples] == ["word", ";\n"]
+
+
 def test_the_first_accent_may_come_late(read):
     padding = "".join(f"plain row number {number},good\n" for number in range(20_000))
     findings = read("rows.csv", (CSV[:11] + padding + CSV[11:]).encode("latin-1"), max_length=1)

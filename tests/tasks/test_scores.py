@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
@@ -59,8 +60,9 @@ def test_span_scores_equal_seqevals(prefixes):
     random = np.random.default_rng(0)
     true = random.integers(len(tags), size=(200, 9))
     guessed = np.where(random.random(true.shape) < 0.2, random.permuted(true), true)
-    scorer = Tag(list(tags), CrossEntropy(), Windows(64, 0, 0)).scorer()
-    scorer.add(np.eye(len(tags))[guessed.ravel()], Batch((), targets=true))
+    task, batch = Tag(list(tags), CrossEntropy(), Windows(64, 0, 0)), Batch((), targets=list(true))
+    scorer = task.scorer()
+    scorer.add(task.read(torch.eye(len(tags))[guessed.ravel()], batch).numpy(), batch)
     named, scores = (tags[true].tolist(), tags[guessed].tolist()), scorer.scores()
     assert scores["span_f1"] == pytest.approx(seqeval.f1_score(*named))
     assert scores["span_precision"] == pytest.approx(seqeval.precision_score(*named))

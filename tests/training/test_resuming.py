@@ -68,7 +68,7 @@ def test_a_run_stopped_after_every_step_ends_with_the_same_bits(
     statuses = [command(*job, "--out", out, "--time-limit", "0s").status]
     assert snugfit.load(out).predict(["w1 w2"])[0].label in tiny.LABELS
     while statuses[-1] == 4:
-        assert len(list(out.glob("snugfit-checkpoint/*"))) == 1
+        assert len(list(out.glob("snugfit-checkpoint/*/"))) == 1
         statuses.append(command("train", "--out", out, "--time-limit", "0s").status)
     assert statuses == [4] * 10 + [0]
     assert_same_run(out, undisturbed)

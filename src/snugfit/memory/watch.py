@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from snugfit.errors import DiskError
 from snugfit.memory.budget import Budget
 
 _SECONDS_BETWEEN_LOOKS = 0.25
@@ -28,6 +29,9 @@ _OUT_OF_MEMORY = (
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
+    if isinstance(error, DiskError) and error.__cause__:
+        # Windows reports a lack of memory as an OSError, which in a save looks like the disk's.
+        error = error.__cause__
     message = str(error).lower() if isinstance(error, RuntimeError | OSError) else ""
     return any(spelling in message for spelling in _OUT_OF_MEMORY)
 

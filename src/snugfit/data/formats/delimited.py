@@ -151,7 +151,8 @@ class _Parser:
         # Rows have a column of labels, whose values are seen elsewhere or again.
         for number, column in enumerate(zip(*rows, strict=True)):
             counts, seen = Counter(column), self._seen[number] if self._seen else set()
-            known = sum(bool(cell) and (cell in seen or counts[cell] > 1) for cell in column)
+            labels = (cell for cell in column if cell and '"' not in cell)
+            known = sum(cell in seen or counts[cell] > 1 for cell in labels)
             if known >= 0.8 * len(rows):
                 return True
         return False

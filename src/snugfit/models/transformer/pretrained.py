@@ -240,7 +240,11 @@ class Pretrained(Source):
         kind, saved_labels, _ = self._saved
         labelled = auto is self._auto and self.kind not in ("masked", "causal")
         same_head = TASK_OF_KIND[kind] == TASK_OF_KIND[self.kind] and saved_labels == self.labels
-        relabels = labelled and not same_head
+        architecture = (self.config.architectures or [""])[0]
+        headless = hasattr(transformers, architecture) and not architecture.endswith(
+            ("Classification", "MultipleChoice")
+        )
+        relabels = labelled and not same_head and not headless
         with loading_from(self.name):
             model, report = auto.from_pretrained(
                 self.name,
