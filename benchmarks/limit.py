@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks import stock
 from benchmarks.workloads import Workload
-from snugfit.memory.devices import DTYPES, find_device
+from snugfit.engine.devices import DTYPES, find_device
 
 _SHAPES = ((512, 768, 3072), (2048, 768, 3072), (2048, 3072, 768))
 

@@ -33,11 +33,11 @@ def generate(tweets: list[str], rows: int, path: Path) -> None:
 
 
 def preparation_speed(path: Path, rounds: int) -> None:
-    from snugfit.data.encoders.hub_tokens import HubTokens
+    from snugfit.data.encoders.hub_tokenizer import HubTokenizer
     from snugfit.data.encoders.texts import TextEncoder
     from snugfit.data.reader import Reader
     from snugfit.data.store import open_store
-    from snugfit.models.hub import load_tokenizer
+    from snugfit.models.huggingface.hub import load_tokenizer
     from snugfit.options import ReadOptions
 
     with path.open(encoding="latin-1", newline="") as file:
@@ -47,7 +47,7 @@ def preparation_speed(path: Path, rounds: int) -> None:
         for start in range(0, len(texts), 1000):
             tokenizer(texts[start : start + 1000], truncation=True, max_length=144)
         seconds = [time.perf_counter() - began]
-        encoder = TextEncoder(HubTokens(load_tokenizer(DISTILROBERTA), 144))
+        encoder = TextEncoder(HubTokenizer(load_tokenizer(DISTILROBERTA), 144))
         with tempfile.TemporaryDirectory() as os.environ["SNUGFIT_CACHE"]:
             for _ in ("first", "second"):
                 began, reader = (

@@ -64,7 +64,7 @@ def measure(
 
 
 def drop_cached_pages(process: psutil.Process) -> None:
-    """Push the pages of the process's nameless files, which hold its moments, out to the disk."""
+    """Evict the process's unlinked files, which hold its optimizer state, from the page cache."""
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
         if str(link.readlink()).endswith("(deleted)"):
             with link.open("rb") as file:

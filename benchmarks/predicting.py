@@ -11,7 +11,7 @@ import snugfit
 from benchmarks import stock
 from benchmarks.speed import spread
 from benchmarks.workloads import WORKLOADS
-from snugfit.memory.devices import DTYPES, find_device
+from snugfit.engine.devices import DTYPES, find_device
 
 _TEXTS, _BATCH_SIZES = 512, (1, 4, 8, 16, 64)
 

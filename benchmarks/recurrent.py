@@ -11,8 +11,9 @@ from benchmarks import stock
 from benchmarks.outside import SNUGFIT, logged_steps, measure
 from benchmarks.speed import spread
 from benchmarks.workloads import WORKLOADS, flags
-from snugfit.data.batches import Order
-from snugfit.models.recurrent.vocabulary import Vocabulary
+from snugfit.data.encoders.subwords import Subwords
+from snugfit.data.splits import Order
+from snugfit.models.recurrent.vocabulary import read_vocabulary
 
 PEERS = Path(__file__).with_name("recurrent_peers.py")
 REVIEWS, WNUT = WORKLOADS["reviews"], WORKLOADS["ner"]
@@ -56,14 +57,14 @@ def ulmfit_speed(args: argparse.Namespace, out: Path) -> None:
             peak = train(file, out / "own", **options, ram=ram, max_steps=_ULMFIT_STEPS)
             sides[f"snugfit in {ram}"] = speed_of(out / "own", 2, _ULMFIT_STEPS), peak
         tokens, rows = (
-            Vocabulary.read(out / "own", "awd-lstm").tokens(1400),
+            Subwords(read_vocabulary(out / "own", "awd-lstm"), 1400),
             stock.read_rows(REVIEWS, file),
         )
         labels, order = stock.labels_of(REVIEWS, rows), Order(len(rows), 16, 0)
         batches = [
             [
-                (tokens.before + tokens.bare([text])[0][-1399:], labels.index(label))
-                for text, label in map(rows.__getitem__, order.positions(step))
+                (tokens.before + tokens.encode([text])[0][-1399:], labels.index(label))
+                for text, label in map(rows.__getitem__, order.indices(step))
             ]
             for step in range(_ULMFIT_STEPS)
         ]

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.workloads import BETAS, RECIPE, WORKLOADS
+from snugfit.engine import host
 from snugfit.events import Stepped
-from snugfit.jobs.train import train
-from snugfit.memory import host
 from snugfit.options import TrainOptions
-from snugfit.training.stopping import Stop
+from snugfit.training.run import train
+from snugfit.training.signals import StopRequest
 
 KINDS = {
     "matrix products": r"aten::(add)?mm_?$",
@@ -40,7 +40,7 @@ def shares(name: str, data: Path, steps: int) -> Counter[str]:
             data / workload.file,
             TrainOptions.of(RECIPE | workload.options | own),
             listen,
-            Stop(None),
+            StopRequest(None),
         )
     times: Counter[str] = Counter()
     for event in profiler.key_averages():

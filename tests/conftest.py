@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from snugfit.cli.main import run
-from snugfit.memory.plan import Planner
+from snugfit.engine.planner import Planner
 from tests import tiny
 from tests.simulated_gpu import library
 from tests.simulated_gpu.simulator import ARCHITECTURES, Simulator, install
@@ -103,11 +103,11 @@ def write_csv(tmp_path):
 
 
 @pytest.fixture
-def force_rung(monkeypatch):
-    """Put the planner on a rung that a tiny model would never need."""
+def force_settings(monkeypatch):
+    """Make the planner choose memory settings that a tiny model would never need."""
 
-    def force(rung):
-        monkeypatch.setattr(Planner, "_rungs", lambda self: iter([rung]))
+    def force(settings):
+        monkeypatch.setattr(Planner, "_candidates", lambda self: iter([settings]))
 
     return force
 

@@ -5,16 +5,17 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from snugfit.data.batches import Batch, Order
-from snugfit.memory.pieces import Rung
-from snugfit.tasks.lm import Masked
+from snugfit.data.batch import Batch
+from snugfit.data.splits import Order
+from snugfit.engine.microbatch import MemorySettings
+from snugfit.tasks.lm import MaskedLM
 from tests import tiny
 
-RUNGS = {
-    "whole": Rung(2048),
-    "small pieces": Rung(64),
-    "recomputed": Rung(64, recompute_from=0),
-    "moments on disk": Rung(32, recompute_from=33, moments="disk"),
+SETTINGS = {
+    "whole": MemorySettings(2048),
+    "small micro-batches": MemorySettings(64),
+    "recomputed": MemorySettings(64, checkpoint_from=0),
+    "optimizer state on disk": MemorySettings(32, checkpoint_from=33, optimizer_state="disk"),
 }
 RECIPE = {
     "batch_size": 12,
@@ -58,7 +59,7 @@ def stock_batch(kind, rows, tokenizer, step, mask_rate=0.15):
         labels = [[n in r["label"] for n in tiny.LABELS] if listed else r["label"] for r in rows]
         return batch | {"labels": torch.tensor(labels, dtype=torch.float64)}
     labels = torch.full_like(batch["input_ids"], -100)
-    masking = Masked(0, mask_rate, 0, 199, np.array(tokenizer.all_special_ids), 200)
+    masking = MaskedLM(0, mask_rate, 0, 199, np.array(tokenizer.all_special_ids), 200)
     for row, ids, mask, own in zip(
         rows, batch["input_ids"], batch["attention_mask"], labels, strict=True
     ):
@@ -67,8 +68,8 @@ def stock_batch(kind, rows, tokenizer, step, mask_rate=0.15):
             own[1 : end - 1] = torch.tensor([tiny.TAGS.index(tag) for tag in row["tags"]])
         elif kind == "masked":
             # Only the draw is shared with the code under test.
-            drawn = masking.pose(Batch([ids[:end].numpy()]), step)
-            own[drawn.places[0]] = ids[drawn.places[0]]
+            drawn = masking.with_targets(Batch([ids[:end].numpy()]), step)
+            own[drawn.positions[0]] = ids[drawn.positions[0]]
             ids[:end] = torch.from_numpy(drawn.ids[0])
         else:
             start = 1 + len(row["prompt"].split()) if kind == "answers" else 0
@@ -150,7 +151,7 @@ def plain_loop(folder, rows, out, kind="classify", prepare=lambda model: model, 
         thawed = step // recipe["unfreeze_every"] if "unfreeze_every" in recipe else 3
         for name, p in trained.items():
             p.requires_grad_(depth_of(name) <= min(deepest, thawed))
-        own = [rows[position] for position in order.positions(step)]
+        own = [rows[position] for position in order.indices(step)]
         batch = stock_batch(kind, own, tokenizer, step, recipe.get("mask_rate", 0.15))
         stock_loss(model, batch, kind, recipe).backward()
         clipped |= (

@@ -45,7 +45,7 @@ def users_files(tmp_path, monkeypatch, model_folder, write_csv):
     Path("train.conll").write_text("\n".join("".join(f"{w} {t}\n" for w, t in row) for row in rows))
     monkeypatch.setattr("snugfit.recipe.Recipe.steps", lambda recipe, rows: 2)
     # This process holds far more than a fresh one would.
-    monkeypatch.setattr("snugfit.memory.budget.parse_size", lambda size, total, option: total)
+    monkeypatch.setattr("snugfit.engine.budget.parse_size", lambda size, total, option: total)
     for family in ("qrnn", "char-lstm"):
         monkeypatch.setitem(SIZES, family, (8, 1))
 

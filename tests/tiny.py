@@ -2,10 +2,15 @@
 
 import random
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from snugfit.models.registry import open_model
+from snugfit.models.spec import TrainingSetup
+from snugfit.recipe import Recipe
 
 LABELS = ["bird", "cat", "dog"]
 WORDS = [f"w{number}" for number in range(195)] + ["<mask>"]
@@ -164,3 +169,11 @@ def same_bits(found, expected):
     return found.keys() == expected.keys() and all(
         torch.equal(found[k], expected[k]) for k in found
     )
+
+
+def spec(folder, recipe=None, active_ids=None):
+    """The ModelSpec of a folder as it was saved. With a recipe, it is for training."""
+    base = open_model(str(folder))
+    tokenizer = base.tokenizer(base.saved_head, Recipe(), 128)
+    training = recipe and TrainingSetup(recipe, np.arange(9) if active_ids is None else active_ids)
+    return base.spec(base.saved_head, tokenizer, training)

@@ -7,7 +7,7 @@ from snugfit.errors import BudgetError, DiskError, DivergedError, InputError, Sn
 from snugfit.results import Findings, Forecast, Prediction, Run, Scores, Sweep
 
 if TYPE_CHECKING:
-    from snugfit.guard.guard import Guard
+    from snugfit.integrations.guard import Guard
 
 __all__ = [
     "BudgetError",
@@ -35,7 +35,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Guard imports torch, which `import snugfit` and `--help` do without.
     if name == "Guard":
-        from snugfit.guard.guard import Guard
+        from snugfit.integrations.guard import Guard
 
         return Guard
     raise AttributeError(f"module 'snugfit' has no attribute {name!r}")

@@ -8,7 +8,6 @@ import logging
 import os
 import signal
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from snugfit.errors import InputError
@@ -16,7 +15,7 @@ from snugfit.events import Event, Listener, Notice
 from snugfit.options import CheckOptions, ReadOptions, TrainOptions, UseOptions, model_text
 from snugfit.reporting.notebook import Notebook, in_notebook
 from snugfit.results import Findings, Forecast, Prediction, Run, Scores, Sweep
-from snugfit.training.stopping import Stop
+from snugfit.training.signals import StopRequest
 
 Folder = str | os.PathLike[str]
 
@@ -44,8 +43,8 @@ def train(data: Any = None, **options: Any) -> Run:
     On Ctrl-C or SIGTERM the run is saved, and then the signal has its usual effect.
     """
     settled = TrainOptions.of(options)
-    stop = Stop(settled.time_limit)
-    from snugfit.jobs.train import train
+    stop = StopRequest(settled.time_limit)
+    from snugfit.training.run import train
 
     run = train(data, settled, _log_and_show(), stop)
     if stop.signal is not None:
@@ -55,21 +54,21 @@ def train(data: Any = None, **options: Any) -> Run:
 
 def plan(data: Any, **options: Any) -> Forecast:
     """Forecast what `train` would take with the same keywords. Check the result's `fits`."""
-    from snugfit.jobs.plan import plan
+    from snugfit.training.forecast import plan
 
     return plan(data, TrainOptions.of(options), _log)
 
 
 def find_lr(data: Any, **options: Any) -> Sweep:
     """Sweep the learning rate with `train`'s keywords, and suggest one. Nothing is saved."""
-    from snugfit.jobs.sweep import find_lr
+    from snugfit.training.lr_finder import find_lr
 
     return find_lr(data, TrainOptions.of(options), _log_and_show())
 
 
 def check(data: Any, **options: Any) -> Findings:
     """Read `data` as training would, and report on it. With `model`, lengths are in tokens."""
-    from snugfit.jobs.check import check
+    from snugfit.training.check import check
 
     return check(data, CheckOptions.of(options), _log)
 
@@ -80,7 +79,7 @@ class Model:
     def __init__(self, folder: Folder, **options: Any) -> None:
         self._options = UseOptions.of(options)
         name = model_text(folder, "folder")
-        from snugfit.jobs.using import Predictor
+        from snugfit.inference.predictor import Predictor
 
         self._predictor = Predictor(name, self._options, _log)
 
@@ -105,7 +104,7 @@ class Model:
     def _reading(self, reading: dict[str, Any]) -> ReadOptions:
         for name in reading.keys() & {"max_length", "long", "max_new_tokens", "ensemble"}:
             raise InputError(f"Give {name} to snugfit.load, since the plan depends on it.")
-        return replace(self._options, **ReadOptions.of(reading).given())
+        return self._options.updated(**ReadOptions.of(reading).given())
 
 
 def load(folder: Folder, **options: Any) -> Model:

@@ -44,6 +44,17 @@ class DiskError(SnugfitError):
     status = 4
 
 
+class Interrupted(SnugfitError):
+    """A step or a validation was abandoned before it changed any weight."""
+
+    status = 4
+
+    def __init__(
+        self, why: str = "Stopped while waiting for memory, before the first step."
+    ) -> None:
+        super().__init__(why)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

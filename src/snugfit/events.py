@@ -36,7 +36,7 @@ class Stepped:
     lr: float
     grad_norm: float
     tokens: int
-    pieces: int
+    micro_batches: int
     seconds: float
     ram_bytes: int
     vram_bytes: int | None
@@ -51,7 +51,9 @@ class Validated:
 
 def log_line(event: Stepped | Validated) -> dict[str, Any]:
     if isinstance(event, Stepped):
-        return {key: value for key, value in asdict(event).items() if value is not None}
+        # "pieces" is the released name of this key.
+        line = {key.replace("micro_batches", "pieces"): v for key, v in asdict(event).items()}
+        return {key: value for key, value in line.items() if value is not None}
     scores = {f"valid_{name}": value for name, value in event.scores.items()}
     return {"step": event.step, **scores, "best": event.best}
 

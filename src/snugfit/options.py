@@ -1,6 +1,7 @@
-"""What the user asked for, filled alike by the command line, a TOML file and Python.
+"""The options, which the command line, a TOML file and Python keywords all fill in.
 
-`None` means "not given": defaults are settled later, from the model's family or a stored run.
+Each option is declared once, with its help. An options object remembers which were given, since
+the default of the others may come from the model's family or from a stored run.
 """
 
 import math
@@ -66,6 +67,11 @@ def model_text(model: Any, option: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    def __new__(cls, **given: Any) -> Self:
+        options = super().__new__(cls)
+        vars(options)["_given"] = {name for name, value in given.items() if value is not None}
+        return options
+
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
         """Check keywords and convert them. They overrule those in a `config` file."""
@@ -77,40 +83,53 @@ class Options:
             raise InputError(f"Unknown option {name}.{did_you_mean(name, hints)}")
         return cls(**{name: _convert(name, value, hints[name]) for name, value in given.items()})
 
-    def given(self, *groups: type) -> dict[str, Any]:
-        """The options that were given, of all or of those that are fields of `groups`."""
-        names = [field.name for group in groups or [type(self)] for field in fields(group)]
-        return {name: value for name in names if (value := getattr(self, name, None)) is not None}
+    def given(self, group: type | None = None) -> dict[str, Any]:
+        """The options that were given: all of them, or those that are fields of `group`."""
+        names = (field.name for field in fields(group or self))
+        return {name: getattr(self, name) for name in names if name in vars(self)["_given"]}
+
+    def updated(self, **changes: Any) -> Self:
+        """None unsets an option. `dataclasses.replace` would mark every default as given."""
+        merged = self.given() | changes
+        return type(self)(**{name: value for name, value in merged.items() if value is not None})
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions(Options):
-    task: Annotated[Literal["classify", "regress", "tag", "lm"] | None, READING] = None
-    """Default: classify, or tag for tagged words and lm for chat messages."""
+class RowOptions(Options):
+    """These affect both how rows are read and the result of training."""
+
+    max_length: Annotated[int | None, READING] = None
+    """The most tokens of a row that the model reads. Default: the model's own limit."""
+    long: Annotated[Long | None, READING] = None
+    """Which part to keep of a row that is longer than --max-length. By default a classifier keeps
+    the start, while taggers and language models split the row and lose nothing."""
+    seed: Annotated[int | None, RECIPE] = None
+    """Seeds the sample, the validation split, the order of rows and dropout. Default: 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(RowOptions):
+    task: Annotated[str | None, READING] = None
+    """classify, regress, tag or lm. Default: classify, unless the file holds tagged words or
+    chats."""
     text: Annotated[str | None, READING] = None
-    """The text's column, by name or 0-based number. Default: the only sensible one."""
+    """The text's column, by name or by number from 0. Default: found by name or content."""
     text_pair: Annotated[str | None, READING] = None
-    """The column of a second text, which the model reads beside the first."""
+    """The column of a second text, for a model that reads pairs."""
     label: Annotated[tuple[str, ...] | None, READING] = None
     """The column of the label, score, tags or answer. Repeat it for several 0/1 columns."""
     label_separator: Annotated[str | None, READING] = None
-    """What stands between a cell's labels, where a row may have several."""
+    """Split a cell into several labels at this text, such as a comma."""
     format: Annotated[Format | None, READING] = None
     """Default: found from the file's name and content."""
     sheet: Annotated[str | None, READING] = None
-    """Of an Excel workbook. Default: the only one that holds rows."""
+    """The sheet of an Excel workbook. Default: the only one that holds rows."""
     encoding: Annotated[str | None, READING] = None
-    """Default: found from the file's bytes."""
+    """Such as utf-8 or cp1252. Default: detected."""
     max_rows: Annotated[int | None, READING] = None
     """Use a random sample of this many rows."""
     max_skipped: Annotated[float | None, READING] = None
     """The fraction of rows that may be unusable. Default: 0.1, or ten rows of a small file."""
-    max_length: Annotated[int | None, READING] = None
-    """The most tokens that the model reads at once. Default: the model's limit."""
-    long: Annotated[Long | None, READING] = None
-    """What to keep of a longer row. Default: its start, or all of it to tag or learn its words."""
-    seed: Annotated[int | None, RECIPE] = None
-    """Decides the sample, the split, the order of rows and dropout. Default: 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,13 +151,13 @@ class CheckOptions(DataOptions):
 @dataclass(frozen=True, kw_only=True)
 class BudgetOptions(Options):
     ram: Annotated[str | None, BUDGET] = None
-    """The most RAM to hold, such as 2GiB or 80%. Default: what is free."""
+    """The most RAM that the process may hold, such as 2GiB or 80%. Default: what is free."""
     vram: Annotated[str | None, BUDGET] = None
-    """The most GPU memory to hold. Default: what is free."""
+    """The most GPU memory that the process may hold. Default: what is free."""
     device: Annotated[str | None, BUDGET] = None
     """cpu, cuda, cuda:N or mps. Default: the fastest one present."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"] | None, BUDGET] = None
-    """Of matrix products; weights stay fp32. Default: auto, the fastest on this device."""
+    """The precision of matrix products. Weights stay in fp32. Default: auto, the fastest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,11 +167,87 @@ class UseOptions(BudgetOptions, ReadOptions):
     max_new_tokens: Annotated[int | None, READING] = None
     """The longest completion that a causal language model writes. Default: 128."""
     ensemble: Annotated[tuple[str, ...] | None, READING] = None
-    """Another model's folder, such as a backward one's, to average with. Repeatable."""
+    """Average the predictions with those of the model in this folder. Repeatable."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(BudgetOptions, DataOptions):
+class RecipeOptions(RowOptions):
+    """A model's family may replace these defaults. Read the values in force from a Recipe."""
+
+    valid_size: Annotated[float | None, VALIDATION] = None
+    """The fraction or number of rows to hold out, or 0 for none. Default: 10%, at most 5,000."""
+    valid_every: Annotated[int | None, VALIDATION] = None
+    """The number of steps between validations. Default: an epoch."""
+    metric: Annotated[str, VALIDATION] = "loss"
+    """The score that picks the best weights. Default: the task's first, such as macro_f1."""
+    patience: Annotated[int | None, VALIDATION] = None
+    """Stop after this many validations without a better score."""
+    min_delta: Annotated[float, VALIDATION] = 0.0
+    """The smallest gain that counts as a better score. Default: 0."""
+
+    batch_size: Annotated[int, RECIPE] = 32
+    """The number of rows in one update. It does not affect memory. Default: 32."""
+    epochs: Annotated[float | None, RECIPE] = None
+    """Default: 3."""
+    max_steps: Annotated[int | None, RECIPE] = None
+    """Train for this many steps, or fewer if --epochs is given and ends first."""
+    lr: Annotated[float, RECIPE] = 3e-5
+    """The peak learning rate. Default: depends on the model's family."""
+    schedule: Annotated[Schedule, RECIPE] = "linear"
+    """How the learning rate changes after the warm-up. Default: linear."""
+    warmup: Annotated[float, RECIPE] = 0.1
+    """The fraction or number of steps over which the learning rate rises. Default: by family."""
+    weight_decay: Annotated[float, RECIPE] = 0.01
+    """Applied to matrices, not to biases and norms. Default: by family."""
+    clip: Annotated[float, RECIPE] = 1.0
+    """Clip the gradient's norm to this, or 0 for no clipping. Default: 1."""
+    dropout: Annotated[float | None, RECIPE] = None
+    """Replace every dropout rate in the model. Default: the model's own rates."""
+    optimizer: Annotated[Literal["adamw", "lamb", "sgd"], RECIPE] = "adamw"
+    """Default: adamw."""
+    momentum: Annotated[float, RECIPE] = 0.0
+    """SGD's momentum. Default: 0."""
+    betas: Annotated[tuple[float, float], RECIPE] = (0.9, 0.999)
+    """Adam's two betas. Default: by family."""
+    eps: Annotated[float, RECIPE] = 1e-6
+    """Adam's epsilon. Default: by family."""
+    class_weights: Annotated[str | None, RECIPE] = None
+    """How much each label counts in the loss: balanced, or such as spam=3,ham=1."""
+    label_smoothing: Annotated[float, RECIPE] = 0.0
+    """The part of each target's probability that is spread over all labels. Default: 0."""
+    mask_rate: Annotated[float, RECIPE] = 0.15
+    """The fraction of tokens that a masked language model must predict. Default: 0.15."""
+    layer_decay: Annotated[float, RECIPE] = 1.0
+    """Each layer's learning rate is this times that of the layer above. Default: 1."""
+    freeze: Annotated[str | None, RECIPE] = None
+    """What not to train: embeddings; a number N, for the embeddings and the lowest N layers; or
+    all, for everything but the head."""
+    unfreeze_every: Annotated[float, RECIPE] = 0.0
+    """Train only the head at first, and unfreeze one more layer after each such fraction or number
+    of steps."""
+    lora: Annotated[int | None, RECIPE] = None
+    """Train LoRA adapters of this rank, and not the layers' own weights."""
+    lora_alpha: Annotated[float | None, RECIPE] = None
+    """LoRA's output is scaled by alpha / rank. Default: twice the rank."""
+
+    backward: Annotated[bool, RECURRENT] = False
+    """Read texts from right to left."""
+    hidden_size: Annotated[int | None, RECURRENT] = None
+    """The size of a new model's layers. Default: by family."""
+    layers: Annotated[int | None, RECURRENT] = None
+    """The number of layers of a new model. Default: by family."""
+    vocabulary_size: Annotated[int | None, RECURRENT] = None
+    """Learn a vocabulary of at most this size. Default: 15,000 subwords or 1,000 characters."""
+    embeddings: Annotated[tuple[str, ...], RECURRENT] = ()
+    """For bilstm-crf: word vectors, a character model or a transformer. Repeatable."""
+    pool: Annotated[Pooling | None, RECURRENT] = None
+    """For bilstm-crf: also give each word the min, max or mean of its earlier vectors."""
+    pool_capitalised: Annotated[bool, RECURRENT] = False
+    """Apply --pool only to words that start with a capital."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(BudgetOptions, RecipeOptions, DataOptions):
     model: Annotated[str | None, RUN] = None
     """A name on the Hugging Face Hub, a folder, awd-lstm, qrnn, char-lstm or bilstm-crf."""
     out: Annotated[str | None, RUN] = None
@@ -160,82 +255,13 @@ class TrainOptions(BudgetOptions, DataOptions):
     config: Annotated[str | None, RUN] = None
     """A TOML file of options. The command line overrules it."""
     overwrite: Annotated[bool | None, RUN] = None
-    """Start afresh, in place of the run or model in --out. Other files there are kept."""
+    """Start afresh, replacing the run or model in --out. Other files there are kept."""
     checkpoint_every: Annotated[str | None, RUN] = None
-    """Time between checkpoints. Default: 5m."""
+    """The time between checkpoints. Default: 5m."""
     log_to: Annotated[tuple[Literal["tensorboard", "mlflow", "wandb"], ...] | None, RUN] = None
-    """Send the log there too. Repeatable."""
+    """Also send the log to this tracker. Repeatable."""
     time_limit: Annotated[str | None, BUDGET] = None
-    """Save and stop after this long, such as 90m. Counts for this invocation."""
-
-    valid_size: Annotated[float | None, VALIDATION] = None
-    """The fraction or count of rows to hold out; 0 for none. Default: 10%, at most 5,000."""
-    valid_every: Annotated[int | None, VALIDATION] = None
-    """Steps between validations. Default: an epoch."""
-    metric: Annotated[str | None, VALIDATION] = None
-    """The score that picks the best weights. Default: the task's, such as macro_f1."""
-    patience: Annotated[int | None, VALIDATION] = None
-    """Stop after this many validations without a better score."""
-    min_delta: Annotated[float | None, VALIDATION] = None
-    """The least gain that counts as better. Default: 0."""
-
-    batch_size: Annotated[int | None, RECIPE] = None
-    """Rows in an update. Never a memory setting. Default: 32."""
-    epochs: Annotated[float | None, RECIPE] = None
-    """Default: 3."""
-    max_steps: Annotated[int | None, RECIPE] = None
-    """Train for this many steps, or fewer if --epochs is given and ends first."""
-    lr: Annotated[float | None, RECIPE] = None
-    """The peak learning rate. Default: the model family's."""
-    schedule: Annotated[Schedule | None, RECIPE] = None
-    """Default: linear."""
-    warmup: Annotated[float | None, RECIPE] = None
-    """The fraction or count of steps over which the rate rises. Default: the family's."""
-    weight_decay: Annotated[float | None, RECIPE] = None
-    """On matrices, not on biases and norms. Default: the family's."""
-    clip: Annotated[float | None, RECIPE] = None
-    """The largest gradient norm; 0 for no clipping. Default: 1."""
-    dropout: Annotated[float | None, RECIPE] = None
-    """Every dropout rate of the model. Default: the model's own."""
-    optimizer: Annotated[Literal["adamw", "lamb", "sgd"] | None, RECIPE] = None
-    """Default: adamw."""
-    momentum: Annotated[float | None, RECIPE] = None
-    """Of sgd. Default: 0."""
-    betas: Annotated[tuple[float, float] | None, RECIPE] = None
-    """Default: the family's."""
-    eps: Annotated[float | None, RECIPE] = None
-    """Default: the family's."""
-    class_weights: Annotated[str | None, RECIPE] = None
-    """How much each label counts in the loss: balanced, or such as spam=3,ham=1."""
-    label_smoothing: Annotated[float | None, RECIPE] = None
-    """The share of a target that is spread over all labels. Default: 0."""
-    mask_rate: Annotated[float | None, RECIPE] = None
-    """The share of tokens that a masked language model must guess. Default: 0.15."""
-    layer_decay: Annotated[float | None, RECIPE] = None
-    """Each layer's learning rate as a multiple of that of the layer above. Default: 1."""
-    freeze: Annotated[str | None, RECIPE] = None
-    """What does not train: embeddings, a number of layers with them, or all but the head."""
-    unfreeze_every: Annotated[float | None, RECIPE] = None
-    """Train the head alone at first, and one more layer after this fraction or count of steps."""
-    lora: Annotated[int | None, RECIPE] = None
-    """Train LoRA adapters of this rank in place of the layers' own weights."""
-    lora_alpha: Annotated[float | None, RECIPE] = None
-    """Adapters count alpha / rank times. Default: twice the rank."""
-
-    backward: Annotated[bool | None, RECURRENT] = None
-    """Read from right to left."""
-    hidden_size: Annotated[int | None, RECURRENT] = None
-    """Of a new model's layers. Default: the family's."""
-    layers: Annotated[int | None, RECURRENT] = None
-    """Of a new model. Default: the family's."""
-    vocabulary_size: Annotated[int | None, RECURRENT] = None
-    """Learn at most this many subwords or characters from the data. Default: 15,000 or 1,000."""
-    embeddings: Annotated[tuple[str, ...] | None, RECURRENT] = None
-    """For bilstm-crf: word vectors, a character model or a transformer. Repeatable."""
-    pool: Annotated[Pooling | None, RECURRENT] = None
-    """For bilstm-crf: give each word this summary of its earlier occurrences too."""
-    pool_capitalised: Annotated[bool | None, RECURRENT] = None
-    """Pool only the words that start with a capital."""
+    """Save and stop after this long, such as 90m. A resumed run starts a new clock."""
 
 
 def _read_config(path: Path) -> dict[str, Any]:

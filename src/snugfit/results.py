@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-REPORT = "report.html"
+from snugfit.run_files import REPORT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,12 +49,16 @@ class Forecast:
     precision: str
     packed: bool
     piece_tokens: int
+    """The most tokens in a micro-batch."""
     recompute_from: int | None
+    """Micro-batches of this many tokens or more use activation checkpointing."""
     moments: str
+    """Where the optimizer state lives: device, ram or disk."""
     steps: int
     seconds: float | None = None
     refusal: str | None = None
     kept_tokens: int = 0
+    """In gradient caching, how many of a batch's tokens need no second forward pass."""
     half_copies: bool = True
     """In half precision, False if matrices are cast for every product to save memory."""
 
@@ -119,6 +123,14 @@ class Scores:
     spearman: float | None = None
     mae: float | None = None
     perplexity: float | None = None
+    other: dict[str, float | None] = field(default_factory=dict)
+    """Any score that has no field above, by name."""
+
+    @classmethod
+    def of(cls, scores: dict[str, Any], *, rows: int, skipped: int) -> "Scores":
+        known = {name: scores[name] for name in scores.keys() & cls.__dataclass_fields__.keys()}
+        other = {name: value for name, value in scores.items() if name not in known}
+        return cls(rows=rows, skipped=skipped, other=other, **known)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ import transformers
 import snugfit
 from benchmarks.outside import SNUGFIT
 from snugfit.errors import InputError
-from snugfit.jobs.using import Predictor
+from snugfit.inference.predictor import Predictor
 from tests import oracle, tiny
 
 QUICK = oracle.RECIPE | {"max_steps": 3}

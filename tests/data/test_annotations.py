@@ -91,8 +91,8 @@ def test_offsets_from_a_browser_count_an_emoji_twice(check):
 
 
 def test_rejected_rows_are_counted_and_are_no_error_however_many(check):
-    verdicts = ["accept"] * 2 + ["reject"] * 30 + ["ignore"]
-    rows = [{"text": f"t{n}", "label": "ab"[n % 2], "answer": v} for n, v in enumerate(verdicts)]
+    outcomes = ["accept"] * 2 + ["reject"] * 30 + ["ignore"]
+    rows = [{"text": f"t{n}", "label": "ab"[n % 2], "answer": v} for n, v in enumerate(outcomes)]
     findings = check(rows)
     assert (findings.rows, findings.skipped) == (2, 31)
     assert "Skipped 30 rows that the annotator rejected" in findings.problems[0]

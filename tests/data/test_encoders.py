@@ -5,11 +5,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from snugfit.data.encoders import tokens as tokens_module
 from snugfit.data.encoders.chats import ChatEncoder
 from snugfit.data.encoders.corpus import BlockEncoder, PassageEncoder
-from snugfit.data.encoders.hub_tokens import HubTokens
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.texts import TextEncoder
-from snugfit.data.encoders.tokens import SAMPLE
+from snugfit.data.encoders.tokenizer import SAMPLE
 from snugfit.data.encoders.words import WordEncoder
-from snugfit.data.roles import Row
+from snugfit.data.row import Row
 from snugfit.data.words import split_words
 from tests import tiny
 
@@ -44,7 +44,7 @@ def test_pairs_are_cut_and_typed_as_the_tokenizer_would(most, long):
     tokenizer.truncation_side = "right" if long == "start" else "left"
     pairs = [(words(0, a), words(50, 50 + b)) for a in range(1, 9) for b in range(1, 9)]
     ours = encoded(
-        TextEncoder(HubTokens(tokenizer, most), long), [Row(0, 0, *pair) for pair in pairs]
+        TextEncoder(HubTokenizer(tokenizer, most), long), [Row(0, 0, *pair) for pair in pairs]
     )
     stock = tokenizer(*map(list, zip(*pairs, strict=True)), truncation=True, max_length=most)
     assert [example.ids for example in ours] == stock["input_ids"]
@@ -60,7 +60,9 @@ def test_long_keeps_a_start_an_end_or_both(size):
         "both": f"{words(0, 2)} {words(size - 6, size)}",
     }
     for long, text in kept.items():
-        (example,) = TextEncoder(HubTokens(tokenizer, 10), long).encode([Row(0, 0, words(0, size))])
+        (example,) = TextEncoder(HubTokenizer(tokenizer, 10), long).encode(
+            [Row(0, 0, words(0, size))]
+        )
         assert example.ids == tokenizer(text)["input_ids"] and example.uncut > 10
 
 
@@ -69,13 +71,13 @@ def test_a_language_model_loses_no_token(monkeypatch):
     tokenizer = byte_tokenizer()
     texts = [SAMPLE * (number % 4) + "é" for number in range(10)]
     rows = [Row(0, n, text, is_line=n < 5, held_out=n == 7) for n, text in enumerate(texts)]
-    blocks = encoded(BlockEncoder(HubTokens(tokenizer, 16), None), rows)
+    blocks = encoded(BlockEncoder(HubTokenizer(tokenizer, 16), None), rows)
     trained = [block.ids for block in blocks if not block.row.held_out]
     whole = "\n".join(texts[:5]) + "\n" + "<|end|>".join([*texts[5:7], *texts[8:], ""])
     assert [token for ids in trained for token in ids] == tokenizer(whole)["input_ids"]
     assert set(map(len, trained[:-1])) == {16}
 
-    passages = PassageEncoder(HubTokens(tiny.tokenizer(), 12)).encode([Row(0, 0, words(0, 21))])
+    passages = PassageEncoder(HubTokenizer(tiny.tokenizer(), 12)).encode([Row(0, 0, words(0, 21))])
     assert [passage.ids for passage in passages] == [[0, *range(n, n + 7), 2] for n in (4, 11, 18)]
 
 
@@ -87,17 +89,17 @@ def test_every_word_has_a_token_even_one_that_the_tokenizer_drops():
         }
     )
     sentence = ["\u200b", "abb", "", "a!", "\u00ad", "a", "\ufeff"]
-    (example,) = WordEncoder(HubTokens(tokenizer, 8)).encode([Row(0, 0, words=sentence)])
+    (example,) = WordEncoder(HubTokenizer(tokenizer, 8)).encode([Row(0, 0, words=sentence)])
     assert example.ids == [1, 0, 5, 6, 6, 0, 5, 7, 0, 5, 0, 2]
-    assert list(example.places) == [1, 2, 5, 6, 8, 9, 10]
+    assert list(example.positions) == [1, 2, 5, 6, 8, 9, 10]
 
 
 def test_words_are_tokenized_as_running_text(monkeypatch):
     monkeypatch.setattr(tokens_module, "_PART_CHARACTERS", 30)
     tokenizer, sentence = byte_tokenizer(), ["A", "snug", "Zoo", "rows", "many"] * 4
-    (example,) = WordEncoder(HubTokens(tokenizer, 8)).encode([Row(0, 0, words=sentence)])
+    (example,) = WordEncoder(HubTokenizer(tokenizer, 8)).encode([Row(0, 0, words=sentence)])
     assert example.ids == tokenizer(" ".join(sentence))["input_ids"]
-    firsts = [tokenizer.decode(example.ids[place]) for place in example.places]
+    firsts = [tokenizer.decode(example.ids[place]) for place in example.positions]
     assert firsts[-4:] == [" snug", "Z", " rows", " many"]
 
 
@@ -127,6 +129,8 @@ def test_only_answers_are_learnt(template, learnt):
     turns = {"system": "be snug", "user": "one"}.items()
     turns = [*turns, ("assistant", "hm|one"), ("user", "rows?"), ("assistant", "hm|any")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    (example,) = ChatEncoder(HubTokens(tokenizer, 200), None).encode([Row(0, 0, messages=messages)])
+    (example,) = ChatEncoder(HubTokenizer(tokenizer, 200), None).encode(
+        [Row(0, 0, messages=messages)]
+    )
     assert example.ids == tokenizer.apply_chat_template(messages)["input_ids"]
-    assert tokenizer.decode([example.ids[place] for place in example.places]) == learnt
+    assert tokenizer.decode([example.ids[place] for place in example.positions]) == learnt

@@ -11,9 +11,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from snugfit.data.encoders.chats import ChatEncoder
-from snugfit.data.encoders.hub_tokens import HubTokens
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.messages import as_messages, as_tools, link_tool_replies
-from snugfit.data.roles import Row
+from snugfit.data.row import Row
 from snugfit.errors import InputError
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
@@ -65,7 +65,7 @@ def encoder_for(path):
         tokenizer_object=backend, bos_token="<bos>", eos_token=EOS, name_or_path=path.stem
     )
     tokenizer.chat_template = template
-    return ChatEncoder(HubTokens(tokenizer, 100_000), None)
+    return ChatEncoder(HubTokenizer(tokenizer, 100_000), None)
 
 
 def trained(path, turns, tools=None):

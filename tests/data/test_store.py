@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import transformers
 
-from snugfit.data.encoders.hub_tokens import HubTokens
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.texts import TextEncoder
 from snugfit.data.reader import Reader
 from snugfit.data.store import open_store
@@ -11,7 +11,9 @@ from tests import tiny
 
 
 def stored(data, tokenizer=None, max_length=16, **options):
-    encoder = TextEncoder(HubTokens(tokenizer or tiny.tokenizer(), max_length), options.get("long"))
+    encoder = TextEncoder(
+        HubTokenizer(tokenizer or tiny.tokenizer(), max_length), options.get("long")
+    )
     with open_store(Reader(data, ReadOptions.of(options)), encoder, lambda *done: None) as store:
         return store, [store.ids(row, row + 1).tolist() for row in range(len(store))]
 

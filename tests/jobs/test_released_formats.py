@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import snugfit
+from snugfit.engine.parameters import ParameterStore
 from snugfit.errors import InputError
-from snugfit.training.optimizer import Optimizer
 from tests import tiny
 
 RELEASED = Path(__file__).with_name("released")
@@ -65,14 +65,14 @@ def test_the_other_weights_keep_their_optimizer_state_when_the_tokens_change(cop
     (file,) = out.glob("snugfit-checkpoint/step-*/moments.bin")
     stored = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.float32)
     stored = torch.cat([stored, stored.new_zeros(-len(stored) % 32)]).view(2, -1)
-    load = Optimizer.load_moments
+    load = ParameterStore.load_state
 
     def keep_a_copy(self, *given, **options):
         load(self, *given, **options)
-        restored.append(self._moments.fetch(slice(None)).clone())
-        restored.append(max(part.span.stop for part in self._slices if part.table))
+        restored.append(self._state.read(slice(None)).clone())
+        restored.append(max(part.span.stop for part in self.slices if part.rows is not None))
 
-    monkeypatch.setattr(Optimizer, "load_moments", keep_a_copy)
+    monkeypatch.setattr(ParameterStore, "load_state", keep_a_copy)
     snugfit.train(out=out)
     moments, table_end = restored
     # Each weight starts at a multiple of 16.

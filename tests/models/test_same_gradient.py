@@ -3,33 +3,30 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from snugfit.data.batches import Batch
+from snugfit.data.batch import Batch
 from snugfit.models import dropout
-from snugfit.models.network import Setup, Shortcuts
-from snugfit.models.transformer import attention
-from snugfit.models.transformer.packing import Packed
-from snugfit.models.transformer.pretrained import Pretrained
+from snugfit.models.huggingface import attention
+from snugfit.models.huggingface.packing import PackedBatch
+from snugfit.models.network import FastPaths
 from snugfit.recipe import Recipe
 from tests import oracle, tiny
 
-SPLITS = {"one piece": [], "uneven pieces": [1, 8], "row by row": range(1, 12)}
+SPLITS = {"one piece": [], "uneven micro_batches": [1, 8], "row by row": range(1, 12)}
 
 
-def network_gradients(folder, rows, cuts, *, recompute=False, dtype=torch.float32, rate=0.0):
+def network_gradients(folder, rows, cuts, *, checkpointing=False, dtype=torch.float32, rate=0.0):
     rows = sorted(rows, key=lambda row: -len(row["text"].split()))
     ids = [np.array(tiny.tokenizer()(row["text"])["input_ids"]) for row in rows]
-    pretrained = Pretrained(str(folder))
-    pretrained.follow(Recipe(dropout=rate))
-    setup = Setup(ids[0], 128, Recipe(), np.concatenate(ids))
-    network = pretrained.load(torch.device("cpu"), dtype, setup, Shortcuts())
+    spec = tiny.spec(folder, Recipe(dropout=rate), np.concatenate(ids))
+    network = spec.build(torch.device("cpu"), dtype, FastPaths())
     network.module.train()
     for weight in network.weights:
         weight.accumulate_in(torch.zeros(weight.size))
     labels = oracle.padded(rows)["labels"]
     torch.manual_seed(0)
-    for piece in np.split(np.arange(len(rows)), list(cuts)):
-        logits = network(Batch([ids[row] for row in piece]), recompute=recompute)
-        (F.cross_entropy(logits, labels[piece], reduction="sum") / len(rows)).backward()
+    for micro_batch in np.split(np.arange(len(rows)), list(cuts)):
+        logits = network(Batch([ids[row] for row in micro_batch]), checkpointing=checkpointing)
+        (F.cross_entropy(logits, labels[micro_batch], reduction="sum") / len(rows)).backward()
     found = {weight.name: weight.gradient for weight in network.weights}
     for weight in network.weights:
         if weight.active_rows is not None:
@@ -45,13 +42,14 @@ def stock_gradients(family, rows):
 
 
 @pytest.mark.parametrize(
-    ("split", "recompute"), [("one piece", False), ("uneven pieces", True), ("row by row", False)]
+    ("split", "checkpointing"),
+    [("one piece", False), ("uneven micro_batches", True), ("row by row", False)],
 )
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_gradient_equals_the_stock_models(model_folder, family, split, recompute):
+def test_gradient_equals_the_stock_models(model_folder, family, split, checkpointing):
     rows = tiny.records(12)
     network, found = network_gradients(
-        model_folder(family), rows, SPLITS[split], recompute=recompute
+        model_folder(family), rows, SPLITS[split], checkpointing=checkpointing
     )
     assert network.packed == (family in tiny.PACKED)
     assert tiny.relative_error(found, stock_gradients(family, rows)) < 1e-4
@@ -77,8 +75,8 @@ def test_half_precision_stays_close(model_folder, family, dtype):
 def test_recomputing_repeats_the_dropout_masks(model_folder, family):
     rows = tiny.records(12)
     plain, again = (
-        network_gradients(model_folder(family), rows, [5], recompute=recompute, rate=0.3)[1]
-        for recompute in (False, True)
+        network_gradients(model_folder(family), rows, [5], checkpointing=checkpointing, rate=0.3)[1]
+        for checkpointing in (False, True)
     )
     assert tiny.relative_error(again, plain) < 1e-6
     assert tiny.relative_error(plain, stock_gradients(family, rows)) > 0.1
@@ -90,7 +88,7 @@ def test_a_model_that_packing_would_change_is_padded(model_folder):
 
 
 def test_a_model_whose_layers_have_moved_is_padded(model_folder, monkeypatch):
-    monkeypatch.setattr("snugfit.models.transformer.bert._BERT_PARTS", lambda layer: layer.moved)
+    monkeypatch.setattr("snugfit.models.huggingface.bert._BERT_PARTS", lambda layer: layer.moved)
     rows = tiny.records(4)
     network, found = network_gradients(model_folder("bert"), rows, [])
     assert not network.packed
@@ -123,7 +121,7 @@ def test_dropout_drops_its_rate_and_keeps_the_mean(rate):
 @pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (False, 3), (True, 3)])
 def test_attention_that_drops_nothing_is_plain_attention(causal, window):
     lengths = [30, 27, 12, 12, 9, 1]
-    piece = Packed(
+    micro_batch = PackedBatch(
         Batch([np.arange(n) for n in lengths]), torch.device("cpu"), torch.float64, False, False
     )
     torch.manual_seed(0)
@@ -133,7 +131,7 @@ def test_attention_that_drops_nothing_is_plain_attention(causal, window):
     seen = (row[:, None] == row) & (back.abs() <= (window or 91)) & (back >= (0 if causal else -91))
     heads = (part.transpose(0, 1) for part in inputs)
     plain = torch.nn.functional.scaled_dot_product_attention(*heads, seen).transpose(0, 1)
-    found = attention.attend(*inputs, piece, dropout=1e-12, causal=causal, window=window)
+    found = attention.attend(*inputs, micro_batch, dropout=1e-12, causal=causal, window=window)
     along = torch.randn_like(found)
     torch.testing.assert_close(found, plain.flatten(1))
     torch.testing.assert_close(
@@ -145,11 +143,11 @@ def test_attention_that_drops_nothing_is_plain_attention(causal, window):
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_with_dropout_has_the_gradient_of_its_own_output(causal):
     batch = Batch([np.arange(n) for n in (5, 4, 2)])
-    piece = Packed(batch, torch.device("cpu"), torch.float64, False, False)
+    micro_batch = PackedBatch(batch, torch.device("cpu"), torch.float64, False, False)
 
     def attend(*inputs):
         torch.manual_seed(0)
-        return attention.attend(*inputs, piece, dropout=0.3, causal=causal)
+        return attention.attend(*inputs, micro_batch, dropout=0.3, causal=causal)
 
     inputs = [torch.randn(11, 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     assert torch.autograd.gradcheck(attend, inputs)

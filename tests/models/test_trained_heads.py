@@ -15,7 +15,7 @@ from tests import oracle, tiny
 
 # The first step's rate is 0, so the weights that are saved are those that training starts from.
 UNCHANGED = oracle.RECIPE | {"max_steps": 1}
-CHARACTERS = Path(__file__).parents[1] / "recurrent/foreign/flair/forward.pt"
+CHARACTERS = Path(__file__).parents[1] / "models/recurrent/foreign/flair/forward.pt"
 
 
 def with_labels(names):

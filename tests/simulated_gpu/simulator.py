@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from snugfit.memory import devices
+from snugfit.engine import devices
 from snugfit.units import MIB
 from tests.simulated_gpu import cuda, fused, library
 

@@ -9,7 +9,7 @@ from torch.nn.attention import varlen
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
-from snugfit.memory.devices import Cuda, find_device
+from snugfit.engine.devices import Cuda, find_device
 from snugfit.units import MIB
 from tests import tiny
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn import metrics
 
-from snugfit.data.batches import Batch
+from snugfit.data.batch import Batch
 from snugfit.tasks.classify import ClassScorer
 
 
@@ -16,11 +16,11 @@ def test_running_scores_equal_scikit_learns(labels):
     scorer = ClassScorer(labels)
     for rows in np.array_split(np.arange(300), 7):
         scorer.add(logits[rows], Batch((), targets=targets[rows, None]))
-    shares, guesses = torch.tensor(logits).softmax(1).numpy(), logits.argmax(1)
-    ranked = shares[:, 1] if labels == 2 else shares
+    probabilities, guesses = torch.tensor(logits).softmax(1).numpy(), logits.argmax(1)
+    ranked = probabilities[:, 1] if labels == 2 else probabilities
     assert scorer.scores() == pytest.approx(
         {
-            "loss": metrics.log_loss(targets, shares),
+            "loss": metrics.log_loss(targets, probabilities),
             "accuracy": metrics.accuracy_score(targets, guesses),
             "macro_f1": metrics.f1_score(targets, guesses, average="macro"),
             "micro_f1": metrics.f1_score(targets, guesses, average="micro"),

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.memory.devices import Cpu
+from snugfit.engine.devices import Cpu
 from tests import oracle, tiny
-from tests.oracle import RUNGS
+from tests.oracle import SETTINGS
 
 KINDS = {
     **dict.fromkeys(("pairs", "multi-label", "regress", "tag", "masked"), "bert"),
@@ -22,12 +22,14 @@ OPTIMIZERS = {
 
 
 @pytest.fixture
-def error_of(model_folder, force_rung, monkeypatch, tmp_path):
-    monkeypatch.setattr(Cpu, "slice_numbers", 1000)
-    monkeypatch.setattr("snugfit.models.vocabulary._MOST_CHUNK_TOKENS", 7)
+def error_of(model_folder, force_settings, monkeypatch, tmp_path):
+    monkeypatch.setattr(Cpu, "slice_numel", 1000)
+    monkeypatch.setattr("snugfit.models.lm_head._MOST_CHUNK_TOKENS", 7)
 
-    def measure(kind, family=None, rung="small pieces", folder=None, prepare=None, **changes):
-        force_rung(RUNGS[rung])
+    def measure(
+        kind, family=None, settings="small micro-batches", folder=None, prepare=None, **changes
+    ):
+        force_settings(SETTINGS[settings])
         rows, folder = tiny.rows_for(kind, 40), folder or model_folder(family or KINDS[kind], kind)
         options = oracle.RECIPE | tiny.options_for(kind) | changes
         snugfit.train(rows, model=folder, out=tmp_path / "out", **options)
@@ -41,15 +43,15 @@ def error_of(model_folder, force_rung, monkeypatch, tmp_path):
 def _cases():
     """Each pair of a job, a rung and an optimizer meets once. `--exhaustive` takes every triple."""
     for turn, kind in enumerate(["classify", *KINDS]):
-        for number, rung in enumerate(RUNGS):
+        for number, settings in enumerate(SETTINGS):
             for own, optimizer in enumerate(OPTIMIZERS):
                 marks = [] if own == (turn + number) % 4 else [pytest.mark.exhaustive]
-                yield pytest.param(kind, rung, optimizer, marks=marks)
+                yield pytest.param(kind, settings, optimizer, marks=marks)
 
 
-@pytest.mark.parametrize(("kind", "rung", "optimizer"), list(_cases()))
-def test_each_job_with_each_optimizer_on_each_rung(error_of, kind, rung, optimizer):
-    assert error_of(kind, KINDS.get(kind, "bert"), rung, **OPTIMIZERS[optimizer]) < 1e-3
+@pytest.mark.parametrize(("kind", "settings", "optimizer"), list(_cases()))
+def test_each_job_with_each_optimizer_on_each_setting(error_of, kind, settings, optimizer):
+    assert error_of(kind, KINDS.get(kind, "bert"), settings, **OPTIMIZERS[optimizer]) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -58,14 +60,14 @@ def test_each_job_with_each_optimizer_on_each_rung(error_of, kind, rung, optimiz
     + [("causal", family) for family in tiny.DECODERS]
     + [("tag", "gpt2"), ("tag", "llama"), ("pairs", "albert"), ("pairs", "roberta")],
 )
-def test_each_family_keeps_its_shortcuts(error_of, monkeypatch, caplog, kind, family):
+def test_each_family_keeps_its_fast_paths(error_of, monkeypatch, caplog, kind, family):
     if family == "qwen2":
         # transformers would load any Qwen 2 folder's tokenizer as Qwen's own.
         monkeypatch.setattr(
             "transformers.AutoTokenizer.from_pretrained", lambda *a, **k: tiny.tokenizer()
         )
     assert error_of(kind, family, "recomputed") < 1e-3
-    assert "shortcut" not in caplog.text
+    assert "fast path" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -88,11 +90,11 @@ def test_each_family_keeps_its_shortcuts(error_of, monkeypatch, caplog, kind, fa
     ids=str,
 )
 def test_recipe_options(error_of, kind, changes):
-    assert error_of(kind, rung="moments on disk", **changes) < 1e-3
+    assert error_of(kind, settings="optimizer state on disk", **changes) < 1e-3
 
 
-def test_pieces_with_no_targets(error_of):
-    assert error_of("masked", rung="moments on disk", mask_rate=0.03) < 1e-3
+def test_micro_batches_with_no_targets(error_of):
+    assert error_of("masked", settings="optimizer state on disk", mask_rate=0.03) < 1e-3
 
 
 def test_a_step_with_no_targets_has_no_gradient(model_folder, tmp_path):
@@ -124,16 +126,18 @@ def test_half_precision_stays_close(error_of, kind, precision):
 
 
 @pytest.mark.parametrize(
-    ("kind", "family", "rung"),
+    ("kind", "family", "settings"),
     [
         ("answers", "llama", "recomputed"),
-        ("causal", "gpt2", "moments on disk"),
-        ("pairs", "bert", "small pieces"),
+        ("causal", "gpt2", "optimizer state on disk"),
+        ("pairs", "bert", "small micro-batches"),
         ("tag", "mpnet", "recomputed"),
         ("masked", "roberta", "whole"),
     ],
 )
-def test_lora_is_pefts_and_its_adapter_loads(error_of, model_folder, tmp_path, kind, family, rung):
+def test_lora_is_pefts_and_its_adapter_loads(
+    error_of, model_folder, tmp_path, kind, family, settings
+):
     folder = model_folder(family, kind)
     options = oracle.RECIPE | tiny.options_for(kind) | {"lora": 4, "max_steps": 1}
     # The first step's rate is 0, so this adapter is the one that every run starts from.
@@ -142,32 +146,12 @@ def test_lora_is_pefts_and_its_adapter_loads(error_of, model_folder, tmp_path, k
     def adapted(model, run="start"):
         return peft.PeftModel.from_pretrained(model, tmp_path / run / "adapter", is_trainable=True)
 
-    assert error_of(kind, family, rung, prepare=adapted, lora=4, clip=0.05) < 1e-3
+    assert error_of(kind, family, settings, prepare=adapted, lora=4, clip=0.05) < 1e-3
     stock = tiny.auto_class(kind).from_pretrained
     ids = torch.tensor([[0, 5, 9, 17, 2]])
     merged, apart = stock(tmp_path / "out"), adapted(stock(folder), "out").eval()
     assert torch.allclose(merged(ids).logits, apart(input_ids=ids).logits, atol=1e-4)
     assert not torch.allclose(merged(ids).logits, stock(folder)(ids).logits, atol=1e-3)
-
-
-@pytest.mark.parametrize(("kind", "family"), [("tag", "modernbert"), ("causal", "mistral")])
-def test_variable_length_attention_is_given_rows_and_windows(error_of, monkeypatch, kind, family):
-    """With what torch documents for the card's kernel, spelt out in its place."""
-    calls = []
-
-    def spelt_out(query, key, value, edges, key_edges, longest, longest_key, window_size):
-        calls.append(longest == edges.diff().max())
-        places = torch.arange(len(query))
-        rows, ahead = torch.bucketize(places, edges, right=True), places - places[:, None]
-        left, right = (side if side >= 0 else len(query) for side in window_size)
-        seen = (rows == rows[:, None]) & (-left <= ahead) & (ahead <= right)
-        heads = (part.transpose(0, 1) for part in (query, key, value))
-        return torch.nn.functional.scaled_dot_product_attention(*heads, seen).transpose(0, 1)
-
-    monkeypatch.setattr("snugfit.models.transformer.attention._has_varlen", lambda *_: True)
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", spelt_out)
-    assert error_of(kind, family) < 1e-3
-    assert calls and all(calls)
 
 
 @pytest.mark.parametrize(("kind", "family"), [("tag", "bert"), ("causal", "gpt2")])

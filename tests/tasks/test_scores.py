@@ -7,11 +7,11 @@ from scipy import stats
 from seqeval import metrics as seqeval
 from sklearn import metrics
 
-from snugfit.data.batches import Batch
+from snugfit.data.batch import Batch
 from snugfit.data.encoders.windows import Windows
 from snugfit.data.spans import Scheme
 from snugfit.tasks.crossentropy import CrossEntropy
-from snugfit.tasks.lm import Masked
+from snugfit.tasks.lm import MaskedLM
 from snugfit.tasks.multilabel import LabelsScorer
 from snugfit.tasks.regress import ValueScorer
 from snugfit.tasks.tag import Tag
@@ -62,7 +62,7 @@ def test_span_scores_equal_seqevals(prefixes):
     guessed = np.where(random.random(true.shape) < 0.2, random.permuted(true), true)
     task, batch = Tag(list(tags), CrossEntropy(), Windows(64, 0, 0)), Batch((), targets=list(true))
     scorer = task.scorer()
-    scorer.add(task.read(torch.eye(len(tags))[guessed.ravel()], batch).numpy(), batch)
+    scorer.add(task.predict(torch.eye(len(tags))[guessed.ravel()], batch).numpy(), batch)
     named, scores = (tags[true].tolist(), tags[guessed].tolist()), scorer.scores()
     assert scores["span_f1"] == pytest.approx(seqeval.f1_score(*named))
     assert scores["span_precision"] == pytest.approx(seqeval.precision_score(*named))
@@ -87,10 +87,12 @@ def test_spans_of_other_schemes(tags, spans):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([1, 1, 2, 3, 70]), min_size=1, max_size=90), st.integers(3, 40))
 def test_windows_give_every_word_its_own_token_once(sizes, most):
-    places, ids = 1 + np.cumsum([0, *sizes[:-1]]), np.arange(sum(sizes) + 2)
-    windows = list(Windows(most, 1, 1).over(ids, places))
-    assert np.concatenate([own[at] for own, at, _ in windows]).tolist() == places.tolist()
-    assert np.concatenate([places[words] for *_, words in windows]).tolist() == places.tolist()
+    positions, ids = 1 + np.cumsum([0, *sizes[:-1]]), np.arange(sum(sizes) + 2)
+    windows = list(Windows(most, 1, 1).over(ids, positions))
+    assert np.concatenate([own[at] for own, at, _ in windows]).tolist() == positions.tolist()
+    assert (
+        np.concatenate([positions[words] for *_, words in windows]).tolist() == positions.tolist()
+    )
     assert all(len(own) <= most and (own[0], own[-1]) == (0, ids[-1]) for own, *_ in windows)
 
 
@@ -100,12 +102,12 @@ def test_windows_leave_context_to_both_sides():
 
 
 def test_masking_follows_berts_rule_and_each_rows_own_draw():
-    task = Masked(0.0, 0.15, 0, mask_id=4, special_ids=np.arange(5), vocabulary=30_000)
+    task = MaskedLM(0.0, 0.15, 0, mask_id=4, special_ids=np.arange(5), vocabulary=30_000)
     rows = [np.array([0, *row, 2]) for row in np.random.default_rng(0).integers(5, 99, (500, 200))]
-    posed = task.pose(Batch(rows), step=3)
-    shown = np.concatenate([ids[own] for ids, own in zip(posed.ids, posed.places, strict=True)])
+    posed = task.with_targets(Batch(rows), step=3)
+    shown = np.concatenate([ids[own] for ids, own in zip(posed.ids, posed.positions, strict=True)])
     hidden = np.concatenate(posed.targets)
     assert len(hidden) / 100_000 == pytest.approx(0.15, abs=0.005) and hidden.min() >= 5
     assert [np.mean(shown == 4), np.mean(shown == hidden)] == pytest.approx([0.8, 0.1], abs=0.01)
-    alone, later = (task.pose(Batch(rows[7:8]), step).ids[0] for step in (3, 4))
+    alone, later = (task.with_targets(Batch(rows[7:8]), step).ids[0] for step in (3, 4))
     assert alone.tolist() == posed.ids[7].tolist() != later.tolist()

@@ -9,9 +9,9 @@ import torch
 
 import snugfit
 from benchmarks.outside import logged_steps
-from snugfit.data.batches import Order
-from snugfit.memory.devices import DTYPES, Cuda, find_device
-from snugfit.memory.pieces import Rung
+from snugfit.data.splits import Order
+from snugfit.engine.devices import DTYPES, Cuda, find_device
+from snugfit.engine.microbatch import MemorySettings
 from snugfit.tasks.classify import Classify
 from snugfit.training.learner import Learner
 from snugfit.units import MIB
@@ -20,7 +20,7 @@ from tests import oracle, tiny
 pytestmark = pytest.mark.gpu
 ON_GPU = oracle.RECIPE | {"device": "cuda"}
 HALF_ERRORS = {"fp16": 0.005, "bf16": 0.02}
-CHARACTERS = Path(__file__).parents[1] / "recurrent/foreign/flair/forward.pt"
+CHARACTERS = Path(__file__).parents[1] / "models/recurrent/foreign/flair/forward.pt"
 
 
 def is_simulated():
@@ -28,10 +28,14 @@ def is_simulated():
     return find_device("cuda").torch.type != "cuda"
 
 
-@pytest.mark.parametrize("rung", [Rung(4096), Rung(64, 0, "ram"), Rung(64, None, "disk")], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [MemorySettings(4096), MemorySettings(64, 0, "ram"), MemorySettings(64, None, "disk")],
+    ids=str,
+)
 @pytest.mark.parametrize("family", ["roberta", "modernbert", "gpt2"])
-def test_the_update_is_the_plain_loops(model_folder, force_rung, tmp_path, family, rung):
-    force_rung(rung)
+def test_the_update_is_the_plain_loops(model_folder, force_settings, tmp_path, family, settings):
+    force_settings(settings)
     rows, folder = tiny.records(40), model_folder(family)
     snugfit.train(rows, model=folder, out=tmp_path / "out", **ON_GPU)
     expected = oracle.plain_loop(folder, rows, tmp_path / "plain")
@@ -50,33 +54,33 @@ def error_in_half_precision(model_folder, tmp_path, kind, family, precision):
 
 @pytest.mark.parametrize("precision", HALF_ERRORS)
 @pytest.mark.parametrize(
-    ("kind", "family", "rung"),
+    ("kind", "family", "settings"),
     [
-        ("classify", "roberta", Rung(4096)),
-        ("classify", "modernbert", Rung(64, 0, "ram")),
-        ("classify", "gpt2", Rung(64, None, "disk", half_copies=False)),
-        ("classify", "deberta-v2", Rung(64)),
-        ("tag", "modernbert", Rung(64, None, "ram")),
-        ("masked", "bert", Rung(64, 0, "ram", half_copies=False)),
-        ("causal", "mistral", Rung(64, None, "ram")),
-        ("answers", "llama", Rung(64, None, "ram")),
+        ("classify", "roberta", MemorySettings(4096)),
+        ("classify", "modernbert", MemorySettings(64, 0, "ram")),
+        ("classify", "gpt2", MemorySettings(64, None, "disk", half_copies=False)),
+        ("classify", "deberta-v2", MemorySettings(64)),
+        ("tag", "modernbert", MemorySettings(64, None, "ram")),
+        ("masked", "bert", MemorySettings(64, 0, "ram", half_copies=False)),
+        ("causal", "mistral", MemorySettings(64, None, "ram")),
+        ("answers", "llama", MemorySettings(64, None, "ram")),
     ],
     ids=str,
 )
 def test_the_update_in_half_precision_is_the_plain_loops(
-    model_folder, force_rung, tmp_path, kind, family, rung, precision
+    model_folder, force_settings, tmp_path, kind, family, settings, precision
 ):
     """These take variable-length attention, if the GPU has it."""
-    force_rung(rung)
+    force_settings(settings)
     error = error_in_half_precision(model_folder, tmp_path, kind, family, precision)
     assert error < HALF_ERRORS[precision]
 
 
 @pytest.mark.parametrize("precision", HALF_ERRORS)
 def test_that_tolerance_catches_a_wrongly_weighted_micro_batch(
-    model_folder, force_rung, monkeypatch, tmp_path, precision
+    model_folder, force_settings, monkeypatch, tmp_path, precision
 ):
-    force_rung(Rung(64))
+    force_settings(MemorySettings(64))
     backward, calls = Classify.backward, itertools.count()
 
     def one_in_five_too_heavy(self, outputs, batch, scale):
@@ -105,10 +109,10 @@ def test_the_least_vram_holds(model_folder, tmp_path):
     [("tag", "modernbert"), ("masked", "bert"), ("causal", "mistral"), ("answers", "llama")],
 )
 def test_each_jobs_update_is_the_plain_loops(
-    model_folder, force_rung, monkeypatch, tmp_path, kind, family
+    model_folder, force_settings, monkeypatch, tmp_path, kind, family
 ):
-    force_rung(Rung(64, None, "ram"))
-    monkeypatch.setattr(Cuda, "slice_numbers", 1000)
+    force_settings(MemorySettings(64, None, "ram"))
+    monkeypatch.setattr(Cuda, "slice_numel", 1000)
     rows, folder = tiny.rows_for(kind, 40), model_folder(family, kind)
     changes = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9}
     options = ON_GPU | tiny.options_for(kind) | changes
@@ -134,12 +138,14 @@ def test_a_recurrent_model_ends_as_on_the_cpu(tmp_path, kind, own):
     assert tiny.relative_error(*(tiny.weights(tmp_path / d) for d in ("cuda", "cpu"))) < 2e-3
 
 
-def test_a_real_shortage_is_recovered_from(model_folder, force_rung, monkeypatch, tmp_path):
+def test_a_real_out_of_memory_is_recovered_from(
+    model_folder, force_settings, monkeypatch, tmp_path
+):
     width, steps = (32, 2) if is_simulated() else (256, 4)
     model = model_folder(hidden_size=width, intermediate_size=16384, num_hidden_layers=2)
     options = ON_GPU | {"model": model, "batch_size": 64, "optimizer": "sgd", "max_steps": steps}
     rows, step = tiny.records(128, longest=120), Learner.step
-    force_rung(Rung(8192))
+    force_settings(MemorySettings(8192))
     snugfit.train(rows, out=tmp_path / "calm", **options)
 
     def squeezed(self, *given):
@@ -164,7 +170,7 @@ def test_the_speed_beside_a_plain_loop_is_shown(model_folder, tmp_path, capsys):
     model = tiny.auto_class("classify").from_pretrained(folder).cuda().train()
     optimizer, ends, tokens = torch.optim.AdamW(model.parameters(), 3e-5, fused=True), [], []
     for step in range(40):
-        batch = oracle.padded([rows[n] for n in Order(len(rows), 32, 0).positions(step)])
+        batch = oracle.padded([rows[n] for n in Order(len(rows), 32, 0).indices(step)])
         with torch.autocast("cuda", DTYPES[find_device("cuda").best_precision()]):
             model(**{key: value.cuda() for key, value in batch.items()}).loss.backward()
         float(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0))

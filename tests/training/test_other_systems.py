@@ -1,4 +1,4 @@
-"""What Windows and Apple's MPS do differently, played by stand-ins on any system."""
+"""What Windows and Apple's MPS do differently, imitated on any system."""
 
 import sqlite3
 from pathlib import Path, PureWindowsPath
@@ -8,9 +8,10 @@ import torch
 
 import snugfit
 from snugfit import disk
+from snugfit.engine import optimizer
+from snugfit.engine import update_rules as rules
 from snugfit.errors import DiskError
-from snugfit.models.embeddings.table import sqlite_uri
-from snugfit.training import optimizer, rules
+from snugfit.models.recurrent.embeddings.key_value_file import sqlite_uri
 from tests import oracle, tiny
 
 

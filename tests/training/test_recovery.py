@@ -5,13 +5,13 @@ import pytest
 
 import snugfit
 from benchmarks.outside import logged_steps
-from snugfit.jobs import learning
-from snugfit.jobs.keeping import Keeper
-from snugfit.memory import host
-from snugfit.memory.pieces import Rung
-from snugfit.models.transformer.network import TransformerNetwork
+from snugfit.engine import host
+from snugfit.engine.microbatch import MemorySettings
+from snugfit.models.huggingface.network import TransformerNetwork
+from snugfit.training import run as training_run
+from snugfit.training import setup
 from snugfit.training.learner import Learner
-from snugfit.training.stopping import Stop
+from snugfit.training.signals import StopRequest
 from tests import faults, oracle, tiny
 
 TWO_STEPS = oracle.RECIPE | {"max_steps": 2, "warmup": 0, "batch_size": 4, "valid_size": 3}
@@ -26,31 +26,33 @@ def train(model_folder, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("moments", ["device", "disk"])
-def test_any_operation_may_run_out_of_memory(train, model_folder, force_rung, monkeypatch, moments):
+@pytest.mark.parametrize("place", ["device", "disk"])
+def test_any_operation_may_run_out_of_memory(
+    train, model_folder, force_settings, monkeypatch, place
+):
     """A sample of the run's operations. SNUGFIT_EVERY_FAULT=1 takes each one in turn."""
-    force_rung(Rung(2048, moments=moments))
-    follow, measure, demands = Keeper.follow, learning._training_demand, []
+    force_settings(MemorySettings(2048, optimizer_state=place))
+    follow, measure, demands = training_run._run_to_the_end, setup.training_needs, []
 
     def measure_once(*arguments):
         demands[:] = demands or [measure(*arguments)]
         return demands[0]
 
-    monkeypatch.setattr(learning, "_training_demand", measure_once)
+    monkeypatch.setattr(setup, "training_needs", measure_once)
 
     def disturbed(fault):
         def follow_with_fault(*arguments):
             with fault:
                 return follow(*arguments)
 
-        monkeypatch.setattr(Keeper, "follow", follow_with_fault)
+        monkeypatch.setattr(training_run, "_run_to_the_end", follow_with_fault)
         return train(checkpoint_every="0s")
 
     expected = tiny.weights((undisturbed := disturbed(count := faults.FailingOperation())).out)
     expected = {name: value.clone() for name, value in expected.items()}
     numbers = range(count.seen)
     if not os.environ.get("SNUGFIT_EVERY_FAULT"):
-        numbers = random.Random(moments).sample(numbers, 27)
+        numbers = random.Random(place).sample(numbers, 27)
     for turn, number in enumerate(numbers):
         run = disturbed(faults.FailingOperation(number, spelling=turn))
         error = tiny.update_error(tiny.weights(run.out), expected, tiny.weights(model_folder()))
@@ -77,7 +79,7 @@ def test_saving_may_run_out_of_memory_half_way(train, monkeypatch, spelling):
     assert tiny.same_bits(tiny.weights(run.out), expected)
 
 
-def test_pieces_shrink_and_grow_back(train, monkeypatch):
+def test_micro_batches_shrink_and_grow_back(train, monkeypatch):
     call, failures = TransformerNetwork.__call__, [MemoryError()] * 2
 
     def failing(network, rows, **how):
@@ -87,9 +89,13 @@ def test_pieces_shrink_and_grow_back(train, monkeypatch):
 
     monkeypatch.setattr(TransformerNetwork, "__call__", failing)
     run = train(batch_size=21, max_steps=24)
-    pieces = [line["pieces"] for line in logged_steps(run.out)]
+    micro_batches = [line["pieces"] for line in logged_steps(run.out)]
     assert run.recoveries == 2
-    assert pieces[0] >= 4 and pieces[-1] == 1 and pieces == sorted(pieces, reverse=True)
+    assert (
+        micro_batches[0] >= 4
+        and micro_batches[-1] == 1
+        and micro_batches == sorted(micro_batches, reverse=True)
+    )
 
 
 def test_a_run_waits_while_another_program_holds_the_memory(
@@ -98,11 +104,11 @@ def test_a_run_waits_while_another_program_holds_the_memory(
     expected = {name: value.clone() for name, value in tiny.weights(train().out).items()}
     plenty, step, pauses = host.available, Learner.step, []
 
-    def crowded_second_step(learner, batch, lr, progress, turn):
+    def crowded_second_step(learner, batch, lr, progress, position):
         if progress.step == 1:
             monkeypatch.setattr(host, "available", lambda: 0)
-            learner.runner.watch.look_around()
-        return step(learner, batch, lr, progress, turn)
+            learner.runner.monitor.refresh()
+        return step(learner, batch, lr, progress, position)
 
     def pause(stop, seconds):
         pauses.append(seconds)
@@ -110,20 +116,20 @@ def test_a_run_waits_while_another_program_holds_the_memory(
             monkeypatch.setattr(host, "available", plenty)
 
     monkeypatch.setattr(Learner, "step", crowded_second_step)
-    monkeypatch.setattr(Stop, "pause", pause)
+    monkeypatch.setattr(StopRequest, "sleep", pause)
     run = train()
     assert len(pauses) == 3 and "Waiting" in caplog.text
     assert tiny.update_error(tiny.weights(run.out), expected, tiny.weights(model_folder())) < 1e-3
 
 
-def test_a_shortage_that_nothing_cures_saves_the_run(train, monkeypatch, tmp_path):
+def test_running_out_of_memory_that_nothing_cures_saves_the_run(train, monkeypatch, tmp_path):
     step = Learner.step
 
-    def hopeless_second_step(learner, batch, lr, progress, turn):
+    def hopeless_second_step(learner, batch, lr, progress, position):
         if progress.step == 1:
-            learner.runner.watch.budget.ram.limit = 1
-            learner.runner.watch.look_around()
-        return step(learner, batch, lr, progress, turn)
+            learner.runner.budget.ram.limit = 1
+            learner.runner.monitor.refresh()
+        return step(learner, batch, lr, progress, position)
 
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "step", hopeless_second_step)
@@ -133,11 +139,11 @@ def test_a_shortage_that_nothing_cures_saves_the_run(train, monkeypatch, tmp_pat
     assert train(overwrite=None).finished
 
 
-def test_other_errors_are_not_taken_for_a_shortage(train, monkeypatch):
+def test_other_errors_are_not_taken_for_running_out_of_memory(train, monkeypatch):
     def broken(*arguments):
         raise RuntimeError("shapes cannot be multiplied")
 
-    monkeypatch.setattr("snugfit.training.optimizer.Optimizer.gradient_norm", broken)
+    monkeypatch.setattr("snugfit.engine.parameters.ParameterStore.gradient_norm", broken)
     with pytest.raises(RuntimeError, match="shapes"):
         train()
 

@@ -11,9 +11,9 @@ import pytest
 
 import snugfit
 from benchmarks.outside import SNUGFIT, logged_steps, measure
-from snugfit.memory.pieces import Rung
+from snugfit.engine.microbatch import MemorySettings
+from snugfit.engine.parameters import ParameterStore
 from snugfit.training.learner import Learner
-from snugfit.training.optimizer import Optimizer
 from tests import tiny
 
 RECIPE = ["--batch-size", 8, "--lr", 2e-4, "--valid-size", 6, "--valid-every", 4, "--device", "cpu"]
@@ -52,11 +52,11 @@ def assert_same_run(found, expected):
 def at_step(monkeypatch, number, action):
     step = Learner.step
 
-    def hooked(learner, batch, lr, progress, turn):
+    def hooked(learner, batch, lr, progress, position):
         if progress.step == number:
             monkeypatch.setattr(Learner, "step", step)
             action()
-        return step(learner, batch, lr, progress, turn)
+        return step(learner, batch, lr, progress, position)
 
     monkeypatch.setattr(Learner, "step", hooked)
 
@@ -96,15 +96,17 @@ def test_ctrl_c_in_python_saves_and_then_interrupts(model_folder, monkeypatch, t
 
 
 def test_a_run_resumes_in_another_budget(
-    command, job, force_rung, monkeypatch, model_folder, tmp_path
+    command, job, force_settings, monkeypatch, model_folder, tmp_path
 ):
     job += ["--dropout", 0, "--eps", 1e-5]
     command(*job, "--out", tmp_path / "calm")
     command(*job, "--out", tmp_path / "out", "--time-limit", "0s")
-    force_rung(tight := Rung(32, 0, "disk"))
-    monkeypatch.setattr("snugfit.memory.plan.Planner._fits", lambda _, rung, slack: rung == tight)
+    force_settings(tight := MemorySettings(32, 0, "disk"))
+    monkeypatch.setattr(
+        "snugfit.engine.planner.Planner._fits", lambda _, settings, slack: settings == tight
+    )
     resumed = command(*job, "--out", tmp_path / "out", "--ram", "90%")
-    assert resumed.status == 0 and "moments on disk" in resumed.err
+    assert resumed.status == 0 and "optimizer state on disk" in resumed.err
     found, expected = (tiny.weights(tmp_path / name) for name in ("out", "calm"))
     assert tiny.update_error(found, expected, tiny.weights(model_folder())) < 1e-3
 
@@ -138,13 +140,13 @@ def test_two_runs_cannot_share_a_folder(command, job, tmp_path):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(
     command, job, undisturbed, monkeypatch, tmp_path
 ):
-    def no_room(optimizer, path):
+    def no_room(store, path):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     job += ["--out", tmp_path / "out", "--checkpoint-every", "0s"]
     with monkeypatch.context() as patch:
-        at_step(patch, 2, lambda: patch.setattr(Optimizer, "save_moments", no_room))
+        at_step(patch, 2, lambda: patch.setattr(ParameterStore, "save_state", no_room))
         full = command(*job)
     assert full.status == 4 and "No space left" in full.err
     assert "after step 2" in command(*job).err

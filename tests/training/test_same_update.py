@@ -3,23 +3,28 @@ import torch
 import transformers
 
 import snugfit
-from snugfit.memory.devices import Cpu
+from snugfit.engine.devices import Cpu
 from snugfit.recipe import Recipe
 from snugfit.training.schedule import learning_rate
 from tests import oracle, tiny
-from tests.oracle import RUNGS
+from tests.oracle import SETTINGS
 
 
 @pytest.mark.parametrize(
-    ("family", "rung"),
-    [(family, "small pieces") for family in tiny.FAMILIES]
-    + [(family, rung) for family in ("bert", "gpt2") for rung in RUNGS if rung != "small pieces"],
+    ("family", "settings"),
+    [(family, "small micro-batches") for family in tiny.FAMILIES]
+    + [
+        (family, settings)
+        for family in ("bert", "gpt2")
+        for settings in SETTINGS
+        if settings != "small micro-batches"
+    ],
 )
 def test_saved_weights_equal_the_plain_loops(
-    model_folder, force_rung, monkeypatch, tmp_path, family, rung
+    model_folder, force_settings, monkeypatch, tmp_path, family, settings
 ):
-    monkeypatch.setattr(Cpu, "slice_numbers", 1000)
-    force_rung(RUNGS[rung])
+    monkeypatch.setattr(Cpu, "slice_numel", 1000)
+    force_settings(SETTINGS[settings])
     rows, folder = tiny.records(40), model_folder(family)
     snugfit.train(rows, model=folder, out=tmp_path / "out", **oracle.RECIPE)
     found, start = tiny.weights(tmp_path / "out"), tiny.weights(folder)
@@ -34,7 +39,7 @@ def test_saved_weights_equal_the_plain_loops(
 
 
 def test_fp16_redoes_a_step_that_overflows(model_folder, monkeypatch, tmp_path):
-    monkeypatch.setattr("snugfit.jobs.train.FIRST_LOSS_SCALE", 2.0**24)
+    monkeypatch.setattr("snugfit.training.learner._FIRST_LOSS_SCALE", 2.0**24)
     rows, folder = tiny.records(40), model_folder()
     snugfit.train(rows, model=folder, out=tmp_path / "out", **oracle.RECIPE | {"precision": "fp16"})
     expected = oracle.plain_loop(folder, rows, tmp_path / "plain")

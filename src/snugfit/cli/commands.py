@@ -22,7 +22,7 @@ from snugfit.reporting.prediction_file import PredictionFile, check_name
 from snugfit.reporting.predictions import Columns, write_json_lines
 from snugfit.reporting.summaries import run_summary, scores_line, start_summary, sweep_summary
 from snugfit.reporting.terminal import Terminal, printable
-from snugfit.training.stopping import Stop
+from snugfit.training.signals import StopRequest
 
 app = App(
     name="snugfit",
@@ -72,9 +72,9 @@ def _existing(data: tuple[Path, ...]) -> list[Path]:
 def train(*data: Data, options: Training = None) -> int:
     """Fine-tune a model, or resume the run in --out."""
     settled = TrainOptions.of(_given(options))
-    paths, stop = _existing(data) if data else None, Stop(settled.time_limit)
+    paths, stop = _existing(data) if data else None, StopRequest(settled.time_limit)
     with Terminal(live=not launch.rank()) as terminal:
-        from snugfit.jobs.train import train
+        from snugfit.training.run import train
 
         run = train(paths, settled, terminal, stop)
     if not launch.rank():
@@ -88,7 +88,7 @@ def plan(*data: Data, options: Training = None, as_json: AsJson = False) -> int:
     """Forecast a run's memory and time. Trains nothing."""
     settled, paths = TrainOptions.of(_given(options)), _existing(data)
     with Terminal(show_start=False) as terminal:
-        from snugfit.jobs.plan import plan
+        from snugfit.training.forecast import plan
 
         forecast = plan(paths, settled, terminal)
     assert terminal.start is not None
@@ -112,7 +112,7 @@ def find_lr(
     if plot.suffix != ".svg" or not plot.parent.is_dir():
         raise InputError(f"--plot {plot} must be an .svg file in a folder that exists.")
     with Terminal(show_start=False) as terminal:
-        from snugfit.jobs.sweep import find_lr
+        from snugfit.training.lr_finder import find_lr
 
         sweep = find_lr(paths, settled, terminal)
     _show(
@@ -128,7 +128,7 @@ def check(*data: Data, options: Checking = None, as_json: AsJson = False) -> int
     """Show how data is read, and what in it would harm a run."""
     settled, paths = CheckOptions.of(_given(options)), _existing(data)
     with Terminal() as terminal:
-        from snugfit.jobs.check import check
+        from snugfit.training.check import check
 
         findings = check(paths, settled, terminal)
         for problem in findings.problems if as_json else ():
@@ -142,9 +142,10 @@ def evaluate(folder: Folder, /, *data: Data, options: Using = None, as_json: AsJ
     """Score a trained model on labelled rows."""
     settled, paths = UseOptions.of(_given(options)), _existing(data)
     with Terminal() as terminal:
-        from snugfit.jobs.using import Predictor
+        from snugfit.inference.predictor import Predictor
 
         scores = asdict(Predictor(folder, settled, terminal).evaluate(paths, settled))
+    scores |= scores.pop("other")
     _show(json.dumps(scores) if as_json else f"{scores['rows']:,} rows: {scores_line(scores)}")
     return 0
 
@@ -167,10 +168,10 @@ def predict(
     if out:
         check_name(out)
     with Terminal(live=out is not None or not sys.stdout.isatty()) as terminal:
-        from snugfit.jobs.using import Predictor
+        from snugfit.inference.predictor import Predictor
 
         predictor = Predictor(folder, settled, terminal)
-        columns = Columns(predictor.task.answer_keys, predictor.task.labels, keep)
+        columns = Columns(predictor.task.prediction_keys, predictor.task.labels, keep)
         if out is None:
             results = cast(IO[str], ResultStream(sys.stdout))
             write_json_lines(predictor.predict(paths, settled, keep), results, columns.keys)

@@ -12,8 +12,8 @@ import cyclopts
 from snugfit.cli.commands import app
 from snugfit.cli.streams import ProgressStream, ResultStream, discard
 from snugfit.disk import is_full_disk
+from snugfit.engine import host
 from snugfit.errors import DiskError, SnugfitError
-from snugfit.memory import host
 from snugfit.reporting.terminal import printable
 
 

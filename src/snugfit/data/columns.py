@@ -7,6 +7,14 @@ from typing import Any
 from snugfit.data.annotations import VERDICT_COLUMN, holds_spans, holds_verdicts
 from snugfit.data.cells import as_list
 from snugfit.data.messages import holds_messages
+from snugfit.data.schema import (
+    LABELLED_TEXTS,
+    SCORED_TEXTS,
+    TAGGED_WORDS,
+    TEXTS_OR_CHATS,
+    Schema,
+    Target,
+)
 from snugfit.data.table import Cells, Table
 from snugfit.errors import InputError, did_you_mean, listing
 
@@ -20,13 +28,9 @@ _LABEL_NAMES = (
     {"label", "labels"},
     {"category", "class", "target", "sentiment", "polarity", "intent", "topic", "emotion", "y"},
 )
-WORD_NAMES = {"tokens", "words"}
-_TASK_NAMES = {
-    ("tag", "text"): WORD_NAMES,
-    ("tag", "label"): {"tags", "ner_tags"},
-    ("lm", "text"): {"messages", "conversations", "conversation"},
-    ("regress", "label"): {"score", "value", "rating", "similarity"},
-}
+WORD_NAMES, _TAG_NAMES = set(TAGGED_WORDS.text_names), set(TAGGED_WORDS.label_names)
+_CHAT_NAMES = set(TEXTS_OR_CHATS.text_names)
+_SCHEMA_NAMES = (WORD_NAMES, _TAG_NAMES, _CHAT_NAMES, set(SCORED_TEXTS.label_names))
 _PAIR_NAMES = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
     *(("text_a", "text_b"), ("text1", "text2")),
@@ -35,7 +39,7 @@ _PROMPT_NAMES = {"prompt", "instruction", "question"}
 _ANSWER_NAMES = {"completion", "response", "answer", "output"}
 _INDEX_NAME = re.compile(r"|unnamed:_\d+|index|idx|(.*_)?id")
 USUAL_NAMES = set().union(
-    *(*_TEXT_NAMES, *_LABEL_NAMES, *_PAIR_NAMES, *_TASK_NAMES.values()),
+    *(*_TEXT_NAMES, *_LABEL_NAMES, *_PAIR_NAMES, *_SCHEMA_NAMES),
     # Not "question" or "answer", which are often labels.
     {"prompt", "completion", "instruction", "response"},
 )
@@ -71,20 +75,25 @@ def label_columns(table: Table, wanted: Sequence[str]) -> list[int]:
     return list(dict.fromkeys(named_column(table, name, "--label") for name in wanted))
 
 
-def usual_task(table: Table, sample: Sequence[Cells]) -> str:
-    def holds_lists(task: str, role: str) -> bool:
-        named = _by_name(table, _free_columns(table, set()), [_TASK_NAMES[task, role]])
+def guess_schema(table: Table, sample: Sequence[Cells]) -> Schema:
+    """What the table seems to hold, for when no task is named."""
+    if table.schema != LABELLED_TEXTS:
+        return table.schema
+    free = _free_columns(table, set())
+
+    def holds_lists(names: set[str]) -> bool:
+        named = _by_name(table, free, [names])
         return any(as_list(cells[n]) is not None for n in named for cells in sample[:20])
 
-    spans = span_column(table, sample) if table.task == "classify" else None
+    spans = span_column(table, sample)
     if spans is not None and not _has_classes(table, sample, spans):
-        return "tag"
-    if table.task == "classify" and not _by_name(table, _free_columns(table, set()), _LABEL_NAMES):
-        if holds_lists("tag", "text") and holds_lists("tag", "label"):
-            return "tag"
-        if holds_lists("lm", "text"):
-            return "lm"
-    return table.task
+        return TAGGED_WORDS
+    if not _by_name(table, free, _LABEL_NAMES):
+        if holds_lists(WORD_NAMES) and holds_lists(_TAG_NAMES):
+            return TAGGED_WORDS
+        if holds_lists(_CHAT_NAMES):
+            return TEXTS_OR_CHATS
+    return LABELLED_TEXTS
 
 
 def span_column(table: Table, sample: Sequence[Cells]) -> int | None:
@@ -109,7 +118,7 @@ def verdict_column(table: Table, sample: Sequence[Cells], taken: set[int]) -> in
     """
     free = _free_columns(table, taken)
     for column in _by_name(table, free, [{VERDICT_COLUMN}]):
-        others = [*_LABEL_NAMES, *_TASK_NAMES.values(), {"_task_hash", "_input_hash", "spans"}]
+        others = [*_LABEL_NAMES, *_SCHEMA_NAMES, {"_task_hash", "_input_hash", "spans"}]
         labelled = _by_name(table, list(range(len(table.columns))), others)
         if labelled and holds_verdicts(_values(sample, column)):
             return column
@@ -117,15 +126,15 @@ def verdict_column(table: Table, sample: Sequence[Cells], taken: set[int]) -> in
 
 
 def has_tags(table: Table) -> bool:
-    return bool(_by_name(table, _free_columns(table, set()), [_TASK_NAMES["tag", "label"]]))
+    return bool(_by_name(table, _free_columns(table, set()), [_TAG_NAMES]))
 
 
-def is_tagged_corpus(table: Table, sample: Sequence[Cells], task: str) -> bool:
+def is_tagged_corpus(table: Table, sample: Sequence[Cells], schema: Schema) -> bool:
     """Whether a language model is given tagged words, of which it reads the words."""
     return (
-        task == "lm"
-        and usual_task(table, sample) == "tag"
-        and (table.task == "tag" or has_tags(table))
+        schema.target is Target.ANSWER
+        and guess_schema(table, sample) == TAGGED_WORDS
+        and (table.schema == TAGGED_WORDS or has_tags(table))
     )
 
 
@@ -142,7 +151,7 @@ def usual_pair(table: Table) -> dict[str, int]:
 def usual_exchange(table: Table, taken: set[int], *, answered: bool) -> dict[str, int]:
     """A prompt and its answer under their usual names, with any context that goes with them."""
     free = _free_columns(table, taken)
-    if _by_name(table, free, [_TASK_NAMES["lm", "text"]]):
+    if _by_name(table, free, [_CHAT_NAMES]):
         return {}
     names = {"text": _PROMPT_NAMES, "label": _ANSWER_NAMES, "text-pair": {"input", "context"}}
     matches = {role: _by_name(table, free, [own]) for role, own in names.items()}
@@ -151,14 +160,14 @@ def usual_exchange(table: Table, taken: set[int], *, answered: bool) -> dict[str
 
 
 def is_chat(table: Table, sample: Sequence[Cells], column: int) -> bool:
-    if plain_name(table.columns[column]) in _TASK_NAMES["lm", "text"] - {"conversation"}:
+    if plain_name(table.columns[column]) in _CHAT_NAMES - {"conversation"}:
         return True
     return any(holds_messages(cells[column]) for cells in sample[:20])
 
 
 def text_column_beside_spans(table: Table, sample: Sequence[Cells], taken: set[int]) -> int:
     """Spans count in the raw text, even where a tool has exported its tokens too."""
-    return find_column("text", table, sample, "classify", taken)
+    return find_column("text", table, sample, LABELLED_TEXTS, taken)
 
 
 def find_pair(
@@ -179,21 +188,22 @@ def find_pair(
 
 
 def find_column(
-    role: str, table: Table, sample: Sequence[Cells], task: str, taken: set[int]
+    role: str, table: Table, sample: Sequence[Cells], schema: Schema, taken: set[int]
 ) -> int:
     """The only sensible column for a text or a label: by its name, else by its content."""
     if role in table.roles and table.roles[role] not in taken:
         return table.roles[role]
     free = _free_columns(table, taken)
-    task = "tag" if is_tagged_corpus(table, sample, task) else task
+    schema = TAGGED_WORDS if is_tagged_corpus(table, sample, schema) else schema
     names = _LABEL_NAMES if role == "label" else _TEXT_NAMES
-    found = _by_name(table, free, (_TASK_NAMES.get((task, role), set()), *names))
+    preferred = schema.label_names if role == "label" else schema.text_names
+    found = _by_name(table, free, (set(preferred), *names))
     if not found and role != "label":
         free = [n for n in free if n not in _by_name(table, free, _LABEL_NAMES)]
         found = [n for n in free if _is_prose(_values(sample, n))] or free
     elif not found:
         free = [n for n in free if _values(sample, n)]
-        fits = _are_scores if task == "regress" else _repeats
+        fits = _are_scores if schema.target is Target.NUMBER else _repeats
         found = [n for n in free if fits(_values(sample, n))] or free
     return _the_only(table, sample, found, role)
 

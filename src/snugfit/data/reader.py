@@ -11,10 +11,12 @@ from typing import Any, Literal
 from snugfit.data.account import Account
 from snugfit.data.annotations import unwrap_label_studio
 from snugfit.data.cells import LeftOut, Malformed, Unusable
-from snugfit.data.columns import plain_name, usual_task
+from snugfit.data.columns import guess_schema, plain_name
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.formats.objects import read_objects
-from snugfit.data.roles import LONG_ROW_CHARACTERS, Roles, Row
+from snugfit.data.roles import Roles
+from snugfit.data.row import LONG_ROW_CHARACTERS, Row
+from snugfit.data.schema import TAGGED_WORDS, Schema, Target
 from snugfit.data.sources import open_table, paths_in
 from snugfit.data.spool import Spool, sample_of
 from snugfit.data.table import Cells, Table, Unreadable, peek
@@ -27,6 +29,7 @@ class Reader:
         self,
         data: Any,
         options: ReadOptions,
+        schema: Schema | None = None,
         *,
         purpose: Literal["learn", "check", "predict"] = "learn",
         valid_column: str | None = None,
@@ -50,28 +53,29 @@ class Reader:
         self.account, self._known_tags = Account(), known_tags
         self._data, self._purpose, self._keep = data, purpose, keep
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
+        self._given_schema = schema
         self._tables: list[Table] = []
         self._opened: tuple[Table, list[Cells]] | None = None
         self._spool: Spool | None = None
         self._sizes = [path.stat().st_size for path in self.paths or []]
 
     @functools.cached_property
-    def task(self) -> str:
-        """If it was not given, the first table settles it."""
-        if self.options.task:
-            return self.options.task
+    def schema(self) -> Schema:
+        """If none was given, it is guessed from the first table."""
+        if self._given_schema:
+            return self._given_schema
         table, sample = self._first()
         if self._purpose == "learn" and table.format == "text" and sample:
             raise InputError(
                 f"{self.name}: Read as plain text, it has no label for each text. To train a "
                 "language model on it, give --task lm. If it is a table, give --format."
             )
-        return usual_task(table, sample)
+        return guess_schema(table, sample)
 
     @functools.cached_property
     def has_answers(self) -> bool:
         """Whether the rows are exchanges, of which a language model learns only the answers."""
-        if self.task != "lm":
+        if self.schema.target is not Target.ANSWER:
             return False
         table, sample = self._first()
         with _reading(self.paths[0] if self.paths else None):
@@ -79,7 +83,7 @@ class Reader:
 
     @functools.cached_property
     def has_pairs(self) -> bool:
-        if self.task not in ("classify", "regress"):
+        if self.schema.target not in (Target.LABELS, Target.NUMBER):
             return False
         table, sample = self._first()
         with _reading(self.paths[0] if self.paths else None):
@@ -140,14 +144,13 @@ class Reader:
         named = [options.text, options.text_pair, self.valid_column, *self._keep]
         named += [*(options.label or ()), *self.trained_on["columns"].values()]
         expected = {plain_name(n) for n in named if isinstance(n, str) and not n.isdecimal()}
+        target = self._given_schema.target if self._given_schema else None
         with _reading(path):
             if path:
-                table = open_table(path, options, expected, self._known_tags)
+                table = open_table(path, options, target, expected, self._known_tags)
             else:
                 # Rows to learn from never come as bare sentences, or as one bare chat.
-                table = read_objects(
-                    self._data, options.task if self._purpose == "predict" else None
-                )
+                table = read_objects(self._data, target if self._purpose == "predict" else None)
             table = unwrap_label_studio(table)
             first, table.records = peek(table.records)
         return table, [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
@@ -157,14 +160,15 @@ class Reader:
         return self._opened
 
     def _all_rows(self) -> Iterator[Row]:
-        task = self.task
+        takes_words = self.schema.target in (Target.TAGS, Target.ANSWER)
         paths: Sequence[Path | None] = self.paths or [None]
         for path in paths:
             table, sample = self._opened or self._open(path)
             self.close()
             with _reading(path):
-                if table.task == "tag" and task not in ("tag", "lm") and self._purpose == "learn":
-                    raise InputError(f"It holds tagged words, which --task {task} cannot use.")
+                if table.schema == TAGGED_WORDS and not takes_words and self._purpose == "learn":
+                    task = f"--task {self.options.task}" if self.options.task else "this task"
+                    raise InputError(f"It holds tagged words, which {task} cannot use.")
                 yield from self._rows(table, sample, path)
         if self._purpose != "predict":
             self.account.check(self.name, self.options.max_skipped)
@@ -231,9 +235,9 @@ class Reader:
                 if named[role] is None and set(names) <= set(table.columns):
                     named[role] = before[role]
         return Roles(
-            *(table, sample, self.task, named),
+            *(table, sample, self.schema, named),
             answering=self._purpose == "predict",
-            paired="text-pair" in before and self.task != "lm",
+            paired="text-pair" in before and self.schema.target is not Target.ANSWER,
             separator=self.options.label_separator,
             one_label=self.one_label,
             keep=self._keep,

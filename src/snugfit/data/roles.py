@@ -1,7 +1,6 @@
 """Turning a record's cells into a row, by the roles that its columns play."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from snugfit.data import columns
@@ -23,53 +22,16 @@ from snugfit.data.formats.grid import filled
 from snugfit.data.messages import (
     Message,
     as_messages,
-    is_learnt,
     link_tool_replies,
     texts_of,
     without_nulls,
 )
 from snugfit.data.prompts import PromptColumns
+from snugfit.data.row import Row
+from snugfit.data.schema import Schema, Target
 from snugfit.data.table import Cells, Table
 from snugfit.data.words import split_words
 from snugfit.errors import InputError
-
-LONG_ROW_CHARACTERS = 100_000
-"""Up to this length, a row fits in what every plan sets aside for rows in flight."""
-
-
-@dataclass(slots=True)
-class Row:
-    source: int
-    number: int
-    """With `source`, where the row is: see `Reader.place`."""
-    text: str = ""
-    pair: str | None = None
-    label: str | None = None
-    labels: list[str] | None = None
-    value: float | None = None
-    words: list[str] | None = None
-    tags: list[str] | None = None
-    messages: list[Message] | None = None
-    prompt_messages: int = 0
-    """How many of the messages are only context, whoever says them."""
-    tools: list[dict[str, Any]] | None = None
-    is_line: bool = False
-    """Of running text, rather than a document of its own."""
-    held_out: bool = False
-    kept: dict[str, Any] | None = None
-    skipped: str | None = None
-    notes: Sequence[str] = ()
-    """What was changed or dropped in reading it. Each completes "a row whose"."""
-
-    @property
-    def learnt_turns(self) -> list[int]:
-        turns = enumerate(self.messages or ())
-        return [n for n, own in turns if n >= max(self.prompt_messages, 1) and is_learnt(own)]
-
-    @property
-    def names(self) -> list[str]:
-        """Its label, labels or tags."""
-        return self.tags or self.labels or ([self.label] if self.label else [])
 
 
 class Roles:
@@ -77,7 +39,7 @@ class Roles:
         self,
         table: Table,
         sample: Sequence[Cells],
-        task: str,
+        schema: Schema,
         named: dict[str, Any],
         *,
         answering: bool,
@@ -97,20 +59,21 @@ class Roles:
         if len({*found.values(), *labels}) < len(found) + len(labels):
             given = [*found, *["label"] * bool(labels)]
             raise InputError(f"{' and '.join('--' + role for role in given)} name the same column.")
-        if task != "classify" and (len(labels) > 1 or separator):
-            raise InputError(f"--task {task} takes one --label column, and no --label-separator.")
-        if task == "tag" and "text-pair" in found:
-            raise InputError("--task tag takes no --text-pair.")
+        self._target = target = schema.target
+        if target is not Target.LABELS and (len(labels) > 1 or separator):
+            raise InputError("This task takes one --label column, and no --label-separator.")
+        if target is Target.TAGS and "text-pair" in found:
+            raise InputError("Tagging takes no --text-pair.")
         found |= {"label": labels[0]} if labels else {}
         self._verdict = columns.verdict_column(table, sample, {*found.values(), *labels})
         taken = {*labels, *([] if self._verdict is None else [self._verdict])}
-        spans = _span_column(table, sample, found) if task == "tag" else None
+        spans = _span_column(table, sample, found) if target is Target.TAGS else None
         if spans is not None:
             found["label"] = spans
             if "text" not in found:
                 others = taken | {*found.values()}
                 found["text"] = columns.text_column_beside_spans(table, sample, others)
-        found = _completed(table, sample, task, found, taken, answering, paired)
+        found = _completed(table, sample, schema, found, taken, answering, paired)
         self._has_spans, self._from_arrow = spans is not None, table.from_arrow
 
         self.names: dict[str, Any] = {role: table.columns[n] for role, n in found.items()}
@@ -122,13 +85,12 @@ class Roles:
             *map(found.get, ("text-pair", "label", "valid-column")),
         )
         self._kept = {name: columns.named_column(table, name, "--keep") for name in keep}
-        self._task, self._separator, self._one_label = task, separator, one_label
+        self._separator, self._one_label = separator, one_label
         self._is_line = table.format == "text"
-        self._has_words = "tag" in (task, table.task) or columns.is_tagged_corpus(
-            table, sample, task
-        )
-        self._chat = task == "lm" and columns.is_chat(table, sample, self._text)
-        self.exchanges = task == "lm" and (self._chat or self._label is not None)
+        self._has_words = Target.TAGS in (target, table.schema.target)
+        self._has_words |= columns.is_tagged_corpus(table, sample, schema)
+        self._chat = target is Target.ANSWER and columns.is_chat(table, sample, self._text)
+        self.exchanges = target is Target.ANSWER and (self._chat or self._label is not None)
         self._prompt = PromptColumns(table, {*found.values()})
         self.prompt_names = self._prompt.names if self.exchanges else {}
         self._flag_lists = self._label is not None and _are_flag_lists(sample, self._label)
@@ -136,7 +98,7 @@ class Roles:
     def to_answer(self, source: int, number: int, cells: Cells) -> Row:
         """Even an empty row gets an answer."""
         row = self._given(source, number, cells, split=False)
-        if self._task == "lm":
+        if self._target is Target.ANSWER:
             self._add_prompt(row, cells)
         row.kept = {name: cells[column] for name, column in self._kept.items()}
         return row
@@ -171,10 +133,10 @@ class Roles:
             row.text = " ".join(row.words)
         else:
             row.text = as_text(cell)
-            row.words = split_words(row.text) if self._task == "tag" else None
+            row.words = split_words(row.text) if self._target is Target.TAGS else None
         if self._pair is not None:
             row.pair = as_text(cells[self._pair])
-            if self._task == "lm":
+            if self._target is Target.ANSWER:
                 row.text, row.pair = "\n\n".join(filter(None, (row.text, row.pair))), None
         return row
 
@@ -210,9 +172,9 @@ class Roles:
     def _add_target(self, row: Row, cells: Cells, cell: Any) -> None:
         if self._has_spans:
             row.words, row.tags, row.notes = tagged_words(row.text, as_spans(cell))
-        elif self._task == "regress":
+        elif self._target is Target.NUMBER:
             row.value = as_score(cell)
-        elif self._task == "tag":
+        elif self._target is Target.TAGS:
             row.tags = [as_label(tag) for tag in as_words(cell)]
             if len(row.tags) != (words := len(row.words or ())):
                 counts = f"{words} words, {len(row.tags)} tags"
@@ -238,7 +200,7 @@ def _span_column(table: Table, sample: Sequence[Cells], found: dict[str, int]) -
 def _completed(
     table: Table,
     sample: Sequence[Cells],
-    task: str,
+    schema: Schema,
     found: dict[str, int],
     others: set[int],
     answering: bool,
@@ -249,19 +211,19 @@ def _completed(
     def taken() -> set[int]:
         return {*found.values(), *others}
 
-    if "text" not in found and "text-pair" not in found and task != "tag":
+    if "text" not in found and "text-pair" not in found and schema.target is not Target.TAGS:
         usual = columns.usual_pair(table)
-        if task == "lm":
+        if schema.target is Target.ANSWER:
             usual = columns.usual_exchange(
                 table, others, answered=not answering and "label" not in found
             )
         found = {role: n for role, n in usual.items() if n not in taken()} | found
     if paired and "text-pair" not in found:
         found = found | columns.find_pair(table, sample, found.get("text"), taken())
-    needed = {"text": True, "label": not answering and task != "lm"}
+    needed = {"text": True, "label": not answering and schema.target is not Target.ANSWER}
     for role in needed:
         if needed[role] and role not in found:
-            found = found | {role: columns.find_column(role, table, sample, task, taken())}
+            found = found | {role: columns.find_column(role, table, sample, schema, taken())}
     return {role: n for role, n in found.items() if role != "label" or not answering}
 
 

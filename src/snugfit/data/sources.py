@@ -10,6 +10,7 @@ from typing import Any
 
 from snugfit.data.formats import conll, delimited, folder, jsons, lines
 from snugfit.data.messages import holds_messages
+from snugfit.data.schema import Target
 from snugfit.data.table import Table
 from snugfit.data.text import TextFile
 from snugfit.errors import InputError, did_you_mean
@@ -63,7 +64,11 @@ def _suffix(path: Path) -> str:
 
 
 def open_table(
-    path: Path, options: ReadOptions, expected: set[str], known_tags: Collection[str] | None
+    path: Path,
+    options: ReadOptions,
+    target: Target | None,
+    expected: set[str],
+    known_tags: Collection[str] | None,
 ) -> Table:
     """`expected` are column names that the user or the trained model gave.
 
@@ -82,13 +87,13 @@ def open_table(
 
             return read_excel(path, options.sheet, expected)
     file = TextFile(path, options.encoding)
-    format = options.format or _text_format(file, options, expected, known_tags)
+    format = options.format or _text_format(file, options, target, expected, known_tags)
     if format in ("csv", "tsv"):
         table = delimited.read_delimited(file, expected, tabs_only=format == "tsv")
     else:
         table = {
             "jsonl": jsons.read_json_lines,
-            "json": lambda file: jsons.read_json(file, options.task),
+            "json": lambda file: jsons.read_json(file, target),
             "conll": conll.read_conll,
             "conllu": conll.read_conllu,
             "fasttext": lines.read_fasttext,
@@ -115,7 +120,11 @@ def _binary_format(path: Path) -> str | None:
 
 
 def _text_format(
-    file: TextFile, options: ReadOptions, expected: set[str], known_tags: Collection[str] | None
+    file: TextFile,
+    options: ReadOptions,
+    target: Target | None,
+    expected: set[str],
+    known_tags: Collection[str] | None,
 ) -> str:
     """By content where that is telling, since files are often misnamed."""
     suffix = _suffix(file.path)
@@ -136,17 +145,17 @@ def _text_format(
         return "conll" if conll.is_numbered_words(sample) else "conllu"
     if re.search(r"\.(conll\w*|iob2?|bio)\b", file.path.name.lower()):
         return "conll"
-    tagged = options.task in (None, "tag") and suffix != ".csv"
+    tagged = target in (None, Target.TAGS) and suffix != ".csv"
     if tagged and conll.looks_like_conll(sample, None if suffix in _TABLE_SUFFIXES else known_tags):
         return "conll"
     if suffix in _TABLE_SUFFIXES or options.label or options.text or options.text_pair:
         return "csv"
     # Prose has commas too, so only a header or a rarer separator makes a table of it.
-    layout = delimited.find_layout(sample, expected)
-    regular = layout.separator != "," and layout.regular >= 0.9
-    if layout.names > 1 or regular:
+    dialect = delimited.find_dialect(sample, expected)
+    regular = dialect.separator != "," and dialect.regular >= 0.9
+    if dialect.names > 1 or regular:
         return "csv"
-    return "conll" if options.task == "tag" and known_tags is None else "text"
+    return "conll" if target is Target.TAGS and known_tags is None else "text"
 
 
 def _json_format(content: list[str], suffix: str) -> str:

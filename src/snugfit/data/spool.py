@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from snugfit.data.roles import Row
+from snugfit.data.row import Row
 from snugfit.disk import cache_folder, writing_to
 
 

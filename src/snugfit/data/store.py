@@ -19,7 +19,7 @@ from snugfit.data import limits
 from snugfit.data.account import Account
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.reader import Reader
-from snugfit.data.roles import Row
+from snugfit.data.row import Row
 from snugfit.disk import build_once, flush, new_draft, stores_folder, writing_to
 from snugfit.options import ReadOptions
 
@@ -64,7 +64,7 @@ class Store:
             np.fromfile(folder / name, dtype=kind) for name, kind in _COLUMNS.items()
         )
         self.ids = _Ragged(folder / "ids", self.lengths)
-        self._extras, self.letters = (
+        self._extras, self.characters = (
             _Ragged(folder / name, np.fromfile(folder / lengths, dtype="i"))
             if (folder / name).exists()
             else None
@@ -75,13 +75,13 @@ class Store:
         return len(self.lengths)
 
     def extras(self, row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A row's token types, its places and its targets."""
-        types = places = targets = np.empty(0, dtype=np.int64)
+        """A row's token type ids, its positions and its targets."""
+        type_ids = positions = targets = np.empty(0, dtype=np.int64)
         if self._extras and len(found := self._extras(row, row + 1)):
-            types, places, targets = np.split(found[2:], found[:2].astype(np.int64).cumsum())
+            type_ids, positions, targets = np.split(found[2:], found[:2].astype(np.int64).cumsum())
         if self.labels[row] >= 0:
             targets = self.labels[row : row + 1]
-        return types.astype(np.int64), places.astype(np.int64), targets
+        return type_ids.astype(np.int64), positions.astype(np.int64), targets
 
     def excerpts(self, rows: Iterable[int]) -> dict[int, str]:
         """The start of each row's text, for a report. A tagged row's words are split by tabs."""
@@ -102,7 +102,7 @@ class Store:
         return distinct
 
     def close(self) -> None:
-        for rows in filter(None, (self.ids, self._extras, self.letters)):
+        for rows in filter(None, (self.ids, self._extras, self.characters)):
             rows.file.close()
 
 
@@ -130,7 +130,7 @@ def _key(reader: Reader, encoder: Encoder) -> str:
     if not reader.options.max_rows:
         options.pop("seed", None)
     options.pop("max_length", None)
-    reading = (options, reader.valid_column, reader.one_label, reader.trained_on)
+    reading = (options, reader.schema, reader.valid_column, reader.one_label, reader.trained_on)
     return digest_of_files(reader.paths or [], repr((FORMAT_VERSION, reading, encoder.identity())))
 
 
@@ -146,11 +146,15 @@ def digest_of_files(paths: Iterable[Path], settings: str) -> str:
 
 
 def _extras(example: Example, numbers: dict[str, int]) -> list[float]:
-    """As float32, which holds every place and label exactly. A lone label has its own column."""
+    """As float32, which holds every position and label exactly. A lone label has its own column."""
     row = example.row
     targets = [numbers[name] for name in row.tags or row.labels or ()]
-    parts = [*example.types, *example.places, *(targets if row.value is None else [row.value])]
-    return [len(example.types), len(example.places), *parts] if parts else []
+    parts = [
+        *example.type_ids,
+        *example.positions,
+        *(targets if row.value is None else [row.value]),
+    ]
+    return [len(example.type_ids), len(example.positions), *parts] if parts else []
 
 
 def _excerpt(row: Row) -> str:
@@ -184,8 +188,8 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             "held_out": (example.row.held_out for example in examples),
             "extras": itertools.chain.from_iterable(extras),
             "extra_lengths": map(len, extras),
-            "letters": itertools.chain.from_iterable(example.letters for example in examples),
-            "letter_lengths": (len(example.letters) for example in examples),
+            "letters": itertools.chain.from_iterable(example.characters for example in examples),
+            "letter_lengths": (len(example.characters) for example in examples),
         }
         for name, values in columns.items():
             content = array(_KINDS[name], list(values)).tobytes()

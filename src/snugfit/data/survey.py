@@ -11,7 +11,7 @@ import numpy as np
 
 from snugfit.data import limits
 from snugfit.data.reader import Reader
-from snugfit.data.roles import Row
+from snugfit.data.row import Row
 
 _LONGEST_SHOWN = 5
 _BINS = 10

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from snugfit.data import limits
 from snugfit.data.messages import is_turn
+from snugfit.data.schema import LABELLED_TEXTS, Schema
 
 _SAMPLE_RECORDS = 1000
 _SAMPLE_CHARACTERS = 2_000_000
@@ -38,8 +39,8 @@ class Table:
     unit: str = "line"
     names: Sequence[str] = ()
     """Of the records, where a number would not tell a person which is meant."""
-    task: str = "classify"
-    """What the format is for, unless the user says otherwise."""
+    schema: Schema = LABELLED_TEXTS
+    """What the format usually holds."""
     roles: dict[str, int] = field(default_factory=dict)
     """The columns that the format itself gives a role."""
     details: dict[str, Any] = field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""A package a family: loading, running a piece and saving."""
+"""What to load, and how it runs: a package for each family of models."""

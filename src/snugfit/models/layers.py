@@ -1,6 +1,6 @@
 """Stand-ins for torch's layers that add gradients straight into their lasting buffers.
 
-Autograd would build each weight's gradient anew for every piece, and for an embedding table a
+Autograd would build each weight's gradient anew for every micro-batch, and for an embedding table a
 dense one. The classes keep their parents' parameters, so the model saves as a stock one.
 """
 
@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.memory import onednn
+from snugfit.engine import onednn
+from snugfit.engine.parameters import Weight
 from snugfit.models.dropout import Dropout
-from snugfit.models.network import Weight
 
 
 class Linear(torch.nn.Linear):

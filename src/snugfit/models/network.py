@@ -1,148 +1,91 @@
-"""What the training loop and the tasks ask of any model family."""
+"""A loaded model, as the training loop and the tasks see it whatever its family."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from snugfit.data.batches import Batch, Rows
+from snugfit.data.batch import Batch, Rows
+from snugfit.engine.parameters import Weight
+from snugfit.engine.profile import HalfPrecision, RowLayout
+from snugfit.engine.strategies import Encoded
 from snugfit.errors import InputError
-from snugfit.memory.pieces import Layout
-from snugfit.memory.plan import HalfPrecision
-from snugfit.recipe import Recipe
+from snugfit.models.lm_head import ChunkedLMHead
 
-if TYPE_CHECKING:
-    from snugfit.models.vocabulary import VocabularyHead
-
-Kind = Literal["classify", "multi-label", "regress", "tag", "masked", "causal"]
-"""What a model's head gives. `--task` and the data settle it."""
-PER_TOKEN = ("tag", "masked", "causal")
-TASK_OF_KIND = {"multi-label": "classify", "masked": "lm", "causal": "lm"} | {
-    kind: kind for kind in ("classify", "regress", "tag")
-}
-ADAPTER_FOLDER = "adapter"
-EMBEDDINGS_FOLDER = "snugfit-embeddings"
-CARRIED_FILE = "carried.safetensors"
 Allocate = Callable[[torch.Size, torch.dtype], torch.Tensor]
 
 
-@dataclass(eq=False)
-class Weight:
-    """A tensor that trains."""
-
-    name: str
-    parameter: torch.nn.Parameter
-    depth: int = 0
-    """How many layers below the head it lies."""
-    active_rows: torch.Tensor | None = None
-    """For an embedding table, the only rows that can have a gradient."""
-    gradient: torch.Tensor | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of the part that needs a gradient and moments."""
-        shape = tuple(self.parameter.shape)
-        return shape if self.active_rows is None else (len(self.active_rows), *shape[1:])
-
-    @property
-    def size(self) -> int:
-        return int(np.prod(self.shape))
-
-    @property
-    def decays(self) -> bool:
-        return self.parameter.ndim > 1
-
-    def accumulate_in(self, buffer: torch.Tensor) -> None:
-        self.gradient = buffer.view(self.shape)
-        if self.active_rows is None:
-            self.parameter.grad = self.gradient
-
-
-def freeze(depths: Iterable[tuple[torch.nn.Parameter, int]], what: str | None) -> None:
-    """Carry out `--freeze` on parameters and their depths."""
+def freeze(depths: dict[torch.nn.Parameter, int], what: str | None) -> None:
+    """Carry out `--freeze`. The head has depth 0, the top layer 1, and the embeddings the most."""
     if what is None:
         return
-    parameters = list(depths)
-    layers = max(depth for _, depth in parameters) - 1
+    layers = max(depths.values()) - 1
     frozen = {"embeddings": 0, "all": layers}[what] if not what.isdecimal() else int(what)
     if frozen > layers:
         raise InputError(f"--freeze {what} is more than the model's {layers} layers.")
-    for parameter, depth in parameters:
+    for parameter, depth in depths.items():
         parameter.requires_grad_(depth <= layers - frozen)
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What a network is for. Without a recipe it only predicts."""
-
-    sample: np.ndarray
-    """A row of at least three ids."""
-    max_length: int
-    recipe: Recipe | None = None
-    active_ids: np.ndarray | None = None
-    """All that are in the training rows."""
-
-
-class Shortcuts(NamedTuple):
-    """Each is taken only where it gives what the model's own forward does."""
+class FastPaths(NamedTuple):
+    """Each is used only where it gives the same outputs as the model's own forward."""
 
     packed: bool = True
-    chunked: bool = True
+    """Rows lie end to end, without padding."""
+    chunked_logits: bool = True
+    """A language model's logits are computed for a few tokens at a time."""
 
 
-class Turn(NamedTuple):
-    """Where a batch stands in the run."""
-
-    opens_epoch: bool = False
-    coming: Iterable[Batch] = ()
+class EpochPosition(NamedTuple):
+    is_first: bool = False
+    """Whether the batch is the first of its epoch."""
+    upcoming: Iterable[Batch] = ()
     """The epoch's later batches."""
 
 
 class Network(ABC):
+    """A step calls `begin_batch`, the network on each micro-batch, the update, and `commit`."""
+
     module: torch.nn.Module
     device: torch.device
     dtype = torch.float32
     """Of matrix products."""
     weights: list[Weight]
-    packed: bool
-    can_recompute: bool
-    head: "VocabularyHead | None" = None
+    """The parameters that are trained."""
+    layout: RowLayout
+    supports_checkpointing = False
+    lm_head: ChunkedLMHead | None = None
     embedding_bytes = 0
-    """What frozen embeddings work in, which probes do not see."""
+    """The working memory of frozen embeddings, which the probes do not see."""
 
     @property
-    def layout(self) -> Layout:
-        return Layout(padded=not self.packed)
+    def fast_paths(self) -> FastPaths:
+        return FastPaths()
 
-    @property
-    def shortcuts(self) -> Shortcuts:
-        return Shortcuts()
-
-    def begin(self, batch: Batch, turn: Turn) -> None:
-        """Do what a batch's pieces share. It is safe to repeat, and nothing lasts till `commit`."""
-
-    def commit(self) -> None:
-        """With the update: keep what else the batch has taught. It is safe to repeat."""
+    def begin_batch(self, batch: Batch, position: EpochPosition) -> None:
+        """Prepare what all micro-batches share, such as a dropout mask. It may be repeated."""
 
     @abstractmethod
-    def __call__(self, batch: Batch, *, recompute: bool = False) -> Any:
-        """The outputs of rows that come longest first: fp32 logits, or what stands for them."""
+    def __call__(self, batch: Batch, *, checkpointing: bool = False) -> Any:
+        """The outputs for rows that are sorted longest first: usually fp32 logits."""
 
-    def generate(self, prompts: Rows, most: int, stops: Sequence[int]) -> list[np.ndarray]:
-        """The likeliest next tokens, one after another, up to one of `stops`.
+    def commit(self) -> None:
+        """Keep what the batch changed besides the weights, such as BatchNorm's statistics.
 
-        Raises FloatingPointError if the logits are not finite.
+        Until this call, a step can be abandoned and redone. The call may be repeated.
         """
+
+    def generate(self, prompts: Rows, max_tokens: int, stops: Sequence[int]) -> list[np.ndarray]:
+        """Greedy decoding. Raises FloatingPointError if the logits are not finite."""
         raise NotImplementedError
 
     @abstractmethod
-    def made_up_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
-        """Rows that this network can train on, for probes."""
+    def dummy_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
+        """Rows of token ids that this network can train on, for the memory probes."""
 
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.module.parameters(), *self.module.buffers()))
@@ -151,42 +94,45 @@ class Network(ABC):
         return HalfPrecision()
 
     def keep_half_copies(self, allocate: Allocate) -> None:
-        """Cast each matrix once a step, and not for every product."""
+        """From now on, cast each matrix once a step and not for every product."""
+
+    def weights_changed(self) -> None:
+        """Refresh whatever is derived from the weights, such as those copies."""
 
     def in_fp32(self) -> AbstractContextManager[None]:
         """For rows that overflow in fp16."""
         return nullcontext()
 
     def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
-        """What a micro-batch's forward and backward passes must run inside."""
+        """The context that a micro-batch's forward and backward passes must run in."""
         return nullcontext()
-
-    def weights_changed(self) -> None:
-        """Renew whatever was derived from them."""
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
 
-    def carried_on(self) -> list[torch.Tensor]:
-        """What this step's rows pass to the next step's. It is zero for rows that did not run."""
+    def carried_state(self) -> list[torch.Tensor]:
+        """State that this step passes to the next. It is zero for rows that another process ran."""
         return []
 
-    def save_carried(self, checkpoint: Path) -> None:
-        """What passes from step to step, and is no part of the model."""
+    def save_carried_state(self, checkpoint: Path) -> None:
+        """A checkpoint needs that state, but the finished model does not."""
 
-    def load_carried(self, checkpoint: Path) -> None:
-        """The reverse of `save_carried`."""
+    def load_carried_state(self, checkpoint: Path) -> None:
+        """The reverse of `save_carried_state`."""
 
 
-class Coupled(Network):
-    """One whose head, in training, must see all of a batch's rows at once."""
-
-    @abstractmethod
-    def encode(self, batch: Batch, kept_tokens: int) -> torch.Tensor:
-        """A vector for each row. Its way back replays all but `kept_tokens` of the tokens."""
+class CoupledNetwork(Network):
+    """Its head must see a whole batch at once, so it is trained by gradient caching."""
 
     @abstractmethod
-    def join(self, encoded: torch.Tensor) -> torch.Tensor: ...
+    def encode(self, batch: Batch, retained_tokens: int) -> Encoded:
+        """The body. It may keep the activations of up to `retained_tokens` tokens."""
 
-    def __call__(self, batch: Batch, *, recompute: bool = False) -> torch.Tensor:
-        return self.join(self.encode(batch, 0))
+    @abstractmethod
+    def head(self, vectors: torch.Tensor) -> torch.Tensor: ...
+
+    def __call__(self, batch: Batch, *, checkpointing: bool = False) -> torch.Tensor:
+        vectors, backward = self.encode(batch, 0)
+        if backward:
+            vectors.requires_grad_().register_hook(backward)
+        return self.head(vectors)

@@ -7,24 +7,12 @@ from huggingface_hub import ModelCardData
 
 from snugfit.options import NEW_MODELS
 from snugfit.reporting.summaries import recipe_that_applied
-
-_KINDS = {
-    "classify": ("classifier", "text-classification", '"some text", truncation=True, {length}'),
-    "multi-label": ("multi-label classifier", "text-classification", '"some text", top_k=None'),
-    "regress": (
-        "regression model",
-        "text-classification",
-        '"some text", truncation=True, {length}',
-    ),
-    "tag": ("tagger", "token-classification", '"some text"'),
-    "masked": ("masked language model", "fill-mask", 'f"some {{model.tokenizer.mask_token}}"'),
-    "causal": ("causal language model", "text-generation", '"some text"'),
-}
+from snugfit.reporting.task_info import TaskInfo
 
 
-def model_card(record: dict[str, Any]) -> str:
+def model_card(record: dict[str, Any], task: type[TaskInfo]) -> str:
     base, rows, recipe = record["options"]["model"], record["rows"], record["recipe"]
-    title, pipeline, call = _KINDS[record["kind"]]
+    title, pipeline, call = task.title, task.pipeline, task.pipeline_arguments
     if rows.get("answers"):
         call = '[{{"role": "user", "content": "some question"}}]'
     labels = f" with {rows['labels']:,} labels" if rows["labels"] else ""
@@ -54,7 +42,7 @@ def model_card(record: dict[str, Any]) -> str:
     ]
     if record["scores"]:
         lines += ["", f"## Scores on {rows['valid']:,} validation rows", *_table(record["scores"])]
-    return "\n".join([*lines, "", "## Recipe", *_table(recipe_that_applied(record)), ""])
+    return "\n".join([*lines, "", "## Recipe", *_table(recipe_that_applied(record, task)), ""])
 
 
 def _table(values: dict[str, Any]) -> list[str]:

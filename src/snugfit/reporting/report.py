@@ -10,6 +10,7 @@ import jinja2
 
 from snugfit.reporting.chart import Line, Thinned, chart
 from snugfit.reporting.summaries import recipe_that_applied
+from snugfit.reporting.task_info import TaskInfo
 from snugfit.reporting.terminal import printable
 from snugfit.units import MIB, show_duration, show_size
 
@@ -22,6 +23,7 @@ def report_page(
     record: dict[str, Any],
     log: Iterable[dict[str, Any]],
     review: dict[str, Any],
+    task: type[TaskInfo],
     labels: Sequence[str],
 ) -> str:
     """Each of the review's mistakes comes with its row's `text`."""
@@ -43,13 +45,15 @@ def report_page(
         run=record,
         # A report gets shared, and a local path is nobody else's business.
         model=Path(model).name if Path(model).is_absolute() else model,
-        recipe=recipe_that_applied(record),
-        charts=_charts(record, log),
+        recipe=recipe_that_applied(record, task),
+        charts=_charts(record, log, task.error_metrics),
+        tagger=task.scores_words,
+        numbers=not labels,
         names=dict(enumerate(labels)) | {-1: "(none)"},
         many=(many := len(counts) > _MOST_IN_ORDER),
         by_label=sorted(counts[:_MOST_IN_TABLE], key=lambda own: _f1(*own[1:]) if many else own[0]),
         left_out=max(len(counts) - _MOST_IN_TABLE, 0),
-        matrix=sorted(counts[:_MOST_IN_MATRIX]) if record["kind"] in ("classify", "tag") else [],
+        matrix=sorted(counts[:_MOST_IN_MATRIX]) if not task.several_labels else [],
         pairs=pairs,
         confused=[(*pair, n) for pair, n in pairs.items() if pair[0] != pair[1] and min(pair) >= 0][
             :12
@@ -62,7 +66,9 @@ def _f1(true: int, guessed: int, right: int) -> float:
     return 2 * right / (true + guessed)
 
 
-def _charts(record: dict[str, Any], log: Iterable[dict[str, Any]]) -> dict[str, str]:
+def _charts(
+    record: dict[str, Any], log: Iterable[dict[str, Any]], errors: Sequence[str]
+) -> dict[str, str]:
     curves: dict[str, Thinned] = defaultdict(Thinned)
     for line in log:
         for name, value in line.items():
@@ -74,8 +80,8 @@ def _charts(record: dict[str, Any], log: Iterable[dict[str, Any]]) -> dict[str, 
 
     shown = dict.fromkeys([record["recipe"]["metric"], *record["scores"]])
     # Scores on other scales than 0 to 1 would flatten the rest.
-    alone = record["recipe"]["metric"] in ("perplexity", "mae")
-    scores = [name for name in shown if name not in ("loss", "perplexity", "mae")][:2]
+    alone = record["recipe"]["metric"] in errors
+    scores = [name for name in shown if name not in ("loss", *errors)][:2]
     scores = [record["recipe"]["metric"]] if alone else scores
     charts = {
         "Loss": drawn("loss", training="loss", validation="valid_loss"),

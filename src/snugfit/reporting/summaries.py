@@ -6,10 +6,12 @@ from typing import Any
 
 from snugfit.events import Started
 from snugfit.recipe import Recipe
-from snugfit.results import REPORT, Forecast, Run, Sweep
+from snugfit.reporting.task_info import TaskInfo
+from snugfit.results import Forecast, Run, Sweep
+from snugfit.run_files import REPORT
 from snugfit.units import show_duration, show_size
 
-_MOMENTS = {"device": None, "ram": "moments in RAM", "disk": "moments on disk"}
+_STATE = {"device": None, "ram": "optimizer state in RAM", "disk": "optimizer state on disk"}
 _SHOWN_IF_SET = (
     *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
     *("freeze", "unfreeze_every", "lora", "long", "backward", "hidden_size", "layers", "pool"),
@@ -24,10 +26,10 @@ def scores_line(scores: dict[str, Any]) -> str:
     return "  ".join(f"{name} {v:.4f}" for name, v in scores.items() if isinstance(v, float))
 
 
-def recipe_that_applied(record: dict[str, Any]) -> dict[str, Any]:
+def recipe_that_applied(record: dict[str, Any], task: type[TaskInfo]) -> dict[str, Any]:
     """Without what was unset or idle, and without local paths."""
     recipe, idle = record["recipe"], {"usual_epochs", "embeddings"}
-    idle |= set() if record["kind"] == "masked" else {"mask_rate"}
+    idle |= {"mask_rate"} - set(task.options)
     idle |= {"betas", "eps"} if recipe["optimizer"] == "sgd" else set()
     return {k: v for k, v in recipe.items() if (v or k == "seed") and k not in idle}
 
@@ -74,15 +76,17 @@ def start_summary(start: Started) -> str:
 
 
 def _plan_lines(forecast: Forecast) -> dict[str, str]:
-    recompute, layout = forecast.recompute_from, "packed" if forecast.packed else "padded"
+    start, layout = forecast.recompute_from, "unpadded" if forecast.packed else "padded"
     savings = [
         f"{forecast.device} in {forecast.precision}",
-        f"{layout} pieces of up to {forecast.piece_tokens:,} tokens",
-        "activations recomputed" if recompute == 0 else None,
-        f"activations recomputed from {recompute:,} tokens" if recompute else None,
-        _MOMENTS[forecast.moments],
+        f"{layout} micro-batches of up to {forecast.piece_tokens:,} tokens",
+        "activation checkpointing" if start == 0 else None,
+        f"activation checkpointing for rows of {start:,} tokens or more" if start else None,
+        _STATE[forecast.moments],
         None if forecast.half_copies else f"no {forecast.precision} copy of the weights",
-        f"replay past {forecast.kept_tokens:,} tokens a step" if forecast.kept_tokens else None,
+        f"activations kept for {forecast.kept_tokens:,} tokens a step"
+        if forecast.kept_tokens
+        else None,
     ]
     peaks = f"{show_size(forecast.peak_ram_bytes)} of {show_size(forecast.ram_bytes)} RAM"
     least = f"--ram {show_size(forecast.min_ram_bytes)}"
@@ -122,7 +126,7 @@ def run_summary(run: Run) -> str:
         steps += ", ended when the score stopped improving"
     lines = {"Done" if run.finished else "Stopped": steps, "Peak": peaks}
     if run.recoveries:
-        lines["Peak"] += f", {run.recoveries:,} recoveries from a shortage"
+        lines["Peak"] += f", {run.recoveries:,} recoveries from running out of memory"
     if run.scores:
         lines["Scores"] = f"{scores_line(run.scores)} (step {run.best_step:,}, the weights kept)"
     if (run.out / REPORT).exists():

@@ -1,1 +1,4 @@
-"""A file a task: its targets, summed loss, scores and answers."""
+"""One class for each task: its columns, encoder, head, loss, metrics and predictions.
+
+These modules import torch only inside functions, since `snugfit check` uses them without it.
+"""

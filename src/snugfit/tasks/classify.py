@@ -1,25 +1,39 @@
 """One label a row."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
 
-from snugfit.data.batches import Batch
+from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
+from snugfit.data.schema import LABELLED_TEXTS
+from snugfit.models.head import SINGLE_LABEL
 from snugfit.results import Prediction
-from snugfit.tasks.crossentropy import CrossEntropy, log_shares
+from snugfit.tasks.crossentropy import CrossEntropy, log_probabilities
 from snugfit.tasks.ranking import Ranking, ranking_bytes
-from snugfit.tasks.review import Verdicts, review_bytes
-from snugfit.tasks.task import Spell, Task, sent_back
+from snugfit.tasks.review import Outcomes, review_bytes
+from snugfit.tasks.task import Decode, Task, TaskContext
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Classify(Task):
+    name = kind = "classify"
+    schema, head, title = LABELLED_TEXTS, SINGLE_LABEL, "classifier"
+    options = ("class_weights", "label_smoothing")
     metrics = ("macro_f1", "accuracy", "micro_f1", "mcc", "roc_auc", "loss")
-    answer_keys = ("label", "score", "scores")
+    prediction_keys = ("label", "score", "scores")
 
     def __init__(self, labels: Sequence[str], loss: CrossEntropy) -> None:
         self.labels, self._loss = labels, loss
+
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        return cls(context.labels, CrossEntropy.create(context))
 
     @property
     def row_bytes(self) -> int:
@@ -33,23 +47,29 @@ class Classify(Task):
     def count(self, batch: Batch) -> float:
         return self._loss.count(batch)
 
-    def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
-        return sent_back(self._loss.summed(outputs, batch), scale)
+    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self._loss.summed(outputs, batch)
 
-    def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
-        return np.logaddexp.reduce(log_shares(np.stack(readings)))
+    def average(self, predictions: Sequence[np.ndarray]) -> np.ndarray:
+        return np.logaddexp.reduce(log_probabilities(np.stack(predictions)))
 
-    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts:
-        true, sureness = np.concatenate(batch.targets), np.exp(log_shares(readings).max(1))
-        return Verdicts(np.arange(len(true)), true, readings.argmax(1), sureness)
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
+        true, confidence = (
+            np.concatenate(batch.targets),
+            np.exp(log_probabilities(predictions).max(1)),
+        )
+        return Outcomes(np.arange(len(true)), true, predictions.argmax(1), confidence)
 
-    def scorer(self) -> "ClassScorer":
+    def scorer(self) -> ClassScorer:
         return ClassScorer(len(self.labels))
 
-    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
-        shares, best = np.exp(log_shares(readings[0])).tolist(), int(readings[0].argmax())
-        scores = dict(zip(self.labels, shares, strict=True))
-        return Prediction(label=self.labels[best], score=shares[best], scores=scores)
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
+        probabilities, best = (
+            np.exp(log_probabilities(predictions[0])).tolist(),
+            int(predictions[0].argmax()),
+        )
+        scores = dict(zip(self.labels, probabilities, strict=True))
+        return Prediction(label=self.labels[best], score=probabilities[best], scores=scores)
 
 
 class ClassScorer:
@@ -60,14 +80,14 @@ class ClassScorer:
         self._loss = 0.0
         self._ranking = Ranking()
 
-    def add(self, readings: np.ndarray, batch: Batch) -> None:
+    def add(self, predictions: np.ndarray, batch: Batch) -> None:
         targets = np.concatenate(batch.targets)
-        shares, guesses = log_shares(readings), readings.argmax(1)
-        self._loss -= shares[np.arange(len(targets)), targets].sum()
+        log_probs, guesses = log_probabilities(predictions), predictions.argmax(1)
+        self._loss -= log_probs[np.arange(len(targets)), targets].sum()
         np.add.at(self._true, targets, 1)
         np.add.at(self._guessed, guesses, 1)
         np.add.at(self._right, targets[guesses == targets], 1)
-        self._ranking.add(shares, targets[:, None] == np.arange(len(self._true)))
+        self._ranking.add(log_probs, targets[:, None] == np.arange(len(self._true)))
 
     def scores(self) -> dict[str, float | None]:
         true, guessed, right = self._true, self._guessed, self._right

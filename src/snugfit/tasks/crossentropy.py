@@ -1,16 +1,20 @@
 """The loss of choosing one label, for a row or for a word, and how much each label counts."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
-from snugfit.data.batches import Batch
+from snugfit.data.batch import Batch
 from snugfit.errors import InputError, did_you_mean, listing
-from snugfit.tasks.task import joined
+from snugfit.tasks.task import TaskContext, as_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _WEIGHT = re.compile(r"(.+?)\s*=\s*(\d*\.?\d+(?:[eE][-+]?\d\d?)?)\s*(?:,\s*|$)")
 
@@ -20,34 +24,39 @@ class CrossEntropy:
     weights: np.ndarray | None = None
     smoothing: float = 0.0
 
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        weights = class_weights(context, lambda counts: counts.sum() / len(counts) / counts)
+        return cls(weights, context.recipe.label_smoothing)
+
     def count(self, batch: Batch) -> float:
         targets = np.concatenate(batch.targets)
         return len(targets) if self.weights is None else float(self.weights[targets].sum())
 
-    def summed(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-        return F.cross_entropy(
-            *(logits, joined(batch.targets, logits.device)),
-            weight=None
-            if self.weights is None
-            else joined([self.weights], logits.device, logits.dtype),
-            label_smoothing=self.smoothing,
-            reduction="sum",
+    def summed(self, logits: Tensor, batch: Batch) -> Tensor:
+        from torch.nn.functional import cross_entropy
+
+        weight = None if self.weights is None else as_tensor([self.weights], logits, floating=True)
+        targets = as_tensor(batch.targets, logits)
+        return cross_entropy(
+            logits, targets, weight, reduction="sum", label_smoothing=self.smoothing
         )
 
 
-def log_shares(logits: np.ndarray) -> np.ndarray:
+def log_probabilities(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 def class_weights(
-    given: str | None, labels: Sequence[str], balanced: Callable[[], np.ndarray]
+    context: TaskContext, balanced: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray | None:
-    """From `--class-weights`. A label that is not named counts once."""
-    if given is None:
+    """From `--class-weights`. `balanced` turns the labels' counts into weights."""
+    given, labels = context.recipe.class_weights, context.labels
+    if given is None or context.train is None:
         return None
     if given == "balanced":
-        return balanced()
+        return balanced(context.train.label_counts(len(labels)).clip(min=1))
     if _WEIGHT.sub("", given) or not given:
         raise InputError(f"--class-weights takes balanced, or such as spam=3,ham=1; not {given!r}.")
     named = {label.strip(): float(weight) for label, weight in _WEIGHT.findall(given)}

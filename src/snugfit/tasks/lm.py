@@ -1,66 +1,130 @@
-"""Language models: guessing the next token, or tokens that were masked."""
+"""Language models: predicting the next token, or tokens that were masked."""
+
+from __future__ import annotations
 
 import math
 import zlib
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 
-from snugfit.data.batches import Batch
-from snugfit.data.encoders.encoder import Example
-from snugfit.models.vocabulary import Deferred, readings_of
+from snugfit.data.batch import Batch
+from snugfit.data.encoders.chats import ChatEncoder
+from snugfit.data.encoders.corpus import BlockEncoder, PassageEncoder, StreamEncoder
+from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.texts import TextEncoder
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.schema import TEXTS_OR_CHATS
+from snugfit.errors import InputError
+from snugfit.models.head import CAUSAL_LM, MASKED_LM
+from snugfit.options import Long
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
-from snugfit.tasks.task import Spell, TokenTask, joined, sent_back
+from snugfit.tasks.task import Decode, Task, TaskContext, as_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.models.spec import BaseModel
+
+# A model that reads 100,000 tokens would otherwise turn a whole corpus into a few rows.
+_LONGEST_DEFAULT_BLOCK = 1024
+
+
+def _cannot_learn_answers(kind: str) -> InputError:
+    return InputError(
+        f"This is a {kind} language model, which cannot learn to write answers. Choose a causal "
+        "transformer, such as distilbert/distilgpt2, or name a column of plain text with --text "
+        "alone."
+    )
 
 
 @dataclass
-class LanguageModel(TokenTask):
-    metrics = ("perplexity", "accuracy", "loss")
+class LanguageModel(Task):
+    """The outputs are ChunkedLogits, or plain logits if the model cannot use those."""
+
+    name, schema, cuts_rows = "lm", TEXTS_OR_CHATS, False
+    metrics, error_metrics = ("perplexity", "accuracy", "loss"), ("perplexity",)
+    labels = ()
 
     smoothing: float
 
-    def backward(
-        self, outputs: Deferred | torch.Tensor, batch: Batch, scale: float
-    ) -> torch.Tensor:
-        if isinstance(outputs, Deferred):
-            return outputs.backward(joined(batch.targets, outputs.device), self.smoothing, scale)
-        return sent_back(CrossEntropy(smoothing=self.smoothing).summed(outputs, batch), scale)
+    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return CrossEntropy(smoothing=self.smoothing).summed(outputs, batch)
 
-    def read(self, outputs: Deferred | torch.Tensor, batch: Batch) -> torch.Tensor:
-        targets = joined(batch.targets, outputs.device)
-        if isinstance(outputs, Deferred):
-            return outputs.read(targets)
-        return readings_of(outputs.log_softmax(1), targets)
+    def backward(self, outputs: Any, batch: Batch, scale: float) -> Tensor:
+        from snugfit.models.lm_head import ChunkedLogits
 
-    def scorer(self) -> "TokenScorer":
+        if isinstance(outputs, ChunkedLogits):
+            return outputs.backward(as_tensor(batch.targets, outputs), self.smoothing, scale)
+        return super().backward(outputs, batch, scale)
+
+    def predict(self, outputs: Any, batch: Batch) -> Tensor:
+        from snugfit.models.lm_head import ChunkedLogits, token_predictions
+
+        targets = as_tensor(batch.targets, outputs)
+        if isinstance(outputs, ChunkedLogits):
+            return outputs.predict(targets)
+        return token_predictions(outputs.log_softmax(1), targets)
+
+    def scorer(self) -> TokenScorer:
         return TokenScorer()
 
 
 @dataclass
-class Causal(LanguageModel):
-    answer_keys = ("completion",)
+class CausalLM(LanguageModel):
+    kind, head, generates = "causal", CAUSAL_LM, True
+    options, prediction_keys = ("label_smoothing",), ("completion",)
+    title, pipeline, pipeline_arguments = "causal language model", "text-generation", '"some text"'
 
     answers_only: bool
 
-    def pose(self, batch: Batch, step: int | None) -> Batch:
-        guessed = batch.places if self.answers_only else [np.arange(1, n) for n in batch.lengths]
-        targets = [ids[own] for ids, own in zip(batch.ids, guessed, strict=True)]
-        return replace(batch, places=[own - 1 for own in guessed], targets=targets)
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        return cls(context.recipe.label_smoothing, context.has_answers)
 
-    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
-        """`readings` are the ids that the model wrote."""
-        # A token's spelling may depend on what comes before it.
-        lead = example.ids[-8:]
-        completion = spell([*lead, *readings.tolist()])[len(spell(lead)) :]
-        answers = self.answers_only or example.row.messages
-        return Prediction(completion=completion.removeprefix(" ") if answers else completion)
+    @classmethod
+    def suits(cls, model: BaseModel) -> bool:
+        return not model.is_encoder
+
+    @classmethod
+    def default_max_length(cls, model_default: int, *, has_answers: bool) -> int:
+        return model_default if has_answers else min(model_default, _LONGEST_DEFAULT_BLOCK)
+
+    @classmethod
+    def encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None, *, has_answers: bool
+    ) -> Encoder:
+        if model.carries_state and long:
+            raise InputError("--long does not apply to this job, which never cuts a row.")
+        if has_answers and isinstance(tokenizer, HubTokenizer):
+            return ChatEncoder(tokenizer, long)
+        if has_answers:
+            raise _cannot_learn_answers("recurrent")
+        return StreamEncoder(tokenizer) if model.carries_state else BlockEncoder(tokenizer, long)
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        trained = batch.positions if self.answers_only else [np.arange(1, n) for n in batch.lengths]
+        targets = [ids[positions] for ids, positions in zip(batch.ids, trained, strict=True)]
+        # Each token is predicted from the output at the token before it.
+        return replace(batch, positions=[positions - 1 for positions in trained], targets=targets)
+
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
+        # How a token is spelt, such as with a leading space, may depend on the tokens before it.
+        context = example.ids[-8:]
+        completion = decode([*context, *predictions.tolist()])[len(decode(context)) :]
+        is_answer = self.answers_only or example.row.messages
+        return Prediction(completion=completion.removeprefix(" ") if is_answer else completion)
 
 
 @dataclass
-class Masked(LanguageModel):
-    answer_keys = ("completion", "words", "score")
+class MaskedLM(LanguageModel):
+    kind, head = "masked", MASKED_LM
+    options, prediction_keys = ("label_smoothing", "mask_rate"), ("completion", "words", "score")
+    title, pipeline = "masked language model", "fill-mask"
+    pipeline_arguments = 'f"some {{model.tokenizer.mask_token}}"'
 
     rate: float
     seed: int
@@ -68,39 +132,67 @@ class Masked(LanguageModel):
     special_ids: np.ndarray
     vocabulary: int
 
-    def pose(self, batch: Batch, step: int | None) -> Batch:
-        ids, places = zip(*(self._masked(row, step) for row in batch.ids), strict=True)
-        targets = [row[own] for row, own in zip(batch.ids, places, strict=True)]
-        return Batch(ids, places=places, targets=targets)
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        assert isinstance(context.tokenizer, HubTokenizer)
+        recipe, tokenizer = context.recipe, context.tokenizer.tokenizer
+        if (mask_id := tokenizer.mask_token_id) is None:
+            raise InputError("This masked language model's tokenizer has no mask token.")
+        special, size = np.array(tokenizer.all_special_ids), len(tokenizer)
+        return cls(recipe.label_smoothing, recipe.mask_rate, recipe.seed, mask_id, special, size)
+
+    @classmethod
+    def suits(cls, model: BaseModel) -> bool:
+        return model.is_encoder
+
+    @classmethod
+    def encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None, *, has_answers: bool
+    ) -> Encoder:
+        if has_answers:
+            raise _cannot_learn_answers("masked")
+        return TextEncoder(tokenizer, long) if long else PassageEncoder(tokenizer)
+
+    @classmethod
+    def prediction_encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None
+    ) -> Encoder:
+        return TextEncoder(tokenizer, long)
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        ids, masked = zip(*(self._masked(row, step) for row in batch.ids), strict=True)
+        targets = [row[positions] for row, positions in zip(batch.ids, masked, strict=True)]
+        return Batch(ids, positions=masked, targets=targets)
 
     def _masked(self, ids: np.ndarray, step: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """BERT's rule. The draw follows from the row itself, wherever it stands."""
-        turn = [] if step is None else [self.seed, 3, step]
-        random = np.random.default_rng([zlib.crc32(ids.astype(np.int32).tobytes()), *turn])
+        """BERT's rule. It is seeded by the row's content, so no split of the batch changes it."""
+        seeds = [] if step is None else [self.seed, 3, step]
+        random = np.random.default_rng([zlib.crc32(ids.astype(np.int32).tobytes()), *seeds])
         chosen = (random.random(len(ids)) < self.rate) & ~np.isin(ids, self.special_ids)
-        places = np.flatnonzero(chosen)
-        fates, others = (
-            random.random(len(places)),
-            random.integers(self.vocabulary, size=len(places)),
-        )
+        positions = np.flatnonzero(chosen)
+        draws = random.random(len(positions))
+        replacements: list[Any] = [
+            self.mask_id,
+            random.integers(self.vocabulary, size=len(positions)),
+        ]
         masked = ids.copy()
-        masked[places] = np.select([fates < 0.8, fates < 0.9], [self.mask_id, others], ids[places])
-        return masked, places
+        masked[positions] = np.select([draws < 0.8, draws < 0.9], replacements, ids[positions])
+        return masked, positions
 
-    def ask(self, batch: Batch) -> Batch:
-        places = [np.flatnonzero(ids == self.mask_id) for ids in batch.ids]
-        return replace(batch, places=places, targets=[np.zeros_like(own) for own in places])
+    def without_targets(self, batch: Batch) -> Batch:
+        masks = [np.flatnonzero(ids == self.mask_id) for ids in batch.ids]
+        return replace(batch, positions=masks, targets=[np.zeros_like(row) for row in masks])
 
-    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         """The likeliest token for each mask in the text."""
-        if not len(readings):
+        if not len(predictions):
             return Prediction(completion=example.row.text, words=[])
-        ids, guesses = np.array(example.ids), readings[:, 2].astype(np.int64)
+        ids, guesses = np.array(example.ids), predictions[:, 2].astype(np.int64)
         ids[ids == self.mask_id] = guesses
         return Prediction(
-            completion=spell(ids.tolist()),
-            words=[spell([guess]).strip() for guess in guesses.tolist()],
-            score=math.exp(readings[:, 3].sum()),
+            completion=decode(ids.tolist()),
+            words=[decode([guess]).strip() for guess in guesses.tolist()],
+            score=math.exp(predictions[:, 3].sum()),
         )
 
 
@@ -108,10 +200,10 @@ class TokenScorer:
     def __init__(self) -> None:
         self._tokens, self._sums = 0, np.zeros(2)
 
-    def add(self, readings: np.ndarray, batch: Batch) -> None:
-        if len(readings):
-            self._tokens += len(readings)
-            self._sums += readings[:, :2].sum(0, dtype=np.float64)
+    def add(self, predictions: np.ndarray, batch: Batch) -> None:
+        if len(predictions):
+            self._tokens += len(predictions)
+            self._sums += predictions[:, :2].sum(0, dtype=np.float64)
 
     def scores(self) -> dict[str, float | None]:
         if not self._tokens:

@@ -1,17 +1,24 @@
 """Any number of labels a row: a yes or no for each."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
-from snugfit.data.batches import Batch
+from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
+from snugfit.data.schema import LABELLED_TEXTS
+from snugfit.models.head import MULTI_LABEL
 from snugfit.results import Prediction
+from snugfit.tasks.crossentropy import class_weights
 from snugfit.tasks.ranking import Ranking, ranking_bytes
-from snugfit.tasks.review import NONE, Verdicts, review_bytes
-from snugfit.tasks.task import Spell, Task, joined, sent_back
+from snugfit.tasks.review import NONE, Outcomes, review_bytes
+from snugfit.tasks.task import Decode, Task, TaskContext, as_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _truths(batch: Batch, labels: int) -> np.ndarray:
@@ -22,16 +29,26 @@ def _truths(batch: Batch, labels: int) -> np.ndarray:
 
 
 class MultiLabel(Task):
+    name, kind, several_labels = "classify", "multi-label", True
+    schema, head = LABELLED_TEXTS, MULTI_LABEL
+    options = ("class_weights", "label_smoothing")
+    title, pipeline_arguments = "multi-label classifier", '"some text", top_k=None'
     metrics = ("micro_f1", "macro_f1", "accuracy", "roc_auc", "loss")
-    answer_keys = ("labels", "scores")
+    prediction_keys = ("labels", "scores")
 
     def __init__(self, labels: Sequence[str], weights: np.ndarray | None, smoothing: float) -> None:
-        """A label's weight is that of its yes against its no."""
+        """`weights` are the `pos_weight` of BCEWithLogitsLoss."""
         self.labels, self._weights, self._smoothing = labels, weights, smoothing
+
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        rows = len(context.train or ())
+        weights = class_weights(context, lambda counts: (rows - counts).clip(min=1) / counts)
+        return cls(context.labels, weights, context.recipe.label_smoothing)
 
     @property
     def row_bytes(self) -> int:
-        # An untrained model says yes to half of the labels, and each gets a verdict.
+        # An untrained model says yes to half of the labels, and each of those gets an outcome.
         return super().row_bytes + 160 * len(self.labels)
 
     def scoring_bytes(self, lengths: np.ndarray) -> int:
@@ -43,40 +60,41 @@ class MultiLabel(Task):
     def count(self, batch: Batch) -> float:
         return len(batch.ids) * len(self.labels)
 
-    def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
-        alike = outputs.device, outputs.dtype
-        # Widened as a tensor, which the probes see, and not in numpy.
-        truths = joined([_truths(batch, len(self.labels))], *alike)
-        smoothed = truths.mul_(1 - self._smoothing).add_(self._smoothing / 2)
-        loss = F.binary_cross_entropy_with_logits(
-            *(outputs, smoothed),
-            pos_weight=None if self._weights is None else joined([self._weights], *alike),
-            reduction="sum",
-        )
-        return sent_back(loss, scale)
+    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        from torch.nn.functional import binary_cross_entropy_with_logits
 
-    def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
-        logits = np.stack(readings, dtype=np.float64)
+        # The booleans become floats in torch and not in numpy, so that the memory probes see them.
+        truths = as_tensor([_truths(batch, len(self.labels))], outputs, floating=True)
+        smoothed = truths.mul_(1 - self._smoothing).add_(self._smoothing / 2)
+        weights = (
+            None if self._weights is None else as_tensor([self._weights], outputs, floating=True)
+        )
+        return binary_cross_entropy_with_logits(
+            outputs, smoothed, pos_weight=weights, reduction="sum"
+        )
+
+    def average(self, predictions: Sequence[np.ndarray]) -> np.ndarray:
+        logits = np.stack(predictions, dtype=np.float64)
         yes, no = (np.logaddexp.reduce(-np.logaddexp(0, sign * logits)) for sign in (-1, 1))
         return yes - no
 
-    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts:
-        truths, guesses = _truths(batch, len(self.labels)), readings > 0
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
+        truths, guesses = _truths(batch, len(self.labels)), predictions > 0
         named = row, label = np.nonzero(truths | guesses)
         true, guess = (np.where(own[named], label, NONE) for own in (truths, guesses))
-        return Verdicts(row, true, guess, 1 / (1 + np.exp(-np.abs(readings[named]))))
+        return Outcomes(row, true, guess, 1 / (1 + np.exp(-np.abs(predictions[named]))))
 
-    def scorer(self) -> "LabelsScorer":
+    def scorer(self) -> LabelsScorer:
         return LabelsScorer(len(self.labels))
 
-    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
-        shares = np.exp(-np.logaddexp(0, -readings[0].astype(np.float64))).tolist()
-        likeliest = np.argsort(-readings[0], kind="stable")
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
+        probabilities = np.exp(-np.logaddexp(0, -predictions[0].astype(np.float64))).tolist()
+        likeliest = np.argsort(-predictions[0], kind="stable")
         return Prediction(
-            labels=[self.labels[n] for n in likeliest if readings[0, n] > 0],
-            scores=dict(zip(self.labels, shares, strict=True)),
+            labels=[self.labels[n] for n in likeliest if predictions[0, n] > 0],
+            scores=dict(zip(self.labels, probabilities, strict=True)),
             label=self.labels[likeliest[0]],
-            score=shares[likeliest[0]],
+            score=probabilities[likeliest[0]],
         )
 
 
@@ -87,14 +105,16 @@ class LabelsScorer:
         self._loss = 0.0
         self._ranking = Ranking()
 
-    def add(self, readings: np.ndarray, batch: Batch) -> None:
-        truths, guesses = _truths(batch, len(self._right)), readings > 0
-        self._loss += np.logaddexp(0, np.where(truths, -readings, readings), dtype=float).sum()
+    def add(self, predictions: np.ndarray, batch: Batch) -> None:
+        truths, guesses = _truths(batch, len(self._right)), predictions > 0
+        self._loss += np.logaddexp(
+            0, np.where(truths, -predictions, predictions), dtype=float
+        ).sum()
         self._right += (truths & guesses).sum(0)
         self._named += truths.sum(0) + guesses.sum(0)
         self._rows += len(truths)
         self._exact += int((truths == guesses).all(1).sum())
-        self._ranking.add(readings, truths)
+        self._ranking.add(predictions, truths)
 
     def scores(self) -> dict[str, float | None]:
         return {

@@ -1,41 +1,46 @@
 """A number for each row, learnt by its squared error."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from snugfit.data.batches import Batch
+from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
+from snugfit.data.schema import SCORED_TEXTS
+from snugfit.models.head import REGRESSION
 from snugfit.results import Prediction
 from snugfit.tasks.ranking import Ranking, ranking_bytes
-from snugfit.tasks.review import Verdicts
-from snugfit.tasks.task import Spell, Task, joined, sent_back
+from snugfit.tasks.review import Outcomes
+from snugfit.tasks.task import Decode, Task, as_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Regress(Task):
+    name = kind = "regress"
+    schema, head, title = SCORED_TEXTS, REGRESSION, "regression model"
+    error_metrics = ("mae",)
     metrics = ("pearson", "spearman", "mae", "loss")
-    answer_keys = ("value",)
+    prediction_keys = ("value",)
 
     def scoring_bytes(self, lengths: np.ndarray) -> int:
         return super().scoring_bytes(lengths) + ranking_bytes(len(lengths), 1)
 
-    def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
-        errors = outputs[:, 0] - joined(batch.targets, outputs.device, outputs.dtype)
-        return sent_back(errors.square().sum(), scale)
+    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return (outputs[:, 0] - as_tensor(batch.targets, outputs, floating=True)).square().sum()
 
-    def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
-        return np.mean(readings, axis=0)
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
+        true, guess = np.concatenate(batch.targets), predictions[:, 0]
+        return Outcomes(np.arange(len(true)), true, guess, np.abs(true - guess))
 
-    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts:
-        true, guess = np.concatenate(batch.targets), readings[:, 0]
-        return Verdicts(np.arange(len(true)), true, guess, np.abs(true - guess))
-
-    def scorer(self) -> "ValueScorer":
+    def scorer(self) -> ValueScorer:
         return ValueScorer()
 
-    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
-        return Prediction(value=float(readings[0, 0]))
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
+        return Prediction(value=float(predictions[0, 0]))
 
 
 class ValueScorer:
@@ -45,9 +50,9 @@ class ValueScorer:
         self._squared = self._absolute = 0.0
         self._ranking = Ranking()
 
-    def add(self, readings: np.ndarray, batch: Batch) -> None:
+    def add(self, predictions: np.ndarray, batch: Batch) -> None:
         targets = np.concatenate(batch.targets)[:, None]
-        pairs = np.hstack([readings, targets]).astype(np.float64)
+        pairs = np.hstack([predictions, targets]).astype(np.float64)
         # Measured from the first row, sums of squares do not cancel however large the mean is.
         self._origin = pairs[0] if self._origin is None else self._origin
         terms = np.column_stack([pairs - self._origin, np.ones(len(pairs))])
@@ -55,7 +60,7 @@ class ValueScorer:
         errors = pairs[:, 0] - pairs[:, 1]
         self._squared += float(errors @ errors)
         self._absolute += np.abs(errors).sum()
-        self._ranking.add(readings, targets)
+        self._ranking.add(predictions, targets)
 
     def scores(self) -> dict[str, float | None]:
         sums, rows = self._products[2, :2], self._products[2, 2]

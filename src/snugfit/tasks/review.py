@@ -11,13 +11,13 @@ _MISTAKES = 30
 _PAIRS = 20_000
 
 
-class Verdicts(NamedTuple):
+class Outcomes(NamedTuple):
     """Each has an entry for every guess."""
 
     row: np.ndarray
     true: np.ndarray
     guess: np.ndarray
-    sureness: np.ndarray
+    confidence: np.ndarray
     """The guess's probability, or for a number how far off it is."""
 
 
@@ -32,17 +32,17 @@ class Review:
         self._pairs: Counter[tuple[int, int]] = Counter()
         self._mistakes: list[dict[str, Any]] = []
 
-    def add(self, verdicts: Verdicts | None, rows: int) -> None:
-        if verdicts is None:
+    def add(self, outcomes: Outcomes | None, rows: int) -> None:
+        if outcomes is None:
             return
-        row, true, guess, sureness = verdicts
+        row, true, guess, confidence = outcomes
         if true.dtype.kind == "i":
             self._pairs.update(zip(true.tolist(), guess.tolist(), strict=True))
         wrong = np.flatnonzero(true != guess)
         self._mistakes += [
             {"row": self._rows + int(row[n]), "place": int(n - np.searchsorted(row, row[n]))}
-            | {"true": true[n].item(), "guess": guess[n].item(), "sureness": float(sureness[n])}
-            for n in wrong[np.argsort(-sureness[wrong], kind="stable")[:_MISTAKES]]
+            | {"true": true[n].item(), "guess": guess[n].item(), "sureness": float(confidence[n])}
+            for n in wrong[np.argsort(-confidence[wrong], kind="stable")[:_MISTAKES]]
         ]
         self._mistakes = sorted(self._mistakes, key=lambda own: -own["sureness"])[:_MISTAKES]
         self._rows += rows

@@ -1,64 +1,88 @@
 """A tag for every word."""
 
+from __future__ import annotations
+
 from array import array
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 
-from snugfit.data.batches import Batch
-from snugfit.data.encoders.encoder import Example
+from snugfit.data.batch import Batch
+from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.spelling import SpellingEncoder
+from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.encoders.windows import Windows
+from snugfit.data.encoders.words import WordEncoder
+from snugfit.data.schema import TAGGED_WORDS
 from snugfit.data.spans import Scheme
+from snugfit.errors import InputError
+from snugfit.models.head import TOKEN_LABELS
+from snugfit.options import Long
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
-from snugfit.tasks.review import Verdicts, review_bytes
-from snugfit.tasks.task import Spell, TokenTask, joined, sent_back
+from snugfit.tasks.review import Outcomes, review_bytes
+from snugfit.tasks.task import Decode, Task, TaskContext, as_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.models.spec import BaseModel
 
 # As Python objects: a span that is scored, a word of an answer, and a span of an answer.
 _SCORED_SPAN_BYTES, _WORD_BYTES, _SPAN_BYTES = 400, 80, 440
 
 
-class Tagging(TokenTask):
+class Tagging(Task):
     """What all taggers share: spans, answers and scores.
 
     A word's readings are its tag, that tag's probability, and its share of the loss.
     """
 
+    name = kind = "tag"
+    schema, head, cuts_rows = TAGGED_WORDS, TOKEN_LABELS, False
+    title, pipeline, pipeline_arguments = "tagger", "token-classification", '"some text"'
+    scores_words = True
     metrics = ("span_f1", "span_precision", "span_recall", "accuracy", "loss")
-    answer_keys = ("words", "tags", "spans")
+    prediction_keys = ("words", "tags", "spans")
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels, self.scheme = labels, Scheme(labels)
+
+    @classmethod
+    def encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None, *, has_answers: bool
+    ) -> Encoder:
+        if long:
+            raise InputError("--long does not apply to this job, which never cuts a row.")
+        return WordEncoder(tokenizer) if isinstance(tokenizer, HubTokenizer) else SpellingEncoder()
 
     def scoring_bytes(self, lengths: np.ndarray) -> int:
         spans = _SCORED_SPAN_BYTES * int(lengths.max())
         review = review_bytes(int(lengths.sum()), len(self.labels))
         return super().scoring_bytes(lengths) + spans + review
 
-    def answer_bytes(self, readings: np.ndarray) -> int:
-        spans = self.scheme.spans(self.guesses(readings)[0].tolist()) if len(readings) else ()
-        return _WORD_BYTES * len(readings) + _SPAN_BYTES * sum(1 for _ in spans)
+    def answer_bytes(self, predictions: np.ndarray) -> int:
+        spans = self.scheme.spans(self.guesses(predictions)[0].tolist()) if len(predictions) else ()
+        return _WORD_BYTES * len(predictions) + _SPAN_BYTES * sum(1 for _ in spans)
 
-    def guesses(self, readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def guesses(self, predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each word's tag, and its probability."""
-        return readings[:, 0].astype(np.int64), readings[:, 1]
+        return predictions[:, 0].astype(np.int64), predictions[:, 1]
 
-    def summed_loss(self, readings: np.ndarray, batch: Batch) -> float:
-        return float(readings[:, 2].sum(dtype=np.float64))
-
-    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts:
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         row = np.repeat(np.arange(len(batch.targets)), [len(tags) for tags in batch.targets])
-        return Verdicts(row, np.concatenate(batch.targets), *self.guesses(readings))
+        return Outcomes(row, np.concatenate(batch.targets), *self.guesses(predictions))
 
-    def scorer(self) -> "TagScorer":
+    def scorer(self) -> TagScorer:
         return TagScorer(self)
 
-    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction:
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         text, words = example.row.text, example.row.words or []
         if not words:
             return Prediction(words=[], tags=[], spans=[])
-        tags, shares = self.guesses(readings)
+        tags, probabilities = self.guesses(predictions)
         starts, ends = array("i"), array("i", [0])
         for word in words:
             starts.append(text.index(word, ends[-1]))
@@ -69,7 +93,7 @@ class Tagging(TokenTask):
                 "text": text[starts[first] : ends[stop]],
                 "start": starts[first],
                 "end": ends[stop],
-                "score": float(shares[first:stop].mean()),
+                "score": float(probabilities[first:stop].mean()),
             }
             for first, stop, label in self.scheme.spans(tags.tolist())
         ]
@@ -79,20 +103,32 @@ class Tagging(TokenTask):
 class Tag(Tagging):
     """Each tag is read at its word's first token. Long sentences go through windows."""
 
+    options = ("class_weights", "label_smoothing")
+
     def __init__(self, labels: Sequence[str], loss: CrossEntropy, windows: Windows) -> None:
         super().__init__(labels)
         self._loss, self._windows = loss, windows
 
-    def pose(self, batch: Batch, step: int | None) -> Batch:
-        windows = [
-            (ids, places, batch.targets[row][words] if batch.targets else places)
-            for row in range(len(batch.ids))
-            for ids, places, words in self._windows.over(batch.ids[row], batch.places[row])
-        ]
-        ids, places, targets = zip(*windows, strict=True)
-        return Batch(ids, places=places, targets=targets if batch.targets else ())
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        tokenizer = context.tokenizer
+        windows = Windows(tokenizer.max_length, len(tokenizer.before), len(tokenizer.after))
+        return cls(context.labels, CrossEntropy.create(context), windows)
 
-    def posed_lengths(self, lengths: np.ndarray) -> np.ndarray:
+    @classmethod
+    def suits(cls, model: BaseModel) -> bool:
+        return not model.has_crf
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        windows = [
+            (ids, positions, batch.targets[row][words] if batch.targets else positions)
+            for row in range(len(batch.ids))
+            for ids, positions, words in self._windows.over(batch.ids[row], batch.positions[row])
+        ]
+        ids, positions, targets = zip(*windows, strict=True)
+        return Batch(ids, positions=positions, targets=targets if batch.targets else ())
+
+    def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
         most = self._windows.max_length
         windows = np.where(lengths > most, lengths // max(most // 2, 1), 1)
         return np.repeat(lengths.clip(max=most), windows)
@@ -100,16 +136,38 @@ class Tag(Tagging):
     def count(self, batch: Batch) -> float:
         return self._loss.count(batch)
 
-    def backward(self, outputs: torch.Tensor, batch: Batch, scale: float) -> torch.Tensor:
-        return sent_back(self._loss.summed(outputs, batch), scale)
+    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self._loss.summed(outputs, batch)
 
-    def read(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def predict(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Three numbers a word, so that no batch's words × tags are ever held."""
+        import torch
+
         log_probabilities = outputs.log_softmax(1)
         best, tags = log_probabilities.max(1)
-        targets = joined(batch.targets, outputs.device) if batch.targets else tags
+        targets = as_tensor(batch.targets, outputs) if batch.targets else tags
         losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
         return torch.stack([tags, best.exp(), losses], dim=1)
+
+
+class CrfTag(Tagging):
+    """For the BiLSTM-CRF, which scores whole sequences of tags."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        from snugfit.models.recurrent.crf import Crf
+
+        super().__init__(labels)
+        self._crf = Crf(labels)
+
+    @classmethod
+    def suits(cls, model: BaseModel) -> bool:
+        return model.has_crf
+
+    def summed_loss(self, outputs: Any, batch: Batch) -> Tensor:
+        return self._crf.summed_loss(outputs, batch.targets)
+
+    def predict(self, outputs: Any, batch: Batch) -> Tensor:
+        return self._crf.predict(outputs, batch.targets)
 
 
 class TagScorer:
@@ -118,9 +176,9 @@ class TagScorer:
         self._words = self._right_words = self._true = self._guessed = self._right = 0
         self._loss = 0.0
 
-    def add(self, readings: np.ndarray, batch: Batch) -> None:
-        guesses, _ = self._task.guesses(readings)
-        self._loss += self._task.summed_loss(readings, batch)
+    def add(self, predictions: np.ndarray, batch: Batch) -> None:
+        guesses, _ = self._task.guesses(predictions)
+        self._loss += float(predictions[:, 2].sum(dtype=np.float64))
         ends = np.cumsum([len(row) for row in batch.targets])
         for own, targets in zip(np.split(guesses, ends[:-1]), batch.targets, strict=True):
             true, guessed = (set(self._scheme.spans(tags.tolist())) for tags in (targets, own))

@@ -1,120 +1,208 @@
-"""What the loop asks of any task."""
+"""The base class of tasks. CONTRIBUTING.md walks through writing one."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
-import torch
 
-from snugfit.data.batches import SCORED_TOKENS, Batch, Rows
-from snugfit.data.encoders.encoder import Example
-from snugfit.memory.devices import sent_to
+from snugfit.data.batch import SCORED_TOKENS, Batch, Rows
+from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.encoders.texts import BackwardEncoder, TextEncoder
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.schema import Schema
+from snugfit.data.splits import Split
+from snugfit.models.head import Head
+from snugfit.options import Long
+from snugfit.recipe import Recipe
 from snugfit.results import Prediction
-from snugfit.tasks.review import Verdicts
+from snugfit.tasks.review import Outcomes
 from snugfit.units import MIB
 
-Spell = Callable[[Sequence[int]], str]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.models.spec import BaseModel
+
+Decode = Callable[[Sequence[int]], str]
 TOKEN_BYTES = 96
-"""In RAM for each token of a batch: its id, position, target and readings, and their copies."""
+"""The RAM for each token of a batch: its id, position, target and predictions, and their copies."""
 _SCORING_BYTES = 8 * MIB
 
 
 class Scorer(Protocol):
-    def add(self, readings: np.ndarray, batch: Batch) -> None: ...
+    """Computes a task's metrics from one batch after another, without keeping the rows."""
 
-    def scores(self) -> dict[str, float | None]: ...
+    def add(self, predictions: np.ndarray, batch: Batch) -> None: ...
+
+    def scores(self) -> dict[str, float | None]:
+        """Every one of the task's metrics, including `loss`."""
+
+
+@dataclass(frozen=True)
+class TaskContext:
+    labels: Sequence[str]
+    recipe: Recipe
+    tokenizer: Tokenizer
+    """A task must not keep it, so that it can be freed before training."""
+    has_answers: bool = False
+    """Whether the rows are chats, or prompts with their completions."""
+    train: Split | None = None
+    """None when a model is only scored or used."""
 
 
 class Task(ABC):
-    metrics: Sequence[str]
-    """The first is the default."""
-    answer_keys: Sequence[str]
-    """The fields of a Prediction that it writes out."""
-    labels: Sequence[str] = ()
+    name: ClassVar[str]
+    """What `--task` calls it."""
+    kind: ClassVar[str]
+    """Stored in run.json. It tells apart the tasks that share a name."""
+    schema: ClassVar[Schema]
+    head: ClassVar[Head]
+    metrics: ClassVar[Sequence[str]]
+    """The first is the default `--metric`."""
+    prediction_keys: ClassVar[Sequence[str]]
+    """The fields of a Prediction that `predict` writes out."""
+    error_metrics: ClassVar[Sequence[str]] = ()
+    """The metrics besides `loss` for which lower is better."""
+    options: ClassVar[Sequence[str]] = ()
+    """Which of class_weights, label_smoothing and mask_rate it accepts."""
+    several_labels: ClassVar[bool] = False
+    cuts_rows: ClassVar[bool] = True
+    """Whether a row longer than `--max-length` loses tokens by default."""
+    generates: ClassVar[bool] = False
+    """Whether `predict` generates text, in which case `decode` is given the new token ids."""
 
-    @property
-    def row_bytes(self) -> int:
-        """The RAM that scoring one row's outputs takes for a moment, beside its tokens'."""
-        return 1024
+    # For the model card and the report.
+    title: ClassVar[str] = "model"
+    pipeline: ClassVar[str] = "text-classification"
+    pipeline_arguments: ClassVar[str] = '"some text", truncation=True, {length}'
+    scores_words: ClassVar[bool] = False
 
-    @property
-    def rows_at_once(self) -> int:
-        """For scoring. With 20,000 labels, 512 rows of logits and their softmax take 300 MiB."""
-        return max(1, min(512, _SCORING_BYTES // self.row_bytes))
+    def __init__(self, labels: Sequence[str] = ()) -> None:
+        self.labels = labels
 
-    def scoring_bytes(self, lengths: np.ndarray) -> int:
-        """The RAM that scoring rows of these lengths takes, outside the network."""
-        tokens = max(min(int(lengths.sum()), SCORED_TOKENS), int(lengths.max()))
-        return self.row_bytes * min(len(lengths), self.rows_at_once) + TOKEN_BYTES * tokens
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        return cls(context.labels)
 
-    def answer_bytes(self, readings: np.ndarray) -> int:
-        """The RAM that one row's Prediction takes while it is made and written out."""
-        return self.row_bytes
+    @classmethod
+    def suits(cls, model: BaseModel) -> bool:
+        """Decides between the tasks that share a name."""
+        return True
 
-    def pose(self, batch: Batch, step: int | None) -> Batch:
-        """Stored rows as the network gets them. This comes before any split into pieces.
+    # From rows to token ids.
 
-        Without a `step` it is for scoring, and always the same.
+    @classmethod
+    def default_max_length(cls, model_default: int, *, has_answers: bool) -> int:
+        return model_default
+
+    @classmethod
+    def encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None, *, has_answers: bool
+    ) -> Encoder:
+        return (BackwardEncoder if tokenizer.backward else TextEncoder)(tokenizer, long)
+
+    @classmethod
+    def prediction_encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None
+    ) -> Encoder:
+        """It must give exactly one example for each row."""
+        return cls.encoder(tokenizer, model, long, has_answers=False)
+
+    # From token ids to the model's inputs and targets.
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        """The stored rows as the model gets them. This comes before the split into micro-batches.
+
+        `step` is None for validation, which must always get the same result.
         """
         return batch
 
-    def ask(self, batch: Batch) -> Batch:
-        """As `pose`, for rows that have no targets."""
-        return self.pose(batch, None)
+    def without_targets(self, batch: Batch) -> Batch:
+        """As `with_targets`, for rows to predict on."""
+        return self.with_targets(batch, None)
 
-    def posed_lengths(self, lengths: np.ndarray) -> np.ndarray:
+    def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        """About what `with_targets` makes of rows of these lengths, for the planner."""
         return lengths
 
     def output_counts(self, batch: Batch) -> np.ndarray:
+        """How many outputs the model gives for each row."""
+        if self.head.per_token:
+            return np.array([len(positions) for positions in batch.positions])
         return np.ones(len(batch.ids), dtype=np.int64)
 
-    def probe(self, rows: Rows) -> Batch:
-        """Made-up rows as a posed batch, as costly as any of their lengths."""
-        return Batch(rows, targets=[np.zeros(1, dtype=np.int64)] * len(rows))
+    def dummy_batch(self, rows: Rows) -> Batch:
+        """For the memory probes: as costly as any batch with rows of these lengths."""
+        if not self.head.per_token:
+            return Batch(rows, targets=[np.zeros(1, dtype=np.int64)] * len(rows))
+        positions = [np.arange(len(row)) for row in rows]
+        return Batch(rows, positions=positions, targets=[np.zeros_like(row) for row in positions])
 
-    def count(self, batch: Batch) -> float:
-        """What the batch's summed loss is divided by."""
-        return float(self.output_counts(batch).sum())
+    # The loss. A step's loss is the sum over its micro-batches, divided by the whole batch's count.
 
     @abstractmethod
-    def backward(self, outputs: Any, batch: Batch, scale: float) -> torch.Tensor:
-        """Add `scale` times the gradient of the summed loss to the weights', and return the sum."""
+    def summed_loss(self, outputs: Any, batch: Batch) -> Tensor: ...
 
-    def read(self, outputs: Any, batch: Batch) -> torch.Tensor:
-        """What scores and answers are made from: a few numbers for each output."""
+    def count(self, batch: Batch) -> float:
+        return float(self.output_counts(batch).sum())
+
+    def backward(self, outputs: Any, batch: Batch, scale: float) -> Tensor:
+        """Backpropagate `scale` times the summed loss, and return the summed loss."""
+        loss = self.summed_loss(outputs, batch)
+        (loss * scale).backward()
+        return loss.detach()
+
+    # From the model's outputs to scores and answers.
+
+    def predict(self, outputs: Any, batch: Batch) -> Tensor:
+        """Reduce each output to what `scorer` and `decode` need, before it leaves the device."""
         return outputs
-
-    def average(self, readings: Sequence[np.ndarray]) -> np.ndarray:
-        """What several models read of the same rows, as if it were one's."""
-        raise NotImplementedError
-
-    def verdicts(self, readings: np.ndarray, batch: Batch) -> Verdicts | None:
-        """For the report, in the order of the rows."""
-        return None
 
     @abstractmethod
     def scorer(self) -> Scorer: ...
 
     @abstractmethod
-    def decode(self, readings: np.ndarray, example: Example, spell: Spell) -> Prediction: ...
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
+        """One row's answer. `decode` turns token ids into text."""
+
+    def average(self, predictions: Sequence[np.ndarray]) -> np.ndarray:
+        """Combine several models' predictions for the same rows, for `--ensemble`."""
+        return np.mean(predictions, axis=0)
+
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes | None:
+        """For the report's confusion matrix and its list of mistakes."""
+        return None
+
+    # The RAM that scoring takes outside the model, for the planner.
+
+    @property
+    def row_bytes(self) -> int:
+        """What scoring one row takes for a moment, besides its tokens."""
+        return 1024
+
+    @property
+    def rows_at_once(self) -> int:
+        """With 20,000 labels, 512 rows of logits and their softmax would take 300 MiB."""
+        return max(1, min(512, _SCORING_BYTES // self.row_bytes))
+
+    def scoring_bytes(self, lengths: np.ndarray) -> int:
+        tokens = max(min(int(lengths.sum()), SCORED_TOKENS), int(lengths.max()))
+        return self.row_bytes * min(len(lengths), self.rows_at_once) + TOKEN_BYTES * tokens
+
+    def answer_bytes(self, predictions: np.ndarray) -> int:
+        """What one row's Prediction takes while it is made and written out."""
+        return self.row_bytes
 
 
-class TokenTask(Task):
-    """One whose outputs are at a row's places."""
+def as_tensor(rows: Rows, outputs: Any, *, floating: bool = False) -> Tensor:
+    """The rows end to end on the outputs' device, as int64 or in the outputs' dtype."""
+    from snugfit.engine.tensors import to_device
 
-    def output_counts(self, batch: Batch) -> np.ndarray:
-        return np.array([len(places) for places in batch.places])
-
-    def probe(self, rows: Rows) -> Batch:
-        places = [np.arange(len(row)) for row in rows]
-        return Batch(rows, places=places, targets=[np.zeros_like(row) for row in places])
-
-
-def joined(rows: Rows, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-    return sent_to(device, np.concatenate(rows), dtype)
-
-
-def sent_back(loss: torch.Tensor, scale: float) -> torch.Tensor:
-    (loss * scale).backward()
-    return loss.detach()
+    values = np.concatenate(rows)
+    if floating:
+        return to_device(outputs.device, values, outputs.dtype)
+    return to_device(outputs.device, values)

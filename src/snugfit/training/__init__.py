@@ -1,1 +1,1 @@
-"""The one loop, its optimizer, schedules and checkpoints."""
+"""Setting up a run, the one training loop, and what is saved along the way."""

@@ -1,45 +1,47 @@
 """Checkpoints. Each is a folder that appears whole or not at all, and is a stock model too."""
 
+import itertools
 import json
 import os
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from snugfit.disk import flush, rename, replacing, writing_to
+from snugfit.engine.parameters import ParameterStore
 from snugfit.errors import InputError
-from snugfit.models.network import CARRIED_FILE, Network
-from snugfit.training.optimizer import Optimizer
+from snugfit.models.network import Network
+from snugfit.run_files import CARRIED_STATE, CHECKPOINT_FOLDER, CHECKPOINT_STATE, OPTIMIZER_STATE
 from snugfit.training.progress import Progress
 
-# Version 1 is version 2 without the best validation's review.
-FORMAT_VERSION = 2
-FOLDER = "snugfit-checkpoint"
-_MOMENTS, STATE = "moments.bin", "state.json"
+# Version 2 added the best validation's review, and 3 the index of the optimizer state.
+FORMAT_VERSION = 3
 
 
 class Checkpoints:
     def __init__(self, out: Path) -> None:
-        self._out, self._folder = out, out / FOLDER
+        self._out, self._folder = out, out / CHECKPOINT_FOLDER
 
     def latest(self) -> Path | None:
         return max(self._folder.glob("step-*"), default=None)
 
-    def save(self, network: Network, optimizer: Optimizer, progress: Progress) -> Path:
+    def save(self, network: Network, store: ParameterStore, progress: Progress) -> Path:
         final = self._folder / f"step-{progress.step:010}-{progress.validated_step:010}"
         if not final.exists():
             with writing_to(self._out):
                 draft = self._fresh_draft()
                 try:
                     network.save(draft)
-                    network.save_carried(draft)
-                    optimizer.save_moments(draft / _MOMENTS)
+                    network.save_carried_state(draft)
+                    index = store.save_state(draft / OPTIMIZER_STATE)
                     state = {
                         "format_version": FORMAT_VERSION,
                         "progress": asdict(progress),
+                        "optimizer_state": index,
                         "sizes": {name: (draft / name).stat().st_size for name in _files(draft)},
                     }
-                    (draft / STATE).write_text(json.dumps(state), encoding="utf-8")
+                    (draft / CHECKPOINT_STATE).write_text(json.dumps(state), encoding="utf-8")
                     for name in _files(draft):
                         flush(draft / name)
                     rename(draft, final)
@@ -51,7 +53,7 @@ class Checkpoints:
 
     def progress(self, checkpoint: Path) -> Progress:
         try:
-            state = json.loads((checkpoint / STATE).read_text(encoding="utf-8"))
+            state = json.loads((checkpoint / CHECKPOINT_STATE).read_text(encoding="utf-8"))
             if state["format_version"] > FORMAT_VERSION:
                 raise InputError("it was written by a newer snugfit")
             for name, size in state["sizes"].items():
@@ -66,17 +68,25 @@ class Checkpoints:
             ) from error
 
     def restore(
-        self, checkpoint: Path, network: Network, optimizer: Optimizer, *, same_rows: bool
+        self, checkpoint: Path, network: Network, store: ParameterStore, *, same_rows: bool
     ) -> None:
-        """All but the weights, which the network was loaded with."""
-        network.load_carried(checkpoint)
-        optimizer.load_moments(checkpoint / _MOMENTS, same_rows=same_rows)
+        """Everything but the weights, which the network was loaded with.
+
+        An embedding table has state only for the tokens in the training rows. Unless the run still
+        has the `same_rows`, those tokens are not known, and the table's state starts from zero.
+        """
+        network.load_carried_state(checkpoint)
+        state = json.loads((checkpoint / CHECKPOINT_STATE).read_text(encoding="utf-8"))
+        path = checkpoint / OPTIMIZER_STATE
+        index = state.get("optimizer_state") or _index_before_version_3(path, store)
+        tables = [name for name, weight in store.weights.items() if weight.active_rows is not None]
+        store.load_state(path, index, skip=() if same_rows else tables)
 
     def publish(self, source: Path, *, durable: bool = True) -> None:
         """Make the model in `source` the one in the run's folder."""
         with writing_to(self._out):
             for name in _files(source):
-                if name not in (_MOMENTS, STATE, CARRIED_FILE):
+                if name not in (OPTIMIZER_STATE, CHECKPOINT_STATE, CARRIED_STATE):
                     (self._out / name).parent.mkdir(exist_ok=True)
                     _link_or_copy(source / name, self._out / name, durable)
 
@@ -97,6 +107,21 @@ class Checkpoints:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         return draft
+
+
+def _index_before_version_3(path: Path, store: ParameterStore) -> dict[str, Any]:
+    """Those files hold the matrices and then the vectors, each starting at a multiple of 16."""
+
+    def aligned(size: int) -> int:
+        return -(-size // 16) * 16
+
+    weights = sorted(store.weights.values(), key=lambda weight: not weight.decays)
+    size = aligned(path.stat().st_size // (4 * max(store.state_arrays, 1)))
+    # Only an embedding table's size can have changed, so it is whatever the others leave.
+    table_size = size - sum(aligned(w.size) for w in weights if w.active_rows is None)
+    sizes = (aligned(w.size) if w.active_rows is None else table_size for w in weights)
+    offsets = itertools.accumulate(sizes, initial=0)
+    return {"size": size, "offsets": {w.name: n for w, n in zip(weights, offsets, strict=False)}}
 
 
 def _files(folder: Path) -> list[str]:

@@ -12,45 +12,21 @@ import filelock
 
 from snugfit.disk import flush, replacing, write_json, writing_to
 from snugfit.errors import InputError, listing
-from snugfit.models.network import ADAPTER_FOLDER
-from snugfit.results import REPORT
+from snugfit.run_files import (
+    ADAPTER_FOLDER,
+    CARDS,
+    CHECKPOINT_FOLDER,
+    LOG,
+    RECORD,
+    RECORD_VERSION,
+    REPORT,
+    holds_a_run,
+    read_record,
+)
 from snugfit.training import checkpoints, ownership
-from snugfit.training.ownership import CARDS, LOG, RECORD
 
-# Each version only adds keys: 2 those of other tasks than classifying, and 3 `plan.half_copies`
-# and `rows.reading`.
-FORMAT_VERSION = 3
 _LOCK = ".snugfit.lock"
 _NOT_CONTENT = {_LOCK, ".run.json.draft", ".DS_Store", ".ipynb_checkpoints", "Thumbs.db"}
-_NEEDED_KEYS = {"format_version", "finished", "task", "data", "options", "recipe", "plan", "rows"}
-
-
-def _record_in(folder: Path) -> dict[str, Any] | None:
-    try:
-        record = json.loads((folder / RECORD).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError):
-        return None
-    if not isinstance(record, dict) or record.get("made_by") != "snugfit":
-        return None
-    if record.get("format_version", 0) > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a newer snugfit. Upgrade snugfit to open it.")
-    return {"kind": "classify"} | record if record.keys() >= _NEEDED_KEYS else None
-
-
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """The folder's run.json if it is ours and whole, or else the copy beside its checkpoint."""
-    return _record_in(folder) or _record_in(folder / checkpoints.FOLDER)
-
-
-def record_warning(folder: Path) -> str | None:
-    if _record_in(folder) or not ownership.holds_a_run(folder):
-        return None
-    if read_record(folder):
-        return f"{folder / RECORD} is damaged or missing, so its copy in the checkpoint is used."
-    return (
-        f"{folder / RECORD} is damaged or missing, so the run's options, such as --max-length, "
-        "are not known."
-    )
 
 
 class RunFolder:
@@ -95,7 +71,7 @@ class RunFolder:
     def _refuse_foreign(self) -> None:
         if not (content := self._content()) or read_record(self.path):
             return
-        if ownership.holds_a_run(self.path):
+        if holds_a_run(self.path):
             raise InputError(
                 f"{self.path / RECORD} is damaged or missing, so its run cannot be resumed. "
                 "Nothing has been changed.\nPut that file back from a copy, or train on from the "
@@ -117,13 +93,13 @@ class RunFolder:
                 "Move them, or name another --out. Nothing has been changed."
             )
 
-    def clear(self, own_files: Iterable[str], earlier_card: str | None) -> None:
+    def clear(self, model_files: Iterable[str], earlier_card: str | None) -> None:
         """Remove an earlier run or model, and nothing else.
 
-        `own_files` are what this model will write beyond the usual. A card is the earlier run's
+        `model_files` are what this model will write beyond the usual. A card is the earlier run's
         only while it is as that run wrote it.
         """
-        self._refuse_files_in_the_way([*ownership.RESERVED, *own_files])
+        self._refuse_files_in_the_way([*ownership.RESERVED, *model_files])
         cards = [self.path / name for name in CARDS if self._says(name, earlier_card)]
         with writing_to(self.path):
             for path in (*ownership.earlier_files(self.path), *cards):
@@ -139,10 +115,10 @@ class RunFolder:
         return path.is_file() and path.read_text(encoding="utf-8", errors="replace") == text
 
     def write_record(self, record: dict[str, Any]) -> None:
-        record = {"made_by": "snugfit", "format_version": FORMAT_VERSION} | record
+        record = {"made_by": "snugfit", "format_version": RECORD_VERSION} | record
         with writing_to(self.path):
             if self.checkpoints.latest():
-                write_json(self.path / checkpoints.FOLDER / RECORD, record)
+                write_json(self.path / CHECKPOINT_FOLDER / RECORD, record)
             write_json(self.path / RECORD, record)
 
     def write_card(self, card: str) -> bool:

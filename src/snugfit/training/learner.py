@@ -1,192 +1,195 @@
-"""One step: the whole batch's gradient from its pieces, then one update."""
+"""One training step: the whole batch's gradient from its micro-batches, and then one update."""
 
-import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from snugfit.data.batches import Batch
+from snugfit.data.batch import Batch
+from snugfit.engine.microbatch import MicroBatch
+from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.parameters import ParameterStore
+from snugfit.engine.processes import ProcessGroup
+from snugfit.engine.runner import Runner
+from snugfit.engine.strategies import Accumulation, Encoded, GradientCaching, Step, StepStrategy
 from snugfit.errors import DivergedError
-from snugfit.memory.pieces import Piece
-from snugfit.memory.runner import Runner
-from snugfit.models.network import Coupled, Network, Turn
-from snugfit.recipe import Recipe
-from snugfit.tasks.task import Task
-from snugfit.training.optimizer import Optimizer
+from snugfit.inference.forward import OVERFLOW_WARNING, predict_batch
+from snugfit.models.network import CoupledNetwork, EpochPosition, Network
+from snugfit.training import schedule
+from snugfit.training.job import Job
 from snugfit.training.progress import Progress
-from snugfit.training.scoring import OVERFLOW_WARNING, readings_of
-from snugfit.training.team import Team
 
-FIRST_LOSS_SCALE = 2.0**16
-_LEAST_LOSS_SCALE = 2.0**-10
+_FIRST_LOSS_SCALE, _LEAST_LOSS_SCALE = 2.0**16, 2.0**-10
 _STEPS_TO_DOUBLE_SCALE = 2000
+# Each use of randomness has its own seed, made of the run's seed, one of these and the step. So a
+# step that is redone or resumed draws the same dropout masks.
+_MICRO_BATCH_SEED, _BATCH_SEED, _LOSS_SEED = 2, 4, 5
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     loss: float
     grad_norm: float
-    pieces: int
+    micro_batches: int
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss + self.grad_norm)
 
 
-@dataclass
 class Learner:
-    network: Network
-    task: Task
-    optimizer: Optimizer
-    runner: Runner
-    recipe: Recipe
-    scales_loss: bool
-    """fp16 needs its small gradients lifted into range."""
-    before_piece: Callable[[], None] = lambda: None
-    team: Team = field(default_factory=Team)
+    def __init__(
+        self,
+        job: Job,
+        network: Network,
+        store: ParameterStore,
+        runner: Runner,
+        before_micro_batch: Callable[[], None],
+    ) -> None:
+        """`before_micro_batch` may raise, to abandon the step."""
+        self.job, self.network, self.store, self.runner = job, network, store, runner
+        self.group, self._before_micro_batch = ProcessGroup(), before_micro_batch
+        self._optimizer = Optimizer(store)
+        self._first_steps = schedule.unfreezing_steps(job.recipe, job.steps, network.weights)
+        # In fp16 the loss is multiplied by a large scale, so that small gradients do not vanish.
+        self._scales_loss = network.dtype == torch.float16
 
-    def accumulate(
-        self, batch: Batch, step: int, loss_scale: float = 1.0, turn: Turn | None = None
-    ) -> tuple[float, int]:
-        """Leave this process's part of the gradient in the optimizer.
+    def new_progress(self) -> Progress:
+        return Progress(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1)
 
-        Returns its part of the mean loss, and its pieces.
-        """
-        network, batch = self.network, self.task.pose(batch, step)
-        # With no targets, the loss and the gradient are zero.
-        count = self.task.count(batch) or 1.0
-
-        def begin() -> None:
-            self._seed(4, step)
-            network.begin(batch, turn or Turn())
-
-        network.module.train()
-        self.runner.persist(begin)
-        with torch.enable_grad():
-            if isinstance(network, Coupled):
-                losses, pieces = self._coupled(network, batch, step, loss_scale / count)
-            else:
-                losses, pieces = self._summed(batch, step, loss_scale / count)
-        loss = self.runner.persist(lambda: sum(torch.stack(losses).tolist()) if losses else 0.0)
-        return loss / count, pieces
-
-    def _open(self, piece: Piece, step: int) -> None:
-        self.before_piece()
-        self._seed(2, step, piece.number * self.team.size + self.team.rank)
-
-    def _summed(self, batch: Batch, step: int, scale: float) -> tuple[list[torch.Tensor], int]:
-        """Each piece has a loss of its own."""
-        share = self.team.share(batch.lengths)
-
-        def work(piece: Piece) -> torch.Tensor | None:
-            self._open(piece, step)
-            rows = batch.take(share[piece.rows])
-            if not self.task.output_counts(rows).any():
-                return None
-            return self.task.backward(self.network(rows, recompute=piece.recompute), rows, scale)
-
-        done = self.runner.run(batch.lengths[share], work, reset=self.optimizer.drop_gradients)
-        return [loss for _, loss in done if loss is not None], len(done)
-
-    def _coupled(
-        self, network: Coupled, batch: Batch, step: int, scale: float
-    ) -> tuple[list[torch.Tensor], int]:
-        """The pieces are encoded, and every process runs the head on the whole batch."""
-        team, share = self.team, self.team.share(batch.lengths)
-        losses: list[torch.Tensor] = []
-
-        def work(piece: Piece) -> torch.Tensor:
-            self._open(piece, step)
-            encoded = network.encode(batch.take(share[piece.rows]), piece.kept_tokens)
-            # The processes divide the head's gradient, but these rows' is this one's alone.
-            if encoded.requires_grad:
-                encoded.register_hook(lambda gradient: gradient * team.size)
-            return encoded
-
-        def finish(done: list[tuple[Piece, torch.Tensor]]) -> None:
-            own = [(share[piece.rows], encoded) for piece, encoded in done]
-            everyones = team.exchanged([(rows, encoded.detach().cpu()) for rows, encoded in own])
-            everyones[team.rank] = own
-            rows, parts = zip(*itertools.chain(*everyones), strict=True)
-            self._seed(5, step)
-            outputs = network.join(torch.cat([part.to(network.device) for part in parts]))
-            whole = batch.take(np.concatenate(rows))
-            losses[:] = [self.task.backward(outputs, whole, scale / team.size) / team.size]
-
-        def finish_without_rows() -> None:
-            self.optimizer.drop_gradients()
-            finish([])
-
-        while True:
-            drop = self.optimizer.drop_gradients
-            pieces = len(self.runner.run(batch.lengths[share], work, reset=drop, then=finish))
-            if not pieces:
-                self.runner.persist(finish_without_rows)
-            if team.exchange_stands():
-                return losses, pieces
-            self.runner.persist(drop)
-
-    def read(self, batch: Batch) -> np.ndarray:
-        posed = self.task.pose(batch, None)
-        return readings_of(
-            self.network, self.runner, self.task, posed, self.before_piece, self.team
-        )
-
-    def _seed(self, *occasion: int) -> None:
-        seed = np.random.SeedSequence([self.recipe.seed, *occasion])
-        self.runner.watch.budget.device.seed(int(seed.generate_state(1)[0]))
-
-    def _gradient(self, batch: Batch, progress: Progress, turn: Turn) -> Outcome:
-        """Leave the whole batch's gradient, times the loss scale, in the optimizer."""
-        loss, pieces = self.accumulate(batch, progress.step, progress.loss_scale, turn)
-        loss = self.team.meet(loss)
-        self.team.add_up([*self.optimizer.gradient_slices(), *self.network.carried_on()])
-        # The leader's alone, since a sum that rounds otherwise would set the weights apart.
-        norm = self.runner.persist(self.optimizer.gradient_norm) if self.team.leads else 0.0
-        return Outcome(loss, self.team.meet(norm) / progress.loss_scale, pieces)
-
-    def _gradient_in_fp16(self, batch: Batch, progress: Progress, turn: Turn) -> Outcome:
-        """A batch that overflows is done again, where torch's GradScaler would skip it."""
-        scale, steps_at_scale = progress.loss_scale, progress.steps_at_scale
-        while True:
-            outcome = self._gradient(batch, progress, turn)
-            if math.isfinite(outcome.loss + outcome.grad_norm):
-                return outcome
-            self.runner.persist(self.optimizer.drop_gradients)
-            if not math.isfinite(outcome.loss) or progress.loss_scale < _LEAST_LOSS_SCALE:
-                break
-            progress.loss_scale, progress.steps_at_scale = progress.loss_scale / 2, 0
-        # The model's own numbers are out of range, so the scale was not at fault.
-        progress.loss_scale, progress.steps_at_scale = scale, steps_at_scale
-        with self.network.in_fp32():
-            outcome = self._gradient(batch, progress, turn)
-        if math.isfinite(outcome.loss + outcome.grad_norm):
-            self.runner.warn_once(OVERFLOW_WARNING)
-        return outcome
-
-    def step(self, batch: Batch, lr: float, progress: Progress, turn: Turn) -> Outcome:
-        self.optimizer.thaw(progress.step)
-        gradient = self._gradient_in_fp16 if self.scales_loss else self._gradient
-        loss, norm, pieces = gradient(batch, progress, turn)
-        if not math.isfinite(loss + norm):
-            raise DivergedError("gradient" if math.isfinite(loss) else "loss", progress.step + 1)
-        clipping = min(1.0, self.recipe.clip / (norm + 1e-6)) if self.recipe.clip else 1.0
+    def step(
+        self, batch: Batch, lr: float, progress: Progress, position: EpochPosition
+    ) -> StepResult:
+        """Train on one batch, and advance `progress`."""
+        for weight in self.network.weights:
+            weight.parameter.requires_grad_(progress.step >= self._first_steps[weight.depth])
+        gradient = self._gradient_in_fp16 if self._scales_loss else self._gradient
+        result = gradient(batch, progress, position)
+        if not result.is_finite:
+            what = "gradient" if math.isfinite(result.loss) else "loss"
+            raise DivergedError(what, progress.step + 1)
+        max_norm = self.job.recipe.clip
+        clipping = min(1.0, max_norm / (result.grad_norm + 1e-6)) if max_norm else 1.0
         self.update(progress.step, lr, clipping / progress.loss_scale)
-        self.runner.persist(self.network.commit)
+        self.runner.retry_on_oom(self.network.commit)
         progress.step += 1
         progress.steps_at_scale += 1
-        if self.scales_loss and progress.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
+        if self._scales_loss and progress.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
             progress.loss_scale, progress.steps_at_scale = progress.loss_scale * 2, 0
-        return Outcome(loss, norm, pieces)
+        return result
+
+    def _gradient(self, batch: Batch, progress: Progress, position: EpochPosition) -> StepResult:
+        """Leave the whole batch's gradient, times the loss scale, in the parameter store."""
+        loss, micro_batches = self.backward(batch, progress.step, progress.loss_scale, position)
+        loss = self.group.sum(loss)
+        self.group.all_reduce([*self.store.gradient_buckets(), *self.network.carried_state()])
+        # Use rank 0's norm everywhere: ranks that round differently would clip differently.
+        norm = self.runner.retry_on_oom(self.store.gradient_norm) if self.group.is_main else 0.0
+        return StepResult(loss, self.group.sum(norm) / progress.loss_scale, micro_batches)
+
+    def _gradient_in_fp16(
+        self, batch: Batch, progress: Progress, position: EpochPosition
+    ) -> StepResult:
+        """A batch that overflows is redone at a lower scale, where GradScaler would skip it."""
+        before = progress.loss_scale, progress.steps_at_scale
+        while not (result := self._gradient(batch, progress, position)).is_finite:
+            self.runner.retry_on_oom(self.store.zero_gradients)
+            if not math.isfinite(result.loss) or progress.loss_scale < _LEAST_LOSS_SCALE:
+                # The forward pass overflows, so the scale was not at fault.
+                progress.loss_scale, progress.steps_at_scale = before
+                with self.network.in_fp32():
+                    result = self._gradient(batch, progress, position)
+                if result.is_finite:
+                    self.runner.warn_once(OVERFLOW_WARNING)
+                break
+            progress.loss_scale, progress.steps_at_scale = progress.loss_scale / 2, 0
+        return result
+
+    def backward(
+        self,
+        batch: Batch,
+        step: int,
+        loss_scale: float = 1.0,
+        position: EpochPosition | None = None,
+    ) -> tuple[float, int]:
+        """Add this process's share of the gradient of the batch's mean loss to the store.
+
+        Returns its share of that loss, and how many micro-batches it ran.
+        """
+        batch = self.job.task.with_targets(batch, step)
+        # Every micro-batch is divided by the whole batch's count. With no targets, the loss is 0.
+        count = self.job.task.count(batch) or 1.0
+
+        def begin() -> None:
+            self._seed(_BATCH_SEED, step)
+            self.network.begin_batch(batch, position or EpochPosition())
+
+        def seed(micro_batch: int | None) -> None:
+            if micro_batch is None:
+                self._seed(_LOSS_SEED, step)
+            else:
+                self._seed(_MICRO_BATCH_SEED, step, micro_batch)
+
+        self.network.module.train()
+        self.runner.retry_on_oom(begin)
+        with torch.enable_grad():
+            losses, micro_batches = self._strategy(batch, loss_scale / count).backward(
+                Step(self.runner, batch.lengths, self.store.zero_gradients, seed, self.group)
+            )
+        loss = self.runner.retry_on_oom(
+            lambda: sum(torch.stack(losses).tolist()) if losses else 0.0
+        )
+        return loss / count, micro_batches
+
+    def _strategy(self, batch: Batch, scale: float) -> StepStrategy:
+        network, task = self.network, self.job.task
+
+        def forward_backward(indices: np.ndarray, micro_batch: MicroBatch) -> torch.Tensor | None:
+            self._before_micro_batch()
+            rows = batch.take(indices)
+            if not task.output_counts(rows).any():
+                return None
+            return task.backward(
+                network(rows, checkpointing=micro_batch.checkpointing), rows, scale
+            )
+
+        if not isinstance(network, CoupledNetwork):
+            return Accumulation(forward_backward)
+
+        def encode(indices: np.ndarray, micro_batch: MicroBatch) -> Encoded:
+            self._before_micro_batch()
+            return network.encode(batch.take(indices), micro_batch.retained_tokens)
+
+        def loss_backward(
+            vectors: torch.Tensor, indices: np.ndarray, factor: float
+        ) -> torch.Tensor:
+            return task.backward(network.head(vectors), batch.take(indices), scale * factor)
+
+        return GradientCaching(encode, loss_backward)
 
     def update(self, step: int, lr: float, scale: float) -> None:
-        for action in self.optimizer.update(step, lr, scale):
-            self.runner.persist(action)
-        self.runner.persist(self.network.weights_changed)
+        """Update the weights from `scale` times their gradients. `step` counts from 0."""
+        recipe = self.job.recipe
+        rule = schedule.update_rule(recipe, step, self.job.steps)
+        layers = schedule.layer_steps(recipe, step, lr, self._first_steps)
+        for action in self._optimizer.update(rule, layers, scale):
+            self.runner.retry_on_oom(action)
+        self.runner.retry_on_oom(self.network.weights_changed)
+
+    def predict(self, batch: Batch) -> np.ndarray:
+        task, check = self.job.task, self._before_micro_batch
+        batch = task.with_targets(batch, None)
+        return predict_batch(self.network, self.runner, task, batch, check, self.group)
 
     def check_weights(self, step: int) -> None:
-        def finite() -> bool:
+        def are_finite() -> bool:
             sums = [weight.parameter.detach().sum() for weight in self.network.weights]
             return bool(torch.stack(sums).isfinite().all())
 
-        if not self.runner.persist(finite):
+        if not self.runner.retry_on_oom(are_finite):
             raise DivergedError("sum of a layer's weights", step)
+
+    def _seed(self, *purpose: int) -> None:
+        seed = np.random.SeedSequence([self.job.recipe.seed, *purpose])
+        self.runner.budget.device.seed(int(seed.generate_state(1)[0]))

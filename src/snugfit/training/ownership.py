@@ -7,12 +7,17 @@ import json
 from pathlib import Path
 from typing import Any
 
-from snugfit.models.network import ADAPTER_FOLDER, EMBEDDINGS_FOLDER
-from snugfit.results import REPORT
-from snugfit.training import checkpoints
+from snugfit import run_files
+from snugfit.run_files import (
+    ADAPTER_FOLDER,
+    CHECKPOINT_FOLDER,
+    LOG,
+    RECORD,
+    REPORT,
+    holds_a_run,
+    start_of,
+)
 
-RECORD, LOG = "run.json", "metrics.jsonl"
-CARDS = ("README.md", "MODEL_CARD.md")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
 _TOKENIZER = (
@@ -20,21 +25,12 @@ _TOKENIZER = (
     "tokenizer_config.json",
 )
 _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-_RECURRENT = ("vocabulary.json", "spm.model", "pooled.sqlite", EMBEDDINGS_FOLDER)
 RESERVED = (
-    *(RECORD, LOG, REPORT, checkpoints.FOLDER, "config.json", "generation_config.json"),
+    *(RECORD, LOG, REPORT, CHECKPOINT_FOLDER, "config.json", "generation_config.json"),
     *("model.safetensors", "model.safetensors.index.json", "adapter_config.json", *_TOKENIZER),
 )
 """What every run writes, or transformers would take for part of its model."""
 LORA_FILES = tuple(f"{ADAPTER_FOLDER}/{name}" for name in _ADAPTER)
-
-
-def _start(path: Path, size: int = 4096) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(size)
-    except OSError:
-        return b""
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -45,17 +41,8 @@ def _json(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def holds_a_run(folder: Path) -> bool:
-    """Even one whose record is damaged."""
-    return b'"made_by": "snugfit"' in _start(folder / RECORD) or _holds_a_checkpoint(folder)
-
-
 def is_report(path: Path) -> bool:
-    return b": snugfit report</title>" in _start(path)
-
-
-def _holds_a_checkpoint(folder: Path) -> bool:
-    return any(folder.glob(f"{checkpoints.FOLDER}/step-*/{checkpoints.STATE}"))
+    return b": snugfit report</title>" in start_of(path)
 
 
 def earlier_files(folder: Path) -> list[Path]:
@@ -65,10 +52,10 @@ def earlier_files(folder: Path) -> list[Path]:
     """
     is_run, config = holds_a_run(folder), _json(folder / "config.json")
     names = [RECORD] if is_run else []
-    inside = folder.glob(f"{checkpoints.FOLDER}/*")
+    inside = folder.glob(f"{CHECKPOINT_FOLDER}/*")
     if all(own.name.startswith(("step-", "draft", RECORD, ".")) for own in inside):
-        names.append(checkpoints.FOLDER)
-    if is_run or all(key in _start(folder / LOG, 300) for key in (b'"grad_norm"', b'"pieces"')):
+        names.append(CHECKPOINT_FOLDER)
+    if is_run or all(key in start_of(folder / LOG, 300) for key in (b'"grad_norm"', b'"pieces"')):
         names.append(LOG)
     if is_report(folder / REPORT):
         names.append(REPORT)
@@ -93,10 +80,12 @@ def earlier_files(folder: Path) -> list[Path]:
 
 
 def _recurrent_files(folder: Path, config: dict[str, Any]) -> list[str]:
-    words, splitter, pool, embeddings = _RECURRENT
-    names = [embeddings] + [pool] * bool(config.get("pool", not config))
-    if {"opening", "words"} <= _json(folder / words).keys():
-        names += [splitter] * (config.get("family") != "char-lstm") + [words]
+    names = [run_files.EMBEDDINGS_FOLDER]
+    if config.get("pool", not config):
+        names.append(run_files.POOLED_VECTORS)
+    if {"opening", "words"} <= _json(folder / run_files.VOCABULARY).keys():
+        names += [run_files.SENTENCEPIECE] * (config.get("family") != "char-lstm")
+        names.append(run_files.VOCABULARY)
     return names
 
 

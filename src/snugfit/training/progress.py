@@ -1,13 +1,12 @@
-"""Where a run stands. With the weights and the moments, this is all that a checkpoint holds."""
+"""Where a run stands. A checkpoint holds this, the weights and the optimizer state."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from snugfit.recipe import Recipe
 from snugfit.training.schedule import PLATEAU_VALIDATIONS
-
-_LOWER_IS_BETTER = ("perplexity", "mae")
 
 
 @dataclass
@@ -29,17 +28,22 @@ class Progress:
     """The length of metrics.jsonl at this point."""
 
     def record(
-        self, scores: dict[str, float | None], review: dict[str, Any], recipe: Recipe
+        self,
+        scores: dict[str, float | None],
+        review: dict[str, Any],
+        recipe: Recipe,
+        error_metrics: Sequence[str],
     ) -> bool:
         """Take in a validation, and say whether its weights are the best so far."""
         self.validated_step = self.step
-        rank = _rank(scores, recipe.metric)
+        sign = -1 if recipe.metric in error_metrics else 1
+        rank = _rank(scores, recipe.metric, sign)
         if self.score_to_beat is None or rank[0] > self.score_to_beat + recipe.min_delta:
             self.score_to_beat, self.stale_validations = rank[0], 0
         else:
             self.stale_validations += 1
             self.halvings += self.stale_validations % PLATEAU_VALIDATIONS == 0
-        best = self.best_step is None or rank > _rank(self.best_scores, recipe.metric)
+        best = self.best_step is None or rank > _rank(self.best_scores, recipe.metric, sign)
         if best:
             self.best_step, self.best_scores, self.best_review = self.step, scores, review
         return best
@@ -49,9 +53,9 @@ class Progress:
         return faded or self.stale_validations >= (recipe.patience or math.inf)
 
 
-def _rank(scores: dict[str, float | None], metric: str) -> tuple[float, float]:
+def _rank(scores: dict[str, float | None], metric: str, sign: int) -> tuple[float, float]:
     """Higher is better. The loss breaks ties, and stands in for a score that is undefined."""
     fit, score = -(scores["loss"] or 0.0), scores[metric]
     if score is None or metric == "loss":
         return fit, fit
-    return -score if metric in _LOWER_IS_BETTER else score, fit
+    return sign * score, fit

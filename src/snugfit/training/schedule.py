@@ -1,7 +1,11 @@
-"""The learning rate and the first beta at each step."""
+"""What the recipe prescribes at each step: the learning rate, the betas and which layers train."""
 
 import math
+from collections.abc import Iterable
 
+from snugfit.engine.optimizer import LayerStep
+from snugfit.engine.parameters import Weight
+from snugfit.engine.update_rules import UpdateRule
 from snugfit.recipe import Recipe, fraction_or_count
 
 PLATEAU_VALIDATIONS = 3
@@ -9,7 +13,10 @@ PLATEAU_VALIDATIONS = 3
 
 
 def _in_stage(recipe: Recipe, step: int, steps: int) -> tuple[float, int, int, int]:
-    """Each stage has a schedule of its own: its peak rate, the step in it, warm-up and steps."""
+    """Each stage of gradual unfreezing has its own schedule.
+
+    Returns the stage's peak rate, the step within it, and its numbers of warm-up and total steps.
+    """
     peak = recipe.lr
     if recipe.stages and (every := fraction_or_count(recipe.unfreeze_every, steps)):
         stage = min(step // every, len(recipe.stages) - 1)
@@ -18,6 +25,29 @@ def _in_stage(recipe: Recipe, step: int, steps: int) -> tuple[float, int, int, i
         steps = left if stage == len(recipe.stages) - 1 else min(every, left)
     warmup = fraction_or_count(recipe.warmup, steps)
     return peak, step, min(warmup, steps - 1) if recipe.warmup < 1 else warmup, steps
+
+
+def unfreezing_steps(recipe: Recipe, steps: int, weights: Iterable[Weight]) -> dict[int, int]:
+    """For each depth, the first step at which its weights train."""
+    every = fraction_or_count(recipe.unfreeze_every, steps)
+    depths = sorted({weight.depth for weight in weights})
+    last_stage = len(recipe.stages or depths) - 1
+    return {depth: min(stage, last_stage) * every for stage, depth in enumerate(depths)}
+
+
+def layer_steps(
+    recipe: Recipe, step: int, lr: float, first_steps: dict[int, int]
+) -> dict[int, LayerStep]:
+    return {
+        depth: LayerStep(lr * recipe.layer_decay**depth, step - first)
+        for depth, first in first_steps.items()
+        if step >= first
+    }
+
+
+def update_rule(recipe: Recipe, step: int = 0, steps: int = 0) -> UpdateRule:
+    betas = first_beta(recipe, step, steps), recipe.betas[1]
+    return UpdateRule(recipe.optimizer, betas, recipe.eps, recipe.momentum, recipe.weight_decay)
 
 
 def first_beta(recipe: Recipe, step: int, steps: int) -> float:

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from snugfit.data.encoders.tokens import Tokens
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.encoders.vocabulary import Vocabulary
 
 UNKNOWN = "<unk>"
 
@@ -16,18 +17,19 @@ def common_characters(texts: Iterable[str], most: int) -> list[str]:
     return list(dict.fromkeys([UNKNOWN, "\n", " ", *found]))[: max(most, 3)]
 
 
-class Characters(Tokens):
+class Characters(Tokenizer):
     """An unknown character is 0."""
 
-    def __init__(self, characters: Sequence[str], opening: str, max_length: int) -> None:
-        self._characters = characters
+    def __init__(self, vocabulary: Vocabulary, max_length: int, *, backward: bool = False) -> None:
+        self.vocabulary, self.backward = vocabulary, backward
+        self._characters = characters = vocabulary.words
         self._numbers = {character: number for number, character in enumerate(characters)}
-        super().__init__(max_length, self.bare([opening])[0], [])
+        super().__init__(max_length, self.encode([vocabulary.opening])[0], [])
 
-    def bare(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> list[list[int]]:
         return [[self._numbers.get(character, 0) for character in text] for text in texts]
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         return "".join(self._characters[number] for number in ids if number)
 
     def _rules(self) -> str:

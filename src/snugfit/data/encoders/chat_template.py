@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from snugfit.data.cells import Unusable
-from snugfit.data.encoders.tokens import common_start
+from snugfit.data.encoders.tokenizer import common_start
 from snugfit.data.messages import Message, link_tool_replies
 from snugfit.errors import InputError
 
@@ -336,8 +336,8 @@ def _with_markers(message: Message, number: int) -> Message:
         before, _, after = text.partition(core)
         return f"{before}QzXjB{number}{part}Jx{core}QzXjE{number}{part}Jx{after}"
 
-    places = itertools.count()
-    message = _with_calls(message, lambda f: f | {"name": marked(f["name"], f"c{next(places)}")})
+    numbers = itertools.count()
+    message = _with_calls(message, lambda f: f | {"name": marked(f["name"], f"c{next(numbers)}")})
     reasoning = {name: message.get(name) for name in _REASONING_FIELDS}
     return (
         message

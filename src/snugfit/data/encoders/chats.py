@@ -9,14 +9,14 @@ import numpy as np
 from snugfit.data.cells import Unusable
 from snugfit.data.encoders.chat_template import PLAIN_TEMPLATE, ChatTemplate
 from snugfit.data.encoders.encoder import Encoder, Example
-from snugfit.data.encoders.hub_tokens import HubTokens
-from snugfit.data.encoders.tokens import Tokens, kept
-from snugfit.data.roles import Row
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.tokenizer import Tokenizer, kept
+from snugfit.data.row import Row
 from snugfit.errors import InputError
 from snugfit.options import Long
 
 
-def template_of(tokens: HubTokens) -> ChatTemplate:
+def template_of(tokens: HubTokenizer) -> ChatTemplate:
     """A model that has no chat template is given a plain one, which is then saved with it."""
     if not tokens.tokenizer.chat_template:
         start = "".join(tokens.tokenizer.convert_ids_to_tokens(tokens.before))
@@ -24,15 +24,15 @@ def template_of(tokens: HubTokens) -> ChatTemplate:
     return ChatTemplate(tokens.tokenizer)
 
 
-def stop_ids(tokens: HubTokens, stops: Sequence[str]) -> tuple[list[int], list[str]]:
+def stop_ids(tokens: HubTokenizer, stops: Sequence[str]) -> tuple[list[int], list[str]]:
     """The ids of those stops that are a single token, and the other stops."""
-    spelt = dict(zip(stops, tokens.bare(list(stops)) if stops else [], strict=True))
+    spelt = dict(zip(stops, tokens.encode(list(stops)) if stops else [], strict=True))
     whole = {stop: ids[0] for stop, ids in spelt.items() if len(ids) == 1}
     return list(whole.values()), [stop for stop in stops if stop not in whole]
 
 
 class ChatEncoder(Encoder):
-    def __init__(self, tokens: HubTokens, long: Long | None) -> None:
+    def __init__(self, tokens: HubTokenizer, long: Long | None) -> None:
         self._tokens, self._long = tokens, long or "start"
         self._template = template_of(tokens)
         self.stop_ids, self.split_stops = stop_ids(tokens, self._template.stop_tokens)
@@ -60,17 +60,17 @@ class ChatEncoder(Encoder):
             return Example(row, [], left_out=str(reason))
         ids, learnt = self._tokens.covering(rendered.text, rendered.spans)
         size = self._tokens.max_length
-        places = [n for n, own in enumerate(kept(learnt, size, self._long)) if own and n]
-        example = Example(row, kept(ids, size, self._long), places=places, uncut=len(ids))
+        positions = [n for n, own in enumerate(kept(learnt, size, self._long)) if own and n]
+        example = Example(row, kept(ids, size, self._long), positions=positions, uncut=len(ids))
         example.notes = rendered.notes
-        if not places:
+        if not positions:
             remedy = "raise it" if self._long == "end" else "raise it, or give --long end"
             example.left_out = f"has no answer within --max-length {size} ({remedy})"
         return example
 
     def stretches(self, example: Example) -> list[tuple[str, bool]]:
         """The example as the model sees it, in stretches that are learnt or are not."""
-        learnt = np.isin(np.arange(len(example.ids)), example.places)
+        learnt = np.isin(np.arange(len(example.ids)), example.positions)
         edges = np.flatnonzero(np.diff(learnt)) + 1
         decode = self._tokens.tokenizer.decode
         return [
@@ -83,14 +83,14 @@ class ChatEncoder(Encoder):
 class PromptEncoder(Encoder):
     """What a causal model goes on from. A long prompt keeps its end."""
 
-    def __init__(self, tokens: Tokens, *, as_chat: bool) -> None:
+    def __init__(self, tokens: Tokenizer, *, as_chat: bool) -> None:
         self._tokens, self._as_chat = tokens, as_chat
-        self._template = template_of(tokens) if isinstance(tokens, HubTokens) else None
+        self._template = template_of(tokens) if isinstance(tokens, HubTokenizer) else None
         self.stop_ids: list[int] = []
         self.split_stops: list[str] = []
         # A template that cannot be masked can still be prompted.
         with suppress(InputError):
-            if self._template and isinstance(tokens, HubTokens):
+            if self._template and isinstance(tokens, HubTokenizer):
                 self.stop_ids, self.split_stops = stop_ids(tokens, self._template.stop_tokens)
 
     def identity(self) -> str:
@@ -111,7 +111,7 @@ class PromptEncoder(Encoder):
             text, before = self._template.render(messages, row.tools, prompt=True), []
         (body,) = tokens.enough([text], "end")
         ids = before + kept(body, tokens.max_length - len(before), "end")
-        if not ids and isinstance(tokens, HubTokens):
+        if not ids and isinstance(tokens, HubTokenizer):
             opening = tokens.tokenizer.bos_token_id
             ids = [tokens.filler if opening is None else opening]
         return Example(row, ids, uncut=len(before) + len(body))

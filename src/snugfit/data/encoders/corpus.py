@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from snugfit.data.encoders.encoder import Encoder, Example
-from snugfit.data.encoders.tokens import Tokens, kept
-from snugfit.data.roles import Row
+from snugfit.data.encoders.tokenizer import Tokenizer, kept
+from snugfit.data.row import Row
 from snugfit.options import Long
 
 
 class PassageEncoder(Encoder):
     """For a masked model: each row by itself, and a long one in even passages."""
 
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokenizer) -> None:
         self._tokens = tokens
 
     def identity(self) -> str:
@@ -32,7 +32,7 @@ class PassageEncoder(Encoder):
 class BlockEncoder(Encoder):
     """For a causal model: rows joined and cut into full blocks, or with `long` each by itself."""
 
-    def __init__(self, tokens: Tokens, long: Long | None) -> None:
+    def __init__(self, tokens: Tokenizer, long: Long | None) -> None:
         self._tokens, self._long = tokens, long
         self._room = tokens.room_beside(len(tokens.before) + 1) + 1
         self._end = list(tokens.end)
@@ -75,8 +75,10 @@ class StreamEncoder(Encoder):
     A block's last token is only guessed, and is read as the first of the next.
     """
 
-    def __init__(self, tokens: Tokens, *, backward: bool) -> None:
-        self._tokens, self._backward = tokens, backward
+    streamed = True
+
+    def __init__(self, tokens: Tokenizer) -> None:
+        self._tokens, self._backward = tokens, tokens.backward
         self._begun: dict[bool, Example] = {}
 
     def identity(self) -> str:

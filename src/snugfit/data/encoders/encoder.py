@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from snugfit.data.roles import LONG_ROW_CHARACTERS, Row
+from snugfit.data.row import LONG_ROW_CHARACTERS, Row
 
 # A tokenizer takes about a hundred times the size of the text that it is given at once.
 _CHUNK_CHARACTERS = 100_000
@@ -18,10 +18,10 @@ class Example:
 
     row: Row
     ids: list[int]
-    types: Sequence[int] = ()
-    places: Sequence[int] = ()
+    type_ids: Sequence[int] = ()
+    positions: Sequence[int] = ()
     """The tokens that stand for a word to tag, or that belong to an answer."""
-    letters: Sequence[int] = ()
+    characters: Sequence[int] = ()
     """For a model that reads whole words, their code points. `ids` are then their lengths."""
     uncut: int = 0
     """Its length before any cut. For a huge text, only as far as it was tokenized."""
@@ -32,6 +32,14 @@ class Example:
 
 
 class Encoder(ABC):
+    streamed = False
+    """Whether each example continues the one before, so that they must stay in order."""
+    stop_ids: Sequence[int] = ()
+    """The tokens that end an answer."""
+
+    def warnings(self) -> list[str]:
+        return []
+
     @abstractmethod
     def identity(self) -> str:
         """Differs between any two encoders that could make something else of a row."""

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from snugfit.data.encoders.encoder import Encoder, Example
-from snugfit.data.encoders.tokens import Tokens
-from snugfit.data.roles import Row
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.row import Row
 
 
-class WholeWords(Tokens):
+class WholeWords(Tokenizer):
     """A token is a word, and its id is its length."""
 
     def __init__(self, max_length: int) -> None:
         super().__init__(max_length, [], [])
 
-    def bare(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> list[list[int]]:
         return [[len(word) for word in text.split()] for text in texts]
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         raise TypeError("A word's length does not say what it is.")
 
     def _rules(self) -> str:
@@ -34,12 +34,14 @@ class SpellingEncoder(Encoder):
         examples = []
         for row in rows:
             words = row.words or []
-            letters = list(map(ord, "".join(words)))
+            characters = list(map(ord, "".join(words)))
             lengths = list(map(len, words)) or [0]
-            examples.append(Example(row, lengths, places=range(len(words)), letters=letters))
+            examples.append(
+                Example(row, lengths, positions=range(len(words)), characters=characters)
+            )
         return examples
 
 
-def words_of(lengths: np.ndarray, letters: np.ndarray) -> list[str]:
-    text, edges = "".join(map(chr, letters.tolist())), [0, *lengths.cumsum().tolist()]
+def words_of(lengths: np.ndarray, characters: np.ndarray) -> list[str]:
+    text, edges = "".join(map(chr, characters.tolist())), [0, *lengths.cumsum().tolist()]
     return [text[start:stop] for start, stop in itertools.pairwise(edges)]

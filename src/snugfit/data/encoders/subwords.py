@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 import sentencepiece
 
 from snugfit.data.encoders import marks
-from snugfit.data.encoders.tokens import PairTemplate, Tokens
+from snugfit.data.encoders.tokenizer import PairTemplate, Tokenizer
+from snugfit.data.encoders.vocabulary import Vocabulary
 from snugfit.errors import InputError
 
 WORD_START = "\u2581"
@@ -77,21 +78,23 @@ def subwords_of(model: bytes) -> list[str]:
     return splitter.id_to_piece(list(range(len(splitter))))
 
 
-class Subwords(Tokens):
-    def __init__(self, model: bytes, words: Sequence[str], opening: str, max_length: int) -> None:
-        """`words` number the subwords, which MultiFiT does in another order than its `model`."""
+class Subwords(Tokenizer):
+    def __init__(self, vocabulary: Vocabulary, max_length: int, *, backward: bool = False) -> None:
+        # The ids follow `words`, since MultiFiT numbers subwords otherwise than SentencePiece does.
+        self.vocabulary, self.backward = vocabulary, backward
+        model, words = vocabulary.sentencepiece or b"", vocabulary.words
         self._model, self._splitter, self._words = model, _opened(model), words
         numbers = {word: number for number, word in enumerate(words)}
         self._numbers = [numbers.get(subword, 0) for subword in subwords_of(model)]
-        super().__init__(max_length, self.bare([opening])[0], [])
+        super().__init__(max_length, self.encode([vocabulary.opening])[0], [])
         self.end = self.before[:1]
-        (self._between,) = self.bare([f"{marks.FIELD} 2"])
+        (self._between,) = self.encode([f"{marks.FIELD} 2"])
 
-    def bare(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> list[list[int]]:
         split = self._splitter.encode(list(map(marks.marked, texts)))
         return [[self._numbers[number] for number in ids] for ids in split]
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         return marks.unmarked("".join(self._words[n] for n in ids).replace(WORD_START, " "))
 
     def pair_template(self) -> PairTemplate:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from snugfit.data.encoders.encoder import Encoder, Example
-from snugfit.data.encoders.tokens import Tokens, kept
-from snugfit.data.roles import Row
+from snugfit.data.encoders.tokenizer import Tokenizer, kept
+from snugfit.data.row import Row
 from snugfit.options import Long
 
 
 class TextEncoder(Encoder):
-    def __init__(self, tokens: Tokens, long: Long | None = None) -> None:
+    def __init__(self, tokens: Tokenizer, long: Long | None = None) -> None:
         self._tokens, self._long = tokens, long or "start"
 
     def identity(self) -> str:
@@ -32,7 +32,7 @@ class TextEncoder(Encoder):
         ]
 
     def _pair(self, row: Row, first: list[int], second: list[int]) -> Example:
-        (before, _, between, _, after), types = self._tokens.pair_template()
+        (before, _, between, _, after), type_ids = self._tokens.pair_template()
         special = len(before) + len(between) + len(after)
         uncut, room = special + len(first) + len(second), self._tokens.room_beside(special)
         # As tokenizers do it: the shorter text stays whole if it takes no more than half.
@@ -40,10 +40,12 @@ class TextEncoder(Encoder):
         rooms = (shorter, room - shorter)[:: 1 if len(first) <= len(second) else -1]
         first, second = kept(first, rooms[0], self._long), kept(second, rooms[1], self._long)
         ids = before + first + between + second + after or [self._tokens.filler]
-        if not types:
+        if not type_ids:
             return Example(row, ids, uncut=uncut)
-        own = types[0] + types[1][:1] * len(first) + types[2] + types[3][:1] * len(second)
-        return Example(row, ids, types=own + types[4], uncut=uncut)
+        own = (
+            type_ids[0] + type_ids[1][:1] * len(first) + type_ids[2] + type_ids[3][:1] * len(second)
+        )
+        return Example(row, ids, type_ids=own + type_ids[4], uncut=uncut)
 
 
 class BackwardEncoder(TextEncoder):

@@ -14,7 +14,7 @@ class Windows:
     after: int
 
     def over(
-        self, ids: np.ndarray, places: np.ndarray
+        self, ids: np.ndarray, positions: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray, slice]]:
         """Each window's ids, its places, and which words those are. Every word is in just one.
 
@@ -22,13 +22,13 @@ class Windows:
         """
         room, end = self.max_length - self.before - self.after, len(ids) - self.after
         if len(ids) <= self.max_length:
-            yield ids, places, slice(None)
+            yield ids, positions, slice(None)
             return
         margin, done = room // 8, 0
-        while done < len(places):
-            start = places[np.searchsorted(places, places[done] - margin)]
+        while done < len(positions):
+            start = positions[np.searchsorted(positions, positions[done] - margin)]
             stop = min(start + room, end)
-            until = int(np.searchsorted(places, stop if stop == end else stop - margin))
+            until = int(np.searchsorted(positions, stop if stop == end else stop - margin))
             own = np.concatenate([ids[: self.before], ids[start:stop], ids[end:]])
-            yield own, places[done:until] - start + self.before, slice(done, until)
+            yield own, positions[done:until] - start + self.before, slice(done, until)
             done = until

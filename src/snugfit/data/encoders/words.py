@@ -4,12 +4,12 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from snugfit.data.encoders.encoder import Encoder, Example
-from snugfit.data.encoders.hub_tokens import HubTokens
-from snugfit.data.roles import Row
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.row import Row
 
 
 class WordEncoder(Encoder):
-    def __init__(self, tokens: HubTokens) -> None:
+    def __init__(self, tokens: HubTokenizer) -> None:
         self._tokens = tokens
         unknown = tokens.tokenizer.unk_token_id
         self._unknown = tokens.filler if unknown is None else unknown
@@ -20,12 +20,12 @@ class WordEncoder(Encoder):
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         examples = []
         for row in rows:
-            ids, places = list(self._tokens.before), array("i")
+            ids, positions = list(self._tokens.before), array("i")
             for first, own in self._by_word(row.words or []):
-                places.append(len(ids) + first)
+                positions.append(len(ids) + first)
                 ids += own or [self._unknown]
             ids += self._tokens.after
-            examples.append(Example(row, ids or [self._tokens.filler], places=places))
+            examples.append(Example(row, ids or [self._tokens.filler], positions=positions))
         return examples
 
     def _by_word(self, words: list[str]) -> Iterator[tuple[int, list[int]]]:
@@ -35,7 +35,7 @@ class WordEncoder(Encoder):
         """
         if not self._tokens.backend:
             for number, word in enumerate(words):
-                yield 0, self._tokens.bare([" " + word if number else word])[0]
+                yield 0, self._tokens.encode([" " + word if number else word])[0]
             return
         tokens, start = self._tokens.with_offsets(" ".join(words)), 0
         token = next(tokens, None)

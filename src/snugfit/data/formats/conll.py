@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
 from snugfit.data import limits
+from snugfit.data.schema import TAGGED_WORDS
 from snugfit.data.table import Cells, Record, Table, Unreadable, peek
 from snugfit.data.text import TextFile
 
@@ -88,7 +89,7 @@ def read_conllu(file: TextFile) -> Table:
         return None if line[0] == "#" or re.fullmatch(r"\d+[-.]\d+", cells[0]) else cells
 
     records = _sentences(file.lines(), word, len(_CONLLU))
-    return Table("conllu", _CONLLU, records, task="tag", roles={"text": 1, "label": 3})
+    return Table("conllu", _CONLLU, records, schema=TAGGED_WORDS, roles={"text": 1, "label": 3})
 
 
 def read_conll(file: TextFile) -> Table:
@@ -113,7 +114,9 @@ def read_conll(file: TextFile) -> Table:
         return None if comment or cells[0].upper() == "-DOCSTART-" else cells
 
     roles = {"text": text} | ({"label": width - 1} if width - 1 > text else {})
-    return Table("conll", columns, _sentences(lines, word, width), named, task="tag", roles=roles)
+    return Table(
+        "conll", columns, _sentences(lines, word, width), named, schema=TAGGED_WORDS, roles=roles
+    )
 
 
 def _sentences(

@@ -17,7 +17,7 @@ _SEPARATORS = "\t;|,"
 Line = tuple[int, str]
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     """How well a separator fits the first lines. The better of two compares greater."""
 
     names: int
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     width: int
 
 
-def find_layout(sample: list[str], expected: set[str], separators: str = _SEPARATORS) -> Layout:
+def find_dialect(sample: list[str], expected: set[str], separators: str = _SEPARATORS) -> Dialect:
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
     lines = [line for line in sample if line.strip()]
     layouts = []
@@ -47,8 +47,8 @@ def find_layout(sample: list[str], expected: set[str], separators: str = _SEPARA
             regular = round(widths[width] / len(rows), 1)
             if names > 1 or regular >= 0.6:
                 preference = -separators.index(separator)
-                layouts.append(Layout(names, regular, preference, separator, width))
-    one_column = Layout(0, 0, 0, separators[-1], 1)
+                layouts.append(Dialect(names, regular, preference, separator, width))
+    one_column = Dialect(0, 0, 0, separators[-1], 1)
     best = max(layouts, default=one_column)
     headed = bool(lines) and count_names([lines[0].strip().strip('"')], expected)
     return one_column if headed and best.names < 2 else best
@@ -57,7 +57,7 @@ def find_layout(sample: list[str], expected: set[str], separators: str = _SEPARA
 def read_delimited(file: TextFile, expected: set[str], *, tabs_only: bool) -> Table:
     sample, lines = peek(file.lines())
     texts = [line for _, line in sample]
-    layout = find_layout(texts, expected, "\t" if tabs_only else _SEPARATORS)
+    layout = find_dialect(texts, expected, "\t" if tabs_only else _SEPARATORS)
     parser = _Parser(layout, texts)
     table = table_of_grid(
         "tsv" if layout.separator == "\t" else "csv", parser.parse(lines), expected
@@ -67,7 +67,7 @@ def read_delimited(file: TextFile, expected: set[str], *, tabs_only: bool) -> Ta
 
 
 class _Parser:
-    def __init__(self, layout: Layout, sample: list[str]) -> None:
+    def __init__(self, layout: Dialect, sample: list[str]) -> None:
         self._separator, self._width = layout.separator, layout.width
         plain = [self._split(line) for line in sample if '"' not in line]
         plain = [cells for cells in plain if len(cells) == self._width]

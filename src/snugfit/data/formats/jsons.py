@@ -10,6 +10,7 @@ from snugfit.data import limits
 from snugfit.data.annotations import holds_spans
 from snugfit.data.columns import WORD_NAMES, plain_name
 from snugfit.data.messages import is_turn
+from snugfit.data.schema import Target
 from snugfit.data.table import Table, Unreadable, table_of_objects
 from snugfit.data.text import TextFile
 from snugfit.errors import InputError, listing
@@ -57,18 +58,18 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def read_json(file: TextFile, task: str | None) -> Table:
+def read_json(file: TextFile, target: Target | None) -> Table:
     values = _Values(file)
     if values.enter_array():
         return table_of_objects("json", values.until("]"))
     stream = values.until("")
     first = list(itertools.islice(stream, 2))
-    if len(first) == 1 and isinstance(first[0][1], dict) and not _is_one_row(first[0][1], task):
+    if len(first) == 1 and isinstance(first[0][1], dict) and not _is_one_row(first[0][1], target):
         return table_of_objects("json", enumerate(_rows_in(first[0][1]), start=1), unit="row")
     return table_of_objects("json", itertools.chain(first, stream))
 
 
-def _is_one_row(whole: dict[str, Any], task: str | None) -> bool:
+def _is_one_row(whole: dict[str, Any], target: Target | None) -> bool:
     """Whether a lone object's lists are a row's turns, spans or words, and not several rows."""
     named = {plain_name(key): value for key, value in whole.items()}
     lists = {key: value for key, value in named.items() if isinstance(value, list) and value}
@@ -77,7 +78,7 @@ def _is_one_row(whole: dict[str, Any], task: str | None) -> bool:
     if isinstance(named.get("data"), dict) and "annotations" in lists:
         return True
     flat = [key for key, value in lists.items() if isinstance(value[0], str)]
-    if any(task == "tag" or key in WORD_NAMES for key in flat):
+    if any(target is Target.TAGS or key in WORD_NAMES for key in flat):
         return all(" " not in str(word).strip() for word in lists[flat[0]]) and (
             len(flat) > 1 or flat[0] in WORD_NAMES
         )

@@ -2,6 +2,7 @@
 
 import re
 
+from snugfit.data.schema import TEXTS_OR_CHATS
 from snugfit.data.table import Cells, Table
 from snugfit.data.text import TextFile
 
@@ -10,7 +11,7 @@ LABEL_MARK = re.compile(r"(?<!\S)__label__(\S*)[ \t]*", re.IGNORECASE)
 
 def read_plain_text(file: TextFile) -> Table:
     records = ((number, [line.rstrip("\r\n")]) for number, line in file.lines())
-    return Table("text", ["text"], records, task="lm")
+    return Table("text", ["text"], records, schema=TEXTS_OR_CHATS)
 
 
 def read_fasttext(file: TextFile) -> Table:

@@ -5,12 +5,13 @@ from itertools import count
 from typing import Any
 
 from snugfit.data.messages import is_turn
+from snugfit.data.schema import Target
 from snugfit.data.table import Table, Unreadable, table_of_objects
 from snugfit.errors import InputError
 
 
-def read_objects(data: Any, task: str | None) -> Table:
-    if task == "lm" and isinstance(data, list) and data and all(map(is_turn, data)):
+def read_objects(data: Any, target: Target | None) -> Table:
+    if target is Target.ANSWER and isinstance(data, list) and data and all(map(is_turn, data)):
         # One chat, as a stock pipeline takes it.
         data = [data]
     if hasattr(data, "itertuples"):
@@ -23,7 +24,7 @@ def read_objects(data: Any, task: str | None) -> Table:
         )
     # A missing item is a row with nothing in it, not a blank line.
     items = (float("nan") if item is None else item for item in data)
-    if task == "tag":
+    if target is Target.TAGS:
         items = ({"words": item} if _is_sentence(item) else item for item in items)
     table = table_of_objects("records", enumerate(items, start=1), unit="row")
     describe = getattr(getattr(data, "features", None), "to_dict", dict)

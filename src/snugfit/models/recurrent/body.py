@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from snugfit.data.batches import Rows
+from snugfit.data.batch import Rows
 from snugfit.models import layers
 from snugfit.models.recurrent.cells import Cell, Lstm, Qrnn, State
 from snugfit.models.recurrent.config import Config
-from snugfit.models.recurrent.ticks import Ticks
+from snugfit.models.recurrent.time_steps import TimeSteps
 
 
-class Rates(NamedTuple):
+class DropoutRates(NamedTuple):
     """Of dropout."""
 
     output: float = 0.0
@@ -24,13 +24,13 @@ class Rates(NamedTuple):
 
 
 def locked_dropout(
-    values: torch.Tensor, ticks: Ticks, rate: float, random: torch.Generator | None = None
+    values: torch.Tensor, steps: TimeSteps, rate: float, random: torch.Generator | None = None
 ) -> torch.Tensor:
     """All of a row's tokens lose the same units."""
     if not rate:
         return values
-    mask = values.new_empty(ticks.rows, values.shape[1]).bernoulli_(1 - rate, generator=random)
-    return _ByRow.apply(values, mask.div_(1 - rate), ticks.row)
+    mask = values.new_empty(steps.rows, values.shape[1]).bernoulli_(1 - rate, generator=random)
+    return _ByRow.apply(values, mask.div_(1 - rate), steps.row)
 
 
 class _ByRow(torch.autograd.Function):
@@ -50,7 +50,7 @@ class _ByRow(torch.autograd.Function):
 class Body(torch.nn.Module):
     kept_words: torch.Tensor
 
-    def __init__(self, config: Config, rates: Rates) -> None:
+    def __init__(self, config: Config, rates: DropoutRates) -> None:
         super().__init__()
         self.rates = rates
         self.embedding = layers.Embedding(config.vocabulary_size, config.input_size)
@@ -82,15 +82,15 @@ class Body(torch.nn.Module):
 
     def forward(
         self, rows: Rows, state: list[State], random: torch.Generator | None = None
-    ) -> tuple[torch.Tensor, Ticks]:
+    ) -> tuple[torch.Tensor, TimeSteps]:
         """Each token's output. `state` moves on, and keeps only these rows, which are its first."""
-        ticks = Ticks(np.array([len(row) for row in rows]), self.kept_words.device)
-        ids = ticks.tensor(np.concatenate(rows)[ticks.source])
-        values, rates = self.embedding(ids), self.rates if self.training else Rates()
+        steps = TimeSteps(np.array([len(row) for row in rows]), self.kept_words.device)
+        ids = steps.tensor(np.concatenate(rows)[steps.source])
+        values, rates = self.embedding(ids), self.rates if self.training else DropoutRates()
         if rates.embedding:
             values = values * self.kept_words[ids]
         for cell, own in zip(self.cells, state, strict=True):
             rate = rates.input if cell is self.cells[0] else rates.hidden
-            own[:] = [part[: ticks.rows] for part in own]
-            values = cell(locked_dropout(values, ticks, rate, random), ticks, own)
-        return self.projection(values) if self.projection else values, ticks
+            own[:] = [part[: steps.rows] for part in own]
+            values = cell(locked_dropout(values, steps, rate, random), steps, own)
+        return self.projection(values) if self.projection else values, steps

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from snugfit.models.dropout import draw_mask
-from snugfit.models.recurrent.ticks import Ticks
+from snugfit.models.recurrent.time_steps import TimeSteps
 
 aten = torch.ops.aten
 _LEAST_TO_PACK, _FEW_ROWS = 2**19, 96
@@ -41,7 +41,7 @@ class Cell(torch.nn.Module):
         return self.training and self._rate > 0
 
     def draw(self) -> None:
-        """Once a step, so that all its pieces see the same matrix."""
+        """Once a step, so that all its micro-batches see the same matrix."""
         if not self.drops:
             return
         if self.mask.is_cpu:
@@ -104,10 +104,10 @@ class Lstm(Cell):
             )
         return rows @ (self.matrix if back else self.matrix.T)
 
-    def forward(self, inputs: torch.Tensor, ticks: Ticks, state: State) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor, steps: TimeSteps, state: State) -> torch.Tensor:
         if inputs.is_cuda:
-            return self.fused(inputs, ticks, state)
-        return _Lstm.apply(inputs, self.weight, self, ticks, state)
+            return self.fused(inputs, steps, state)
+        return _Lstm.apply(inputs, self.weight, self, steps, state)
 
     def flat_weights(self) -> list[torch.Tensor]:
         """The weights end to end in one buffer, as cuDNN wants them.
@@ -123,10 +123,10 @@ class Lstm(Cell):
         views = zip(self._flat.split(sizes), parts, strict=True)
         return [view.view_as(part).detach() for view, part in views]
 
-    def fused(self, inputs: torch.Tensor, ticks: Ticks, state: State) -> torch.Tensor:
+    def fused(self, inputs: torch.Tensor, steps: TimeSteps, state: State) -> torch.Tensor:
         """torch's own, for cuDNN, which launches far fewer kernels than a loop over ticks."""
         weights = _FlatWeights.apply(self.weight, self)
-        sizes, start = torch.tensor(ticks.sizes), [part[None].contiguous() for part in state]
+        sizes, start = torch.tensor(steps.sizes), [part[None].contiguous() for part in state]
         learns = torch.is_grad_enabled()
         outputs, *last = torch.lstm(inputs, sizes, start, weights, True, 1, 0.0, learns, False)
         state[:] = [part[0].detach() for part in last]
@@ -166,40 +166,40 @@ class _FlatWeights(torch.autograd.Function):
 class _Lstm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: torch.Tensor, weight: Any, layer: Lstm, ticks: Ticks, state: State
+        ctx: Any, inputs: torch.Tensor, weight: Any, layer: Lstm, steps: TimeSteps, state: State
     ) -> torch.Tensor:
-        gates, (outputs, cells) = layer.from_inputs(inputs), map(ticks.trail, state)
-        for own, before, after in ticks:
+        gates, (outputs, cells) = layer.from_inputs(inputs), map(steps.trail, state)
+        for own, before, after in steps:
             layer.tick(gates[own], [outputs[before], cells[before]], outputs[after], cells[after])
-        state[:] = outputs[ticks.last], cells[ticks.last]
-        ctx.layer, ctx.ticks = layer, ticks
+        state[:] = outputs[steps.last], cells[steps.last]
+        ctx.layer, ctx.steps = layer, steps
         ctx.save_for_backward(inputs, gates, outputs, cells)
-        return outputs[ticks.rows :].detach()
+        return outputs[steps.rows :].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        layer, ticks, (inputs, gates, outputs, cells) = ctx.layer, ctx.ticks, ctx.saved_tensors
+        layer, steps, (inputs, gates, outputs, cells) = ctx.layer, ctx.steps, ctx.saved_tensors
         # Each gate gives way to its slope, and tick by tick to its gradient.
         enter, forget, news, leave = gates.chunk(4, dim=1)
-        squashed, kept = cells[ticks.rows :].tanh(), forget.clone()
+        squashed, kept = cells[steps.rows :].tanh(), forget.clone()
         to_cell = aten.tanh_backward(leave, squashed)
         aten.sigmoid_backward(squashed, leave, grad_input=leave)
-        aten.sigmoid_backward(cells[ticks.before], forget, grad_input=forget)
+        aten.sigmoid_backward(cells[steps.before], forget, grad_input=forget)
         aten.sigmoid_backward(news, enter, grad_input=squashed)
         aten.tanh_backward(enter, news, grad_input=news)
         enter.copy_(squashed)
-        of_outputs, of_cells = squashed.copy_(gradient), torch.zeros_like(cells[: ticks.rows])
+        of_outputs, of_cells = squashed.copy_(gradient), torch.zeros_like(cells[: steps.rows])
         by_gate = gates.unflatten(1, (4, -1))
-        for own, before, _ in reversed(list(ticks)):
+        for own, before, _ in reversed(list(steps)):
             of_cell = of_cells[: own.stop - own.start].addcmul_(of_outputs[own], to_cell[own])
             by_gate[own, :3].mul_(of_cell[:, None])
             leave[own].mul_(of_outputs[own])
             of_cell.mul_(kept[own])
             if own.start:
-                earlier = of_outputs[before.start - ticks.rows : before.stop - ticks.rows]
+                earlier = of_outputs[before.start - steps.rows : before.stop - steps.rows]
                 earlier += layer.through_matrix(gates[own], back=True)
         if ctx.needs_input_grad[1]:
-            layer.learn_matrix(gates, torch.index_select(outputs, 0, ticks.before, out=kept))
+            layer.learn_matrix(gates, torch.index_select(outputs, 0, steps.before, out=kept))
             layer.input_weight.grad.addmm_(gates.T, inputs)
             layer.input_bias.grad.add_(of_biases := gates.sum(0))
             layer.bias.grad.add_(of_biases)
@@ -215,41 +215,41 @@ class Qrnn(Cell):
         self.bias = _uniform(width**-0.5, 3 * size)
         self.state_sizes = (size, inputs)[: 1 + looks_back]
 
-    def forward(self, inputs: torch.Tensor, ticks: Ticks, state: State) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor, steps: TimeSteps, state: State) -> torch.Tensor:
         if len(state) > 1:
             trail = torch.cat([state[1], inputs])
-            state[1] = trail.detach()[ticks.last]
-            inputs = torch.cat([inputs, trail.index_select(0, ticks.before)], dim=1)
-        return _Qrnn.apply(inputs, self.weight, self, ticks, state)
+            state[1] = trail.detach()[steps.last]
+            inputs = torch.cat([inputs, trail.index_select(0, steps.before)], dim=1)
+        return _Qrnn.apply(inputs, self.weight, self, steps, state)
 
 
 class _Qrnn(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: torch.Tensor, weight: Any, layer: Qrnn, ticks: Ticks, state: State
+        ctx: Any, inputs: torch.Tensor, weight: Any, layer: Qrnn, steps: TimeSteps, state: State
     ) -> torch.Tensor:
-        gates, cells = F.linear(inputs, layer.matrix, layer.bias), ticks.trail(state[0])
+        gates, cells = F.linear(inputs, layer.matrix, layer.bias), steps.trail(state[0])
         news, enter, leave = gates.chunk(3, dim=1)
         news.tanh_()
         gates[:, news.shape[1] :].sigmoid_()
-        for own, before, after in ticks:
+        for own, before, after in steps:
             torch.lerp(cells[before], news[own], enter[own], out=cells[after])
-        state[0] = cells[ticks.last]
-        ctx.layer, ctx.ticks = layer, ticks
+        state[0] = cells[steps.last]
+        ctx.layer, ctx.steps = layer, steps
         ctx.save_for_backward(inputs, gates, cells)
-        return leave * cells[ticks.rows :]
+        return leave * cells[steps.rows :]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        layer, ticks, (inputs, gates, cells) = ctx.layer, ctx.ticks, ctx.saved_tensors
+        layer, steps, (inputs, gates, cells) = ctx.layer, ctx.steps, ctx.saved_tensors
         news, enter, leave = gates.chunk(3, dim=1)
         trail, spare = torch.zeros_like(cells), 1 - enter
-        of_cells = torch.mul(gradient, leave, out=trail[ticks.rows :])
-        for own, before, after in reversed(list(ticks)):
+        of_cells = torch.mul(gradient, leave, out=trail[steps.rows :])
+        for own, before, after in reversed(list(steps)):
             trail[before].addcmul_(trail[after], spare[own])
-        torch.mul(gradient, cells[ticks.rows :], out=spare)
+        torch.mul(gradient, cells[steps.rows :], out=spare)
         aten.sigmoid_backward(spare, leave, grad_input=leave)
-        torch.index_select(cells, 0, ticks.before, out=spare).sub_(news).neg_().mul_(of_cells)
+        torch.index_select(cells, 0, steps.before, out=spare).sub_(news).neg_().mul_(of_cells)
         aten.tanh_backward(of_cells.mul_(enter), news, grad_input=news)
         aten.sigmoid_backward(spare, enter, grad_input=enter)
         if ctx.needs_input_grad[1]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -10,18 +10,27 @@ from safetensors.torch import load_file, save_file
 
 from snugfit.disk import share_weight_files
 from snugfit.errors import InputError
-from snugfit.models.network import Kind
-from snugfit.models.pickles import reading_weights
+from snugfit.models import head as heads
+from snugfit.models.head import Head
+from snugfit.models.recurrent.pickles import reading_weights
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
+_HEADS = {
+    "classify": heads.SINGLE_LABEL,
+    "multi-label": heads.MULTI_LABEL,
+    "regress": heads.REGRESSION,
+    "tag": heads.TOKEN_LABELS,
+    "causal": heads.CAUSAL_LM,
+}
 Tensors = dict[str, torch.Tensor]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     family: str
-    kind: Kind
+    kind: str
+    """Which head it has."""
     sizes: list[int]
     """Of each layer's state."""
     input_size: int = 0
@@ -35,6 +44,14 @@ class Config:
     """How many a tagger has."""
     pool: str | None = None
     pool_capitalised: bool = False
+
+    @property
+    def head(self) -> Head:
+        return _HEADS[self.kind].with_labels(self.labels)
+
+    def with_head(self, head: Head) -> "Config":
+        kind = next(kind for kind, own in _HEADS.items() if own.with_labels(head.labels) == head)
+        return replace(self, kind=kind, labels=list(head.labels))
 
     @property
     def output_size(self) -> int:

@@ -10,8 +10,8 @@ import torch
 from snugfit.data.encoders import marks
 from snugfit.data.encoders.subwords import WORD_START
 from snugfit.errors import InputError, listing
-from snugfit.models.pickles import Inert, read_pickle, read_torch, reading_weights
 from snugfit.models.recurrent.config import Config, Tensors
+from snugfit.models.recurrent.pickles import Inert, read_pickle, read_torch, reading_weights
 
 _NAMES = {
     r"encoder\.weight": "body.embedding.weight",

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from snugfit.data.encoders.vocabulary import Vocabulary
 from snugfit.errors import InputError
-from snugfit.models.pickles import read_torch, reading_weights
 from snugfit.models.recurrent.config import Config, Tensors
-from snugfit.models.recurrent.vocabulary import Vocabulary
+from snugfit.models.recurrent.pickles import read_torch, reading_weights
 
 _LAYER = {
     "weight_ih": "input_weight",

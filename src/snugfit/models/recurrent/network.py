@@ -7,23 +7,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.memory.pieces import Layout
-from snugfit.models.network import Network, Setup, Weight, freeze
+from snugfit.engine.parameters import Weight
+from snugfit.engine.profile import RowLayout
+from snugfit.models.network import Network, freeze
 from snugfit.models.recurrent.cells import Lstm
 from snugfit.models.recurrent.config import Config, save_model
+from snugfit.models.spec import TrainingSetup
 
 
 class RecurrentNetwork(Network):
-    packed, can_recompute = True, False
+    # A recurrence reads its weights again for every time step, so small micro-batches are slow.
+    layout = RowLayout(padded=False, overhead_factor=8, size_factor=4)
 
-    def __init__(self, model: torch.nn.Module, config: Config, setup: Setup) -> None:
+    def __init__(
+        self, model: torch.nn.Module, config: Config, training: TrainingSetup | None
+    ) -> None:
         """The `model` has a `body` with `layers`, and a `head`."""
         self.module: Any = model.eval()
         self.config, self.device = config, next(model.parameters()).device
         self.weights = []
-        if setup.recipe:
+        if training:
             depths = self._depths()
-            freeze(depths.items(), setup.recipe.freeze)
+            freeze(depths, training.recipe.freeze)
             self.weights = [
                 Weight(name, parameter, depths[parameter])
                 for name, parameter in model.named_parameters()
@@ -38,10 +43,6 @@ class RecurrentNetwork(Network):
             depths |= dict.fromkeys(layer.parameters(), len(body.layers) - number)
         return depths
 
-    @property
-    def layout(self) -> Layout:
-        return Layout(padded=False, recurrent=True)
-
     def weight_bytes(self) -> int:
         lstms = [layer for layer in self.module.modules() if isinstance(layer, Lstm)]
         packed, flat = [own.packed_bytes for own in lstms], [own.flat_bytes for own in lstms]
@@ -49,7 +50,7 @@ class RecurrentNetwork(Network):
         in_hand = max(packed, default=0) // 2 + max(flat, default=0)
         return super().weight_bytes() + sum(packed) + sum(flat) + in_hand
 
-    def made_up_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
+    def dummy_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
         return [np.zeros(length, dtype=np.int64) for length in lengths]
 
     def save(self, folder: Path) -> None:

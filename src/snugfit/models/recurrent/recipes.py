@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from snugfit.models.recurrent.body import Rates
+from snugfit.models.head import Head
+from snugfit.models.recurrent.body import DropoutRates
 from snugfit.models.recurrent.config import Config
 from snugfit.recipe import Recipe
 
@@ -19,16 +20,16 @@ _CHARACTERS = replace(_SGD, lr=20, clip=0.25, batch_size=100, max_length=250, us
 TAGGER = replace(_SGD, lr=0.1, clip=5, schedule="plateau", least_lr=1e-4, usual_epochs=150)
 
 
-def reader_recipe(config: Config, *, pretrained: bool) -> Recipe:
-    if config.family == "char-lstm":
+def text_recipe(family: str, head: Head, pretrained: Config | None) -> Recipe:
+    if family == "char-lstm":
         return _CHARACTERS
-    recipe = _LANGUAGE if config.kind == "causal" else _CLASSIFIER
-    if config.family == "qrnn":
+    recipe = _LANGUAGE if head.is_lm else _CLASSIFIER
+    if family == "qrnn":
         recipe = replace(recipe, clip=0.12)
-    if config.kind == "causal":
+    if head.is_lm:
         return replace(recipe, lr=2e-3) if pretrained else recipe
-    if config.family == "qrnn":
-        smoothing = 0.0 if config.kind == "regress" else 0.1
+    if family == "qrnn":
+        smoothing = 0.0 if head.is_regression else 0.1
         recipe = replace(recipe, label_smoothing=smoothing, batch_size=18, usual_epochs=8)
     if not pretrained:
         # A body that knows nothing has nothing to lose by training at once.
@@ -38,15 +39,15 @@ def reader_recipe(config: Config, *, pretrained: bool) -> Recipe:
         lr=2e-2,
         stages=(1, 0.5, 0.25, 0.05),
         unfreeze_every=1 / recipe.usual_epochs,
-        layer_decay=2.6 ** (-4 / (len(config.sizes) + 1)),
+        layer_decay=2.6 ** (-4 / (len(pretrained.sizes) + 1)),
     )
 
 
-def dropout_rates(config: Config, every: float | None) -> Rates:
+def dropout_rates(config: Config, every: float | None) -> DropoutRates:
     if config.family == "char-lstm":
-        return Rates(*[0.1 if every is None else every] * 3)
+        return DropoutRates(*[0.1 if every is None else every] * 3)
     if every is not None:
-        return Rates(*[every] * len(Rates._fields))
-    if config.kind == "causal":
-        return Rates(0.1, 0.15, 0.25, 0.02, 0.2)
-    return Rates(0.2, 0.15, 0.2, 0.025, 0.25, head=0.1)
+        return DropoutRates(*[every] * len(DropoutRates._fields))
+    if config.head.is_lm:
+        return DropoutRates(0.1, 0.15, 0.25, 0.02, 0.2)
+    return DropoutRates(0.2, 0.15, 0.2, 0.025, 0.25, head=0.1)

@@ -1,0 +1,110 @@
+"""Which rows train, which validate, and in what order they come."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from snugfit.data.batch import SCORED_STREAMS, SCORED_TOKENS, Batch, if_used
+from snugfit.data.store import Store
+
+
+class Split:
+    """Some of a store's rows. Indices count within the split."""
+
+    def __init__(
+        self, store: Store, rows: np.ndarray, labels: Sequence[str], *, streamed: bool = False
+    ) -> None:
+        """If `streamed`, each row continues the one before, so the rows are never shuffled."""
+        self.store, self.rows, self._streamed = store, rows.astype(np.int32), streamed
+        self.lengths = store.lengths[rows]
+        numbers = {label: number for number, label in enumerate(labels)}
+        self._label_ids = np.array([numbers.get(label, -1) for label in store.label_places])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
+        store, rows = self.store, self.rows[indices]
+        type_ids, positions, targets = zip(*map(store.extras, rows), strict=True)
+        if len(self._label_ids):
+            targets = tuple(self._label_ids[row.astype(np.int64)] for row in targets)
+        ids, extras = [store.ids(row, row + 1) for row in rows], {}
+        if store.characters:
+            extras["characters"] = [store.characters(row, row + 1) for row in rows]
+        return Batch(ids, if_used(type_ids), positions, targets, extras)
+
+    def order(self, batch_size: int, seed: int) -> "Order":
+        return (Streams if self._streamed else Order)(len(self), batch_size, seed)
+
+    def label_counts(self, labels: int) -> np.ndarray:
+        targets = (np.concatenate(batch.targets) for batch in self.in_order())
+        return sum((np.bincount(part, minlength=labels) for part in targets), np.zeros(labels))
+
+    def in_order(self, most_rows: int = 512, *, like: "Split | None" = None) -> Iterator[Batch]:
+        """Batches of up to `most_rows` and `SCORED_TOKENS`, or of the same rows as `like`'s."""
+        if self._streamed:
+            streams = self.order(min(max(len(self) // 8, 1), SCORED_STREAMS), 0)
+            yield from (streams.batch(self, step) for step in range(streams.steps_an_epoch))
+            return
+        lengths, start = (like or self).lengths, 0
+        while start < len(self):
+            count = max(1, (lengths[start : start + most_rows].cumsum() <= SCORED_TOKENS).sum())
+            yield self.batch(np.arange(start, start := start + count))
+
+
+class Order:
+    """A step's rows follow from the seed and the step alone, so a run can resume anywhere."""
+
+    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
+        self._rows, self._batch_size, self._seed = rows, batch_size, seed
+        self.steps_an_epoch = -(-rows // batch_size)
+        self._epoch = -1
+        self._shuffled = np.empty(0, dtype=np.int32)
+
+    def indices(self, step: int) -> np.ndarray:
+        """`step` counts from 0."""
+        epoch, number = divmod(step, self.steps_an_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._shuffled = epoch, np.arange(self._rows, dtype=np.int32)
+            np.random.default_rng([self._seed, 1, epoch]).shuffle(self._shuffled)
+        return self._shuffled[number * self._batch_size : (number + 1) * self._batch_size]
+
+    def batch(self, split: Split, step: int) -> Batch:
+        return split.batch(self.indices(step))
+
+
+class Streams(Order):
+    """Cuts the rows into `batch_size` streams. Each step takes the next row of every stream."""
+
+    def indices(self, step: int) -> np.ndarray:
+        return np.arange(step % self.steps_an_epoch, self._rows, self.steps_an_epoch)
+
+    def batch(self, split: Split, step: int) -> Batch:
+        indices = self.indices(step)
+        streams = np.column_stack(np.divmod(indices, self.steps_an_epoch))
+        batch = split.batch(indices)
+        # For each row: which stream it belongs to, and how many of that stream's rows came before.
+        return replace(batch, extras={**batch.extras, "streams": list(streams)})
+
+
+def hold_out_stretches(rows: int, size: int) -> np.ndarray:
+    """Mark `size` rows of running text: the end of each eighth of it."""
+    held = np.zeros(rows, dtype=bool)
+    held[np.argsort(np.arange(rows) * 8 % rows, kind="stable")[rows - size :]] = True
+    return held
+
+
+def hold_out(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Mark up to `size` rows, each label in proportion, and leave every label a row to train on."""
+    counts = np.bincount(labels)
+    size = min(size, int((counts - 1).clip(min=0).sum()))
+    fair = counts * size / len(labels)
+    quotas = fair.astype(np.int64)
+    for _ in range(size - int(quotas.sum())):
+        quotas[np.where(quotas < counts - 1, fair - quotas, -np.inf).argmax()] += 1
+    random = np.random.default_rng([seed, 0])
+    held = np.zeros(len(labels), dtype=bool)
+    for label in np.flatnonzero(quotas):
+        held[random.choice(np.flatnonzero(labels == label), quotas[label], replace=False)] = True
+    return held

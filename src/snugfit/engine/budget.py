@@ -1,0 +1,117 @@
+"""What the user allows of each kind of memory, and how much of it is in use."""
+
+import gc
+from collections.abc import Iterator
+
+from snugfit import launch
+from snugfit.engine import host
+from snugfit.engine.devices import Cpu, Device
+from snugfit.errors import BudgetError
+from snugfit.units import MIB, parse_size, show_size
+
+# Left to the system, however large the budget is.
+_SYSTEM_MARGIN = 128 * MIB
+_BUDGET_STEP = 16 * MIB
+
+
+def min_budget(need: int) -> int:
+    """Rounded up, since the process's size at the start varies and the figure must work again."""
+    return (need // _BUDGET_STEP + 2) * _BUDGET_STEP
+
+
+class MemoryPool:
+    """One kind of memory: RAM, or a GPU's own."""
+
+    def __init__(self, device: Device, sizes: dict[str, str | int | None]) -> None:
+        self.device = device
+        self.peak = 0
+        asked = [
+            parse_size(size, total=device.total(), option=option)
+            for option, size in sizes.items()
+            if size is not None
+        ]
+        # Forked workers share most of their pages, so they count only against a stated budget.
+        self._counts_children = bool(asked) and not device.separate_memory
+        self._in_children = host.resident_in_children() if self._counts_children else 0
+        free = device.available()
+        self.held_at_start = self.used()
+        # More than is free cannot be had, whatever the user allows.
+        self.attainable = self.held_at_start + free - _SYSTEM_MARGIN
+        self.limit = min(*asked, self.attainable) if asked else self.attainable - free // 20
+        if not asked and not device.separate_memory:
+            spare = self.limit - self.held_at_start
+            self.limit = self.held_at_start + spare // launch.local_processes()
+        self.usable = self.limit
+        """The limit, or less while other programs hold the memory."""
+        self.refresh()
+
+    def used(self) -> int:
+        used = self.device.used() + self._in_children
+        self.peak = max(self.peak, used)
+        return used
+
+    def refresh(self) -> None:
+        """Account for what other programs have taken. This is far slower than `used`."""
+        if self._counts_children:
+            self._in_children = host.resident_in_children()
+        self.usable = min(self.limit, self.device.available() + self.used() - _SYSTEM_MARGIN)
+
+
+class Budget:
+    def __init__(self, device: Device, *, ram: str | int | None, vram: str | int | None) -> None:
+        self.device = device
+        self._peak_before = host.lifetime_peak()
+        # Free what an earlier job in this process left behind, or it would count against us.
+        gc.collect()
+        host.trim()
+        device.release()
+        self.vram: MemoryPool | None = None
+        if device.separate_memory:
+            self.vram = MemoryPool(device, {"--vram": vram})
+            self.ram = MemoryPool(Cpu(), {"--ram": ram})
+        else:
+            shared = None if device.torch.type == "cpu" else vram
+            self.ram = MemoryPool(device, {"--ram": ram, "--vram": shared})
+        self.compute = self.vram or self.ram
+        """The pool that holds weights and activations."""
+        self.pools = [self.ram, self.vram] if self.vram else [self.ram]
+        self._crossed: set[MemoryPool] = set()
+
+    def release(self) -> None:
+        gc.collect()
+        for pool in self.pools:
+            pool.device.release()
+
+    def require(self, size: int, use: str, *, total: int = 0) -> None:
+        """Refuse before `size` bytes of RAM are taken for something that no plan could foresee.
+
+        `total` is the most that the same work may need in all, for the advice.
+        """
+        if self.ram.used() + size > self.ram.limit:
+            self.release()
+        if (used := self.ram.used()) + size > self.ram.limit:
+            least = min_budget(used + max(size, total))
+            raise BudgetError(
+                f"{use} needs {show_size(size)} beside the {show_size(used)} that the process "
+                f"holds, which does not fit in --ram {show_size(self.ram.limit)}. The least that "
+                f"works is --ram {least // MIB}MiB.",
+                min_ram_bytes=least,
+            )
+
+    def overruns(self) -> Iterator[str]:
+        """A warning for each kind of memory whose budget has been crossed. Each is given once."""
+        for pool, peak in zip(self.pools, (self.peak_ram(), self.peak_vram()), strict=False):
+            if peak and peak > pool.limit and pool not in self._crossed:
+                self._crossed.add(pool)
+                yield (
+                    f"The process crossed its budget: it reached {show_size(peak)} with "
+                    f"{pool.device.option} {show_size(pool.limit)}. The results are not affected."
+                )
+
+    def peak_ram(self) -> int:
+        # The system's high-water mark misses no spike, but may date from before this job.
+        mark = host.lifetime_peak()
+        return max(self.ram.peak, mark if mark > self._peak_before else 0)
+
+    def peak_vram(self) -> int | None:
+        return self.vram.peak if self.vram else None

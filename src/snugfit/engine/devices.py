@@ -1,0 +1,236 @@
+"""Everything that differs between a CPU, an NVIDIA GPU and Apple's GPU."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from snugfit import launch
+from snugfit.engine import host, onednn
+from snugfit.errors import InputError
+from snugfit.units import MIB
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Device:
+    """Measures and limits a device's memory. The defaults suit a device that uses the RAM."""
+
+    option = "--ram"
+    separate_memory = False
+    has_allocator_limit = False
+    """Whether `limited_to` works. If not, memory use must be read between layers."""
+    slice_numel = 2**22
+    """The optimizer updates this many numbers at a time."""
+    min_slack = 1.0
+    """Bytes that the allocator holds for each byte of activations, however often it is trimmed."""
+
+    max_micro_batch_tokens: int
+    # The planner prices time in tokens: an overhead of 48 takes as long as training on 48 tokens.
+    # The prices are fixed and not measured, so that the same command always gets the same plan.
+    micro_batch_overhead: int
+    state_overhead: ClassVar[dict[str, int]]
+    """Per step, for each place where the optimizer state can live. The fastest comes first."""
+
+    def __init__(self, name: str = "cpu") -> None:
+        self.torch = torch.device(name)
+
+    def best_precision(self) -> str:
+        return "fp32"
+
+    def used(self) -> int:
+        return host.resident()
+
+    def available(self) -> int:
+        return host.available()
+
+    def total(self) -> int:
+        return host.total()
+
+    def release(self) -> None:
+        """Return freed blocks to the system."""
+        host.trim()
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def synchronize(self) -> None:
+        if self.torch.type != "cpu":
+            torch.accelerator.synchronize(self.torch)
+
+    @contextmanager
+    def limited_to(self, limit: int) -> Iterator[None]:
+        """Make the allocator raise an error before it passes `limit`, where it can."""
+        yield
+
+    def fork_rng(self) -> AbstractContextManager[None]:
+        if self.torch.type == "cpu":
+            return torch.random.fork_rng([])
+        return torch.random.fork_rng([self.torch], device_type=self.torch.type)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """The context that a job runs in. It leaves the caller's random state as it was."""
+        with onednn.switched(on=False), self.fork_rng():
+            yield
+
+
+class Cpu(Device):
+    micro_batch_overhead = 48
+    state_overhead: ClassVar[dict[str, int]] = {"device": 0, "disk": 400}
+    # Larger micro-batches are no faster, and their tensors are too large for glibc to reuse.
+    max_micro_batch_tokens = 2048
+    slice_numel = 2**20
+
+    def best_precision(self) -> str:
+        # Without these instructions bf16 is emulated, and far slower than fp32.
+        cpu = Path("/proc/cpuinfo")
+        native = cpu.exists() and re.search(r"\b(avx512_|amx_)?bf16\b", cpu.read_text())
+        return "bf16" if native and onednn.is_supported(torch.bfloat16) else "fp32"
+
+
+class Cuda(Device):
+    option = "--vram"
+    separate_memory = has_allocator_limit = True
+    micro_batch_overhead = 1024
+    state_overhead: ClassVar[dict[str, int]] = {"device": 0, "ram": 5000, "disk": 30000}
+    max_micro_batch_tokens = 65536
+    # A segment goes back to the driver only when all of its blocks are free.
+    min_slack = 1.25
+    _LARGEST_CONTEXT = 768 * MIB
+    _context = _LARGEST_CONTEXT
+    _limited = False
+
+    def best_precision(self) -> str:
+        major, _ = torch.cuda.get_device_capability(self.torch)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+
+    def used(self) -> int:
+        return torch.cuda.memory_reserved(self.torch) + self._context
+
+    def available(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.torch)
+        # The driver does not say which process holds the memory outside torch's allocator. If we
+        # are alone on the GPU, all of it is our CUDA context.
+        outside = total - free - torch.cuda.memory_reserved(self.torch)
+        if not self._limited:
+            self._context = min(max(outside, 0), self._LARGEST_CONTEXT)
+        return free
+
+    def total(self) -> int:
+        return torch.cuda.mem_get_info(self.torch)[1]
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        with torch.cuda.device(self.torch):
+            torch.cuda.manual_seed(seed)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        # NCCL and new streams use the current GPU.
+        with torch.cuda.device(self.torch), super().computing():
+            yield
+
+    @contextmanager
+    def limited_to(self, limit: int) -> Iterator[None]:
+        before = torch.cuda.get_per_process_memory_fraction(self.torch)
+        fraction = min(max((limit - self._context) / self.total(), 0.0), before)
+        torch.cuda.set_per_process_memory_fraction(fraction, self.torch)
+        # From here on, a program that starts on this GPU must not be mistaken for our context.
+        self._limited = True
+        try:
+            yield
+        finally:
+            self._limited = False
+            torch.cuda.set_per_process_memory_fraction(before, self.torch)
+
+
+class Mps(Device):
+    """Apple's GPU shares the RAM, so one budget covers both."""
+
+    micro_batch_overhead = 256
+    state_overhead: ClassVar[dict[str, int]] = {"device": 0, "disk": 2000}
+    max_micro_batch_tokens = 8192
+
+    def used(self) -> int:
+        return host.resident() + torch.mps.driver_allocated_memory()
+
+    def release(self) -> None:
+        torch.mps.empty_cache()
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        torch.mps.manual_seed(seed)
+
+
+def find_device(name: str | None) -> Device:
+    if name in (None, "auto"):
+        accelerated = "mps" if torch.backends.mps.is_available() else "cpu"
+        usable = torch.cuda.is_available() and not _missing_kernels(_own_gpu())
+        name = "cuda" if usable else accelerated
+    if name == "cpu":
+        return Cpu()
+    if name in ("mps", "mps:0") and torch.backends.mps.is_available():
+        return Mps("mps")
+    if (cuda := re.fullmatch(r"cuda(?::(\d+))?", str(name))) and torch.cuda.is_available():
+        index = int(cuda[1] or _own_gpu())
+        if problem := _missing_kernels(index):
+            raise InputError(problem)
+        if index < torch.cuda.device_count():
+            return Cuda(f"cuda:{index}")
+    raise InputError(
+        f"--device {name} is not available to torch {torch.__version__}. "
+        "Give cpu, cuda, cuda:N or mps, or leave the option out."
+    )
+
+
+def _own_gpu() -> int:
+    return launch.local_rank() if launch.processes() > 1 else torch.cuda.current_device()
+
+
+def _missing_kernels(index: int) -> str | None:
+    """torch calls a GPU available even when its build has no code that the GPU can run."""
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if not built or index >= torch.cuda.device_count():
+        return None
+    major, minor = torch.cuda.get_device_capability(index)
+    # Machine code (sm) also runs on later GPUs of its major version, and PTX on any later GPU.
+    if any(
+        int(number) <= 10 * major + minor and (kind == "compute" or int(number) // 10 == major)
+        for kind, number in built
+    ):
+        return None
+    version = torch.__version__.partition("+")[0]
+    problem = (
+        f"This build of torch {version} has no kernels for the {torch.cuda.get_device_name(index)} "
+        f"(compute capability {major}.{minor})."
+    )
+    if major < 5:
+        return f"{problem} No current build supports so old a GPU."
+    cuda = "cu126" if major < 10 else "cu130"
+    return (
+        f"{problem} Install the build that has them: pip install --force-reinstall "
+        f"torch=={version} --index-url https://download.pytorch.org/whl/{cuda}"
+    )
+
+
+def unusable_gpu_warning() -> str | None:
+    if torch.cuda.is_available():
+        problem = _missing_kernels(_own_gpu())
+        return problem and f"The CPU is used. {problem}"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not (shutil.which("nvidia-smi") or Path("/dev/nvidia0").exists()):
+        return None
+    cause = "cannot reach its driver" if torch.version.cuda else "was built without CUDA"
+    return (
+        f"This machine seems to have an NVIDIA GPU, but torch {torch.__version__} {cause}, so "
+        "the CPU is used. See https://pytorch.org/get-started/locally/ for a matching build."
+    )

@@ -1,0 +1,65 @@
+"""Splitting a batch into micro-batches, by the rows' lengths and the memory settings alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugfit.engine.devices import Device
+from snugfit.engine.profile import RowLayout
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    """The choices that trade time for memory. None of them changes the update."""
+
+    micro_batch_tokens: int
+    """The most tokens in a micro-batch. A longer row runs alone."""
+    checkpoint_from: int | None = None
+    """Micro-batches of this many tokens or more use activation checkpointing."""
+    optimizer_state: str = "device"
+    """Where it lives: device, ram (when the device is a GPU) or disk."""
+    retained_tokens: int = 0
+    """In gradient caching, how many tokens keep their activations and so need no second pass."""
+    half_copies: bool = True
+    """Whether each matrix is kept in half precision too, or cast again for every product."""
+
+    def checkpoints(self, tokens: int) -> bool:
+        return self.checkpoint_from is not None and tokens >= self.checkpoint_from
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    number: int
+    rows: np.ndarray
+    """Indices into the batch, longest row first."""
+    lengths: np.ndarray
+    """As `RowLayout.in_memory` gives them."""
+    tokens: int
+    """With padding, if the rows are padded."""
+    checkpointing: bool
+    retained_tokens: int
+
+
+def split(
+    lengths: np.ndarray, settings: MemorySettings, layout: RowLayout, device: Device
+) -> list[MicroBatch]:
+    """A padded micro-batch also ends where its padding would cost more than starting another."""
+    order = np.argsort(-lengths.astype(np.int64), kind="stable")
+    held = layout.in_memory(lengths)
+    max_padding = 2 * layout.overhead_factor * device.micro_batch_overhead
+    ordered, total = held[order].tolist(), int(lengths.sum())
+    micro_batches: list[MicroBatch] = []
+    start = 0
+    while start < len(order):
+        stop, tokens, padding = start + 1, ordered[start], 0
+        while stop < len(order):
+            width = ordered[start] if layout.padded else ordered[stop]
+            padding += width - ordered[stop]
+            if tokens + width > settings.micro_batch_tokens or padding > max_padding:
+                break
+            stop, tokens = stop + 1, tokens + width
+        rows, start = order[start:stop], stop
+        retained = settings.retained_tokens * int(lengths[rows].sum()) // total
+        number, checkpointing = len(micro_batches), settings.checkpoints(tokens)
+        micro_batches.append(MicroBatch(number, rows, held[rows], tokens, checkpointing, retained))
+    return micro_batches

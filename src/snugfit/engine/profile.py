@@ -1,0 +1,38 @@
+"""What a model tells the planner about the way it uses memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """How a model holds the rows of a micro-batch."""
+
+    padded: bool
+    chunk_length: int | None = None
+    """For a model that works through a row in chunks, and holds one chunk at a time."""
+    overhead_factor: int = 1
+    """Multiplies the device's overhead for a micro-batch."""
+    size_factor: int = 1
+    """Multiplies the device's largest useful micro-batch."""
+    min_tokens: int = 32
+    """The planner considers no smaller micro-batch."""
+
+    def in_memory(self, lengths: np.ndarray) -> np.ndarray:
+        """How many tokens of each row are held at once."""
+        return lengths if self.chunk_length is None else lengths.clip(max=self.chunk_length)
+
+
+@dataclass(frozen=True)
+class HalfPrecision:
+    """What bf16 or fp16 adds to a model's needs."""
+
+    copies: int = 0
+    """Bytes, if every matrix is kept in half precision beside its fp32 weight."""
+    workspace: int = 0
+    """Bytes that a layer may take for a moment, such as to cast its matrix."""
+    onednn_shapes: int = 0
+    """On a CPU, how many shapes of matrix need kernels."""
+    compiled_kernels: int = 0
+    """How many of those kernels the process already holds."""

@@ -1,0 +1,198 @@
+"""Running a function over a batch's micro-batches, and again on smaller ones if memory runs out."""
+
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from snugfit.engine.budget import Budget
+from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
+from snugfit.engine.monitor import MemoryMonitor, is_out_of_memory
+from snugfit.engine.planner import Plan
+from snugfit.errors import BudgetError
+from snugfit.units import MIB, show_size
+
+T = TypeVar("T")
+
+_BATCHES_BEFORE_RELAXING = 8
+_TRIES_AT_LEANEST = 4
+
+
+class RecoveryFailedError(BudgetError):
+    """Not even one row fits any longer. No weight has changed, so the run can be saved."""
+
+
+class Runner:
+    """Follows a plan. It knows no loss and no model: training, scoring and Guard all use it."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        budget: Budget,
+        plan: Plan,
+        *,
+        context: Callable[[], AbstractContextManager[object]] = nullcontext,
+        supports_checkpointing: bool = False,
+        move_state: Callable[[str], bool] = lambda place: False,
+        sleep: Callable[[float], None] = time.sleep,
+        warn: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        """All work runs inside `context`. `sleep` may raise, to end a wait for memory.
+
+        `move_state` tries to move the optimizer state to a place, and says whether it could.
+        """
+        self.budget, self.recoveries = budget, 0
+        self.before_waiting: Callable[[], object] = lambda: None
+        self._model, self._context = model, context
+        self._supports_checkpointing, self._move_state = supports_checkpointing, move_state
+        self._sleep, self._warn = sleep, warn
+        self._warned: set[str] = set()
+        # The settings that recovery has given up, which are tried again after some good batches.
+        self._earlier_settings: list[MemorySettings] = []
+        self._good_batches, self._good_batches_needed = 0, _BATCHES_BEFORE_RELAXING
+        self._just_relaxed = self._waiting = False
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        """Take a new plan. If recovery has tightened the settings, they stay as they are."""
+        baseline = sum(plan.memory.values()) - plan.memory["activations"]
+        self.monitor = MemoryMonitor(self.budget, plan.peaks[self.budget.compute], baseline)
+        self.needs = plan.needs
+        if not self._earlier_settings:
+            self.settings = plan.settings
+
+    def run(
+        self,
+        lengths: np.ndarray,
+        work: Callable[[MicroBatch], T],
+        *,
+        reset: Callable[[], None] = lambda: None,
+        finish: Callable[[list[tuple[MicroBatch, T]]], object] = lambda done: None,
+    ) -> list[tuple[MicroBatch, T]]:
+        """Call `work` on micro-batches that cover every row once, then `finish` on the results.
+
+        If either runs out of memory, `reset` must undo what was done, and both start again.
+        """
+        if not len(lengths):
+            return []
+        self._relax()
+        monitor, hopeless_tries = self.monitor, 0
+        for attempt in itertools.count():
+            micro_batches = split(lengths, self.settings, self.needs.layout, self.budget.device)
+            done: list[tuple[MicroBatch, T]] = []
+            try:
+                with monitor.watching(self._model), self._context():
+                    if attempt:
+                        reset()
+                    for micro_batch in micro_batches:
+                        monitor.headroom = self.needs.headroom(micro_batch)
+                        monitor.check()
+                        done.append((micro_batch, work(micro_batch)))
+                    monitor.headroom = self.needs.headroom(micro_batches[0])
+                    finish(done)
+                break
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Recover outside the except block, whose traceback still holds the tensors.
+            failed = micro_batches[len(done) % len(micro_batches)]
+            done.clear()
+            hopeless_tries += not self._recover(failed)
+            if hopeless_tries == _TRIES_AT_LEANEST:
+                raise RecoveryFailedError(self._explain(failed))
+        self._good_batches, self._waiting = self._good_batches + 1, False
+        return done
+
+    def retry_on_oom(self, action: Callable[[], T]) -> T:
+        """For an action that cannot be made smaller. It must be safe to repeat."""
+        for attempt in range(10):
+            try:
+                return action()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            self.recoveries += 1
+            self.budget.release()
+            time.sleep(0.1 * (2**attempt - 1))
+        raise BudgetError(self._exhausted("updating or saving the weights"))
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._warn(message)
+
+    def _recover(self, failed: MicroBatch) -> bool:
+        """Tighten the settings, or wait for other programs. Returns False if neither can help."""
+        self.recoveries += 1
+        self.budget.release()
+        if self._just_relaxed:
+            self._good_batches_needed *= 2
+        self._good_batches, self._just_relaxed = 0, False
+        if tighter := self._tighter_settings(failed):
+            self._earlier_settings.append(self.settings)
+            self.settings = tighter
+            return True
+        if self.monitor.others_hold_memory():
+            self._wait()
+            return True
+        return False
+
+    def _tighter_settings(self, failed: MicroBatch) -> MemorySettings | None:
+        settings, training = self.settings, torch.is_grad_enabled()
+        if training and (retained := settings.retained_tokens):
+            return replace(settings, retained_tokens=retained // 2 if retained > 512 else 0)
+        if len(failed.rows) > 1:
+            return replace(settings, micro_batch_tokens=failed.tokens // 2)
+        if training and self._supports_checkpointing and not failed.checkpointing:
+            return replace(settings, checkpoint_from=failed.tokens)
+        places = list(self.budget.device.state_overhead)
+        for place in places[places.index(settings.optimizer_state) + 1 :]:
+            if self._move_state(place):
+                return replace(settings, optimizer_state=place)
+        return None
+
+    def _relax(self) -> None:
+        """Go back to the settings before the last recovery, once enough batches have gone well."""
+        if not self._earlier_settings or self._good_batches < self._good_batches_needed:
+            return
+        if self.monitor.others_hold_memory():
+            return
+        place, self._good_batches = self._earlier_settings[-1].optimizer_state, 0
+        if place == self.settings.optimizer_state or self._move_state(place):
+            self.settings, self._just_relaxed = self._earlier_settings.pop(), True
+
+    def _wait(self) -> None:
+        """Until a little memory comes back, since one row may need far less than the plan did."""
+        if not self._waiting:
+            self._waiting = True
+            self._warn("Other programs hold the memory that this job needs. Waiting for it.")
+            self.before_waiting()
+        pool = self.budget.compute
+        enough = pool.usable + 32 * MIB
+        while self.monitor.others_hold_memory() and pool.usable < enough:
+            self._sleep(0.5)
+
+    def _explain(self, failed: MicroBatch) -> str:
+        """Blame the row only if it needs more than the process holds beyond the plan."""
+        pool = self.budget.compute
+        unplanned = (used := pool.used()) - self.monitor.baseline
+        if unplanned <= self.needs.headroom(failed):
+            return self._exhausted(f"running one row of length {failed.tokens}")
+        return (
+            f"Memory ran out. With no row running, the process holds {show_size(used)} of "
+            f"{pool.device.option} {show_size(pool.limit)}, which is {show_size(unplanned)} more "
+            "than was planned.\nAllow more memory, or free what else this process holds."
+        )
+
+    def _exhausted(self, doing: str) -> str:
+        pool = self.budget.compute
+        return (
+            f"Memory ran out while {doing}, with nothing left to shrink. The process holds "
+            f"{show_size(pool.used())} of {pool.device.option} {show_size(pool.limit)}.\n"
+            "Allow more memory, or use shorter rows or a smaller model."
+        )

@@ -1,0 +1,44 @@
+"""Allocating tensors on a device, and copying arrays to it."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from snugfit.units import MIB
+
+
+def to_device(
+    device: torch.device, values: np.ndarray, dtype: torch.dtype = torch.int64
+) -> torch.Tensor:
+    tensor = torch.tensor(values, dtype=dtype)
+    if device.type in ("cpu", "mps"):
+        return tensor.to(device)
+    # A copy from memory that is not pinned would wait for all the work that the GPU has queued.
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def allocate(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """As `torch.empty`, for a tensor that lives as long as the run."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < 2 * MIB:
+        return torch.empty(shape, dtype=dtype, device=device)
+    # numpy asks Linux for huge pages, which are faster to fill.
+    block = np.empty(size + 64, dtype=np.uint8)
+    # Align to 64 bytes as torch does, since alignment can change how a product is rounded.
+    return torch.from_numpy(block[-block.ctypes.data % 64 :][:size]).view(dtype).view(shape)
+
+
+def reserve(device: torch.device, sizes: Iterable[int]) -> None:
+    """Have a GPU's allocator lay the next tensors, of these sizes in bytes, end to end.
+
+    It gives a tensor of 1 to 10 MiB part of a 20 MiB segment, and rounds a larger one up to a
+    multiple of 2 MiB. On a model's weights that wastes hundreds of MiB. But it splits a free block
+    before it asks for a new segment, so one block of the total size is allocated and freed.
+    """
+    if device.type not in ("cpu", "mps"):
+        torch.cuda.empty_cache()
+        # Tensors of up to 1 MiB come from another pool.
+        total = sum(-(-size // 512) * 512 for size in sizes if size > MIB)
+        torch.empty(total, dtype=torch.uint8, device=device)

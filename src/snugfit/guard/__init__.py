@@ -1,1 +1,0 @@
-"""The budget for people who keep their own training loop."""

@@ -1,0 +1,1 @@
+"""Running a model without gradients: loading it inside a budget, `predict` and `evaluate`."""

@@ -1,0 +1,153 @@
+"""Loading a model inside a budget: plan it without its weights, and read them only if it fits."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snugfit.engine import onednn
+from snugfit.engine.budget import Budget
+from snugfit.engine.cost import Cost, fit_cost, probe_lengths
+from snugfit.engine.devices import DTYPES, find_device, unusable_gpu_warning
+from snugfit.engine.microbatch import MemorySettings
+from snugfit.engine.monitor import is_out_of_memory
+from snugfit.engine.planner import MemoryNeeds, Plan, Planner
+from snugfit.engine.tensors import allocate, reserve
+from snugfit.errors import BudgetError, InputError
+from snugfit.events import Listener, Notice
+from snugfit.models.network import FastPaths, Network
+from snugfit.models.spec import BaseModel, ModelSpec
+from snugfit.options import BudgetOptions
+from snugfit.tasks.task import Task
+
+
+def open_budget(options: BudgetOptions, listener: Listener) -> Budget:
+    """Memory is measured from this call on."""
+    device = find_device(options.device)
+    if options.device is None and (warning := unusable_gpu_warning()):
+        listener(Notice(warning))
+    budget = Budget(device, ram=options.ram, vram=options.vram)
+    if options.vram and device.torch.type == "cpu":
+        listener(Notice("--vram has no effect, since this job runs on the CPU. --ram limits it."))
+    return budget
+
+
+def report_overruns(budget: Budget, listener: Listener) -> None:
+    for warning in budget.overruns():
+        listener(Notice(warning))
+
+
+def choose_precision(
+    options: BudgetOptions, model: BaseModel, budget: Budget, listener: Listener
+) -> str:
+    device = budget.device
+    if not model.supports_half_precision:
+        if options.precision not in (None, "auto", "fp32"):
+            raise InputError(f"{model.family} models run in fp32. Leave --precision out.")
+        return "fp32"
+    best = device.best_precision()
+    precision = best if options.precision in (None, "auto") else str(options.precision)
+    if device.torch.type == "cpu" and precision not in (best, "fp32"):
+        listener(Notice(f"{precision} is emulated on this CPU, and far slower than {best}."))
+    return precision
+
+
+def model_needs(spec: ModelSpec, network: Network, budget: Budget) -> dict[str, Any]:
+    """The fields of MemoryNeeds that training and inference share."""
+    weights, logits = network.weight_bytes(), network.lm_head.nbytes if network.lm_head else 0
+    return {
+        "layout": network.layout,
+        "weights": weights,
+        "loading": spec.loading_bytes(weights),
+        "half": network.half_precision_needs(),
+        "buffers": {"logits": logits, "embedding": network.embedding_bytes},
+        "peak_so_far": budget.peak_ram(),
+    }
+
+
+def measure_cost(
+    network: Network,
+    work: Callable[[list[int]], object],
+    max_length: int,
+    seen_products: set[Any],
+    *,
+    generating: bool = False,
+) -> Cost:
+    """Fit the cost model to `work`, which runs the network on rows of the given lengths."""
+
+    def probe(lengths: list[int]) -> None:
+        with onednn.probing(), network.running(generating=generating):
+            work(lengths)
+
+    # Past a chunk's length, memory stops growing with a row's length. That would bend the fit.
+    probes = probe_lengths(
+        min(max_length, network.layout.chunk_length or max_length), network.device
+    )
+    padded = generating or network.layout.padded
+    cost = fit_cost(network.module, probe, probes, padded=padded, seen_products=seen_products)
+    return cost.with_workspace(network.half_precision_needs().workspace)
+
+
+def inference_cost(network: Network, task: Task, max_length: int) -> Cost:
+    @torch.no_grad()
+    def work(lengths: list[int]) -> None:
+        batch = task.dummy_batch(network.dummy_rows(lengths))
+        task.predict(network(batch), batch)
+
+    network.module.eval()
+    return measure_cost(network, work, max_length, set())
+
+
+@contextmanager
+def explaining_oom(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise BudgetError(
+            f"Memory ran out while {doing}. Close other programs, and try again."
+        ) from None
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    plan: Plan
+    network: Network | None
+    """None if the plan does not fit."""
+
+
+def plan_and_load(
+    spec: ModelSpec,
+    budget: Budget,
+    precision: str,
+    measure: Callable[[Network], MemoryNeeds],
+    listener: Listener,
+    stored: MemorySettings | None = None,
+) -> PlannedModel:
+    """`measure` is given a network without weights. `stored` are a resumed run's settings."""
+    device, dtype, fast_paths = budget.device.torch, DTYPES[precision], FastPaths()
+    while True:
+        with explaining_oom(f"loading {spec.name}"):
+            network = spec.build_without_weights(device, dtype, fast_paths)
+            fast_paths, needs = network.fast_paths, measure(network)
+            del network
+            plan = Planner(needs, budget).plan(stored)
+            if not plan.fits:
+                return PlannedModel(plan, None)
+            # The seed decides the weights of a new head.
+            budget.device.seed(spec.training.recipe.seed if spec.training else 0)
+            network = spec.build(device, dtype, fast_paths)
+            if network.fast_paths == fast_paths:
+                if plan.settings.half_copies:
+                    reserve(device, [needs.half.copies])
+                    network.keep_half_copies(lambda shape, kind: allocate(shape, device, kind))
+                return PlannedModel(plan, network)
+        # The real weights have shown that a fast path is wrong for this model, so plan again.
+        same_packing = network.fast_paths.packed == fast_paths.packed
+        effect = "all its logits are made at once" if same_packing else "rows are padded"
+        listener(Notice(f"A fast path does not match this model's own forward, so {effect}."))
+        fast_paths = network.fast_paths
+        del network

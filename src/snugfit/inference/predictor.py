@@ -1,0 +1,180 @@
+"""`snugfit evaluate` and `snugfit predict`, by one model or by the average of several."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from snugfit.data.batch import Batch
+from snugfit.data.encoders.encoder import Example
+from snugfit.data.reader import Reader
+from snugfit.data.row import LONG_ROW_CHARACTERS, Row
+from snugfit.data.schema import Target
+from snugfit.data.splits import Split
+from snugfit.data.store import Store, digest_of_files, open_store
+from snugfit.errors import InputError, did_you_mean, listing
+from snugfit.events import Listener, Notice, Reading
+from snugfit.inference.loader import open_budget, report_overruns
+from snugfit.inference.trained_model import TrainedModel
+from snugfit.options import ReadOptions, UseOptions
+from snugfit.results import Prediction, Scores
+
+_PROMPTS_AT_ONCE = 64
+_WEIGHT_FILES = ("*.safetensors", "*.bin")
+# What encoding a long row takes: for each word to tag, for each character that a language model
+# reads whole, and for each character of a text that is cut.
+_WORD_BYTES, _WHOLE_TEXT_BYTES, _CUT_TEXT_BYTES = 160, 32, 4
+# And the most that a word can come to by the time that its answer is written.
+_ANSWERED_WORD_BYTES = 800
+
+
+class Predictor:
+    def __init__(self, folder: str, options: UseOptions, listener: Listener) -> None:
+        self._listener, self._budget = listener, open_budget(options, listener)
+        self._first = first = TrainedModel(folder, options, self._budget, listener)
+        self.task, self._members = first.task, [first]
+        for name in options.ensemble or ():
+            if self.task.head.per_token:
+                raise InputError("--ensemble averages classifiers and regression models only.")
+            self._members.append(other := TrainedModel(name, options, self._budget, listener))
+            if (other.task.kind, other.task.labels) != (self.task.kind, self.task.labels):
+                raise InputError(
+                    f"--ensemble {name} has another task or other labels than {folder}."
+                )
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        device = self._budget.device
+        with device.computing(), device.limited_to(self._budget.compute.limit):
+            yield
+
+    def _averaged(self, predictions: Sequence[np.ndarray]) -> np.ndarray:
+        return self.task.average(predictions) if len(predictions) > 1 else predictions[0]
+
+    def _reader(self, data: Any, options: ReadOptions, **how: Any) -> Reader:
+        record = self._first.record
+        separator = options.label_separator or record.get("options", {}).get("label_separator")
+        task = self.task
+        options = options.updated(task=task.name, label_separator=separator)
+        one_label = task.schema.target is Target.LABELS and not task.several_labels
+        how["trained_on"] = record["rows"]["sources"][0] if record else None
+        how |= {"one_label": one_label, "make_room": self._make_room}
+        return Reader(data, options, task.schema, **how)
+
+    def _make_room(self, row: Row, place: str) -> None:
+        """The plan was made before any row was read."""
+        words, whole = len(row.words or ()), self.task.head.is_lm
+        of_text = len(row.text) * (_WHOLE_TEXT_BYTES if whole else _CUT_TEXT_BYTES)
+        self._budget.require(
+            of_text + _WORD_BYTES * words,
+            f"The long row on {place}",
+            total=of_text + _ANSWERED_WORD_BYTES * words,
+        )
+
+    def _report(self, reader: Reader, warnings: list[str], cut: int, rows: int) -> None:
+        for note in warnings:
+            self._listener(Notice(f"{reader.name}: {note}"))
+        if cut:
+            self._listener(Notice(f"{cut:,} of {rows:,} rows were longer than the model reads."))
+
+    def identity(self, paths: list[Path], options: UseOptions, keep: Sequence[str]) -> str:
+        """Differs between any two commands that could give other answers. The budget may change."""
+        given = {k: v for k, v in options.given().items() if k not in ("ram", "vram", "device")}
+        names = [member.base.name for member in self._members]
+        files = [file for name in names for kind in _WEIGHT_FILES for file in Path(name).glob(kind)]
+        weights = sorted((file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+        return digest_of_files(paths, repr((names, weights, given, list(keep))))
+
+    def predict(
+        self, data: Any, options: ReadOptions, keep: Sequence[str], *, skip: int = 0
+    ) -> Iterator[Prediction]:
+        """`skip` is how many rows have their answers already."""
+        tags = self.task.labels if self.task.schema.target is Target.TAGS else None
+        reader = self._reader(data, options, purpose="predict", keep=keep, known_tags=tags)
+        done, cut = skip, 0
+        predictors = [member.row_predictor() for member in self._members]
+        most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.rows_at_once
+        for rows, examples in predictors[0][0].stream(
+            itertools.islice(reader, skip, None), most_rows
+        ):
+            predictions: list[list[np.ndarray]] = []
+            for encoder, answer in predictors:
+                with self._computing():
+                    predictions.append(
+                        answer(Batch.of(encoder.encode(rows) if predictions else examples))
+                    )
+            for example, *own in zip(examples, *predictions, strict=True):
+                yield self._answer(example, own, reader)
+            done += len(rows)
+            cut += sum(example.uncut > len(example.ids) for example in examples)
+            self._listener(Reading(done, None))
+            report_overruns(self._budget, self._listener)
+        self._report(reader, reader.account.warnings(), cut, done)
+
+    def _answer(
+        self, example: Example, predictions: list[np.ndarray], reader: Reader
+    ) -> Prediction:
+        row, averaged = example.row, self._averaged(predictions)
+        if row.skipped:
+            return Prediction(skipped=row.skipped, kept=row.kept or {})
+        if len(row.text) > LONG_ROW_CHARACTERS:
+            use = f"The answer to {reader.place(row.source, row.number)}"
+            self._budget.require(self.task.answer_bytes(averaged), use)
+        answer = self.task.decode(averaged, example, self._first.tokenizer.decode)
+        if completion := answer.completion:
+            for stop in self._first.stop_strings:
+                completion = completion.partition(stop)[0]
+            answer = replace(answer, completion=completion)
+        return replace(answer, kept=row.kept) if row.kept else answer
+
+    def evaluate(self, data: Any, options: ReadOptions) -> Scores:
+        reader, done = self._reader(data, options), 0
+        answers = reader.has_answers
+        task = self._first.task_for(has_answers=answers)
+        if len(self._members) > 1:
+            reader.read_ahead()
+        with ExitStack() as stack:
+            splits = [self._split(member, reader, answers, stack) for member in self._members]
+            store, scorer = splits[0].store, task.scorer()
+            self._report(reader, store.account.warnings(), store.cut, store.read)
+            self._check_labels(store, reader.name)
+            scoring = f"Scoring the {len(store):,} rows of {reader.name}"
+            self._budget.require(task.scoring_bytes(store.lengths), scoring)
+            in_order = (split.in_order(task.rows_at_once, like=splits[0]) for split in splits)
+            for batches in zip(*in_order, strict=True):
+                predictions = []
+                for member, batch in zip(self._members, batches, strict=True):
+                    with self._computing():
+                        inputs = task.with_targets(batch, None)
+                        predictions.append(member.predict_batch(task, inputs))
+                scorer.add(self._averaged(predictions), batches[0])
+                done += len(batches[0].ids)
+                self._listener(Reading(done, done / len(store)))
+        scores = scorer.scores()
+        report_overruns(self._budget, self._listener)
+        if scores["loss"] is None:
+            raise InputError(f"{reader.name} has too few tokens for the model to guess any.")
+        return Scores.of(scores, rows=store.read, skipped=store.account.skipped)
+
+    def _split(
+        self, member: TrainedModel, reader: Reader, answers: bool, stack: ExitStack
+    ) -> Split:
+        encoder = member.task.encoder(
+            member.tokenizer, member.base, member.long, has_answers=answers
+        )
+        opened = open_store(reader, encoder, lambda *done: self._listener(Reading(*done)))
+        store, labels = stack.enter_context(opened), list(self.task.labels)
+        return Split(store, np.arange(len(store)), labels, streamed=encoder.streamed)
+
+    def _check_labels(self, store: Store, name: str) -> None:
+        known = set(self.task.labels)
+        for label, place in store.label_places.items():
+            if label not in known:
+                raise InputError(
+                    f"{name}, {place}: the model does not know the label {label!r}. It knows "
+                    f"{listing(self.task.labels)}.{did_you_mean(label, known)}"
+                )

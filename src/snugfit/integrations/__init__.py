@@ -1,0 +1,1 @@
+"""The engine under other people's training loops."""

@@ -1,1 +1,0 @@
-"""Budgets, meters, the cost model, the plan, and running pieces inside it."""

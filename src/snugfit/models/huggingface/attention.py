@@ -1,0 +1,129 @@
+"""Attention within each row of a packed micro-batch."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import varlen
+
+from snugfit.engine import onednn
+from snugfit.models.huggingface.cpu_attention import AttentionWithDropout
+from snugfit.models.huggingface.packing import PackedBatch
+
+Rotation = tuple[torch.Tensor, torch.Tensor]
+
+
+def rotate(heads: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    """Rotary positions, on [tokens, heads, size]."""
+    cos, sin = (part.transpose(0, 1) for part in rotation)
+    front, back = heads.chunk(2, dim=-1)
+    return (heads * cos + torch.cat((-back, front), dim=-1) * sin).to(heads.dtype)
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    batch: PackedBatch,
+    *,
+    dropout: float,
+    causal: bool = False,
+    window: int | None = None,
+) -> torch.Tensor:
+    """[tokens, heads, size] each, to [tokens, heads × size].
+
+    A `window` is the furthest that a token sees to either side.
+    """
+    if not dropout and _has_varlen(query.device, batch.dtype, query.shape[-1]):
+        heads = [part.to(batch.dtype) for part in (query, key, value)]
+        side = -1 if window is None else window
+        sides = side, 0 if causal else side
+        return _varlen(heads, batch.cu_seqlens, batch.groups[0].width, sides).flatten(1)
+    reaches = [None if window is None or window >= own.width else window for own in batch.groups]
+    if dropout and query.is_cpu:
+        masks = [batch.mask(number, reach, causal) for number, reach in enumerate(reaches)]
+        return AttentionWithDropout.apply(query, key, value, batch, masks, dropout).flatten(1)
+    outputs = []
+    for number, (q, k, v) in enumerate(zip(*map(batch.pad, (query, key, value)), strict=True)):
+        plain = causal and reaches[number] is None
+        mask = None if plain else batch.mask(number, reaches[number], causal)
+        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=plain)
+        outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
+    return batch.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
+
+
+def _varlen(heads: Any, cu_seqlens: torch.Tensor, longest: int, sides: tuple[int, int]) -> Any:
+    query, key, value = heads
+    return varlen.varlen_attn(
+        query, key, value, cu_seqlens, cu_seqlens, longest, longest, window_size=sides
+    )
+
+
+@functools.cache
+def _has_varlen(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """Whether flash attention takes unpadded rows here, and gives what plain attention does."""
+    if device.type in ("cpu", "mps") or dtype == torch.float32:
+        return False
+    with torch.enable_grad():
+        heads = torch.arange(3 * 12 * 2 * size, device=device).sin().view(3, 12, 2, size)
+        heads = heads.to(dtype).requires_grad_()
+        position_ids = torch.arange(12, device=device)
+        seen = (position_ids[:, None] >= position_ids) & (
+            (position_ids[:, None] < 5) == (position_ids < 5)
+        )
+        query, key, value = heads.transpose(1, 2)
+        expected = F.scaled_dot_product_attention(query, key, value, seen).transpose(0, 1)
+        try:
+            cu_seqlens = torch.tensor([0, 5, 12], dtype=torch.int32, device=device)
+            found = _varlen(heads, cu_seqlens, 7, (-1, 0))
+            torch.autograd.grad(found.sum(), heads)
+        except (RuntimeError, TypeError, ValueError):
+            return False
+    return torch.allclose(found, expected, atol=0.03)
+
+
+def attend_from_first(
+    query: torch.Tensor,
+    hidden: torch.Tensor,
+    key: Any,
+    value: Any,
+    batch: PackedBatch,
+    dropout: Any,
+) -> torch.Tensor:
+    """Attention from each row's first token, [rows, heads, size], with no keys or values made.
+
+    q·(Kx) is (qK)·x and Σp(Vx) is V(Σpx), so both matrices meet one vector a head rather than
+    every token. The key's bias moves all of a query's scores alike, and drops out.
+    """
+    if not onednn.is_half_on_cpu(query.device, batch.dtype):
+        return _from_first(query, hidden.to(batch.dtype), key, value, batch, dropout)
+    # These products are small, and come in too many shapes for oneDNN.
+    with torch.autocast("cpu", enabled=False):
+        return _from_first(query.float(), hidden.float(), key, value, batch, dropout)
+
+
+def _from_first(
+    query: torch.Tensor,
+    hidden: torch.Tensor,
+    key: Any,
+    value: Any,
+    batch: PackedBatch,
+    dropout: Any,
+) -> torch.Tensor:
+    heads, size = query.shape[1:]
+    key_matrix, value_matrix = (layer.weight.view(heads, size, -1) for layer in (key, value))
+    probes = torch.einsum("rhs,hsw->rhw", query * size**-0.5, key_matrix)
+    by_group = probes.unsqueeze(1).split([group.rows for group in batch.groups])
+    mixes, totals = [], []
+    for number, (probe, tokens) in enumerate(
+        zip(by_group, batch.pad(hidden[:, None]), strict=True)
+    ):
+        scores, mask = probe @ tokens.mT, batch.mask(number)
+        probabilities = dropout((scores if mask is None else scores + mask).softmax(-1)).to(
+            tokens.dtype
+        )
+        mixes.append((probabilities @ tokens).squeeze(1))
+        totals.append(probabilities.sum(-1).flatten(1))
+    values = torch.einsum("rhw,hsw->rhs", torch.cat(mixes), value_matrix)
+    return (values + torch.cat(totals)[..., None] * value.bias.view(heads, size)).flatten(1)

@@ -1,0 +1,164 @@
+"""A model on the Hub or in a folder, as far as its config and its tokenizer describe it."""
+
+import copy
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import transformers
+
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.disk import cache_folder, writing_to
+from snugfit.errors import InputError
+from snugfit.models import head as heads
+from snugfit.models.head import Head
+from snugfit.models.huggingface.families import family_of
+from snugfit.models.huggingface.hub import load_tokenizer, loading_from
+from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model, with_labels
+from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
+from snugfit.recipe import Recipe
+
+_LENGTH_IF_UNLIMITED = 512
+
+
+def _architecture(config: Any) -> str:
+    return (config.architectures or [""])[0]
+
+
+def _saved_head(config: Any) -> Head:
+    """A guess if the config names no class. Loading then shows whether the weights are there."""
+    labels = [str(config.id2label[number]) for number in range(config.num_labels)]
+    if _architecture(config).endswith("ForMaskedLM"):
+        return heads.MASKED_LM
+    if _architecture(config).endswith(("ForCausalLM", "LMHeadModel")):
+        return heads.CAUSAL_LM
+    if _architecture(config).endswith("ForTokenClassification"):
+        return heads.TOKEN_LABELS.with_labels(labels)
+    if config.problem_type == heads.MULTI_LABEL.problem_type:
+        return heads.MULTI_LABEL.with_labels(labels)
+    return (heads.REGRESSION if len(labels) == 1 else heads.SINGLE_LABEL).with_labels(labels)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HuggingFaceModel(BaseModel):
+    options = ("lora", "lora_alpha")
+    supports_half_precision = True
+
+    saved_head: Head
+    config: Any
+    tokenizer_from: str
+    adapters_from: Path | None
+
+    @classmethod
+    def open(
+        cls, name: str, run_folder: Path | None = None, adapters_from: Path | None = None
+    ) -> Self:
+        with loading_from(name):
+            config: Any = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        head = _saved_head(config)
+        # BERT has a causal class too, but only a model that was configured as a decoder can use it.
+        is_decoder = head == heads.CAUSAL_LM or getattr(config, "is_decoder", False)
+        return cls(
+            name=name,
+            family=config.model_type,
+            saved_head=head,
+            is_encoder=type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder,
+            config=config,
+            tokenizer_from=str(run_folder or name),
+            adapters_from=adapters_from,
+        )
+
+    def check_head(self, head: Head, task: str) -> None:
+        seq2seq = head.is_lm and self.config.is_encoder_decoder
+        if seq2seq or type(self.config) not in auto_class(head)._model_mapping:
+            example = "distilbert/distilgpt2" if head.is_lm else "distilbert/distilroberta-base"
+            raise InputError(
+                f"{self.name} is a {self.family} model, which cannot do --task {task}. "
+                f"Choose one that can, such as {example}."
+            )
+
+    def learnt_labels(self, head: Head) -> tuple[str, ...]:
+        # A config has the two default labels even if the model has no head at all.
+        architecture, labels = _architecture(self.config), super().learnt_labels(head)
+        named = labels != ("LABEL_0", "LABEL_1")
+        has_head = architecture.endswith("Classification") or (named and not architecture)
+        return labels if has_head else ()
+
+    def default_recipe(self, head: Head) -> Recipe:
+        return family_of(self.family).recipe
+
+    def tokenizer(
+        self, head: Head, recipe: Recipe, max_length: int | None, corpus: Corpus | None = None
+    ) -> HubTokenizer:
+        tokenizer = load_tokenizer(self.tokenizer_from)
+        # Decoders come without a padding token, and their classifiers need one.
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        limit = self._length_limit(head, tokenizer)
+        if max_length and limit and max_length > limit:
+            raise InputError(
+                f"--max-length {max_length} is more than the {limit} that {self.name} takes."
+            )
+        return HubTokenizer(tokenizer, max_length or limit or _LENGTH_IF_UNLIMITED, limit)
+
+    def _length_limit(self, head: Head, tokenizer: Any) -> int | None:
+        limits = [tokenizer.model_max_length]
+        if positions := getattr(self.config, "max_position_embeddings", None):
+            # RoBERTa's positions start after its padding id, so it reads fewer than it has.
+            model = meta_model(head, self._config_for(tokenizer))
+            embeddings = getattr(model.base_model, "embeddings", None)
+            padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+            limits.append(positions if padding is None else positions - padding - 1)
+        # A tokenizer without a limit gives 1e30, and XLNet gives -1.
+        return min((int(limit) for limit in limits if 0 < limit < 1e9), default=None)
+
+    def _config_for(self, tokenizer: Any) -> Any:
+        config = copy.deepcopy(self.config)
+        if getattr(config, "pad_token_id", None) is None:
+            config.pad_token_id = tokenizer.pad_token_id or 0
+        return config
+
+    def spec(
+        self, head: Head, tokenizer: Tokenizer, training: TrainingSetup | None
+    ) -> HuggingFaceSpec:
+        assert isinstance(tokenizer, HubTokenizer)
+        config, files = self._config_for(tokenizer.tokenizer), {}
+        if training:
+            files = _tokenizer_files(tokenizer.tokenizer, cuts_start=training.recipe.long == "end")
+            if not head.is_lm:
+                config = with_labels(config, head.labels, head.problem_type)
+            if training.recipe.dropout is not None:
+                _set_dropout(config, training.recipe.dropout)
+        architecture = _architecture(config)
+        headless = hasattr(transformers, architecture) and not architecture.endswith(
+            ("Classification", "MultipleChoice")
+        )
+        return HuggingFaceSpec(
+            name=self.name,
+            head=head,
+            training=training,
+            config=config,
+            saved_head=None if headless else self.saved_head,
+            sample=tokenizer.sample,
+            max_length=tokenizer.max_length,
+            tokenizer_files=files,
+            adapters_from=self.adapters_from,
+        )
+
+
+def _set_dropout(config: Any, rate: float) -> None:
+    for name, value in config.to_dict().items():
+        is_rate = name.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop"))
+        if is_rate and isinstance(value, int | float) and not isinstance(value, bool):
+            setattr(config, name, rate)
+
+
+def _tokenizer_files(tokenizer: Any, *, cuts_start: bool) -> dict[str, bytes]:
+    """These take far less memory than the tokenizer, which training does not need."""
+    if cuts_start:
+        tokenizer.init_kwargs["truncation_side"] = tokenizer.truncation_side = "left"
+    with writing_to(cache := cache_folder()), tempfile.TemporaryDirectory(dir=cache) as folder:
+        tokenizer.save_pretrained(folder)
+        return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}

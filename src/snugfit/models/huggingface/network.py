@@ -1,0 +1,252 @@
+"""A Hugging Face model, made ready to run micro-batches."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.data.batch import Batch, Rows
+from snugfit.disk import share_weight_files
+from snugfit.engine import onednn
+from snugfit.engine.activation_checkpointing import checkpointed, layers_of
+from snugfit.engine.profile import HalfPrecision, RowLayout
+from snugfit.engine.tensors import to_device
+from snugfit.models import layers
+from snugfit.models.head import Head
+from snugfit.models.huggingface.families import family_of
+from snugfit.models.huggingface.hub import quiet
+from snugfit.models.huggingface.packing import PackedBatch
+from snugfit.models.huggingface.weights import check_vocabulary, depths_of, trained_weights
+from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
+from snugfit.models.network import Allocate, FastPaths, Network
+from snugfit.models.spec import TrainingSetup
+
+
+class TransformerNetwork(Network):
+    def __init__(
+        self,
+        model: Any,
+        head: Head,
+        sample: np.ndarray,
+        training: TrainingSetup | None,
+        fast_paths: FastPaths,
+    ) -> None:
+        self.module: Any = model.eval()
+        self.device, self.dtype = model.device, model.dtype
+        self._head, self._sample = head, sample
+        self._linears: list[layers.Linear] = []
+        self._packed_forward = family_of(model.config.model_type).packed_forward
+        self._blocks = layers_of(model) if model.supports_gradient_checkpointing else []
+        self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        layers.swap_layers(model)
+        self.lm_head = None
+        decoder = model.get_output_embeddings() if head.is_lm else None
+        if fast_paths.chunked_logits and type(decoder) is layers.Linear:
+            self.lm_head = ChunkedLMHead(decoder)
+        self.packed = fast_paths.packed and self._packed_forward is not None
+        self.packed = self.packed and self._packed_forward_runs()
+        self.layout = RowLayout(padded=not self.packed)
+        self.supports_checkpointing = self.packed or bool(self._blocks)
+        self.weights = []
+        if training:
+            self._choose_weights(training)
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        return FastPaths(self.packed, self.lm_head is not None)
+
+    def _computing(self) -> AbstractContextManager[Any]:
+        half = self.dtype != self.module.dtype
+        return torch.autocast(self.device.type, self.dtype) if half else nullcontext()
+
+    def __call__(
+        self, batch: Batch, *, checkpointing: bool = False
+    ) -> torch.Tensor | ChunkedLogits:
+        with self._computing():
+            if not (self.packed and self._packed_forward):
+                return self._padded_forward(batch, checkpointing, self.lm_head)
+            micro_batch = PackedBatch(
+                batch, self.device, self.dtype, checkpointing, self._head.per_token
+            )
+            outputs = self._packed_forward(self.module, micro_batch, self._head)
+            if self.lm_head:
+                return ChunkedLogits(outputs, self.lm_head)
+            if self._head.is_lm:
+                outputs = self.module.get_output_embeddings()(outputs)
+            return outputs.to(self.module.dtype)
+
+    def _padded(self, rows: Rows, filler: int = 0, *, left: bool = False) -> torch.Tensor:
+        grid = np.full((len(rows), max(map(len, rows))), filler)
+        for own, row in zip(grid, rows, strict=True):
+            own[slice(len(own) - len(row), None) if left else slice(len(row))] = row
+        return to_device(self.device, grid)
+
+    def _inputs(self, rows: Rows, *, left: bool = False) -> dict[str, Any]:
+        return {
+            "input_ids": self._padded(rows, self.module.config.pad_token_id, left=left),
+            "attention_mask": self._padded([np.ones_like(row) for row in rows], left=left),
+        }
+
+    def _padded_forward(
+        self, batch: Batch, checkpointing: bool, head: ChunkedLMHead | None
+    ) -> torch.Tensor | ChunkedLogits:
+        inputs, hidden = self._inputs(batch.ids), []
+        if batch.type_ids and self._takes_types:
+            inputs["token_type_ids"] = self._padded(batch.type_ids)
+        if getattr(self.module.config, "use_cache", False):
+            inputs["use_cache"] = False
+
+        def divert(decoder: torch.nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
+            hidden.append(given[0])
+            return given[0][:, :0]
+
+        with checkpointed(self._blocks if checkpointing else []), ExitStack() as hooks:
+            if head:
+                hooks.enter_context(head.layer.register_forward_pre_hook(divert))
+            outputs = self.module(**inputs, return_dict=True).logits
+        if self._head.per_token:
+            rows = np.repeat(np.arange(len(batch.ids)), [len(own) for own in batch.positions])
+            outputs = (hidden or [outputs])[0][
+                tuple(to_device(self.device, np.stack([rows, np.concatenate(batch.positions)])))
+            ]
+        return ChunkedLogits(outputs, head) if head and hidden else outputs.to(self.module.dtype)
+
+    def generate(self, prompts: Rows, max_tokens: int, stops: Sequence[int]) -> list[np.ndarray]:
+        own = self.module.generation_config.eos_token_id
+        ends = [*stops, *([own] if isinstance(own, int) else own or [])]
+
+        def checked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            # A score of -inf only bans a token.
+            if not scores.amax(1).isfinite().all():
+                raise FloatingPointError
+            return scores
+
+        with self._computing(), quiet():
+            written = self.module.generate(
+                **self._inputs(prompts, left=True),
+                max_new_tokens=max_tokens,
+                do_sample=False,
+                num_beams=1,
+                use_cache=True,
+                logits_processor=[checked],
+                eos_token_id=ends or None,
+                pad_token_id=self.module.config.pad_token_id,
+            )
+        rows = written[:, max(map(len, prompts)) :].cpu().numpy()
+        return [row[np.isin(row, ends).cumsum() == 0] for row in rows]
+
+    def dummy_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
+        # A real row's two ends are kept, since some heads look for its special tokens.
+        first, *body, last = self._sample
+        return [np.array([first, *np.resize(body, max(n - 2, 0)), last][:n]) for n in lengths]
+
+    def _made_up(self, lengths: Sequence[int]) -> Batch:
+        positions = [np.unique([0, n // 2, n - 1]) for n in lengths]
+        return Batch(self.dummy_rows(lengths), positions=positions)
+
+    def _packed_forward_runs(self) -> bool:
+        """Another release of transformers may have moved the layers that it calls."""
+        try:
+            with torch.no_grad():
+                self(self._made_up([3]))
+        except (AttributeError, TypeError):
+            return False
+        return True
+
+    def verify_fast_paths(self, max_length: int) -> None:
+        """Drop any that differ from the stock forward, on rows that attention pads and groups."""
+        batch = self._made_up([min(length, max_length) for length in (20, 17, 3)])
+
+        def matches(found: Any) -> bool:
+            if self.lm_head and not isinstance(found, ChunkedLogits):
+                return False
+            expected = stock.log_softmax(1) if self.lm_head else stock
+            found = found.log_probabilities() if self.lm_head else found
+            # A shift of all its logits means nothing to a language model.
+            scale = (stock - stock.mean(1, keepdim=True) if self.lm_head else stock).norm()
+            return bool((found - expected).norm() <= 1e-3 * scale)
+
+        if not self.packed and not self.lm_head:
+            return
+        with torch.no_grad():
+            stock: Any = self._padded_forward(batch, False, None)
+            if not matches(self(batch)):
+                self.packed, self.layout = False, RowLayout(padded=True)
+                self.lm_head = self.lm_head if matches(self(batch)) else None
+
+    def _choose_weights(self, training: TrainingSetup) -> None:
+        check_vocabulary(self.module, training.active_ids)
+        with torch.enable_grad():
+            output = self._padded_forward(self._made_up([5, 3]), False, self.lm_head)
+        self.weights, only_looked_up = trained_weights(self.module, output, depths_of(self.module))
+        table = self.module.get_input_embeddings()
+        # Masking puts any token of the vocabulary into a row.
+        unforeseen = self._head.type == "MaskedLM" or training.recipe.couples_decay
+        if type(table) is layers.Embedding and only_looked_up and not unforeseen:
+            (weight,) = (weight for weight in self.weights if weight.parameter is table.weight)
+            spare = [self.module.config.pad_token_id, *self._sample]
+            table.train_only(weight, np.union1d(training.active_ids, spare))
+
+    def multiply_in(self, dtype: torch.dtype) -> None:
+        """Do matrix products in `dtype`, over weights that stay as they are."""
+        if dtype != self.dtype:
+            self._linears = [m for m in self.module.modules() if isinstance(m, layers.Linear)]
+            self._switch_to(dtype)
+            if self.lm_head:
+                self.lm_head.multiply_in(dtype)
+
+    def _switch_to(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        for layer in self._linears:
+            layer.half_dtype = dtype if dtype != self.module.dtype else None
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        before = self.dtype
+        self._switch_to(self.module.dtype)
+        try:
+            yield
+        finally:
+            self._switch_to(before)
+
+    def half_precision_needs(self) -> HalfPrecision:
+        sizes = {layer: layer.weight.numel() * self.dtype.itemsize for layer in self._linears}
+        # The vocabulary's head has a buffer of its own for casting.
+        others = [
+            size for own, size in sizes.items() if not (self.lm_head and own is self.lm_head.layer)
+        ]
+        needs = HalfPrecision(copies=sum(sizes.values()), workspace=max(others, default=0))
+        if not onednn.is_half_on_cpu(self.device, self.dtype):
+            return needs
+        # The head has two shapes, since its last slice is shorter.
+        shapes = onednn.count_wide_shapes(self.module) + bool(self.lm_head)
+        return HalfPrecision(needs.copies, needs.workspace + onednn.WORKSPACE_BYTES, shapes)
+
+    def keep_half_copies(self, allocate: Allocate) -> None:
+        for layer in self._linears:
+            layer.cast = allocate(layer.weight.shape, self.dtype).copy_(layer.weight.detach())
+
+    def weights_changed(self) -> None:
+        for layer in self._linears:
+            if layer.cast is not None and layer.weight.requires_grad:
+                layer.cast.copy_(layer.weight.detach())
+
+    def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
+        stock = generating or not self.packed
+        if stock and onednn.is_half_on_cpu(self.device, self.dtype):
+            return onednn.RoundedProducts(self.module)
+        return nullcontext()
+
+    def save(self, folder: Path) -> None:
+        with quiet():
+            if hasattr(self.module, "peft_config"):
+                from snugfit.models.huggingface import lora
+
+                lora.save(self.module, folder)
+            else:
+                self.module.save_pretrained(folder)
+        share_weight_files(folder)

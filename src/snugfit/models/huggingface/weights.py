@@ -1,0 +1,103 @@
+"""A transformer's weights: taking them from their file, which of them train, and their depths."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.engine import host
+from snugfit.engine.activation_checkpointing import layers_of
+from snugfit.engine.parameters import Weight
+from snugfit.engine.tensors import allocate
+from snugfit.errors import InputError
+from snugfit.models.lm_head import ChunkedLogits
+
+_COPY_NUMBERS = 2**21
+
+
+def copy_out_of_file(model: torch.nn.Module, device: torch.device) -> None:
+    """Copy the weights out of their mapped file, without ever holding the model twice.
+
+    The file can then be replaced, and a weight's alignment, which can change a matrix product's
+    rounding, no longer depends on the file that it came from.
+    """
+    parameters = list(model.parameters())
+    starts, ends = np.array([_extent(tensor) for tensor in (*parameters, *model.buffers())]).T
+    for number, parameter in enumerate(parameters):
+        # A file may give several tensors one block. Only the last of them may drop its pages.
+        overlaps = (starts < ends[number]) & (ends > starts[number])
+        source = parameter.detach().contiguous()
+        target = allocate(source.shape, device, source.dtype)
+        parts = (tensor.view(-1).split(_COPY_NUMBERS) for tensor in (source, target))
+        for old, new in zip(*parts, strict=True):
+            new.copy_(old)
+            if not overlaps[number + 1 :].any():
+                host.discard(old.data_ptr(), old.nbytes)
+        parameter.data = target
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses that it reads lie between these."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def depths_of(model: Any) -> dict[torch.nn.Parameter, int]:
+    """0 for the head, 1 for the top layer, and so on down to the embeddings."""
+    blocks = layers_of(model.base_model)
+    inside = {p: len(blocks) - n for n, block in enumerate(blocks) for p in block.parameters()}
+    tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    depths, depth = dict.fromkeys(model.parameters(), 0), len(blocks) + 1
+    for parameter in model.base_model.parameters():
+        depth = inside.get(parameter, depth)
+        if parameter in tables and parameter not in inside:
+            depths[parameter] = len(blocks) + 1
+        # What follows the top layer, such as a last norm or a pooler, counts as head.
+        elif parameter in inside or depth > 1 or not blocks:
+            depths[parameter] = depth
+    return depths
+
+
+def trained_weights(
+    model: Any, output: torch.Tensor | ChunkedLogits, depths: dict[torch.nn.Parameter, int]
+) -> tuple[list[Weight], bool]:
+    """As in a plain loop, a parameter that the output does not depend on is left alone.
+
+    Also says whether the input table is only ever looked up. One with any other user, such as a
+    decoder or a tied head, may have a gradient in every row.
+    """
+    users = _users_of_parameters(output.hidden if isinstance(output, ChunkedLogits) else output)
+    if isinstance(output, ChunkedLogits):
+        for parameter in output.head.layer.parameters():
+            users[id(parameter)].append("head")
+    weights = [
+        Weight(name, parameter, depths[parameter])
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and id(parameter) in users
+    ]
+    return weights, users[id(model.get_input_embeddings().weight)] == ["LookupBackward"]
+
+
+def check_vocabulary(model: Any, ids: np.ndarray) -> None:
+    if ids.max() >= (rows := len(model.get_input_embeddings().weight)):
+        raise InputError(
+            f"The tokenizer gives the id {ids.max()}, but the model has only {rows} embeddings. "
+            "Save the model with its own tokenizer."
+        )
+
+
+def _users_of_parameters(output: torch.Tensor) -> dict[int, list[str]]:
+    """The operations that read each parameter on the way to `output`, by the parameter's id."""
+    users: dict[int, list[str]] = defaultdict(list)
+    waiting: list[Any] = [output.grad_fn] if output.grad_fn else []
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        for source, _ in node.next_functions:
+            if hasattr(source, "variable"):
+                users[id(source.variable)].append(node.name())
+            elif source is not None and source not in seen:
+                seen.add(source)
+                waiting.append(source)
+    return users

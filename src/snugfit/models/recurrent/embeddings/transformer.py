@@ -1,0 +1,76 @@
+"""A frozen transformer's last layer, at each word's first token."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from snugfit.data.encoders.windows import Windows
+from snugfit.data.encoders.words import WordEncoder
+from snugfit.data.row import Row
+from snugfit.disk import share_weight_files
+from snugfit.engine.devices import Cpu
+from snugfit.engine.microbatch import MemorySettings, split
+from snugfit.engine.profile import RowLayout
+from snugfit.errors import InputError
+from snugfit.models.huggingface.base_model import HuggingFaceModel
+from snugfit.models.huggingface.hub import loading_from, quiet
+from snugfit.models.huggingface.spec import load_pretrained
+from snugfit.models.huggingface.weights import copy_out_of_file
+from snugfit.models.recurrent.embeddings.embedding import FrozenEmbedding, Sentences, digest_of
+from snugfit.recipe import Recipe
+
+_MOST_TOKENS = 512
+
+
+class TransformerStates(FrozenEmbedding):
+    def __init__(self, name: str) -> None:
+        self._source = source = HuggingFaceModel.open(name)
+        if source.config.is_encoder_decoder:
+            raise InputError(f"--embeddings {name} is an encoder and a decoder. Choose an encoder.")
+        tokens = source.tokenizer(source.saved_head, Recipe(), None)
+        self._tokens = tokens = tokens.limited_to(min(tokens.max_length, _MOST_TOKENS))
+        self._encoder = WordEncoder(tokens)
+        self._windows = Windows(tokens.max_length, len(tokens.before), len(tokens.after))
+        with loading_from(name), torch.device("meta"):
+            empty = transformers.AutoModel.from_config(source.config, trust_remote_code=False)
+        self.width = source.config.hidden_size
+        self.weight_bytes = 4 * empty.num_parameters()
+        scores = getattr(source.config, "num_attention_heads", 1) * _MOST_TOKENS
+        self.working_bytes = 4 * _MOST_TOKENS * (24 * self.width + 3 * scores)
+
+    def load(self, device: torch.device) -> None:
+        source = self._source
+        model = load_pretrained(transformers.AutoModel, source.name, source.config, new_head=True)
+        copy_out_of_file(model, torch.device("cpu"))
+        self.identity = digest_of(model, self._tokens.identity())
+        self._model: Any = model.requires_grad_(False).eval().to(device)
+
+    def save(self, folder: Path) -> None:
+        with quiet():
+            self._model.save_pretrained(folder)
+            self._tokens.tokenizer.save_pretrained(folder)
+        share_weight_files(folder)
+
+    def embed(self, sentences: Sentences, out: np.ndarray) -> None:
+        examples = self._encoder.encode([Row(0, 0, words=words) for words in sentences])
+        windows = [
+            window
+            for example in examples
+            for window in self._windows.over(np.array(example.ids), np.array(example.positions))
+        ]
+        edges = np.cumsum([0, *(len(positions) for _, positions, _ in windows)])
+        lengths = np.array([len(ids) for ids, _, _ in windows])
+        for micro_batch in split(
+            lengths, MemorySettings(_MOST_TOKENS), RowLayout(padded=True), Cpu()
+        ):
+            rows = {"input_ids": [windows[row][0].tolist() for row in micro_batch.rows]}
+            with quiet():
+                inputs = self._tokens.tokenizer.pad(
+                    rows, return_attention_mask=True, padding_side="right", return_tensors="pt"
+                )
+            hidden = self._model(**inputs.to(self._model.device), return_dict=True)[0].cpu().numpy()
+            for row, own in zip(micro_batch.rows, hidden, strict=True):
+                out[edges[row] : edges[row + 1]] = own[windows[row][1]]

@@ -1,0 +1,110 @@
+"""A model before it is loaded. A new family implements the two classes here, and a Network.
+
+`BaseModel` is what `--model` names. It answers the questions that come up before the data is
+tokenized. After that, it makes a `ModelSpec`, which says exactly what to load. Both are frozen.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.models.head import Head
+from snugfit.models.network import FastPaths, Network
+from snugfit.recipe import Recipe
+
+Corpus = Callable[[], Iterable[str]]
+"""Gives the training texts, in case a vocabulary has to be learnt from them."""
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    recipe: Recipe
+    active_ids: np.ndarray
+    """Every token id that occurs in the training rows."""
+    stop_ids: Sequence[int] = ()
+    """To be saved among the tokens that end generation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(ABC):
+    name: str
+    head: Head
+    training: TrainingSetup | None
+    """None for a model that only predicts."""
+
+    @property
+    @abstractmethod
+    def fixed_files(self) -> list[str]:
+        """Files that training never changes, such as the tokenizer's. No checkpoint has them."""
+
+    @abstractmethod
+    def save_fixed_files(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def loading_bytes(self, weight_bytes: int) -> int:
+        """The RAM that is held beside the weights while they are read."""
+
+    def disk_warning(self, tokens: int) -> str | None:
+        """If the model would cache a great deal for rows of so many tokens."""
+        return None
+
+    @abstractmethod
+    def build_without_weights(
+        self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths
+    ) -> Network:
+        """A network that allocates activations as the real one does: see `models/meta.py`.
+
+        With it, a job is planned or refused before any weight is downloaded or read.
+        """
+
+    @abstractmethod
+    def build(self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths) -> Network:
+        """The real network, without any fast path that disagrees with the model's own forward."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseModel(ABC):
+    name: str
+    family: str
+    saved_head: Head | None
+    """None for a new model."""
+    is_encoder: bool = False
+    """Whether, as a language model, it predicts masked tokens and not the next one."""
+
+    options: ClassVar[tuple[str, ...]] = ()
+    """Which of the options that only some families have it accepts."""
+    supports_half_precision: ClassVar[bool] = False
+    carries_state: ClassVar[bool] = False
+    """Whether, as a language model, it reads each block of text on from the one before."""
+    has_crf: ClassVar[bool] = False
+
+    @abstractmethod
+    def check_head(self, head: Head, task: str) -> None:
+        """Raise InputError if the model cannot have this head, which `--task task` needs."""
+
+    def learnt_labels(self, head: Head) -> tuple[str, ...]:
+        """The saved head's labels, if `head` can start from it."""
+        saved = self.saved_head
+        return saved.labels if saved and head.can_start_from(saved) else ()
+
+    @abstractmethod
+    def default_recipe(self, head: Head) -> Recipe: ...
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Raise InputError if the recipe contradicts the saved model."""
+
+    @abstractmethod
+    def tokenizer(
+        self, head: Head, recipe: Recipe, max_length: int | None, corpus: Corpus | None = None
+    ) -> Tokenizer:
+        """Without a `max_length`, it has the model's default one."""
+
+    @abstractmethod
+    def spec(self, head: Head, tokenizer: Tokenizer, training: TrainingSetup | None) -> ModelSpec:
+        """The spec must not hold on to the tokenizer, which can take hundreds of MiB."""

@@ -1,1 +1,0 @@
-"""Hugging Face transformers: any of them on padded pieces, the known ones packed."""

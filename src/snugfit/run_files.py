@@ -1,0 +1,71 @@
+"""The names of the files in a run's folder, and reading the run's record."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import InputError
+from snugfit.recipe import Recipe
+
+RECORD, LOG, REPORT = "run.json", "metrics.jsonl", "report.html"
+CARDS = ("README.md", "MODEL_CARD.md")
+ADAPTER_FOLDER = "adapter"
+VOCABULARY, SENTENCEPIECE = "vocabulary.json", "spm.model"
+EMBEDDINGS_FOLDER, POOLED_VECTORS = "snugfit-embeddings", "pooled.sqlite"
+CHECKPOINT_FOLDER = "snugfit-checkpoint"
+CHECKPOINT_STATE, OPTIMIZER_STATE = "state.json", "moments.bin"
+CARRIED_STATE = "carried.safetensors"
+
+# Each version only adds keys: 2 those of tasks other than classifying, and 3 `plan.half_copies`
+# and `rows.reading`.
+RECORD_VERSION = 3
+_NEEDED_KEYS = {"format_version", "finished", "task", "data", "options", "recipe", "plan", "rows"}
+
+Record = dict[str, Any]
+
+
+def _record_in(folder: Path) -> Record | None:
+    try:
+        record = json.loads((folder / RECORD).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError):
+        return None
+    if not isinstance(record, dict) or record.get("made_by") != "snugfit":
+        return None
+    if record.get("format_version", 0) > RECORD_VERSION:
+        raise InputError(f"{folder} was written by a newer snugfit. Upgrade snugfit to open it.")
+    return {"kind": record["task"]} | record if record.keys() >= _NEEDED_KEYS else None
+
+
+def read_record(folder: Path) -> Record | None:
+    """The folder's run.json if it is ours and undamaged, or else the copy with the checkpoint."""
+    return _record_in(folder) or _record_in(folder / CHECKPOINT_FOLDER)
+
+
+def stored_recipe(record: Record) -> Recipe:
+    stored = record["recipe"]
+    return Recipe(**stored | {name: tuple(v) for name, v in stored.items() if isinstance(v, list)})
+
+
+def start_of(path: Path, size: int = 4096) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError:
+        return b""
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Even one whose record is damaged."""
+    has_checkpoint = any(folder.glob(f"{CHECKPOINT_FOLDER}/step-*/{CHECKPOINT_STATE}"))
+    return has_checkpoint or b'"made_by": "snugfit"' in start_of(folder / RECORD)
+
+
+def record_warning(folder: Path) -> str | None:
+    if _record_in(folder) or not holds_a_run(folder):
+        return None
+    if read_record(folder):
+        return f"{folder / RECORD} is damaged or missing, so its copy in the checkpoint is used."
+    return (
+        f"{folder / RECORD} is damaged or missing, so the run's options, such as --max-length, "
+        "are not known."
+    )

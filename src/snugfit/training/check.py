@@ -1,0 +1,146 @@
+"""`snugfit check`: how data is read, and what in it would harm a run."""
+
+import itertools
+from typing import Any
+
+from snugfit.data.encoders.chats import ChatEncoder
+from snugfit.data.encoders.encoder import Encoder, chunks
+from snugfit.data.encoders.texts import TextEncoder
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.labels import label_order, label_warnings
+from snugfit.data.reader import Reader
+from snugfit.data.schema import Target
+from snugfit.data.survey import Repeats, Survey
+from snugfit.errors import listing
+from snugfit.events import Listener, Reading
+from snugfit.options import CheckOptions
+from snugfit.results import Findings
+from snugfit.tasks.registry import default_task_name, find_task, schema_of
+
+_LONG_WORD = 200
+
+
+def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
+    schema = schema_of(options.task)
+    readers = [Reader(data, options, schema, purpose="check", valid_column=options.valid_column)]
+    if options.valid is not None:
+        readers.append(
+            Reader(options.valid, options.updated(max_rows=None), schema, purpose="check")
+        )
+    task = find_task(options.task or default_task_name(readers[0].schema))
+    cuts = task.cuts_rows or bool(options.long) or readers[0].has_answers
+    tokenizer, encoder = (
+        _encoding(options, task.name, readers[0]) if options.model else (None, None)
+    )
+    show = 3 if options.show is None else options.show
+    survey, *valid = (_surveyed(reader, encoder, show, listener) for reader in readers)
+
+    max_length = tokenizer.max_length if tokenizer else options.max_length
+    cut = (
+        sum(n for length, n in survey.lengths.items() if cuts and length > max_length)
+        if max_length
+        else None
+    )
+    duplicates, conflicts = survey.repeats()
+    overlap = survey.overlap((valid or [survey])[0]) if valid or options.valid_column else None
+    account = readers[0].account
+    findings = Findings(
+        task=task.name,
+        sources=account.sources,
+        rows=len(survey),
+        skipped=account.skipped,
+        blank=account.blank,
+        labels={label: survey.labels[label] for label in sorted(survey.labels, key=label_order)},
+        examples=survey.examples,
+        length_unit="tokens" if encoder else "words",
+        lengths={"median": survey.percentile(50), "p95": survey.percentile(95)}
+        | {"longest": max(survey.lengths)},
+        histogram=survey.histogram(),
+        max_length=max_length,
+        cut=cut,
+        longest_rows=survey.longest_rows(),
+        longest_words=survey.longest_words(),
+        duplicates=duplicates.rows,
+        conflicts=conflicts.rows,
+        overlap=overlap.rows if overlap else None,
+        problems=account.warnings(),
+    )
+    findings.problems.extend(encoder.warnings() if encoder else ())
+    classes = task.schema.target is Target.LABELS
+    findings.problems.extend(_problems(findings, classes=classes, several=survey.several_labels))
+    findings.problems.extend(_pairs("Duplicate rows", duplicates))
+    findings.problems.extend(_pairs("Rows whose text has another label elsewhere", conflicts))
+    findings.problems.extend(_pairs("Validation rows whose text is trained on", overlap))
+    for other in valid:
+        findings.problems.extend(f"Validation: {note}" for note in other.reader.account.warnings())
+        if unseen := sorted(other.labels.keys() - survey.labels.keys()):
+            findings.problems.append(f"Labels that only validation has: {listing(unseen)}.")
+    return findings
+
+
+def _encoding(options: CheckOptions, name: str, reader: Reader) -> tuple[Tokenizer, Encoder]:
+    # Imported late, since without --model a check needs no torch.
+    from snugfit.models.registry import model_name, open_model
+
+    model = open_model(model_name(str(options.model)))
+    task = find_task(name, model)
+    model.check_head(task.head, name)
+    recipe = model.default_recipe(task.head)
+    tokenizer = model.tokenizer(task.head, recipe, options.max_length, reader.training_texts)
+    if reader.has_answers:
+        return tokenizer, task.encoder(tokenizer, model, options.long, has_answers=True)
+    return tokenizer, TextEncoder(tokenizer)
+
+
+def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: Listener) -> Survey:
+    survey = Survey(reader, show)
+    stream = encoder.stream(reader) if encoder else ((rows, None) for rows in chunks(reader))
+    for rows, examples in stream:
+        if examples is None:
+            survey.add(rows, None)
+        else:
+            kept, shown = reader.account_for(examples), len(survey.examples)
+            survey.add([example.row for example in kept], [example.uncut for example in kept])
+            for sample, example in zip(survey.examples[shown:], kept, strict=False):
+                if isinstance(encoder, ChatEncoder):
+                    sample |= _as_the_model_sees(encoder.stretches(example))
+        listener(Reading(len(survey), reader.fraction()))
+    if not len(survey):
+        reader.account.check(reader.name, 1.0)
+    return survey
+
+
+def _as_the_model_sees(stretches: list[tuple[str, bool]]) -> dict[str, Any]:
+    texts = [text for text, _ in stretches]
+    starts = itertools.accumulate(map(len, texts), initial=0)
+    return {
+        "rendered": "".join(texts),
+        "trained": [text for text, learnt in stretches if learnt],
+        "trained_starts": [n for n, (_, learnt) in zip(starts, stretches, strict=False) if learnt],
+    }
+
+
+def _problems(findings: Findings, *, classes: bool, several: bool) -> list[str]:
+    one_a_row = classes and not several
+    problems = label_warnings(list(findings.labels), findings.rows, one_a_row=one_a_row)
+    if classes and len(findings.labels) == 1:
+        problems.append(f"There is only one class, {listing(findings.labels)}.")
+    if findings.cut:
+        problems.append(
+            f"--max-length {findings.max_length} cuts {findings.cut:,} of {findings.rows:,} rows"
+            + (
+                "."
+                if findings.length_unit == "tokens"
+                else ", counting words. --model counts tokens."
+            )
+        )
+    if (word := findings.longest_words[0])["length"] > _LONG_WORD:
+        problems.append(f"A word of {word['length']:,} characters is on {word['place']}.")
+    return problems
+
+
+def _pairs(title: str, repeats: Repeats | None) -> list[str]:
+    if not repeats or not repeats.rows:
+        return []
+    examples = "; ".join(f"{first} and {second}" for first, second in repeats.examples)
+    return [f"{title}: {repeats.rows:,}, such as {examples}."]

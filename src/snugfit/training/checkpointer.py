@@ -1,0 +1,185 @@
+"""Following a run's events to write its folder: the log, checkpoints, the model and the record."""
+
+import importlib.metadata
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from snugfit.disk import writing_to
+from snugfit.errors import DiskError, InputError
+from snugfit.events import Listener, Notice, Stepped, Validated, log_line
+from snugfit.reporting.card import model_card
+from snugfit.reporting.report import report_page
+from snugfit.run_files import CARDS, REPORT, Record, read_record
+from snugfit.tasks.registry import task_of_kind
+from snugfit.training.folder import RunFolder
+from snugfit.training.learner import Learner
+from snugfit.training.ownership import LORA_FILES
+from snugfit.training.progress import Progress
+from snugfit.training.setup import Planned
+from snugfit.units import show_size
+
+T = TypeVar("T")
+
+_LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers", "safetensors", "numpy")
+
+
+def run_record(
+    planned: Planned,
+    learner: Learner,
+    progress: Progress,
+    command: dict[str, Any],
+    *,
+    finished: bool,
+) -> Record:
+    """The content of run.json. `command` holds the data's paths and the options."""
+    job, budget = planned.job, planned.budget
+    return command | {
+        "finished": finished,
+        "task": job.task.name,
+        "kind": job.task.kind,
+        "family": job.base.family,
+        "recipe": asdict(job.recipe),
+        "plan": asdict(planned.forecast()),
+        "rows": job.rows,
+        "step": progress.step,
+        "steps": job.steps,
+        "best_step": progress.best_step,
+        "scores": progress.best_scores,
+        "seconds": progress.seconds,
+        "processes": learner.group.size,
+        "recoveries": learner.runner.recoveries,
+        "peak_ram_bytes": budget.peak_ram(),
+        "peak_vram_bytes": budget.peak_vram(),
+        "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+    }
+
+
+class Checkpointer:
+    """With several processes, only rank 0 has one."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        learner: Learner,
+        progress: Progress,
+        record: Callable[..., Record],
+        seconds_between: float,
+        listener: Listener,
+    ) -> None:
+        """`record(finished=...)` describes the run as it stands."""
+        self._folder, self._learner, self._progress = folder, learner, progress
+        self._record, self._seconds_between, self._listener = record, seconds_between, listener
+        self._job, self._saved_at = learner.job, time.monotonic()
+
+    def begin(self, checkpoint: Path | None, *, is_new: bool, rows_corrected: bool) -> None:
+        folder, spec = self._folder, self._job.spec
+        if is_new:
+            files = [*spec.fixed_files, *LORA_FILES * bool(self._job.recipe.lora)]
+            folder.clear(files, self._earlier_card())
+        # The record must describe the rows that the checkpoint's optimizer state belongs to. If the
+        # rows are now read differently, it therefore waits for the next checkpoint.
+        if not (checkpoint and rows_corrected):
+            folder.write_record(self._record(finished=False))
+        if not folder.rewind_log(self._progress.log_bytes):
+            self._warn("metrics.jsonl was cut short, so it lacks some of the earlier steps.")
+        if checkpoint:
+            self._publish_if_best(checkpoint)
+        else:
+            with writing_to(folder.path):
+                spec.save_fixed_files(folder.path)
+            # Saving the untrained model shows that saving works, and makes the folder loadable from
+            # the start. Nothing has been learnt yet, so there is no need to wait for the disk.
+            network = self._learner.network
+            self._saving(lambda: folder.checkpoints.publish_network(network, durable=False))
+            self._check_disk_space()
+        self._saved_at = time.monotonic()
+
+    def _earlier_card(self) -> str | None:
+        """The model card as an earlier run here wrote it. If the user has edited it, it stays."""
+        with suppress(InputError):
+            if (record := read_record(self._folder.path)) and record["finished"]:
+                recipe = {
+                    k: tuple(v) if isinstance(v, list) else v for k, v in record["recipe"].items()
+                }
+                return model_card(record | {"recipe": recipe}, task_of_kind(record["kind"]))
+        return None
+
+    def _check_disk_space(self) -> None:
+        needs, path = self._learner.runner.needs, self._folder.path
+        needed, free = 2 * (needs.weights + needs.optimizer_state), shutil.disk_usage(path).free
+        if free < needed:
+            sizes = f"{show_size(needed)} in {path}, which has {show_size(free)} free"
+            self._warn(f"Checkpoints may need {sizes}.")
+
+    def log(self, event: Stepped | Validated) -> None:
+        self._folder.log(log_line(event))
+
+    def save_if_due(self, event: Stepped | Validated) -> None:
+        is_best = isinstance(event, Validated) and event.best
+        if is_best or time.monotonic() - self._saved_at >= self._seconds_between:
+            self.save()
+
+    def save(self) -> Record:
+        learner, progress, checkpoints = self._learner, self._progress, self._folder.checkpoints
+        learner.check_weights(progress.step)
+        progress.log_bytes = self._folder.flushed_log_bytes()
+        progress.recoveries = learner.runner.recoveries
+        self._publish_if_best(
+            self._saving(lambda: checkpoints.save(learner.network, learner.store, progress))
+        )
+        self._folder.write_record(record := self._record(finished=False))
+        self._saved_at = time.monotonic()
+        return record
+
+    def stop(self) -> Record:
+        self._write_report(record := self.save())
+        return record
+
+    def finish(self) -> Record:
+        folder, progress, network = self._folder, self._progress, self._learner.network
+        if progress.best_step in (None, progress.step):
+            self._learner.check_weights(progress.step)
+            try:
+                self._saving(lambda: folder.checkpoints.publish_network(network))
+            except DiskError:
+                # Perhaps a program only has the old files open. A checkpoint then keeps the work.
+                with suppress(DiskError):
+                    self.save()
+                raise
+        self._write_report(self._record(finished=True))
+        record = self._record(finished=True)
+        if not folder.write_card(model_card(record, type(self._job.task))):
+            self._warn(f"No model card was written, since {' and '.join(CARDS)} exist.")
+        folder.write_record(record)
+        folder.checkpoints.remove()
+        return record
+
+    def _publish_if_best(self, checkpoint: Path) -> None:
+        if self._progress.best_step in (None, self._progress.step):
+            self._folder.checkpoints.publish(checkpoint)
+
+    def _write_report(self, record: Record) -> None:
+        review, valid, task = self._progress.best_review, self._job.valid, self._job.task
+        self._learner.runner.budget.release()
+        if valid and (mistakes := review.get("mistakes")):
+            rows = valid.rows[[mistake["row"] for mistake in mistakes]].tolist()
+            texts = valid.store.excerpts(rows)
+            quoted = [m | {"text": texts[row]} for m, row in zip(mistakes, rows, strict=True)]
+            review = review | {"mistakes": quoted}
+        page = report_page(record, self._folder.logged(), review, type(task), task.labels)
+        if not self._folder.write_report(page):
+            self._warn(f"No report was written, since {REPORT} there is not a run's.")
+
+    def _saving(self, save: Callable[[], T]) -> T:
+        runner = self._learner.runner
+        if runner.budget.device.torch.type != "cpu":
+            runner.budget.device.release()
+        return runner.retry_on_oom(save)
+
+    def _warn(self, message: str) -> None:
+        self._listener(Notice(message))

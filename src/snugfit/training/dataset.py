@@ -1,0 +1,130 @@
+"""From readers to training and validation rows, and the labels that the head will have."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+
+from snugfit.data.encoders.encoder import Encoder
+from snugfit.data.labels import describe_match, label_order, label_warnings, match_labels
+from snugfit.data.reader import Reader
+from snugfit.data.schema import Target
+from snugfit.data.splits import Split, hold_out, hold_out_stretches
+from snugfit.data.store import Store, open_store
+from snugfit.errors import InputError, did_you_mean
+from snugfit.events import Listener, Notice, Reading
+from snugfit.models.head import Head
+from snugfit.models.spec import BaseModel
+from snugfit.options import TrainOptions
+from snugfit.recipe import Recipe, fraction_or_count
+
+_MOST_VALID_ROWS = 5000
+
+
+def open_stores(
+    readers: list[Reader], encoder: Encoder, stack: ExitStack, listener: Listener
+) -> list[Store]:
+    for warning in encoder.warnings():
+        listener(Notice(warning))
+    stores = [
+        stack.enter_context(open_store(reader, encoder, lambda *done: listener(Reading(*done))))
+        for reader in readers
+    ]
+    for reader, store in zip(readers, stores, strict=True):
+        for warning in store.account.warnings():
+            listener(Notice(f"{reader.name}: {warning}"))
+        if not len(store):
+            raise InputError(f"{reader.name} has no tokens.")
+    sources = [source for store in stores for source in store.account.sources]
+    paired = {"text-pair" in source["columns"] for source in sources if "columns" in source}
+    # A prompt's second text is only added to it, so prompts may differ in that.
+    if len(paired) > 1 and readers[0].schema.target is not Target.ANSWER:
+        raise InputError("Some files hold pairs of texts and others single ones. Give --text-pair.")
+    if stores[-1].several_labels and not stores[0].several_labels:
+        raise InputError(
+            f"{readers[-1].name} has lists of labels, but the training rows have none."
+        )
+    return stores
+
+
+def held_out_rows(
+    stores: list[Store], options: TrainOptions, recipe: Recipe, *, streamed: bool
+) -> np.ndarray:
+    """Marks the rows of the training file that are for validation."""
+    store = stores[0]
+    if options.valid_column or len(stores) > 1:
+        held = store.held_out.astype(bool)
+        if options.valid_column and (held.all() or not held.any()):
+            marked = "every" if held.all() else "no"
+            raise InputError(f"--valid-column {options.valid_column} marks {marked} row.")
+        return held
+    if recipe.valid_size is None:
+        size = min(len(store) // 10, _MOST_VALID_ROWS)
+    elif (size := fraction_or_count(recipe.valid_size, len(store))) >= len(store):
+        raise InputError(f"--valid-size {recipe.valid_size:g} leaves none of {len(store)} rows.")
+    if streamed:
+        return hold_out_stretches(len(store), size)
+    strata = np.zeros_like(store.labels) if store.several_labels else store.labels.clip(min=0)
+    return hold_out(strata, size, recipe.seed)
+
+
+def training_labels(
+    store: Store, trained: np.ndarray, reader: Reader, warn: Callable[[str], None]
+) -> list[str]:
+    if reader.schema.target not in (Target.LABELS, Target.TAGS):
+        return []
+    names = list(store.label_places)
+    if one_a_row := reader.schema.target is Target.LABELS and not store.several_labels:
+        names = [names[n] for n in np.unique(store.labels[trained])]
+    labels = sorted(names, key=label_order)
+    if len(labels) < 2:
+        found = f"only one class, {labels[0]!r}" if labels else "no labels"
+        raise InputError(
+            f"{reader.name} has {found}, and a model needs two or more. "
+            "Is --label the right column?"
+        )
+    for warning in label_warnings(labels, len(store), one_a_row=one_a_row):
+        warn(warning)
+    return labels
+
+
+def head_labels(
+    labels: list[str],
+    base: BaseModel,
+    head: Head,
+    stored: Recipe | None,
+    warn: Callable[[str], None],
+) -> list[str]:
+    """The data's labels in the order that the head will have them."""
+    saved = list(base.saved_head.labels) if base.saved_head and labels else []
+    # A resumed run keeps a label whose rows are now left out, since its optimizer state has it.
+    if sorted(saved) == sorted(labels) or (stored and not stored.lora and set(labels) < set(saved)):
+        return saved
+    if labels and not stored and (learnt := base.learnt_labels(head)):
+        warn(describe_match(learnt, labels, match_labels(learnt, labels)))
+    return labels
+
+
+def splits(
+    stores: list[Store], held_out: np.ndarray, labels: list[str], *, streamed: bool
+) -> tuple[Split, Split | None]:
+    train = Split(stores[0], np.flatnonzero(~held_out), labels, streamed=streamed)
+    rows = np.arange(len(stores[1])) if len(stores) > 1 else np.flatnonzero(held_out)
+    return train, Split(stores[-1], rows, labels, streamed=streamed) if len(rows) else None
+
+
+def check_validation(valid: Split | None, labels: list[str], name: str, recipe: Recipe) -> None:
+    if valid is None:
+        if recipe.patience or recipe.valid_every or recipe.schedule == "plateau":
+            raise InputError(
+                "--patience, --valid-every and --schedule plateau need validation rows. "
+                "Give --valid or --valid-size."
+            )
+        return
+    known = set(labels)
+    for label, place in valid.store.label_places.items():
+        if label not in known:
+            raise InputError(
+                f"{name}, {place}: the label {label!r} is in the validation rows but in no "
+                f"training row.{did_you_mean(label, labels)} Correct it, or add training rows."
+            )

@@ -1,0 +1,80 @@
+"""A new run's recipe: the user's options, over the defaults of the model's family."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from snugfit.errors import InputError, did_you_mean, listing
+from snugfit.models.spec import BaseModel
+from snugfit.options import RecipeOptions, TrainOptions, flag
+from snugfit.recipe import Recipe
+from snugfit.tasks.task import Task
+
+_OPTIMIZER_LR = {"lamb": 5e-4, "sgd": 1e-2}
+_LORA_LR, _HEAD_ONLY_LR = 3e-4, 1e-3
+_FAMILY_OPTIONS = (
+    *("lora", "lora_alpha", "backward", "hidden_size", "layers", "vocabulary_size"),
+    *("embeddings", "pool", "pool_capitalised"),
+)
+# With what each needs, for the error.
+_TASK_OPTIONS = {
+    "class_weights": "--task classify or tag",
+    "label_smoothing": "labels, not scores",
+    "mask_rate": "--task lm and a masked model",
+}
+
+
+def new_recipe(
+    options: TrainOptions, model: BaseModel, task: type[Task], warn: Callable[[str], None]
+) -> Recipe:
+    given, default = options.given(RecipeOptions), model.default_recipe(task.head)
+    if given.get("schedule") == "one-cycle":
+        default = replace(default, warmup=0.3)
+    if default.schedule == "plateau" and given.get("valid_size") == 0:
+        default = replace(default, schedule="linear")
+    if options.lora:
+        default = replace(default, lr=_LORA_LR, lora_alpha=2.0 * options.lora)
+    elif default.stages and given.get("unfreeze_every") == 0:
+        default = replace(default, lr=default.lr / 4)
+    elif options.freeze == "all" and default.optimizer == "adamw":
+        default = replace(default, lr=max(default.lr, _HEAD_ONLY_LR))
+    if given.get("optimizer", default.optimizer) != default.optimizer:
+        adam_lr = _HEAD_ONLY_LR if default.optimizer == "sgd" else default.lr
+        default = replace(default, lr=_OPTIMIZER_LR.get(options.optimizer, adam_lr), least_lr=0.0)
+    recipe = replace(default, **given)
+    _refuse_unused_options({name for name, value in given.items() if value}, recipe, model, task)
+    model.check_recipe(recipe)
+    if not default.lr / 30 <= recipe.lr <= default.lr * 10:
+        effect = "often learns nothing" if recipe.lr > default.lr else "learns very slowly"
+        warn(
+            f"--lr {recipe.lr:g} is far from the {default.lr:g} that is usual for "
+            f"{model.family} models. Such a run {effect}."
+        )
+    return recipe
+
+
+def with_metric(recipe: Recipe, options: TrainOptions, task: Task) -> Recipe:
+    metric = options.given().get("metric", task.metrics[0])
+    if metric not in task.metrics:
+        raise InputError(
+            f"--metric {metric} is not one of {listing(task.metrics)}."
+            + did_you_mean(metric, task.metrics)
+        )
+    return replace(recipe, metric=metric)
+
+
+def _refuse_unused_options(
+    given: set[str], recipe: Recipe, model: BaseModel, task: type[Task]
+) -> None:
+    for name in _FAMILY_OPTIONS:
+        if name in given and name not in model.options:
+            raise InputError(f"{flag(name)} does not apply to {model.family} models.")
+    for name in ("class_weights", "label_smoothing", "max_length"):
+        if name in given and model.has_crf:
+            raise InputError(f"{flag(name)} does not apply to a CRF, which scores whole sentences.")
+    requirements = {name: (name in task.options, what) for name, what in _TASK_OPTIONS.items()}
+    requirements["momentum"] = recipe.optimizer == "sgd", "--optimizer sgd"
+    requirements["lora_alpha"] = bool(recipe.lora), "--lora"
+    requirements["pool_capitalised"] = bool(recipe.pool), "--pool"
+    for name, (met, what) in requirements.items():
+        if name in given and not met:
+            raise InputError(f"{flag(name)} needs {what}.")

@@ -1,0 +1,121 @@
+"""The first half of set-up, in a straight line: options → task → data → ModelSpec."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.reader import Reader
+from snugfit.data.splits import Split
+from snugfit.errors import InputError
+from snugfit.events import Listener, Notice
+from snugfit.models.registry import model_name
+from snugfit.models.spec import BaseModel, ModelSpec, TrainingSetup
+from snugfit.options import TrainOptions
+from snugfit.recipe import Recipe
+from snugfit.tasks.registry import default_task_name, find_task, schema_of
+from snugfit.tasks.task import Task, TaskContext
+from snugfit.training import dataset, defaults
+
+READING_VERSION = 2
+"""Raise it when a correction changes how a file is read that could be trained on before."""
+
+
+@dataclass(frozen=True)
+class Job:
+    base: BaseModel
+    spec: ModelSpec
+    recipe: Recipe
+    task: Task
+    train: Split
+    valid: Split | None
+    rows: dict[str, Any]
+    """What was read, for run.json."""
+
+    @property
+    def steps(self) -> int:
+        return self.recipe.steps(len(self.train))
+
+
+def with_full_names(options: TrainOptions) -> TrainOptions:
+    embeddings = tuple(map(model_name, options.embeddings)) or None
+    return options.updated(model=options.model and model_name(options.model), embeddings=embeddings)
+
+
+def open_readers(data: Any, options: TrainOptions, *, one_label: bool = False) -> list[Reader]:
+    """A reader for the training data, and one for the validation file if there is one."""
+    if len(options.given().keys() & {"valid", "valid_column", "valid_size"}) > 1:
+        raise InputError("Give only one of --valid, --valid-column and --valid-size.")
+    schema, column = schema_of(options.task), options.valid_column
+    train = Reader(data, options, schema, valid_column=column, one_label=one_label)
+    if options.valid is None:
+        return [train]
+    unsampled = options.updated(max_rows=None)
+    return [train, Reader(options.valid, unsampled, train.schema, one_label=one_label)]
+
+
+def prepare_job(
+    readers: list[Reader],
+    options: TrainOptions,
+    base: BaseModel,
+    stored: Recipe | None,
+    stack: ExitStack,
+    listener: Listener,
+) -> Job:
+    """`stored` is the recipe of the run that is being resumed. `stack` closes the token stores."""
+
+    def warn(message: str) -> None:
+        listener(Notice(message))
+
+    reader, has_answers = readers[0], readers[0].has_answers
+    task_class = find_task(options.task or default_task_name(reader.schema), base)
+    base.check_head(task_class.head, task_class.name)
+    recipe = stored or defaults.new_recipe(options, base, task_class, warn)
+
+    length = stored.max_length if stored else options.max_length
+    tokenizer = base.tokenizer(task_class.head, recipe, length, reader.training_texts)
+    length = length or task_class.default_max_length(tokenizer.max_length, has_answers=has_answers)
+    tokenizer, recipe = tokenizer.limited_to(length), replace(recipe, max_length=length)
+    # A resumed run must go on reading pairs as its weights have learnt them.
+    if reader.has_pairs and not stored:
+        _separate_pairs(tokenizer, warn)
+    encoder = task_class.encoder(tokenizer, base, recipe.long, has_answers=has_answers)
+    stores = dataset.open_stores(readers, encoder, stack, listener)
+
+    # Only the rows show whether a classifier has several labels a row.
+    task_class = find_task(task_class.name, base, several_labels=stores[0].several_labels)
+    held_out = dataset.held_out_rows(stores, options, recipe, streamed=encoder.streamed)
+    found = dataset.training_labels(stores[0], ~held_out, reader, warn)
+    labels = dataset.head_labels(found, base, task_class.head, stored, warn)
+    train, valid = dataset.splits(stores, held_out, labels, streamed=encoder.streamed)
+    dataset.check_validation(valid, labels, readers[-1].name, recipe)
+
+    task = task_class.create(TaskContext(labels, recipe, tokenizer, has_answers, train))
+    recipe = stored or defaults.with_metric(recipe, options, task)
+    training = TrainingSetup(recipe, train.store.distinct_ids(train.rows), encoder.stop_ids)
+    spec = base.spec(task.head.with_labels(labels or task.head.labels), tokenizer, training)
+    if warning := spec.disk_warning(sum(int(store.lengths.sum()) for store in stores)):
+        warn(warning)
+    rows = {
+        "train": len(train),
+        "valid": len(valid or ()),
+        "skipped": sum(store.account.skipped for store in stores),
+        "cut": sum(store.cut for store in stores),
+        "labels": len(labels),
+        "answers": has_answers,
+        "left_out": sum(store.account.left_out for store in stores),
+        "reading": READING_VERSION,
+        "sources": [source for store in stores for source in store.account.sources],
+        "digests": [store.digest for store in stores],
+    }
+    return Job(base, spec, recipe, task, train, valid, rows)
+
+
+def _separate_pairs(tokenizer: Tokenizer, warn: Callable[[str], None]) -> None:
+    if isinstance(tokenizer, HubTokenizer) and (token := tokenizer.separate_pairs()):
+        warn(
+            f"This tokenizer would join a pair's texts with nothing between them, so {token} is "
+            "put there. The saved tokenizer does the same."
+        )

@@ -1,0 +1,86 @@
+"""Measuring what a training job needs, and advising when it does not fit."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.engine.budget import Budget
+from snugfit.engine.cost import Cost
+from snugfit.engine.parameters import store_bytes
+from snugfit.engine.planner import MemoryNeeds, Plan
+from snugfit.errors import BudgetError, InputError
+from snugfit.inference.loader import inference_cost, measure_cost, model_needs
+from snugfit.models.network import Network
+from snugfit.tasks.task import TOKEN_BYTES
+from snugfit.training.job import Job
+from snugfit.training.schedule import update_rule
+
+_BATCHES_PLANNED = 100
+
+
+def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
+    recipe, task, train, valid, layout = job.recipe, job.task, job.train, job.valid, network.layout
+    if not network.weights:
+        raise InputError(f"--freeze {recipe.freeze} leaves nothing of this model to train.")
+    seen_products: set[Any] = set()
+
+    def training_cost(*, checkpointing: bool) -> Cost:
+        @torch.enable_grad()
+        def work(lengths: list[int]) -> None:
+            batch = task.dummy_batch(network.dummy_rows(lengths))
+            # At a scale of 0, the LM head's large gradient is never written to, and takes no RAM.
+            task.backward(network(batch, checkpointing=checkpointing), batch, 0.0)
+
+        network.module.train()
+        return measure_cost(network, work, recipe.max_length, seen_products)
+
+    inference, cost = (
+        inference_cost(network, task, recipe.max_length),
+        training_cost(checkpointing=False),
+    )
+    checkpointed = training_cost(checkpointing=True) if network.supports_checkpointing else None
+    # What one more row adds to a chunk is what retaining that many tokens takes.
+    chunk = layout.chunk_length
+    retained = (cost.retained([chunk, chunk]) - cost.retained([chunk])) // chunk if chunk else 0
+
+    order = train.order(recipe.batch_size, recipe.seed)
+    steps = range(min(job.steps, _BATCHES_PLANNED, max(1, 20_000 // recipe.batch_size)))
+    longest = np.sort(train.lengths)[-recipe.batch_size :]
+    longest_valid = layout.in_memory(task.input_lengths(valid.lengths)).max() if valid else 0
+    # A training batch and a validation batch are never in RAM together.
+    batch_bytes = max(
+        task.scoring_bytes(valid.lengths) if valid else 0, TOKEN_BYTES * longest.sum()
+    )
+    state_arrays = update_rule(recipe).state_arrays
+    store = store_bytes(network.weights, state_arrays, budget.device.slice_numel)
+    return MemoryNeeds(
+        **model_needs(job.spec, network, budget),
+        **store,
+        training=True,
+        batches=[task.input_lengths(train.lengths[order.indices(step)]) for step in steps],
+        longest=np.sort(task.input_lengths(longest))[::-1],
+        cost=cost,
+        checkpointed_cost=checkpointed,
+        inference_cost=inference,
+        bytes_per_retained_token=retained,
+        validation=inference.peak([int(longest_valid)]) if valid else 0,
+        validation_tokens=int(valid.lengths.sum()) if valid else 0,
+        bookkeeping=8 * len(train) + int(batch_bytes),
+        staging=store["optimizer_scratch"] + network.embedding_bytes,
+    )
+
+
+def training_refusal(job: Job, plan: Plan) -> BudgetError:
+    memory, longest = plan.memory, int(plan.needs.longest[0])
+    choices = [f"a smaller model (this one's weights are {memory['weights'] >> 20}MiB)"]
+    if longest > 64 and not (job.base.carries_state or job.base.has_crf):
+        choices.append(f"a --max-length below the longest row's {longest} tokens")
+    if not job.recipe.lora and memory["gradients"] > memory["weights"] / 4:
+        lora = "--lora 16 or " * ("lora" in job.base.options)
+        choices.append(f"{lora}--freeze, to train fewer weights")
+    if "kernels" in memory:
+        choices.append("--precision fp32, which needs no kernels")
+    return plan.refusal(
+        f"It would take less with {', or '.join(choices)}. --batch-size makes no difference."
+    )

@@ -1,0 +1,147 @@
+"""The run that a folder already holds, and whether a command may resume it."""
+
+import functools
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from snugfit.data.schema import Target
+from snugfit.data.sources import paths_in
+from snugfit.engine.devices import find_device
+from snugfit.engine.microbatch import MemorySettings
+from snugfit.errors import InputError
+from snugfit.models.registry import open_model
+from snugfit.models.spec import BaseModel
+from snugfit.options import ReadOptions, TrainOptions, flag
+from snugfit.recipe import Recipe
+from snugfit.run_files import Record, stored_recipe
+from snugfit.tasks.registry import task_of_kind
+from snugfit.training.folder import RunFolder
+
+_NOT_STORED = {"out", "config", "overwrite", "time_limit"}
+
+
+def _full_paths(data: Any) -> list[str] | None:
+    paths = paths_in(data)
+    return [str(path.resolve()) for path in paths] if paths else None
+
+
+def command_to_store(data: Any, options: TrainOptions) -> dict[str, Any]:
+    """What `snugfit train --out DIR` needs to repeat the command."""
+    stored = {name: value for name, value in options.given().items() if name not in _NOT_STORED}
+    if "valid" in stored:
+        stored["valid"] = _full_paths(stored["valid"])
+    return {"data": _full_paths(data), "options": stored}
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    record: Record
+
+    @property
+    def finished(self) -> bool:
+        return self.record["finished"]
+
+    @property
+    def recipe(self) -> Recipe:
+        return stored_recipe(self.record)
+
+    @functools.cached_property
+    def checkpoint(self) -> Path | None:
+        return None if self.finished else self.folder.checkpoints.latest()
+
+    @property
+    def memory_settings(self) -> MemorySettings:
+        plan = self.record["plan"]
+        return MemorySettings(
+            micro_batch_tokens=plan["piece_tokens"],
+            checkpoint_from=plan["recompute_from"],
+            optimizer_state=plan["moments"],
+            retained_tokens=plan.get("kept_tokens", 0),
+            half_copies=plan.get("half_copies", True),
+        )
+
+    @property
+    def skipped_label_lists(self) -> bool:
+        """The first release skipped rows with lists of labels. Its runs must again, to resume."""
+        task = task_of_kind(self.record["kind"])
+        one_label = task.schema.target is Target.LABELS and not task.several_labels
+        return one_label and bool(self.record["rows"]["skipped"])
+
+    def open_model(self, options: TrainOptions) -> BaseModel:
+        weights, run_folder = (
+            self.folder.path if self.finished else self.checkpoint,
+            self.folder.path,
+        )
+        if weights is None:
+            return open_model(str(options.model))
+        if options.lora:
+            # A LoRA run saves merged weights, so it resumes from its base model and its adapter.
+            return open_model(str(options.model), run_folder=run_folder, adapters_from=weights)
+        return open_model(str(weights), run_folder=run_folder)
+
+    def resumed_options(self, options: TrainOptions) -> TrainOptions:
+        """The given options over the stored ones. They may change the budget but not the result."""
+        record, given = self.record, options.given()
+        precision = record["plan"]["precision"]
+        fixed = asdict(self.recipe) | {"model": record["options"]["model"]}
+        fixed |= {"task": record["task"], "precision": precision}
+        if given.get("precision") == "auto":
+            del given["precision"]
+        changes = [
+            f"{flag(name)} {given[name]} (it was {'not given' if was is None else was})"
+            for name, was in fixed.items()
+            if given.get(name, was) != was
+        ]
+        if changes:
+            raise self._refusal(f"this command has {', '.join(changes)}")
+        stored = TrainOptions.of(record["options"]).given()
+        try:
+            find_device(stored.get("device"))
+        except InputError:
+            # The run has moved to another machine.
+            del stored["device"]
+        return options.updated(**stored | given | {"precision": precision})
+
+    def check_rows(self, options: TrainOptions, rows: dict[str, Any]) -> str | None:
+        """Refuse other data. Returns a notice if a fix in snugfit explains the difference."""
+        old = self.record["rows"]
+        if rows["digests"] == old["digests"]:
+            return None
+        before = TrainOptions.of(self.record["options"])
+        reading = sorted(options.given(ReadOptions).keys() - {"seed", "max_length"})
+        changed = [
+            flag(name) for name in reading if getattr(options, name) != getattr(before, name)
+        ]
+        if _is_corrected(old, rows) and not changed:
+            return (
+                "This version of snugfit corrects how some of this run's rows are read, and the "
+                f"run goes on with the corrected ones ({old['train']:,} training rows, now "
+                f"{rows['train']:,}). Earlier steps are not redone, and rows that they trained on "
+                "may now validate. For a clean result, train again in another --out."
+            )
+        which = "training" if rows["digests"][0] != old["digests"][0] else "validation"
+        counts = (
+            f"{n['train']:,} training and {n['valid']:,} validation rows" for n in (old, rows)
+        )
+        cause = f", and {', '.join(changed)} differs" if changed else ""
+        raise self._refusal(f"its {which} data has changed ({', now '.join(counts)}{cause})")
+
+    def _refusal(self, difference: str) -> InputError:
+        return InputError(
+            f"{self.folder.path} holds another run: {difference}.\n"
+            "Resume it as it was, name another --out, or start afresh with --overwrite."
+        )
+
+
+def _is_corrected(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Older runs stored no digest of their files, so this judges by the rows.
+
+    There must be as many as before, and of a kind that is now read differently: chats, rows that
+    are left out, or rows that could not be read.
+    """
+    if old.get("reading", 1) == new["reading"]:
+        return False
+    before, now = (rows["train"] + rows["valid"] + rows["skipped"] for rows in (old, new))
+    return before == now and bool(new["answers"] or new["skipped"] != old["skipped"])

@@ -1,0 +1,154 @@
+"""`snugfit train`: start a run, or resume the one in the folder."""
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from snugfit.engine.processes import ProcessGroup
+from snugfit.engine.runner import RecoveryFailedError
+from snugfit.errors import InputError, Interrupted
+from snugfit.events import Listener, Notice
+from snugfit.inference.loader import report_overruns
+from snugfit.options import TrainOptions
+from snugfit.reporting.trackers import Trackers
+from snugfit.results import Run
+from snugfit.run_files import EMBEDDINGS_FOLDER, Record, record_warning
+from snugfit.training import setup
+from snugfit.training.checkpointer import Checkpointer, run_record
+from snugfit.training.folder import RunFolder
+from snugfit.training.job import with_full_names
+from snugfit.training.learner import Learner
+from snugfit.training.loop import train_steps
+from snugfit.training.progress import Progress
+from snugfit.training.resume import StoredRun, command_to_store
+from snugfit.training.signals import StopRequest
+from snugfit.units import parse_duration
+
+
+def train(data: Any, options: TrainOptions, listener: Listener, stop: StopRequest) -> Run:
+    options, group = with_full_names(options), ProcessGroup.launched()
+    # Only rank 0 prints, and only it touches the folder.
+    folder, listener = _folder(options), listener if group.is_main else lambda event: None
+    with group.exiting_together(), ExitStack() as stack:
+        lock = folder.locked(overwrite=bool(options.overwrite))
+        record, *_ = group.all_gather(stack.enter_context(lock) if group.is_main else None)
+        stored = StoredRun(folder, record) if record else None
+        if stored:
+            if warning := record_warning(folder.path):
+                listener(Notice(warning))
+            options = stored.resumed_options(options)
+        if options.log_to and group.is_main:
+            listener = stack.enter_context(closing(Trackers(options.log_to, folder.path, listener)))
+        if stored and stored.finished:
+            # If data is named, it must be the run's own for this to be the same command.
+            if data is not None:
+                stored.check_rows(
+                    options, setup.prepare(data, options, stack, listener, stored, group).job.rows
+                )
+            if group.is_main:
+                folder.checkpoints.remove()
+            message = f"The run in {folder.path} is already finished. --overwrite trains it again."
+            listener(Notice(message))
+            return _result(folder, stored.record)
+        data = stored.record["data"] if stored and data is None else data
+        record = _train(data, options, folder, stored, group, stack, listener, stop)
+        return _result(folder, record)
+
+
+def _folder(options: TrainOptions) -> RunFolder:
+    if options.out is None:
+        raise InputError("Name the folder for the trained model with --out.")
+    path = Path(os.path.expanduser(options.out))
+    if options.model == str(out := path.resolve()):
+        raise InputError("--model and --out are the same folder. Name another --out.")
+    for name in map(Path, options.embeddings):
+        if name == out or name.is_relative_to(out / EMBEDDINGS_FOLDER):
+            raise InputError(f"--embeddings {name} is the model in --out. Name another --out.")
+    return RunFolder(path)
+
+
+def _train(
+    data: Any,
+    options: TrainOptions,
+    folder: RunFolder,
+    stored: StoredRun | None,
+    group: ProcessGroup,
+    stack: ExitStack,
+    listener: Listener,
+    stop: StopRequest,
+) -> Record:
+    if data is None or options.model is None:
+        raise InputError(
+            f"{folder.path} holds no run that can be resumed from files. Name the data and "
+            "--model, as in: snugfit train reviews.csv --model distilbert/distilroberta-base"
+        )
+    checkpoint = stored.checkpoint if stored else None
+    progress = folder.checkpoints.progress(checkpoint) if checkpoint else None
+    group.check_same(checkpoint=checkpoint and checkpoint.name)
+    prepared = setup.prepare(data, options, stack, listener, stored, group)
+    if correction := stored and stored.check_rows(options, prepared.job.rows):
+        listener(Notice(correction))
+    planned = setup.plan_and_load(prepared, listener, stored)
+    learner = setup.start_learner(planned, stack, listener, stop, group)
+    if checkpoint:
+        restore, network = folder.checkpoints.restore, learner.network
+        learner.runner.retry_on_oom(
+            lambda: restore(checkpoint, network, learner.store, same_rows=not correction)
+        )
+    group.check_same(weights=[weight.shape for weight in learner.network.weights])
+
+    progress = progress or learner.new_progress()
+    learner.runner.recoveries += progress.recoveries
+    record = functools.partial(
+        run_record, planned, learner, progress, command_to_store(data, options)
+    )
+    checkpointer = None
+    if group.is_main:
+        seconds = parse_duration(options.checkpoint_every or "5m", option="--checkpoint-every")
+        checkpointer = Checkpointer(folder, learner, progress, record, seconds, listener)
+        checkpointer.begin(checkpoint, is_new=not stored, rows_corrected=bool(correction))
+        # A run that has to wait for memory is the likeliest to be killed.
+        learner.runner.before_waiting = checkpointer.save
+    listener(planned.started(options.model, progress.step))
+    with stop.deferring_signals():
+        return _run_to_the_end(learner, progress, checkpointer, record, listener, stop)
+
+
+def _run_to_the_end(
+    learner: Learner,
+    progress: Progress,
+    checkpointer: Checkpointer | None,
+    record: Callable[..., Record],
+    listener: Listener,
+    stop: StopRequest,
+) -> Record:
+    job, budget = learner.job, learner.runner.budget
+    try:
+        with learner.group.stopping_together():
+            for event in train_steps(learner, progress):
+                if checkpointer:
+                    checkpointer.log(event)
+                listener(event)
+                report_overruns(budget, listener)
+                if progress.step >= job.steps or progress.out_of_patience(job.recipe):
+                    continue
+                if stop.due:
+                    raise Interrupted
+                if checkpointer:
+                    checkpointer.save_if_due(event)
+            return checkpointer.finish() if checkpointer else record(finished=True)
+    except (Interrupted, RecoveryFailedError) as error:
+        stopped = checkpointer.stop() if checkpointer else record(finished=False)
+        if isinstance(error, RecoveryFailedError):
+            raise
+        return stopped
+    finally:
+        report_overruns(budget, listener)
+
+
+def _result(folder: RunFolder, record: Record) -> Run:
+    names = Run.__dataclass_fields__.keys() - {"out"}
+    return Run(out=folder.path, **{name: record[name] for name in names})

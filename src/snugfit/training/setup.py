@@ -1,0 +1,174 @@
+"""Setting up a run, for `train`, `plan` and `find-lr` alike.
+
+The stages are: options → task → data → ModelSpec (all in `job.py`) → plan → model → learner.
+"""
+
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from snugfit.engine import host
+from snugfit.engine.budget import Budget
+from snugfit.engine.monitor import is_out_of_memory
+from snugfit.engine.parameters import ParameterStore
+from snugfit.engine.planner import Plan
+from snugfit.engine.processes import ProcessGroup
+from snugfit.engine.runner import Runner
+from snugfit.errors import DiskError, InputError
+from snugfit.events import Listener, Notice, Started
+from snugfit.inference import loader
+from snugfit.models.network import Network
+from snugfit.models.registry import open_model
+from snugfit.options import TrainOptions
+from snugfit.results import Forecast
+from snugfit.training.job import Job, open_readers, prepare_job, with_full_names
+from snugfit.training.learner import Learner
+from snugfit.training.memory_needs import training_needs, training_refusal
+from snugfit.training.resume import StoredRun
+from snugfit.training.schedule import update_rule
+from snugfit.training.signals import StopRequest
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A job whose data is tokenized."""
+
+    job: Job
+    budget: Budget
+    precision: str
+
+
+@dataclass(frozen=True)
+class Planned(Prepared):
+    plan: Plan
+    network: Network | None
+    """None if the plan does not fit."""
+
+    def forecast(self, **more: Any) -> Forecast:
+        ram, vram, plan, settings = self.budget.ram, self.budget.vram, self.plan, self.plan.settings
+        return Forecast(
+            fits=plan.fits,
+            ram_bytes=ram.limit,
+            vram_bytes=vram.limit if vram else None,
+            peak_ram_bytes=plan.peaks[ram],
+            peak_vram_bytes=plan.peaks[vram] if vram else None,
+            min_ram_bytes=plan.minimums[ram],
+            min_vram_bytes=plan.minimums[vram] if vram else None,
+            memory=plan.memory,
+            device=str(self.budget.device.torch),
+            precision=self.precision,
+            packed=not plan.needs.layout.padded,
+            piece_tokens=settings.micro_batch_tokens,
+            recompute_from=settings.checkpoint_from,
+            moments=settings.optimizer_state,
+            kept_tokens=settings.retained_tokens,
+            half_copies=settings.half_copies,
+            steps=self.job.steps,
+            **more,
+        )
+
+    def started(self, model: str | None = None, step: int = 0, **more: Any) -> Started:
+        job = self.job
+        name = model or job.base.name
+        return Started(name, job.rows, job.recipe, self.forecast(**more), step, job.steps)
+
+
+def prepare(
+    data: Any,
+    options: TrainOptions,
+    stack: ExitStack,
+    listener: Listener,
+    stored: StoredRun | None = None,
+    group: ProcessGroup | None = None,
+) -> Prepared:
+    if data is None or options.model is None:
+        raise InputError("Name the data and --model.")
+    options, group = with_full_names(options), group or ProcessGroup()
+    readers = open_readers(data, options, one_label=bool(stored and stored.skipped_label_lists))
+    budget = loader.open_budget(options, listener)
+    base = stored.open_model(options) if stored else open_model(str(options.model))
+    precision = loader.choose_precision(options, base, budget, listener)
+    stack.enter_context(budget.device.computing())
+    recipe = stored.recipe if stored else None
+    job = group.local_main_first(
+        lambda: prepare_job(readers, options, base, recipe, stack, listener)
+    )
+    group.check_same(rows=job.rows["digests"], recipe=job.recipe, precision=precision)
+    return Prepared(job, budget, precision)
+
+
+def plan_and_load(
+    prepared: Prepared, listener: Listener, stored: StoredRun | None = None
+) -> Planned:
+    job, budget, precision = prepared.job, prepared.budget, prepared.precision
+    planned = loader.plan_and_load(
+        *(job.spec, budget, precision),
+        measure=lambda network: training_needs(job, network, budget),
+        listener=listener,
+        stored=stored.memory_settings if stored else None,
+    )
+    return Planned(job, budget, precision, planned.plan, planned.network)
+
+
+def start_learner(
+    planned: Planned,
+    stack: ExitStack,
+    listener: Listener,
+    stop: StopRequest,
+    group: ProcessGroup | None = None,
+) -> Learner:
+    """Allocate everything that lasts for the whole run, and try its hardest moments."""
+    job, budget, plan, network = planned.job, planned.budget, planned.plan, planned.network
+    if network is None:
+        raise training_refusal(job, plan)
+    stack.enter_context(budget.device.limited_to(budget.compute.limit))
+    host.trim()
+    with loader.explaining_oom("making room for the optimizer"):
+        store = ParameterStore(
+            network.weights,
+            state_arrays=update_rule(job.recipe).state_arrays,
+            state_place=plan.settings.optimizer_state,
+            slice_numel=budget.device.slice_numel,
+        )
+    stack.callback(store.close)
+
+    def move_state(place: str) -> bool:
+        pool = {"device": budget.compute, "ram": budget.ram}.get(place)
+        budget.release()
+        if pool and pool.used() + plan.needs.optimizer_state > pool.usable:
+            return False
+        try:
+            store.move_state(place)
+        except Exception as error:
+            if not (isinstance(error, DiskError) or is_out_of_memory(error)):
+                raise
+            return False
+        return True
+
+    runner = Runner(
+        *(network.module, budget, plan),
+        context=network.running,
+        supports_checkpointing=network.supports_checkpointing,
+        move_state=move_state,
+        sleep=stop.sleep,
+        warn=lambda message: listener(Notice(message)),
+    )
+    learner = Learner(job, network, store, runner, before_micro_batch=stop.raise_if_signalled)
+    _dry_run(job, learner)
+    # Each process makes its dry run alone.
+    learner.group = group or learner.group
+    return learner
+
+
+def _dry_run(job: Job, learner: Learner) -> None:
+    """The longest row, an update and a validation. If any is to fail, it does so before step 1."""
+    longest = job.train.batch([int(job.train.lengths.argmax())])
+    if chunk := learner.network.layout.chunk_length:
+        longest = replace(longest, ids=[longest.ids[0][: 2 * chunk]])
+    learner.backward(longest, step=0)
+    learner.runner.retry_on_oom(learner.store.zero_gradients)
+    learner.update(step=0, lr=0.0, scale=0.0)
+    if job.valid:
+        # If the weights give no finite output, step 1 will report it.
+        with suppress(FloatingPointError):
+            learner.predict(job.valid.batch([int(job.valid.lengths.argmax())]))

@@ -1,0 +1,144 @@
+"""Real commands, whose peak is read by another process."""
+
+import json
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.outside import SNUGFIT, measure
+from benchmarks.workloads import flags
+from snugfit.engine import onednn
+from snugfit.units import MIB
+from tests import tiny
+
+CHARACTERS = Path(__file__).parents[1] / "models/recurrent/foreign/flair/forward.pt"
+
+
+@pytest.mark.skipif(
+    (platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64"), reason="x86 glibc only"
+)
+def test_the_commands_threads_all_flush_subnormals():
+    script = (
+        "from snugfit.engine import host; host.tune_process(); import torch;"
+        "torch.set_num_threads(2); small = torch.full([2**20], 1e-30);"
+        "print(*(int((small * factor).count_nonzero()) for factor in (1e-7, 1e-10)))"
+    )
+    printed = subprocess.check_output([sys.executable, "-W", "error", "-c", script], text=True)
+    assert printed.split() == [str(2**20), "0"]
+
+
+def least_ram(command):
+    refused = measure([*command, "--ram", "200MiB"])
+    assert refused.status == 3, refused.stderr
+    return stated_least(refused)
+
+
+def stated_least(refused):
+    return int(re.search(r"works is --ram (\d+)MiB", refused.stderr)[1]) * MIB
+
+
+def run_within(ram, command):
+    done = measure([*command, "--ram", ram]).checked()
+    assert done.peak_bytes <= ram and "crossed" not in done.stderr
+    return done
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def hold_every_command_to_its_least(data, out, options, using):
+    train = [*SNUGFIT, "train", data, "--out", out, "--max-steps", 2, *options, *using]
+    peak = run_within(least_ram(train), train).peak_bytes
+    record = json.loads((out / "run.json").read_text())
+    assert record["scores"]["loss"] > 0
+    # A CPU that emulates bf16 compiles no kernels.
+    unused = (
+        0 if onednn.is_supported(torch.bfloat16) else record["plan"]["memory"].get("kernels", 0)
+    )
+    assert record["plan"]["peak_ram_bytes"] - unused == pytest.approx(peak, rel=0.1)
+    assert record["peak_ram_bytes"] == pytest.approx(peak, rel=0.03)
+    evaluate, predict = ([*SNUGFIT, name, out, data, *using] for name in ("evaluate", "predict"))
+    least = least_ram(predict)
+    run_within(least, evaluate)
+    run_within(least, [*predict, "--max-rows", 24, "--out", out / "answers.jsonl"])
+
+
+def in_both_precisions(*cases):
+    """A plain run takes the precisions in turn."""
+    return [
+        pytest.param(*case, precision, marks=[pytest.mark.exhaustive] * ((number + turn) % 2))
+        for number, case in enumerate(cases)
+        for turn, precision in enumerate(("bf16", "fp32"))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "precision"),
+    in_both_precisions(
+        *(("classify", "roberta"), ("regress", "mpnet"), ("multi-label", "distilbert")),
+        *(("tag", "bert"), ("masked", "bert"), ("causal", "gpt2"), ("answers", "llama")),
+    ),
+)
+def test_each_task_stays_in_its_least_budget(model_folder, tmp_path, kind, family, precision):
+    # Unsplit, a batch of these would take half a gigabyte or more.
+    wide = {"distilbert": "hidden_dim", "gpt2": "n_inner"}.get(family, "intermediate_size")
+    sizes = {"hidden_size": 64, "num_attention_heads": 16, wide: 4096}
+    data = write_rows(tmp_path / "rows.jsonl", tiny.rows_for(kind, 72, longest=120))
+    options = ["--model", model_folder(family, kind, **sizes), "--batch-size", 64]
+    options += flags(tiny.options_for(kind))
+    using = ["--device", "cpu", "--precision", precision]
+    hold_every_command_to_its_least(data, tmp_path / "out", options, using)
+
+
+@pytest.mark.parametrize(
+    ("kind", "own"),
+    [
+        ("classify", {"model": "awd-lstm"}),
+        pytest.param("causal", {"model": "qrnn", "task": "lm"}, marks=pytest.mark.exhaustive),
+        ("tag", {"model": "bilstm-crf", "embeddings": CHARACTERS}),
+    ],
+    ids=["classifier", "language model", "tagger"],
+)
+def test_a_recurrent_model_stays_in_its_least_budget(tmp_path, kind, own):
+    data = write_rows(tmp_path / "rows.jsonl", tiny.rows_for(kind, 64, longest=120))
+    options = flags(own | {"hidden_size": 128, "batch_size": 48})
+    hold_every_command_to_its_least(data, tmp_path / "out", options, ["--device", "cpu"])
+
+
+@pytest.mark.parametrize("several", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_twenty_thousand_labels_stay_in_the_least_budget(model_folder, tmp_path, several):
+    labels = [f"label {number % 20_000}" for number in range(21_500)]
+    rows = [{"text": "w1 w2 w3 w4 w5", "label": [own] if several else own} for own in labels]
+    data, options = write_rows(tmp_path / "rows.jsonl", rows), ["--model", model_folder("bert")]
+    hold_every_command_to_its_least(data, tmp_path / "out", options, ["--device", "cpu"])
+
+
+def test_a_taggers_longest_rows_fit_or_are_refused_before_they_cross(model_folder, tmp_path):
+    def predict(words):
+        rows = [{"text": " ".join(tiny.WORDS[n % 190] for n in range(words))}]
+        data = write_rows(tmp_path / f"{words}.jsonl", rows)
+        return [*SNUGFIT, "predict", model_folder("bert", "tag"), data, "--device", "cpu"]
+
+    least = least_ram(predict(5))
+    (answer,) = run_within(least, predict(150_000)).stdout.splitlines()
+    assert len(json.loads(answer)["tags"]) == 150_000
+    refused = measure([*predict(1_000_000), "--ram", least])
+    assert refused.status == 2 and refused.peak_bytes <= least
+    assert "line 1: The sentence is past the limit of 200,000 words" in refused.stderr
+
+
+def test_a_document_too_long_for_the_budget_is_refused_with_one_that_works(model_folder, tmp_path):
+    data = write_rows(tmp_path / "book.jsonl", [{"text": "w1 w2 w30 " * 400_000}])
+    folder = model_folder("gpt2", "causal", num_hidden_layers=1)
+    evaluate = [*SNUGFIT, "evaluate", folder, data, "--device", "cpu"]
+    refused = measure([*evaluate, "--ram", least := least_ram(evaluate)])
+    assert refused.status == 3 and "long row on line 1" in refused.stderr
+    assert refused.peak_bytes <= least
+    run_within(stated_least(refused), evaluate)

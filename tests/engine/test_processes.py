@@ -1,0 +1,146 @@
+"""Real processes on loopback, against one process alone."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import snugfit
+from snugfit.engine.budget import Budget
+from snugfit.engine.devices import Cpu
+from snugfit.engine.processes import ProcessGroup
+from tests import oracle, tiny
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Gloo and POSIX signals")
+RECIPE = oracle.RECIPE | {"valid_size": 5, "valid_every": 3, "metric": "loss"}
+CHARACTERS = Path(__file__).parents[1] / "models/recurrent/foreign/flair/forward.pt"
+
+
+@pytest.fixture
+def team(tmp_path):
+    def run(jobs):
+        """Each process's exit status and its jobs' results. One that hangs fails the test."""
+        (file := tmp_path / "jobs.json").write_text(json.dumps(jobs, default=str))
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+        processes = [
+            subprocess.Popen(
+                [sys.executable, "-m", "tests.engine.one_process", file],
+                env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
+                stdout=subprocess.PIPE,
+                cwd=Path(__file__).parents[2],
+            )
+            for rank in "01"
+        ]
+        try:
+            printed = [process.communicate(timeout=300)[0] for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+        results = [list(map(json.loads, own.splitlines())) for own in printed]
+        return [process.returncode for process in processes], results
+
+    return run
+
+
+def assert_as_if_alone(job):
+    out = Path(job["out"])
+    own = {key: value for key, value in job.items() if key not in ("fault", "rank")}
+    alone = snugfit.train(**own | {"out": out.with_name(out.name + " alone")})
+    found, expected = tiny.weights(out), tiny.weights(alone.out)
+    if Path(job["model"], "model.safetensors").exists():
+        assert tiny.update_error(found, expected, tiny.weights(job["model"])) < 1e-3
+    assert tiny.relative_error(found, expected) < 1e-4
+    loss = json.loads((out / "run.json").read_text())["scores"]["loss"]
+    assert (loss or 0) == pytest.approx(alone.scores["loss"] or 0, rel=1e-3)
+
+
+def test_two_processes_end_with_one_processs_weights(team, model_folder, tmp_path):
+    def job(kind, model, **changes):
+        rows = tiny.rows_for(kind, 40)
+        return RECIPE | tiny.options_for(kind) | {"data": rows, "model": model} | changes
+
+    masked, sgd = model_folder("bert", "masked"), {"optimizer": "sgd", "lr": 0.5, "hidden_size": 8}
+    jobs = [
+        job("classify", model_folder(), fault="memory"),
+        job("causal", model_folder("gpt2", "causal"), fault="memory", rank=0),
+        job("classify", "awd-lstm", fault="way back", **sgd | {"lr": 0.05}),
+        # Most of these steps leave a process with no target, and these with no row.
+        job("masked", masked, mask_rate=0.01, batch_size=6),
+        job("masked", masked, batch_size=1, mask_rate=0.5),
+        job("classify", "qrnn", task="lm", max_length=8, **sgd),
+        job("classify", "qrnn", batch_size=1, **sgd | {"lr": 0.05}),
+        job("tag", "bilstm-crf", embeddings=CHARACTERS, pool="max", **sgd),
+    ]
+    jobs = [own | {"out": tmp_path / str(number)} for number, own in enumerate(jobs)]
+    statuses, results = team(jobs)
+    assert statuses == [0, 0]
+    assert [[run["recoveries"] for run in own[:3]] for own in results] == [[0, 1, 0], [1, 0, 1]]
+    for own in jobs:
+        assert_as_if_alone(own)
+
+
+@pytest.mark.parametrize(("fault", "rank"), [("SIGKILL", 1), ("SIGKILL", 0), ("SIGTERM", 1)])
+def test_when_one_is_killed_the_other_stops_and_the_run_resumes_alone(
+    team, model_folder, write_csv, tmp_path, fault, rank
+):
+    job = RECIPE | {
+        "data": write_csv(tiny.records(40)),
+        "model": model_folder(),
+        "out": tmp_path / "out",
+    }
+    statuses, results = team([job | {"fault": fault, "rank": rank, "checkpoint_every": "0s"}])
+    assert statuses[rank] < 0 and statuses[1 - rank] == 0
+    assert results[1 - rank][0]["step"] == 2
+    assert json.loads((job["out"] / "run.json").read_text())["step"] == 2
+    assert snugfit.train(out=job["out"]).finished
+    assert_as_if_alone(job)
+
+
+def test_torchrun_takes_over_a_run_that_one_process_began(model_folder, write_csv, tmp_path):
+    job = RECIPE | {
+        "data": write_csv(tiny.records(40)),
+        "model": model_folder(),
+        "out": tmp_path / "out",
+    }
+    assert snugfit.train(**job, time_limit="0s").step == 1
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--standalone", "--local-addr", "127.0.0.1"]
+    done = subprocess.run(
+        [*torchrun, "-m", "snugfit", "train", "--out", job["out"]],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Done") == 1
+    assert json.loads((job["out"] / "run.json").read_text())["processes"] == 2
+    assert_as_if_alone(job)
+
+
+def test_rows_are_shared_out_by_tokens(monkeypatch):
+    monkeypatch.setattr("snugfit.engine.processes._group", lambda backend: None)
+    lengths = np.array([10, 100, 20, 30, 40, 50, 50])
+    probabilities = [ProcessGroup(3, rank).shard(lengths) for rank in range(3)]
+    assert sorted(np.concatenate(probabilities)) == list(range(7))
+    assert [lengths[share].sum() for share in probabilities] == [100, 100, 100]
+
+
+def test_a_machines_processes_divide_its_free_memory(monkeypatch):
+    monkeypatch.setattr(Cpu, "available", lambda self: 8 * 2**30)
+
+    def spare():
+        pool = Budget(Cpu(), ram=None, vram=None).ram
+        return pool.limit - pool.held_at_start
+
+    alone = spare()
+    for name, value in {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    assert spare() == alone // 4
