@@ -35,7 +35,7 @@ EXPORTS = {
     "Label Studio, full": {
         "id": 1,
         "data": {"text": TEXT},
-        "annotations": [{"was_cancelled": False, "result": [{"value": own} for own in STUDIO]}],
+        "annotations": [{"was_cancelled": False, "result": [{"value": span} for span in STUDIO]}],
     },
 }
 
@@ -98,7 +98,7 @@ def test_rejected_rows_are_counted_and_are_no_error_however_many(check):
     assert "Skipped 30 rows that the annotator rejected" in findings.problems[0]
     with pytest.raises(InputError, match="no row to learn from"):
         check(rows[2:])
-    # Here the verdict is what there is to learn.
+    # When the verdict column is the label, rejected rows are kept.
     assert check(rows, label="answer").labels == {"accept": 2, "ignore": 1, "reject": 30}
     assert check([{"text": row["text"], "answer": row["answer"]} for row in rows]).rows == 33
 

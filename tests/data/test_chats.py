@@ -1,4 +1,4 @@
-"""What of a chat the model sees and learns, as `check --model` shows it."""
+"""Which parts of a chat the model sees and is trained on, as `check --model` shows them."""
 
 import json
 
@@ -96,7 +96,7 @@ def test_a_turn_of_weight_0_is_only_context(folder, mark):
     assert "Only leek." in rendered and trained == ["Rye.<|end|>\n"]
 
 
-def test_reasoning_reaches_the_template_or_is_said_to_be_dropped(folder):
+def test_reasoning_reaches_the_template_or_is_reported_as_dropped(folder):
     row = {"messages": [FOUR[0], FOUR[1] | {"reasoning_content": "See the pot."}]}
     template = chatml("(m.reasoning_content or '') + m.content")
     assert seen(folder(template), row)[1:] == (["See the pot.Only leek.<|end|>\n"], "")
@@ -137,7 +137,7 @@ SHAREGPT_CALL = json.dumps({"name": "stock", "arguments": {"dish": "soup"}})
     ],
     ids=["OpenAI", "OpenAI's first form", "ShareGPT"],
 )
-def test_a_tool_call_is_learnt_and_its_reply_is_not(folder, call, reply):
+def test_a_tool_call_is_trained_on_and_its_reply_is_not(folder, call, reply):
     messages = [FOUR[0], call, reply | {"content": "3 bowls"}, FOUR[1] | {"tool_calls": []}]
     row = {"messages": messages, "tools": '[{"name": "stock", "description": "Counts."}]'}
     rendered, trained, problems = seen(folder(CALLS), row)
@@ -146,7 +146,7 @@ def test_a_tool_call_is_learnt_and_its_reply_is_not(folder, call, reply):
     assert "cannot write" in seen(folder(), {"messages": FOUR, "tools": None}, row)[2]
 
 
-def test_the_nulls_that_arrow_adds_are_not_learnt(folder):
+def test_the_nulls_that_arrow_adds_are_not_trained_on(folder):
     def row(**arguments):
         call = {"function": {"name": "stock", "arguments": arguments}}
         return {"messages": [FOUR[0], {"role": "assistant", "content": "", "tool_calls": [call]}]}
@@ -156,7 +156,7 @@ def test_the_nulls_that_arrow_adds_are_not_learnt(folder):
     assert trained == f"{SHAREGPT_CALL}<|end|>\n"
 
 
-def test_rows_whose_answer_is_cut_away_are_left_out(folder, tmp_path, caplog):
+def test_rows_whose_answer_is_truncated_away_are_skipped(folder, tmp_path, caplog):
     rows = [{"messages": turns("Soup? " * (1 + 40 * (n % 2)), "Leek.")} for n in range(8)]
     options = oracle.RECIPE | {"max_length": 64, "batch_size": 1, "max_steps": 8}
     snugfit.train(rows, model=folder(), out=tmp_path / "out", **options)
@@ -179,7 +179,7 @@ def test_a_base_model_that_is_taught_a_template_stops(folder, tmp_path, stop):
         assert answer["generated_text"][-1]["content"] == "Leek."
 
 
-def test_check_marks_what_is_learnt(folder, command, tmp_path):
+def test_check_marks_what_the_loss_covers(folder, command, tmp_path):
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": FOUR}))
     shown = command("check", tmp_path / "chat.jsonl", "--model", folder()).out
     assert "assistant\n  ⟦Only leek.<|end|>\n  ⟧<|start|>user" in shown

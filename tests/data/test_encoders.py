@@ -2,7 +2,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from snugfit.data.encoders import tokens as tokens_module
+from snugfit.data.encoders import tokenizer as tokenizer_module
 from snugfit.data.encoders.chats import ChatEncoder
 from snugfit.data.encoders.corpus import BlockEncoder, PassageEncoder
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
@@ -37,18 +37,18 @@ def encoded(encoder, rows):
     return [example for _, examples in encoder.stream(rows, 3) for example in examples]
 
 
-@pytest.mark.parametrize("most", [12, 13])
+@pytest.mark.parametrize("max_length", [12, 13])
 @pytest.mark.parametrize("long", ["start", "end"])
-def test_pairs_are_cut_and_typed_as_the_tokenizer_would(most, long):
+def test_pairs_match_the_tokenizers_truncation_and_type_ids(max_length, long):
     tokenizer = tiny.tokenizer(types=True)
     tokenizer.truncation_side = "right" if long == "start" else "left"
     pairs = [(words(0, a), words(50, 50 + b)) for a in range(1, 9) for b in range(1, 9)]
     ours = encoded(
-        TextEncoder(HubTokenizer(tokenizer, most), long), [Row(0, 0, *pair) for pair in pairs]
+        TextEncoder(HubTokenizer(tokenizer, max_length), long), [Row(0, 0, *pair) for pair in pairs]
     )
-    stock = tokenizer(*map(list, zip(*pairs, strict=True)), truncation=True, max_length=most)
+    stock = tokenizer(*map(list, zip(*pairs, strict=True)), truncation=True, max_length=max_length)
     assert [example.ids for example in ours] == stock["input_ids"]
-    assert [example.types for example in ours] == stock["token_type_ids"]
+    assert [example.type_ids for example in ours] == stock["token_type_ids"]
 
 
 @pytest.mark.parametrize("size", [20, 19_000])
@@ -67,7 +67,7 @@ def test_long_keeps_a_start_an_end_or_both(size):
 
 
 def test_a_language_model_loses_no_token(monkeypatch):
-    monkeypatch.setattr(tokens_module, "_PART_CHARACTERS", 40)
+    monkeypatch.setattr(tokenizer_module, "_PART_CHARACTERS", 40)
     tokenizer = byte_tokenizer()
     texts = [SAMPLE * (number % 4) + "é" for number in range(10)]
     rows = [Row(0, n, text, is_line=n < 5, held_out=n == 7) for n, text in enumerate(texts)]
@@ -95,11 +95,11 @@ def test_every_word_has_a_token_even_one_that_the_tokenizer_drops():
 
 
 def test_words_are_tokenized_as_running_text(monkeypatch):
-    monkeypatch.setattr(tokens_module, "_PART_CHARACTERS", 30)
+    monkeypatch.setattr(tokenizer_module, "_PART_CHARACTERS", 30)
     tokenizer, sentence = byte_tokenizer(), ["A", "snug", "Zoo", "rows", "many"] * 4
     (example,) = WordEncoder(HubTokenizer(tokenizer, 8)).encode([Row(0, 0, words=sentence)])
     assert example.ids == tokenizer(" ".join(sentence))["input_ids"]
-    firsts = [tokenizer.decode(example.ids[place]) for place in example.positions]
+    firsts = [tokenizer.decode(example.ids[position]) for position in example.positions]
     assert firsts[-4:] == [" snug", "Z", " rows", " many"]
 
 
@@ -112,7 +112,7 @@ def test_raw_text_splits_as_tagged_corpora_do():
 
 
 @pytest.mark.parametrize(
-    ("template", "learnt"),
+    ("template", "trained"),
     [
         (CHATML.replace("CONTENT", "m.content"), "hm|one<|end|>\nhm|any<|end|>\n"),
         (
@@ -123,7 +123,7 @@ def test_raw_text_splits_as_tagged_corpora_do():
     ],
     ids=["ChatML", "drops earlier reasoning", "none"],
 )
-def test_only_answers_are_learnt(template, learnt):
+def test_the_loss_covers_only_answers(template, trained):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = template
     turns = {"system": "be snug", "user": "one"}.items()
@@ -133,4 +133,4 @@ def test_only_answers_are_learnt(template, learnt):
         [Row(0, 0, messages=messages)]
     )
     assert example.ids == tokenizer.apply_chat_template(messages)["input_ids"]
-    assert tokenizer.decode([example.ids[place] for place in example.positions]) == learnt
+    assert tokenizer.decode([example.ids[position] for position in example.positions]) == trained

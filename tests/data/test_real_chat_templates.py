@@ -1,4 +1,4 @@
-"""Every chat template that ships with trl is masked rightly, or refused by name."""
+"""Every chat template in trl gets the right loss mask, or an error that names it."""
 
 import functools
 import importlib.util
@@ -19,7 +19,7 @@ from snugfit.errors import InputError
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 TEMPLATES = sorted(FOLDER.glob("*.jinja"))
 EOS = "<eos>"
-# Written out, so that the code under test is not its own judge of the best-known families.
+# Hard-coded for well-known families, so that the test does not rely on the code it tests.
 STOPS = {
     "cohere": ["<|END_OF_TURN_TOKEN|>"],
     "deepseek": ["<｜end▁of▁sentence｜>", EOS],
@@ -54,10 +54,10 @@ TOOL["parameters"] = {"type": "object", "properties": SHELF, "required": ["shelf
 
 @functools.cache
 def encoder_for(path):
-    """Over bytes, with the template's own tags as special tokens."""
+    """A byte-level tokenizer with the template's tags as special tokens."""
     template = path.read_text(encoding="utf-8")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    backend = Tokenizer(models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(sorted(set(re.findall(r"<[|｜][^<>\s'\"]+>|<\w+\|>", template))))
@@ -80,42 +80,42 @@ def trained(path, turns, tools=None):
     if example.left_out:
         assert tools and "cannot write" in example.left_out
         pytest.skip("has no tool calls")
-    return [text for text, learnt in encoder.stretches(example) if learnt]
+    return [text for text, in_loss in encoder.stretches(example) if in_loss]
 
 
-def assert_ends_with_its_stop(path, stretch):
-    known = next((own for names, own in STOPS.items() if re.match(names, path.stem)), None)
-    stop = re.search(r"(<[^<>]+>)$", stretch.rstrip().removesuffix("\n" + EOS))
-    assert stop, stretch
+def assert_ends_with_its_stop(path, segment):
+    known = next((stops for names, stops in STOPS.items() if re.match(names, path.stem)), None)
+    stop = re.search(r"(<[^<>]+>)$", segment.rstrip().removesuffix("\n" + EOS))
+    assert stop, segment
     assert stop[1] in (known or encoder_for(path)._template.stop_tokens) or stop[1] == EOS
-    # Nothing goes on to open another speaker's turn.
-    assert not re.search(r"(?i)(>|\n)(user|system)\b", stretch), stretch
+    # The trained text must not open another speaker's turn.
+    assert not re.search(r"(?i)(>|\n)(user|system)\b", segment), segment
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_each_answer_and_its_stop_are_learnt_and_nothing_else(path):
+def test_each_answer_and_its_stop_are_trained_on_and_nothing_else(path):
     conversations = [CHAT, CHAT[:2], [{"role": "system", "content": "Mind the store."}, *CHAT]]
     # Gemma's first template refuses a system prompt.
     for turns in conversations[: 2 if path.stem in ("gemma", "gemma_training") else 3]:
-        stretches = trained(path, turns)
-        assert len(stretches) == len(turns) // 2
-        for stretch, answer in zip(stretches, ANSWERS, strict=False):
-            assert answer in stretch
-            assert not any(other in stretch for other in [*QUESTIONS, "Mind the store."])
-            assert_ends_with_its_stop(path, stretch)
+        segments = trained(path, turns)
+        assert len(segments) == len(turns) // 2
+        for segment, answer in zip(segments, ANSWERS, strict=False):
+            assert answer in segment
+            assert not any(other in segment for other in [*QUESTIONS, "Mind the store."])
+            assert_ends_with_its_stop(path, segment)
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_a_tool_call_is_learnt_and_its_reply_is_not(path):
+def test_a_tool_call_is_trained_on_and_its_reply_is_not(path):
     for turns in (WITH_A_CALL, WITH_A_CALL[:2]):
-        call, *answers = stretches = trained(path, turns, as_tools([TOOL]))
+        call, *answers = segments = trained(path, turns, as_tools([TOOL]))
         assert "count_stock" in call and "topmost" in call
         assert len(answers) == (2 if turns is WITH_A_CALL else 0)
-        assert all(answer in own for own, answer in zip(answers, ANSWERS, strict=False))
+        assert all(answer in text for text, answer in zip(answers, ANSWERS, strict=False))
         others = [*QUESTIONS, "Seventeen", "Tallies"]
-        assert not any(other in own for own, other in itertools.product(stretches, others))
-        for stretch in stretches:
-            assert_ends_with_its_stop(path, stretch)
+        assert not any(other in text for text, other in itertools.product(segments, others))
+        for segment in segments:
+            assert_ends_with_its_stop(path, segment)
 
 
 def test_only_templates_for_images_are_refused():

@@ -20,11 +20,11 @@ def test_a_file_sorted_by_label_gives_mixed_batches():
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 60), min_size=2, max_size=8), st.floats(0, 0.9))
-def test_the_split_is_stratified_and_leaves_every_label_a_training_row(counts, share):
-    labels, size = np.repeat(range(len(counts)), counts), int(share * sum(counts))
+def test_the_split_is_stratified_and_leaves_every_label_a_training_row(counts, fraction):
+    labels, size = np.repeat(range(len(counts)), counts), int(fraction * sum(counts))
     held = hold_out(labels, size, seed=0)
     assert held.sum() == min(size, sum(counts) - len(counts))
     assert set(labels[~held]) == set(labels)
     if min(counts) >= 10:
-        fair = np.array(counts) * size / len(labels)
-        assert np.abs(np.bincount(labels[held], minlength=len(counts)) - fair).max() <= 1
+        exact = np.array(counts) * size / len(labels)
+        assert np.abs(np.bincount(labels[held], minlength=len(counts)) - exact).max() <= 1

@@ -18,7 +18,7 @@ def stored(data, tokenizer=None, max_length=16, **options):
         return store, [store.ids(row, row + 1).tolist() for row in range(len(store))]
 
 
-def test_rows_are_the_tokenizers_own_and_cut_as_it_would():
+def test_rows_match_the_tokenizers_ids_and_truncation():
     rows = [*tiny.records(5000), {"text": "w7 " * 500_000, "label": "cat"}]
     store, ids = stored(rows)
     texts = [row["text"][:1000] for row in rows]

@@ -1,4 +1,4 @@
-"""Labels, scores, pairs and exchanges, as people save them."""
+"""Labels, scores, pairs and chats in the forms that people save them."""
 
 import json
 
@@ -23,20 +23,20 @@ def shown(data, key, **options):
     ("columns", "options"),
     [
         ({"labels": LISTS}, {}),
-        ({"labels": [np.array(own) for own in LISTS]}, {}),
+        ({"labels": [np.array(labels) for labels in LISTS]}, {}),
         ({"labels": ["a; b;a", "", "b"]}, {"label_separator": ";"}),
         ({"a": [1, 0, 0], "b": [1.0, None, 1.0]}, {"label": ["a", "b"]}),
         ({"a": [True, False, False], "b": ["yes", "no", "Yes"]}, {"label": "a,b"}),
     ],
 )
 @pytest.mark.parametrize("saved", [False, True])
-def test_several_labels_a_row(tmp_path, columns, options, saved):
+def test_multi_label_formats(tmp_path, columns, options, saved):
     frame = pd.DataFrame({"text": TEXTS} | columns)
     frame.to_csv(tmp_path / "rows.csv")
     assert shown(tmp_path / "rows.csv" if saved else frame, "labels", **options) == LISTS
 
 
-def test_lists_of_flags_are_not_lists_of_labels():
+def test_multi_hot_vectors_are_not_lists_of_labels():
     flags, numbers = [[0, 1, 1], [0, 0, 0], [1, 0, 0]], [[0, 1], [1], [2, 0]]
     assert shown({"text": TEXTS, "labels": flags}, "labels") == [["1", "2"], [], ["0"]]
     assert shown({"text": TEXTS, "labels": numbers}, "labels") == [["0", "1"], ["1"], ["2", "0"]]
@@ -70,7 +70,7 @@ def test_a_pair_under_its_usual_names():
         {"instruction": "Hi there", "input": "", "output": "Hello"},
     ],
 )
-def test_exchanges(write_csv, row):
+def test_chats_and_prompt_answer_pairs(write_csv, row):
     assert shown([row], "messages", task="lm") == [CHAT]
     assert shown(write_csv([row] * 3), "messages", task="lm") == [CHAT] * 3
 

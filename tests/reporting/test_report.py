@@ -10,7 +10,7 @@ from sklearn.metrics import precision_recall_fscore_support
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import snugfit
-from snugfit.reporting.chart import Thinned
+from snugfit.reporting.chart import DownsampledCurve
 from tests import tiny
 
 MARKUP = "<script>alert(1)</script><img src=x>{{7*7}}[bold]"
@@ -18,7 +18,7 @@ QUICK = {"max_steps": 4, "batch_size": 8, "valid_every": 2, "device": "cpu"}
 
 
 class Page(HTMLParser):
-    """Its tags and attributes, and the cells of the table under each heading."""
+    """The report's tags and attributes, and the cells of the table under each heading."""
 
     def __init__(self, folder):
         super().__init__()
@@ -41,17 +41,17 @@ class Page(HTMLParser):
             self._rows[-1][-1] = " ".join((self._rows[-1][-1] + " " + text).split())
 
 
-def test_the_tables_are_those_of_the_kept_weights(model_folder, tmp_path):
+def test_the_tables_match_the_saved_model(model_folder, tmp_path):
     valid = tiny.records(600, seed=1, longest=6)
     snugfit.train(tiny.records(), valid=valid, model=model_folder(), out=tmp_path, **QUICK)
     answers, tables = snugfit.load(tmp_path).predict(valid), Page(tmp_path).tables
-    true, guessed = [row["label"] for row in valid], [answer.label for answer in answers]
-    *scores, counts = precision_recall_fscore_support(true, guessed, zero_division=0)
-    for row, count, *own in zip(tables["Scores by label"][1:], counts, *scores, strict=True):
+    true, predicted = [row["label"] for row in valid], [answer.label for answer in answers]
+    *scores, counts = precision_recall_fscore_support(true, predicted, zero_division=0)
+    for row, count, *expected in zip(tables["Scores by label"][1:], counts, *scores, strict=True):
         assert [float(cell.replace("\u2013", "0")) for cell in row[1:5]] == pytest.approx(
-            [count, *own], abs=0.006
+            [count, *expected], abs=0.006
         )
-    pairs = list(zip(true, guessed, strict=True))
+    pairs = list(zip(true, predicted, strict=True))
     matrix = [[int(cell or 0) for cell in row[1:]] for row in tables["Confusion matrix"][1:]]
     assert matrix == [[pairs.count((a, b)) for b in tiny.LABELS] for a in tiny.LABELS]
     wrong = [
@@ -59,8 +59,8 @@ def test_the_tables_are_those_of_the_kept_weights(model_folder, tmp_path):
         for a, row in zip(answers, valid, strict=True)
         if a.label != row["label"]
     ]
-    _, row, guess = max(wrong, key=lambda own: own[0])
-    assert tables["The most confident mistakes"][1][:3] == [row["text"], row["label"], guess]
+    _, row, prediction = max(wrong, key=lambda mistake: mistake[0])
+    assert tables["The most confident mistakes"][1][:3] == [row["text"], row["label"], prediction]
 
 
 @pytest.mark.parametrize("kind", ["classify", "multi-label", "regress", "tag", "masked"])
@@ -79,7 +79,7 @@ def test_markup_stays_text_and_nothing_is_fetched(model_folder, tmp_path, kind):
     page = Page(run.out)
     assert page.tags.isdisjoint({"script", "img", "link", "iframe"})
     assert page.attributes.isdisjoint({"src", "href"})
-    assert {"Loss", "RAM against the budget", "Where the memory went"} <= page.tables.keys()
+    assert {"Loss", "RAM use and budget", "Planned memory use"} <= page.tables.keys()
     if kind != "masked":
         assert MARKUP in page.tables[[*page.tables][-1]][1][0]
     framed = re.search(r'srcdoc="([^"]*)"', run._repr_html_())[1]
@@ -92,7 +92,7 @@ def test_markup_stays_text_in_the_terminal(command, write_csv):
     assert "[red]a" in shown and "w1 [/b]" in shown and "<b>\\x1b[2J" in shown
 
 
-def test_a_stopped_run_has_a_report_and_a_resumed_one_keeps_its_review(model_folder, tmp_path):
+def test_a_stopped_run_has_a_report_and_a_resumed_one_keeps_its_mistakes(model_folder, tmp_path):
     options = QUICK | {"model": model_folder(), "out": tmp_path, "valid_size": 20, "lr": 1e-6}
     runs = (snugfit.train(tiny.records(), **options, time_limit="0s") for _ in range(9))
     assert not next(runs).finished and "Stopped" in (tmp_path / "report.html").read_text(
@@ -102,8 +102,8 @@ def test_a_stopped_run_has_a_report_and_a_resumed_one_keeps_its_review(model_fol
     assert "The most confident mistakes" in Page(tmp_path).tables
 
 
-def test_a_long_curve_is_thinned_to_its_means():
-    curve = Thinned()
+def test_a_long_curve_is_downsampled_to_means():
+    curve = DownsampledCurve()
     for step in range(10_000):
         curve.add(step, 2 * step)
     xs, ys = np.array(curve.points).T

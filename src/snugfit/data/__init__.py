@@ -1,1 +1,1 @@
-"""Readers, the token store and the order of rows."""
+"""Reading the user's data, caching it as tokens, and splitting it into batches."""

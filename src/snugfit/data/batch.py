@@ -1,4 +1,4 @@
-"""Some tokenized rows, as the tasks and the models exchange them."""
+"""A batch of tokenized rows, not yet padded or packed."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,19 +10,19 @@ from snugfit.data.encoders.encoder import Example
 
 Rows = Sequence[np.ndarray]
 SCORED_TOKENS = 2**15
-"""The most tokens in a batch that is only scored."""
+"""The most tokens in a batch for evaluation or prediction."""
 SCORED_STREAMS = 64
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Each field has an array for every row, or is empty if the job does not use it."""
+    """Each field holds one array per row, or is empty if the task does not use it."""
 
     ids: Rows
     type_ids: Rows = ()
     """Which text of a pair each token belongs to."""
     positions: Rows = ()
-    """The tokens at which the model gives an output. A classifier has one for the whole row."""
+    """The token positions to predict at. Empty for a classifier, which predicts once per row."""
     targets: Rows = ()
     extras: Mapping[str, Rows] = field(default_factory=dict)
     """Fields that only some models use, by name."""
@@ -33,8 +33,8 @@ class Batch:
             [np.array(getattr(example, name), dtype=np.int64) for example in examples]
             for name in ("ids", "type_ids", "positions", "characters")
         )
-        extras = {"characters": characters} if if_used(characters) else {}
-        return cls(ids, if_used(type_ids), positions, extras=extras)
+        extras = {"characters": characters} if unless_empty(characters) else {}
+        return cls(ids, unless_empty(type_ids), positions, extras=extras)
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
@@ -49,5 +49,5 @@ class Batch:
         return Batch(ids, type_ids, taken(self.positions), taken(self.targets), extras)
 
 
-def if_used(rows: Rows) -> Rows:
+def unless_empty(rows: Rows) -> Rows:
     return rows if any(len(row) for row in rows) else ()

@@ -1,4 +1,4 @@
-"""A cell's value as a text, a list, a label, a score or a mark."""
+"""Parsing a cell as a text, a list, a label, a score or a flag."""
 
 import ast
 import functools
@@ -13,12 +13,12 @@ from snugfit.data import limits
 from snugfit.data.words import within_limit
 from snugfit.errors import InputError
 
-_WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))\.0{1,2}")
+_INTEGER_AS_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))\.0{1,2}")
 _ITEM = re.compile(
     r""" '(?:[^'\\\n]|\\.)*+' | "(?:[^"\\\n]|\\.)*+" | -?\d+(?:\.\d*)? """, re.VERBOSE
 )
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-# 1,234 could be either a thousand or one.
+# "1,234" is excluded, because its comma could also separate thousands.
 _DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")
 _LARGEST_SCORE = 1e15
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
@@ -27,7 +27,7 @@ _TRAINED_ON = {"false", "0", "no", "train", "training", ""}
 
 
 class Unusable(Exception):
-    """The row is skipped. `reason` completes "a row that", and `found` is what is wrong in it."""
+    """Skip this row. `reason` follows "Skipped a row that", and `found` is the bad value."""
 
     def __init__(self, reason: str, found: str = "") -> None:
         super().__init__(reason)
@@ -35,11 +35,11 @@ class Unusable(Exception):
 
 
 class LeftOut(Unusable):
-    """The row is skipped on purpose, so it is no sign of a misread file."""
+    """The row is skipped on purpose, so it does not count towards --max-skipped."""
 
 
 class Malformed(Unusable):
-    """A sign of a misread file rather than a gap, so it ends a run unless skips are allowed."""
+    """A value is wrong, not just missing. This stops training unless --max-skipped is given."""
 
 
 def as_text(cell: Any) -> str:
@@ -53,12 +53,12 @@ def as_text(cell: Any) -> str:
         raise limits.past("A cell", limits.CELL_CHARACTERS, "characters")
     if cell.isascii():
         return cell
-    # JSON can spell half of an emoji, as in a tweet cut short, and tokenizers refuse that.
+    # Replace lone surrogates (half an emoji in a truncated tweet), which tokenizers reject.
     return cell.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def as_list(cell: Any) -> list[Any] | None:
-    """A list, also one that pandas or numpy has written out as text. None for anything else."""
+    """Parse a list, including one that pandas or numpy saved as text. None for anything else."""
     if not isinstance(cell, str):
         return list(cell) if isinstance(cell, list | tuple | set | np.ndarray) else None
     text = cell.strip()
@@ -82,7 +82,7 @@ def as_words(cell: Any) -> list[str]:
 
 
 def as_labels(cell: Any, separator: str | None) -> list[str] | None:
-    """None if the cell holds a single label, and nothing says that it might hold more."""
+    """The cell's labels, or None if the cell is not a list and there is no `separator`."""
     parts = as_list(cell)
     if parts is None and separator:
         parts = as_text(cell).split(separator)
@@ -92,10 +92,10 @@ def as_labels(cell: Any, separator: str | None) -> list[str] | None:
 
 
 def as_flag(cell: Any) -> bool:
-    mark = as_text(cell).strip().casefold().removesuffix(".0")
-    if mark not in _FLAGS:
-        raise Malformed("has neither 0 nor 1 for one of its labels", mark)
-    return _FLAGS[mark]
+    value = as_text(cell).strip().casefold().removesuffix(".0")
+    if value not in _FLAGS:
+        raise Malformed("has neither 0 nor 1 for one of its labels", value)
+    return _FLAGS[value]
 
 
 def as_score(cell: Any) -> float:
@@ -117,21 +117,21 @@ def as_label(cell: Any) -> str:
         raise Unusable("has no label")
     if len(text) > limits.LABEL_CHARACTERS:
         raise limits.past("A label", limits.LABEL_CHARACTERS, "characters", limits.NOT_LABELS)
-    return _one_spelling(text)
+    return _normalized_label(text)
 
 
 @functools.lru_cache(maxsize=1024)
-def _one_spelling(label: str) -> str:
+def _normalized_label(label: str) -> str:
     label = unicodedata.normalize("NFC", label)
-    # One gap in a column of whole numbers makes pandas write them all as floats.
-    return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(label)) else label
+    # One missing value makes pandas write a column of integers as floats, so "1.0" means "1".
+    return match[1] if (match := _INTEGER_AS_FLOAT.fullmatch(label)) else label
 
 
 def as_held_out(cell: Any) -> bool:
-    mark = as_text(cell).strip().casefold().removesuffix(".0")
-    if mark not in _HELD_OUT and mark not in _TRAINED_ON:
+    value = as_text(cell).strip().casefold().removesuffix(".0")
+    if value not in _HELD_OUT and value not in _TRAINED_ON:
         raise InputError(
-            f"--valid-column holds {mark[:40]!r}. Mark validation rows with true, 1, valid, dev or "
-            "test, and the others with false, 0 or train."
+            f"--valid-column holds {value[:40]!r}. Mark validation rows with true, 1, valid, dev "
+            "or test, and the others with false, 0 or train."
         )
-    return mark in _HELD_OUT
+    return value in _HELD_OUT

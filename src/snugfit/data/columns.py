@@ -18,7 +18,7 @@ from snugfit.data.schema import (
 from snugfit.data.table import Cells, Table
 from snugfit.errors import InputError, did_you_mean, listing
 
-# A name in the first set settles it. One in the second does if it is the only such name.
+# Names in the first set take priority. The second set is tried only if none of them is present.
 _TEXT_NAMES = (
     {"text", "texts"},
     {"sentence", "review", "content", "tweet", "comment", "message", "body", "document"}
@@ -50,9 +50,9 @@ def plain_name(name: object) -> str:
 
 
 def named_column(table: Table, wanted: str, option: str) -> int:
-    """A header's name beats a number, and its exact spelling beats another."""
-    for spell in (str, plain_name):
-        matches = [n for n, name in enumerate(table.columns) if spell(name) == spell(wanted)]
+    """Find a column by its exact name, else by its normalized name, else by its index."""
+    for form in (str, plain_name):
+        matches = [n for n, name in enumerate(table.columns) if form(name) == form(wanted)]
         if len(matches) == 1:
             return matches[0]
         if matches:
@@ -69,14 +69,14 @@ def named_column(table: Table, wanted: str, option: str) -> int:
 
 
 def label_columns(table: Table, wanted: Sequence[str]) -> list[int]:
-    """Several may also be given as one word, with commas."""
+    """Find the --label columns, which may also be given as one string: "a,b"."""
     if len(wanted) == 1 and plain_name(wanted[0]) not in map(plain_name, table.columns):
         wanted = wanted[0].split(",")
     return list(dict.fromkeys(named_column(table, name, "--label") for name in wanted))
 
 
 def guess_schema(table: Table, sample: Sequence[Cells]) -> Schema:
-    """What the table seems to hold, for when no task is named."""
+    """Guess the kind of data when no --task is given."""
     if table.schema != LABELLED_TEXTS:
         return table.schema
     free = _free_columns(table, set())
@@ -98,11 +98,8 @@ def guess_schema(table: Table, sample: Sequence[Cells]) -> Schema:
 
 def span_column(table: Table, sample: Sequence[Cells]) -> int | None:
     """The column of an annotation tool's character spans, if there is just one."""
-    found = [
-        n
-        for n in range(len(table.columns))
-        if any(holds_spans(cell) for cell in _values(sample, n)[:200])
-    ]
+    columns = range(len(table.columns))
+    found = [n for n in columns if any(map(holds_spans, _values(sample, n)[:200]))]
     return found[0] if len(found) == 1 else None
 
 
@@ -114,7 +111,7 @@ def _has_classes(table: Table, sample: Sequence[Cells], spans: int) -> bool:
 def verdict_column(table: Table, sample: Sequence[Cells], taken: set[int]) -> int | None:
     """The column in which an annotator accepted or rejected each row's label.
 
-    Without another label, and with no sign of Prodigy, "accept" and "reject" are the labels.
+    None if there is no other label or Prodigy column: "accept" and "reject" are then the labels.
     """
     free = _free_columns(table, taken)
     for column in _by_name(table, free, [{VERDICT_COLUMN}]):
@@ -130,7 +127,7 @@ def has_tags(table: Table) -> bool:
 
 
 def is_tagged_corpus(table: Table, sample: Sequence[Cells], schema: Schema) -> bool:
-    """Whether a language model is given tagged words, of which it reads the words."""
+    """Whether a language model is being trained on a tagged corpus, and so reads only its words."""
     return (
         schema.target is Target.ANSWER
         and guess_schema(table, sample) == TAGGED_WORDS
@@ -139,7 +136,7 @@ def is_tagged_corpus(table: Table, sample: Sequence[Cells], schema: Schema) -> b
 
 
 def usual_pair(table: Table) -> dict[str, int]:
-    """Two texts under names that leave no doubt, in a table with no other text."""
+    """Find a pair by standard names, such as premise and hypothesis, if no other text exists."""
     names = list(map(plain_name, table.columns))
     if _TEXT_NAMES[0].union(_TEXT_NAMES[1]).isdisjoint(names):
         for first, second in _PAIR_NAMES:
@@ -148,15 +145,15 @@ def usual_pair(table: Table) -> dict[str, int]:
     return {}
 
 
-def usual_exchange(table: Table, taken: set[int], *, answered: bool) -> dict[str, int]:
-    """A prompt and its answer under their usual names, with any context that goes with them."""
+def usual_prompt_and_answer(table: Table, taken: set[int], *, needs_answer: bool) -> dict[str, int]:
+    """Find the prompt, answer and optional context columns by their standard names."""
     free = _free_columns(table, taken)
     if _by_name(table, free, [_CHAT_NAMES]):
         return {}
     names = {"text": _PROMPT_NAMES, "label": _ANSWER_NAMES, "text-pair": {"input", "context"}}
-    matches = {role: _by_name(table, free, [own]) for role, own in names.items()}
+    matches = {role: _by_name(table, free, [group]) for role, group in names.items()}
     found = {role: numbers[0] for role, numbers in matches.items() if len(numbers) == 1}
-    return found if "text" in found and ("label" in found or not answered) else {}
+    return found if "text" in found and ("label" in found or not needs_answer) else {}
 
 
 def is_chat(table: Table, sample: Sequence[Cells], column: int) -> bool:
@@ -165,15 +162,10 @@ def is_chat(table: Table, sample: Sequence[Cells], column: int) -> bool:
     return any(holds_messages(cells[column]) for cells in sample[:20])
 
 
-def text_column_beside_spans(table: Table, sample: Sequence[Cells], taken: set[int]) -> int:
-    """Spans count in the raw text, even where a tool has exported its tokens too."""
-    return find_column("text", table, sample, LABELLED_TEXTS, taken)
-
-
 def find_pair(
     table: Table, sample: Sequence[Cells], first: int | None, taken: set[int]
 ) -> dict[str, int]:
-    """For a model that reads two texts: the only sensible columns, in their order."""
+    """Find the two text columns for a model that takes a pair. Raise if they are ambiguous."""
     free = _free_columns(table, taken)
     free = [n for n in free if n not in _by_name(table, free, _LABEL_NAMES)]
     known = [] if first is None else [first]
@@ -190,7 +182,7 @@ def find_pair(
 def find_column(
     role: str, table: Table, sample: Sequence[Cells], schema: Schema, taken: set[int]
 ) -> int:
-    """The only sensible column for a text or a label: by its name, else by its content."""
+    """Find the text or label column by name, else by content. Raise if it is ambiguous."""
     if role in table.roles and table.roles[role] not in taken:
         return table.roles[role]
     free = _free_columns(table, taken)
@@ -205,7 +197,7 @@ def find_column(
         free = [n for n in free if _values(sample, n)]
         fits = _are_scores if schema.target is Target.NUMBER else _repeats
         found = [n for n in free if fits(_values(sample, n))] or free
-    return _the_only(table, sample, found, role)
+    return _only_match(table, sample, found, role)
 
 
 def _free_columns(table: Table, taken: set[int]) -> list[int]:
@@ -231,28 +223,28 @@ def _are_scores(values: list[Any]) -> bool:
 
 
 def _is_prose(values: list[Any]) -> bool:
-    """Several words a cell, mostly of letters: not a date, a name, a link or a label."""
+    """Whether cells hold several words, mostly letters, unlike dates, names, links or labels."""
     texts = [value[:200] for value in values if isinstance(value, str)]
     joined = "".join(texts)
     # Chinese and Japanese are written without spaces.
     words = sum(len(text.split()) for text in texts) + sum(c >= "\u2e80" for c in joined) / 2
-    lettered = sum(map(str.isalpha, joined)) > 0.5 * len(joined)
-    return lettered and words >= 2.5 * len(texts) and len(set(texts)) > 0.2 * len(texts)
+    mostly_letters = sum(map(str.isalpha, joined)) > 0.5 * len(joined)
+    return mostly_letters and words >= 2.5 * len(texts) and len(set(texts)) > 0.2 * len(texts)
 
 
-def _the_only(table: Table, sample: Sequence[Cells], found: list[int], role: str) -> int:
+def _only_match(table: Table, sample: Sequence[Cells], found: list[int], role: str) -> int:
     if len(found) == 1:
         return found[0]
     if not found:
         raise InputError(
-            f"No column is left for the {role}. Read as {table.format}, it has the columns "
+            f"Cannot find a column for the {role}. Read as {table.format}, it has the columns "
             f"{listing(table.columns)}. Name one with --{role}, or give another --format."
         )
     lines = [f"  {table.columns[n][:40]!r}: {listing(_values(sample, n)[:2])}" for n in found[:8]]
     if role == "text" and len(found) == 2:
         lines.append("To read both, name the second with --text-pair.")
     elif role == "label" and all(str(v) in "01" for n in found for v in _values(sample, n)):
-        lines.append("For several labels a row, give --label for each column.")
+        lines.append("For multi-label data, give --label for each column.")
     raise InputError(
         "\n".join([f"Several columns could be the {role}. Choose one with --{role}:", *lines])
     )

@@ -1,4 +1,4 @@
-"""What is suspicious about a set of labels, their order, and how they match a trained head's."""
+"""Warning about suspicious labels, sorting labels, and matching them to a trained head's."""
 
 import math
 import re
@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from snugfit.errors import listing
 
-OTHER_TASKS = "For texts to write, give --task lm, and for scores --task regress."
+OTHER_TASKS = "To generate text, give --task lm. To predict numbers, give --task regress."
 _SEPARATORS = ",;|#/+& "
 
 
-def plain_label(label: str) -> str:
-    """Without what the eye passes over: letter case and width, spaces and invisible characters."""
+def normalize_label(label: str) -> str:
+    """Drop differences that are easy to miss: case, width, spaces and invisible characters."""
     plain = unicodedata.normalize("NFKC", label).casefold()
     visible = (c for c in plain if not c.isspace() and unicodedata.category(c) not in ("Cf", "Cc"))
     # Variation selectors only choose how an emoji is drawn.
@@ -25,62 +25,62 @@ def label_warnings(labels: list[str], rows: int, *, one_a_row: bool) -> list[str
     if one_a_row and len(labels) > max(7, 0.8 * rows):
         warnings.append(
             f"Nearly every row has a label of its own ({len(labels):,} labels in {rows:,} rows), "
-            f"so these are hardly classes. {OTHER_TASKS} Or is --label the wrong column?"
+            f"so these do not look like classes. {OTHER_TASKS} Or is --label the wrong column?"
         )
     elif one_a_row and (joined := _joined_labels(labels)):
         separator, examples = joined
         warnings.append(
             f"{len(examples):,} labels look like several joined by {separator!r}, such as "
-            f"{listing(examples, 3)}. Each counts as a class of its own. To split them, give "
+            f"{listing(examples, 3)}. Each counts as a separate class. To split them, give "
             f"--label-separator {separator!r}."
         )
-    spellings = Counter(plain := [plain_label(label) for label in labels])
-    if alike := [label for label, own in zip(labels, plain, strict=True) if spellings[own] > 1]:
+    spellings = Counter(plain := [normalize_label(label) for label in labels])
+    if alike := [label for label, key in zip(labels, plain, strict=True) if spellings[key] > 1]:
         warnings.append(f"These look like one label, but count as several: {listing(alike)}.")
     return warnings
 
 
 def _joined_labels(labels: list[str]) -> tuple[str, list[str]] | None:
-    """Labels made of parts that are labels too, or that come first in one and later in another.
+    """Find labels such as "late,lost" that join several labels. Return the separator and them.
 
-    The parts of a hierarchy, such as `food/price`, keep their places.
+    A part counts as a label if it also occurs alone, or is first in one label and later in another.
+    That excludes hierarchies such as `food/price`, whose parts keep their positions.
     """
     best: tuple[str, list[str]] | None = None
     for separator in _SEPARATORS:
-        split = {
-            own: [p.strip() for p in own.split(separator)] for own in labels if separator in own
-        }
-        places = defaultdict(set)
+        joined = (label for label in labels if separator in label)
+        split = {label: [part.strip() for part in label.split(separator)] for label in joined}
+        positions = defaultdict(set)
         for parts in split.values():
-            for place, part in enumerate(parts):
-                places[part].add(bool(place))
-        # Words move about in ordinary names, such as "card arrival" and "lost card".
-        moving = {part for part, own in places.items() if len(own) > 1 and separator != " "}
+            for index, part in enumerate(parts):
+                positions[part].add(bool(index))
+        # Spaces are exempt: words change position in names such as "card arrival" and "lost card".
+        moving = {part for part, seen in positions.items() if len(seen) > 1 and separator != " "}
         known = set(labels) | moving
         found = [label for label, parts in split.items() if known.issuperset(parts)]
-        # Of "a, b", both the comma and the space could be the separator.
+        # In "a, b" both the comma and the space could be the separator. The comma wins a tie.
         if found and len(found) > len(best[1] if best else ()):
             best = separator, found
     return best
 
 
 def label_order(label: str) -> tuple[float, str]:
-    """Numbers by value, then words."""
+    """A sort key: numbers first, by value, then words."""
     return float(label) if re.fullmatch(r"-?\d+(\.\d+)?", label) else math.inf, label
 
 
 def match_labels(saved: Sequence[str], labels: Sequence[str]) -> dict[int, int]:
-    """For each label that a head has learnt, by its number in `labels`, its number in `saved`.
+    """Map indices in `labels` to indices in `saved`, the labels that a head was trained on.
 
-    A name matches as it is, or else in another spelling if that leaves no doubt.
+    Exact names match first. The rest match after normalization, where that is unambiguous.
     """
     numbers = {label: number for number, label in enumerate(saved)}
     rows = {new: numbers[label] for new, label in enumerate(labels) if label in numbers}
 
     def by_spelling(names: Sequence[str], taken: set[int]) -> dict[str, int]:
-        # transformers calls the labels 0 and 1 LABEL_0 and LABEL_1 unless it is told their names.
+        # transformers' default names for the labels 0 and 1 are LABEL_0 and LABEL_1.
         free = {
-            number: re.sub(r"^label_(?=\d+$)|(?<=\w)_(?=\w)", "", plain_label(name))
+            number: re.sub(r"^label_(?=\d+$)|(?<=\w)_(?=\w)", "", normalize_label(name))
             for number, name in enumerate(names)
             if number not in taken
         }
@@ -97,7 +97,7 @@ def describe_match(saved: Sequence[str], labels: Sequence[str], rows: dict[int, 
     renamed = [
         f"{saved[o]} as {labels[n]}" for n, o in sorted(rows.items()) if saved[o] != labels[n]
     ]
-    parts = [f"keeps what it has learnt for {len(rows):,} of its {len(saved):,} labels"]
+    parts = [f"keeps its weights for {len(rows):,} of its {len(saved):,} labels"]
     parts[0] += f" ({listing(renamed, 4)})" if renamed else ""
     parts += [f"adds {listing(added)}"] if added else []
     parts += [f"drops {listing(dropped)}"] if dropped else []

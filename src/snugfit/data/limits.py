@@ -1,4 +1,4 @@
-"""How large input may be. Each is far above real use, and keeps a wrong file from filling RAM."""
+"""Limits on input size. They are far above real use, and stop a wrong file from filling RAM."""
 
 from snugfit.data.labels import OTHER_TASKS
 from snugfit.errors import InputError

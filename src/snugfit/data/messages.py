@@ -1,4 +1,4 @@
-"""Cells as the turns of a conversation, in the form that Hugging Face's chat templates take."""
+"""Parsing cells as chat messages, in the format that Hugging Face's chat templates take."""
 
 import ast
 import json
@@ -18,22 +18,22 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")
-# OpenAI's mark for a turn that is only context, and those of other trainers.
+# Fields that exclude a turn from the loss: OpenAI's `weight`, and other trainers' names for it.
 _WEIGHT_FIELDS = ("weight", "train", "training", "loss")
 _READ_FIELDS = {"role", "from", "content", "value", "function_call", "tool_calls", *_WEIGHT_FIELDS}
-_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
-# Parsing Python's own spelling takes about a hundred times the text's size.
-_MOST_LITERAL_CHARACTERS = 200_000
+_SERIALIZED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+# ast.literal_eval needs about 100 times the text's size in memory.
+_MAX_LITERAL_CHARACTERS = 200_000
 
 
 def holds_messages(cell: Any) -> bool:
     if isinstance(cell, str):
-        return bool(_WRITTEN_OUT.match(cell))
+        return bool(_SERIALIZED.match(cell))
     return any(isinstance(turn, Mapping) for turn in as_list(cell) or ())
 
 
 def is_turn(value: Any) -> bool:
-    """Stricter than `holds_messages`, for where a list of objects could also be rows."""
+    """Stricter than `holds_messages`, for use where a list of objects could also be rows."""
     if not isinstance(value, Mapping) or "label" in value:
         return False
     return {"from", "value"} <= value.keys() or (
@@ -41,13 +41,13 @@ def is_turn(value: Any) -> bool:
     )
 
 
-def is_learnt(message: Message) -> bool:
+def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 
 def as_messages(cell: Any, role: str) -> list[Message]:
-    """A list of turns, also one written out as text. Any other text is one turn of `role`."""
-    if isinstance(cell, str) and _WRITTEN_OUT.match(cell):
+    """Parse a list of turns, also from JSON text. Any other text becomes one turn of `role`."""
+    if isinstance(cell, str) and _SERIALIZED.match(cell):
         cell = _parsed(cell, "messages")
     turns = [cell] if is_turn(cell) else None if isinstance(cell, str) else as_list(cell)
     if turns is None:
@@ -55,9 +55,9 @@ def as_messages(cell: Any, role: str) -> list[Message]:
     messages: list[Message] = []
     for turn in turns:
         message = _message(turn)
-        # ShareGPT gives each call a turn of its own, after any text that leads up to it.
+        # ShareGPT puts each tool call in a separate turn. Merge it into the assistant turn before.
         joins = _role(turn) in _CALLING_ROLES and messages and messages[-1]["role"] == "assistant"
-        if joins and is_learnt(messages[-1]) == is_learnt(message):
+        if joins and is_trained(messages[-1]) == is_trained(message):
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
             messages.append(message)
@@ -65,7 +65,7 @@ def as_messages(cell: Any, role: str) -> list[Message]:
 
 
 def as_history(cell: Any) -> list[Message]:
-    """Earlier turns: as messages, or as pairs of a question and its answer."""
+    """Parse earlier turns, given as messages or as [question, answer] pairs."""
     items = _as_items(cell, "a history")
     if all(isinstance(item, Mapping) for item in items):
         return as_messages(items, "user")
@@ -76,22 +76,22 @@ def as_history(cell: Any) -> list[Message]:
 
 
 def as_tools(cell: Any) -> list[dict[str, Any]]:
-    """In OpenAI's form, whether or not each is wrapped in it."""
+    """Parse tool schemas, and wrap bare ones in OpenAI's {"type": "function", ...}."""
     tools = [tool for item in _as_items(cell, "tools") for tool in _as_items(item, "tools")]
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise Unusable("has tools that are not JSON schemas")
-    return [own if "function" in own else {"type": "function", "function": own} for own in tools]
+    return [t if "function" in t else {"type": "function", "function": t} for t in tools]
 
 
 def link_tool_replies(messages: list[Message]) -> None:
-    """Give calls and their replies the ids and names that some templates insist on."""
+    """Add the ids and names that some templates require on tool calls and their replies."""
     waiting: list[dict[str, Any]] = []
     for number, message in enumerate(messages):
         if message["role"] == "assistant":
             waiting = list(message.get("tool_calls", ()))
-            for place, call in enumerate(waiting):
+            for index, call in enumerate(waiting):
                 # Mistral's template wants nine letters or digits.
-                call.setdefault("id", f"call{number % 1000:03}{place % 100:02}")
+                call.setdefault("id", f"call{number % 1000:03}{index % 100:02}")
         elif message["role"] == "tool" and waiting:
             named = (call for call in waiting if call["id"] == message.get("tool_call_id"))
             waiting.remove(call := next(named, waiting[0]))
@@ -106,35 +106,35 @@ def texts_of(messages: list[Message]) -> Iterator[str]:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object of a column the keys of all the others, as nulls."""
+    """Drop null values: Arrow adds them so that all objects in a column have the same keys."""
     if isinstance(value, Mapping):
-        return {key: without_nulls(own) for key, own in value.items() if own is not None}
-    return [without_nulls(own) for own in value] if isinstance(value, list | np.ndarray) else value
+        return {key: without_nulls(v) for key, v in value.items() if v is not None}
+    return [without_nulls(v) for v in value] if isinstance(value, list | np.ndarray) else value
 
 
 def _as_items(cell: Any, what: str) -> list[Any]:
-    """A cell that holds a list, a single object or nothing, perhaps written out as text."""
+    """Parse a cell that holds a list, one object or nothing, possibly as JSON text."""
     if isinstance(cell, str):
         cell = _parsed(cell, what) if cell.strip() else None
     if isinstance(cell, Mapping):
         return [_plain(cell)]
     if (items := as_list(cell)) is None and as_text(cell):
-        raise Unusable(f"has {what} in a form that is not known")
+        raise Unusable(f"has {what} in an unknown format")
     return _plain(items or [])
 
 
 def _plain(value: Any) -> Any:
-    """As JSON would give it: pandas has arrays for lists, and a text may hold half an emoji."""
+    """Convert arrays (from pandas) to lists and replace lone surrogates, at any depth."""
     if isinstance(value, Mapping):
-        return {key: _plain(own) for key, own in value.items()}
+        return {key: _plain(v) for key, v in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
-        return [_plain(own) for own in (value.tolist() if isinstance(value, np.ndarray) else value)]
+        return [_plain(v) for v in (value.tolist() if isinstance(value, np.ndarray) else value)]
     return as_text(value) if isinstance(value, str) else value
 
 
 def _parsed(text: str, what: str) -> Any:
     text = as_text(text).strip()
-    for parse in (json.loads, ast.literal_eval)[: 1 + (len(text) <= _MOST_LITERAL_CHARACTERS)]:
+    for parse in (json.loads, ast.literal_eval)[: 1 + (len(text) <= _MAX_LITERAL_CHARACTERS)]:
         try:
             return parse(text)
         except (ValueError, SyntaxError, TypeError, RecursionError):
@@ -156,7 +156,7 @@ def _message(turn: Any) -> Message:
         role, content, calls = "assistant", "", [content]
     role = _ROLES.get(role, role)
     message: Message = {"role": role, "content": _content(content, role)}
-    others = {key: own for key, own in turn.items() if key not in _READ_FIELDS and own is not None}
+    others = {key: v for key, v in turn.items() if key not in _READ_FIELDS and v is not None}
     message |= _plain(others)
     if found := [_call(call) for cell in calls for call in _as_items(cell, "a tool call")]:
         message["tool_calls"] = found
@@ -180,12 +180,12 @@ def _content(content: Any, role: str) -> str:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """Its arguments are an object, as templates take them. OpenAI writes them as a JSON text."""
+    """Normalize a tool call. Templates want `arguments` as a dict, but OpenAI writes a string."""
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not (name := as_text(function.get("name")).strip()):
         raise Unusable("has a tool call without a name")
     arguments = function.get("arguments", function.get("parameters")) or {}
     if isinstance(arguments, str):
         arguments = _plain(_parsed(arguments, "a tool call's arguments"))
-    named = {"id": as_text(call["id"])} if call.get("id") else {}
-    return named | {"type": "function", "function": {"name": name, "arguments": arguments}}
+    call_id = {"id": as_text(call["id"])} if call.get("id") else {}
+    return call_id | {"type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,4 +1,4 @@
-"""Columns that belong to a chat's prompt beside its turns: a system prompt, history and tools."""
+"""Extra columns that are part of a chat's prompt: a system prompt, history and tools."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,16 +36,16 @@ class PromptColumns:
     def read(
         self, cells: Cells, messages: list[Message]
     ) -> tuple[list[Message], list[dict[str, Any]] | None, list[str]]:
-        """The turns with their system prompt and history, the tools, and the columns left over."""
+        """Return the turns with system prompt and history added, the tools, and unused columns."""
         found = {name: cells[column] for name, column in self._free.items()}
-        found |= {plain_name(key): cell for key, cell in getattr(cells, "late", {}).items()}
+        found |= {plain_name(key): cell for key, cell in getattr(cells, "extra_keys", {}).items()}
         found = {name: cell for name, cell in found.items() if _is_filled(cell)}
         system, history, tools = (_take(found, names) for names in _NAMES.values())
         opening = [messages[0]] if messages and messages[0]["role"] in _SYSTEM_ROLES else []
         turns = [*as_history(history), *messages[len(opening) :]]
         if (text := as_text(system)) and not (opening and text in opening[0]["content"]):
-            own = opening[0] if opening else {"role": "system", "content": ""}
-            opening = [own | {"content": "\n\n".join(filter(None, (text, own["content"])))}]
+            turn = opening[0] if opening else {"role": "system", "content": ""}
+            opening = [turn | {"content": "\n\n".join(filter(None, (text, turn["content"])))}]
         turns = opening + turns
         unused = [
             name
@@ -67,5 +67,5 @@ def _take(found: dict[str, Any], names: Sequence[str]) -> Any:
 
 
 def _repeats_a_turn(cell: Any, turns: list[Message]) -> bool:
-    """Many data sets keep a copy of the first question in a column of its own."""
+    """Many datasets copy the first question into a separate column, which needs no warning."""
     return isinstance(cell, str) and any(cell.strip() in turn["content"] for turn in turns)

@@ -1,4 +1,4 @@
-"""Streaming a user's data as rows, with every line accounted for."""
+"""Streaming the user's data as rows, and counting every line that is skipped."""
 
 import functools
 import gzip
@@ -37,14 +37,14 @@ class Reader:
         trained_on: dict[str, Any] | None = None,
         one_label: bool = False,
         known_tags: Collection[str] | None = None,
-        make_room: Callable[[Row, str], None] = lambda row, place: None,
+        make_room: Callable[[Row, str], None] = lambda row, location: None,
     ) -> None:
-        """Only `predict` gets unusable rows too, since each needs an answer.
+        """With `purpose="predict"`, unusable rows are yielded too, since each needs an output.
 
-        `trained_on` is how a model's training file was read. Its columns are used if they are here.
-        With `one_label`, a row that has a list of labels is skipped. `make_room` is told of each
-        long row and its place before anything is made of it, and may refuse it. A tagger's
-        `known_tags` help to tell a file of tagged words from one of sentences.
+        `trained_on` records how the model's training file was read. Its column names are reused.
+        With `one_label`, a row that has a list of labels is skipped. `make_room` is called with
+        each long row and its location before tokenizing, and may raise. A tagger's `known_tags`
+        help to tell a file of tagged words from a file of sentences.
         """
         self.options, self.valid_column = options, valid_column
         self.paths = paths_in(data, strings_are_texts=purpose == "predict")
@@ -61,40 +61,35 @@ class Reader:
 
     @functools.cached_property
     def schema(self) -> Schema:
-        """If none was given, it is guessed from the first table."""
+        """The given schema, or else a guess from the first table."""
         if self._given_schema:
             return self._given_schema
         table, sample = self._first()
         if self._purpose == "learn" and table.format == "text" and sample:
             raise InputError(
-                f"{self.name}: Read as plain text, it has no label for each text. To train a "
+                f"{self.name}: It was read as plain text, which has no labels. To train a "
                 "language model on it, give --task lm. If it is a table, give --format."
             )
         return guess_schema(table, sample)
 
     @functools.cached_property
     def has_answers(self) -> bool:
-        """Whether the rows are exchanges, of which a language model learns only the answers."""
-        if self.schema.target is not Target.ANSWER:
-            return False
-        table, sample = self._first()
-        with _reading(self.paths[0] if self.paths else None):
-            return bool(sample) and self._roles(table, sample).exchanges
+        """Whether the rows are chats or prompt-answer pairs, with loss only on the answers."""
+        roles = self._first_roles() if self.schema.target is Target.ANSWER else None
+        return roles is not None and roles.has_answers
 
     @functools.cached_property
     def has_pairs(self) -> bool:
-        if self.schema.target not in (Target.LABELS, Target.NUMBER):
-            return False
-        table, sample = self._first()
-        with _reading(self.paths[0] if self.paths else None):
-            return bool(sample) and "text-pair" in self._roles(table, sample).names
+        takes_pairs = self.schema.target in (Target.LABELS, Target.NUMBER)
+        roles = self._first_roles() if takes_pairs else None
+        return roles is not None and "text-pair" in roles.names
 
     def close(self) -> None:
-        """Let go of a table that was opened for a first look."""
+        """Release the table that was opened to guess the schema and columns."""
         self._opened = None
 
     def read_ahead(self) -> Iterator[Row]:
-        """The rows, which can then be read again, even if they came from a generator."""
+        """Buffer all rows on disk, so that even a generator's rows can be read twice."""
         if self._spool is None:
             self._spool = Spool(iter(self))
         return iter(self._spool)
@@ -112,13 +107,13 @@ class Reader:
         return rows
 
     def place(self, source: int, number: int) -> str:
-        """Such as "line 7", with the file's name if there are several."""
+        """A row's location, such as "line 7", with the file name if there are several files."""
         table = self._tables[source]
         file = f"{self.paths[source].name} " if self.paths and len(self.paths) > 1 else ""
         return f"{file}{table.unit} {table.names[number] if table.names else number}"
 
     def account_for(self, examples: Iterable[Example]) -> list[Example]:
-        """Count what an encoder has left out or changed, and return the examples that remain."""
+        """Record the rows that an encoder skipped or changed, and return the other examples."""
         remaining = []
         for example in examples:
             row = example.row
@@ -132,7 +127,7 @@ class Reader:
         return remaining
 
     def fraction(self) -> float | None:
-        """How much has been read, where that is known."""
+        """The fraction of the input's bytes read so far, if known."""
         if not self._tables or not (bytes_read := self._tables[-1].bytes_read):
             return None
         done = sum(self._sizes[: len(self._tables) - 1]) + bytes_read()
@@ -149,7 +144,7 @@ class Reader:
             if path:
                 table = open_table(path, options, target, expected, self._known_tags)
             else:
-                # Rows to learn from never come as bare sentences, or as one bare chat.
+                # Only prediction accepts bare word lists, or a single bare chat.
                 table = read_objects(self._data, target if self._purpose == "predict" else None)
             table = unwrap_label_studio(table)
             first, table.records = peek(table.records)
@@ -158,6 +153,11 @@ class Reader:
     def _first(self) -> tuple[Table, list[Cells]]:
         self._opened = self._opened or self._open(self.paths[0] if self.paths else None)
         return self._opened
+
+    def _first_roles(self) -> Roles | None:
+        table, sample = self._first()
+        with _reading(self.paths[0] if self.paths else None):
+            return self._roles(table, sample) if sample else None
 
     def _all_rows(self) -> Iterator[Row]:
         takes_words = self.schema.target in (Target.TAGS, Target.ANSWER)
@@ -174,7 +174,7 @@ class Reader:
             self.account.check(self.name, self.options.max_skipped)
 
     def _rows(self, table: Table, sample: list[Cells], path: Path | None) -> Iterator[Row]:
-        source, account, answering = len(self._tables), self.account, self._purpose == "predict"
+        source, account, predicting = len(self._tables), self.account, self._purpose == "predict"
         strict = self._purpose == "learn" and self.options.max_skipped is None
         self._tables.append(table)
         about = {"file": path and str(path), "format": table.format, "width": len(table.columns)}
@@ -188,21 +188,20 @@ class Reader:
                     roles = self._roles(table, sample or [cells])
                     account.sources[-1]["columns"] = roles.names
                     account.sources[-1]["prompt_columns"] = roles.prompt_names
-                    build = roles.to_answer if answering else roles.to_learn
-                row = self._built(build, source, number, cells) if cells else None
+                    build = roles.for_prediction if predicting else roles.for_training
+                row = self._build_row(build, source, number, cells) if cells else None
             except Unusable as reason:
-                place = self.place(source, number)
+                location = self.place(source, number)
                 if strict and isinstance(reason, Malformed):
                     raise InputError(
-                        f"The row on {place} {reason}: {reason.found[:60]!r}.\n"
+                        f"The row on {location} {reason}: {reason.found[:60]!r}.\n"
                         "Correct it, check --label, or skip such rows with --max-skipped 0.1."
                     ) from None
-                (account.leave_out if isinstance(reason, LeftOut) else account.skip)(
-                    str(reason), place
-                )
-                if answering:
+                count = account.leave_out if isinstance(reason, LeftOut) else account.skip
+                count(str(reason), location)
+                if predicting:
                     kept = dict.fromkeys(self._keep)
-                    yield Row(source, number, kept=kept, skipped=f"{place} {reason}")
+                    yield Row(source, number, kept=kept, skipped=f"{location} {reason}")
                 continue
             if row is None:
                 account.blank += 1
@@ -214,7 +213,7 @@ class Reader:
                     self._make_room(row, self.place(source, number))
                 yield row
 
-    def _built(self, build: Any, source: int, number: int, cells: Cells) -> Row | None:
+    def _build_row(self, build: Any, source: int, number: int, cells: Cells) -> Row | None:
         try:
             return build(source, number, cells)
         except InputError as error:
@@ -227,17 +226,17 @@ class Reader:
             "label": self.options.label,
             "valid-column": self.valid_column,
         }
-        before = self.trained_on["columns"]
-        # A number means the same column only in a file of the same shape.
+        trained = self.trained_on["columns"]
+        # Without a header, reuse the training file's column numbers only if the widths match.
         if table.named or len(table.columns) == self.trained_on.get("width"):
-            for role in before.keys() - {"valid-column"}:
-                names = [before[role]] if isinstance(before[role], str) else before[role]
+            for role in trained.keys() - {"valid-column"}:
+                names = [trained[role]] if isinstance(trained[role], str) else trained[role]
                 if named[role] is None and set(names) <= set(table.columns):
-                    named[role] = before[role]
+                    named[role] = trained[role]
         return Roles(
             *(table, sample, self.schema, named),
-            answering=self._purpose == "predict",
-            paired="text-pair" in before and self.schema.target is not Target.ANSWER,
+            predicting=self._purpose == "predict",
+            paired="text-pair" in trained and self.schema.target is not Target.ANSWER,
             separator=self.options.label_separator,
             one_label=self.one_label,
             keep=self._keep,

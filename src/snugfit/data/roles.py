@@ -1,10 +1,10 @@
-"""Turning a record's cells into a row, by the roles that its columns play."""
+"""Assigning a role (text, label, ...) to each column, and building rows from cells."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from snugfit.data import columns
-from snugfit.data.annotations import as_spans, holds_spans, tagged_words, why_turned_down
+from snugfit.data.annotations import as_spans, holds_spans, rejection_reason, tagged_words
 from snugfit.data.cells import (
     LeftOut,
     Malformed,
@@ -28,7 +28,7 @@ from snugfit.data.messages import (
 )
 from snugfit.data.prompts import PromptColumns
 from snugfit.data.row import Row
-from snugfit.data.schema import Schema, Target
+from snugfit.data.schema import LABELLED_TEXTS, Schema, Target
 from snugfit.data.table import Cells, Table
 from snugfit.data.words import split_words
 from snugfit.errors import InputError
@@ -42,14 +42,14 @@ class Roles:
         schema: Schema,
         named: dict[str, Any],
         *,
-        answering: bool,
+        predicting: bool,
         paired: bool,
         separator: str | None,
         one_label: bool,
         keep: Sequence[str],
     ) -> None:
-        """`named` has the columns that were given for each role. The others are found."""
-        wanted = None if answering else named["label"]
+        """`named` maps roles to the columns that the user gave. Other roles are inferred."""
+        wanted = None if predicting else named["label"]
         labels = columns.label_columns(table, [wanted] if isinstance(wanted, str) else wanted or [])
         found = {
             role: columns.named_column(table, name, f"--{role}")
@@ -71,43 +71,42 @@ class Roles:
         if spans is not None:
             found["label"] = spans
             if "text" not in found:
+                # Span offsets refer to the raw text, so ignore any column of tokens.
                 others = taken | {*found.values()}
-                found["text"] = columns.text_column_beside_spans(table, sample, others)
-        found = _completed(table, sample, schema, found, taken, answering, paired)
+                found["text"] = columns.find_column("text", table, sample, LABELLED_TEXTS, others)
+        found = _infer_columns(table, sample, schema, found, taken, predicting, paired)
         self._has_spans, self._from_arrow = spans is not None, table.from_arrow
 
         self.names: dict[str, Any] = {role: table.columns[n] for role, n in found.items()}
         self._flags = {n: as_label(table.columns[n]) for n in labels} if len(labels) > 1 else {}
         if self._flags:
             self.names["label"] = [table.columns[n] for n in labels]
-        self._text, self._pair, self._label, self._valid = (
-            found["text"],
-            *map(found.get, ("text-pair", "label", "valid-column")),
-        )
+        self._text, self._pair = found["text"], found.get("text-pair")
+        self._label, self._valid = found.get("label"), found.get("valid-column")
         self._kept = {name: columns.named_column(table, name, "--keep") for name in keep}
         self._separator, self._one_label = separator, one_label
         self._is_line = table.format == "text"
         self._has_words = Target.TAGS in (target, table.schema.target)
         self._has_words |= columns.is_tagged_corpus(table, sample, schema)
         self._chat = target is Target.ANSWER and columns.is_chat(table, sample, self._text)
-        self.exchanges = target is Target.ANSWER and (self._chat or self._label is not None)
+        self.has_answers = target is Target.ANSWER and (self._chat or self._label is not None)
         self._prompt = PromptColumns(table, {*found.values()})
-        self.prompt_names = self._prompt.names if self.exchanges else {}
-        self._flag_lists = self._label is not None and _are_flag_lists(sample, self._label)
+        self.prompt_names = self._prompt.names if self.has_answers else {}
+        self._multi_hot = self._label is not None and _is_multi_hot(sample, self._label)
 
-    def to_answer(self, source: int, number: int, cells: Cells) -> Row:
-        """Even an empty row gets an answer."""
-        row = self._given(source, number, cells, split=False)
+    def for_prediction(self, source: int, number: int, cells: Cells) -> Row:
+        """Never skips an empty row, since every input needs a prediction."""
+        row = self._read_input(source, number, cells, split=False)
         if self._target is Target.ANSWER:
             self._add_prompt(row, cells)
         row.kept = {name: cells[column] for name, column in self._kept.items()}
         return row
 
-    def to_learn(self, source: int, number: int, cells: Cells) -> Row | None:
-        """None for a row with nothing in it."""
-        if self._verdict is not None and (reason := why_turned_down(cells[self._verdict])):
+    def for_training(self, source: int, number: int, cells: Cells) -> Row | None:
+        """Return None for a blank row, and raise Unusable for a row to skip."""
+        if self._verdict is not None and (reason := rejection_reason(cells[self._verdict])):
             raise LeftOut(reason)
-        row = self._given(source, number, cells, split=not self._has_spans)
+        row = self._read_input(source, number, cells, split=not self._has_spans)
         if not row.text or row.text.isspace():
             if not filled(cells):
                 return None
@@ -116,14 +115,14 @@ class Roles:
             raise Unusable("has no second text")
         if self._valid is not None:
             row.held_out = as_held_out(cells[self._valid])
-        if self.exchanges:
+        if self.has_answers:
             self._add_answer(row, cells)
         elif self._label is not None:
             self._add_target(row, cells, cells[self._label])
         return row
 
-    def _given(self, source: int, number: int, cells: Cells, *, split: bool) -> Row:
-        """What the model is given. A text to tag is split at spaces only if it comes with tags."""
+    def _read_input(self, source: int, number: int, cells: Cells, *, split: bool) -> Row:
+        """Read the model's input. With `split`, a text to tag is split only at whitespace."""
         row, cell = Row(source, number, is_line=self._is_line), cells[self._text]
         if self._chat:
             row.messages = self._messages(cell, "user")
@@ -144,16 +143,16 @@ class Roles:
         return as_messages(without_nulls(cell) if self._from_arrow else cell, role)
 
     def _add_prompt(self, row: Row, cells: Cells) -> int:
-        """Returns how many turns now come before the row's own."""
-        own = row.messages or [{"role": "user", "content": row.text}]
-        turns, tools, unused = self._prompt.read(cells, own)
+        """Add the system prompt, history and tools. Return how many turns were prepended."""
+        messages = row.messages or [{"role": "user", "content": row.text}]
+        turns, tools, unused = self._prompt.read(cells, messages)
         row.tools = without_nulls(tools) if self._from_arrow else tools
-        # A bare text to go on from stays one.
-        if row.messages or self.exchanges or row.tools or len(turns) > len(own):
+        # A plain text to continue is not turned into a chat.
+        if row.messages or self.has_answers or row.tools or len(turns) > len(messages):
             link_tool_replies(turns)
             row.messages = turns
         row.notes = [f"{name!r} looks like part of the prompt, but is not used" for name in unused]
-        return len(turns) - len(own)
+        return len(turns) - len(messages)
 
     def _add_answer(self, row: Row, cells: Cells) -> None:
         row.prompt_messages = self._add_prompt(row, cells)
@@ -163,9 +162,9 @@ class Roles:
             row.messages += self._messages(cells[self._label], "assistant")
             link_tool_replies(row.messages)
         row.text = "\n".join(texts_of(row.messages))
-        said = [row.messages[turn] for turn in row.learnt_turns]
-        if not any(own["content"].strip() or "tool_calls" in own for own in said):
-            if any(own.get("weight") == 0 for own in row.messages if own["role"] == "assistant"):
+        answers = [row.messages[turn] for turn in row.trained_turns]
+        if not any(m["content"].strip() or "tool_calls" in m for m in answers):
+            if any(m.get("weight") == 0 for m in row.messages if m["role"] == "assistant"):
                 raise LeftOut("has only answers of weight 0")
             raise Unusable("has no answer")
 
@@ -181,7 +180,7 @@ class Roles:
                 raise Malformed("has more or fewer tags than words", counts)
         elif self._flags:
             row.labels = [label for column, label in self._flags.items() if as_flag(cells[column])]
-        elif self._flag_lists and not self._one_label and (flags := as_list(cell)):
+        elif self._multi_hot and not self._one_label and (flags := as_list(cell)):
             row.labels = [str(number) for number, flag in enumerate(flags) if as_flag(flag)]
         else:
             row.labels = None if self._one_label else as_labels(cell, self._separator)
@@ -189,24 +188,22 @@ class Roles:
 
 
 def _span_column(table: Table, sample: Sequence[Cells], found: dict[str, int]) -> int | None:
-    """Tags for each word are used as they are, even if the rows have spans too."""
-    if "label" in found:
-        return (
-            found["label"] if any(holds_spans(cells[found["label"]]) for cells in sample) else None
-        )
+    """The column of character spans, unless there are per-word tags, which take priority."""
+    if (label := found.get("label")) is not None:
+        return label if any(holds_spans(cells[label]) for cells in sample) else None
     return None if columns.has_tags(table) else columns.span_column(table, sample)
 
 
-def _completed(
+def _infer_columns(
     table: Table,
     sample: Sequence[Cells],
     schema: Schema,
     found: dict[str, int],
     others: set[int],
-    answering: bool,
+    predicting: bool,
     paired: bool,
 ) -> dict[str, int]:
-    """`found`, and a column for each other role that the task needs. `others` are taken too."""
+    """Add a column to `found` for each other role that the task needs, avoiding `others`."""
 
     def taken() -> set[int]:
         return {*found.values(), *others}
@@ -214,22 +211,21 @@ def _completed(
     if "text" not in found and "text-pair" not in found and schema.target is not Target.TAGS:
         usual = columns.usual_pair(table)
         if schema.target is Target.ANSWER:
-            usual = columns.usual_exchange(
-                table, others, answered=not answering and "label" not in found
-            )
+            needs_answer = not predicting and "label" not in found
+            usual = columns.usual_prompt_and_answer(table, others, needs_answer=needs_answer)
         found = {role: n for role, n in usual.items() if n not in taken()} | found
     if paired and "text-pair" not in found:
         found = found | columns.find_pair(table, sample, found.get("text"), taken())
-    needed = {"text": True, "label": not answering and schema.target is not Target.ANSWER}
+    needed = {"text": True, "label": not predicting and schema.target is not Target.ANSWER}
     for role in needed:
         if needed[role] and role not in found:
             found = found | {role: columns.find_column(role, table, sample, schema, taken())}
-    return {role: n for role, n in found.items() if role != "label" or not answering}
+    return {role: n for role, n in found.items() if role != "label" or not predicting}
 
 
-def _are_flag_lists(sample: Sequence[Cells], column: int) -> bool:
-    """A 0 or 1 for each label in turn, as against a list of labels that are numbers."""
+def _is_multi_hot(sample: Sequence[Cells], column: int) -> bool:
+    """Whether the lists are multi-hot vectors, rather than lists of numeric labels."""
     lists = [items for cells in sample if (items := as_list(cells[column])) is not None]
-    marks = {str(item).casefold().removesuffix(".0") for items in lists for item in items}
+    values = {str(item).casefold().removesuffix(".0") for items in lists for item in items}
     sizes = set(map(len, lists))
-    return len(sizes) == 1 and min(sizes) > 1 and marks <= {"0", "1", "true", "false"}
+    return len(sizes) == 1 and min(sizes) > 1 and values <= {"0", "1", "true", "false"}

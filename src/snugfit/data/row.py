@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from snugfit.data.messages import Message, is_learnt
+from snugfit.data.messages import Message, is_trained
 
 LONG_ROW_CHARACTERS = 100_000
-"""Up to this length, a row fits in what every plan sets aside for rows in flight."""
+"""Rows up to this length fit in the memory that every plan reserves for reading."""
 
 
 @dataclass(slots=True)
 class Row:
     source: int
     number: int
-    """With `source`, where the row is: see `Reader.place`."""
+    """The line or row number in the file with index `source`. See `Reader.place`."""
     text: str = ""
     pair: str | None = None
     label: str | None = None
@@ -24,20 +24,20 @@ class Row:
     tags: list[str] | None = None
     messages: list[Message] | None = None
     prompt_messages: int = 0
-    """How many of the messages are only context, whoever says them."""
+    """How many leading messages are excluded from the loss, even if they are the assistant's."""
     tools: list[dict[str, Any]] | None = None
     is_line: bool = False
-    """Of running text, rather than a document of its own."""
+    """Whether this is one line of continuous text, rather than a whole document."""
     held_out: bool = False
     kept: dict[str, Any] | None = None
     skipped: str | None = None
     notes: Sequence[str] = ()
-    """What was changed or dropped in reading it. Each completes "a row whose"."""
+    """What was changed or dropped while reading. Each follows "A row whose" in a warning."""
 
     @property
-    def learnt_turns(self) -> list[int]:
+    def trained_turns(self) -> list[int]:
         turns = enumerate(self.messages or ())
-        return [n for n, own in turns if n >= max(self.prompt_messages, 1) and is_learnt(own)]
+        return [n for n, turn in turns if n >= max(self.prompt_messages, 1) and is_trained(turn)]
 
     @property
     def names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a task asks of a table: what its target column holds, and its columns' usual names."""
+"""The columns that a task needs: the type of its target, and their usual names."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -11,7 +11,7 @@ class Target(Enum):
     TAGS = auto()
     """A tag for each word, or spans of characters. The text is then a list of words."""
     ANSWER = auto()
-    """A text to write, if there is such a column at all. The text may then be a chat."""
+    """An optional text to generate. The input may then be a chat."""
 
 
 @dataclass(frozen=True)

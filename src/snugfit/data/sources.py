@@ -1,4 +1,4 @@
-"""From what the user named to files, and from a file to a table in its format."""
+"""Expanding paths and globs to files, detecting their format, and opening them as tables."""
 
 import glob
 import itertools
@@ -28,7 +28,7 @@ _UNREADABLE = {
 
 
 def paths_in(data: Any, *, strings_are_texts: bool = False) -> list[Path] | None:
-    """The files that `data` names, or None if it holds rows itself."""
+    """The files that `data` names, or None if `data` is in-memory rows."""
     names = data if isinstance(data, list | tuple) and data else [data]
     kinds = os.PathLike if strings_are_texts and names is data else str | os.PathLike
     if not all(isinstance(name, kinds) for name in names):
@@ -41,8 +41,8 @@ def _expand(name: str) -> list[Path]:
     if not os.path.exists(name):
         if matches := sorted(glob.glob(name, recursive=True)):  # noqa: PTH207
             return [path for match in matches if Path(match).exists() for path in _expand(match)]
-        beside = glob.glob(glob.escape(str(path.parent)) + "/*")  # noqa: PTH207
-        hint = did_you_mean(path.name, (Path(other).name for other in beside))
+        siblings = glob.glob(glob.escape(str(path.parent)) + "/*")  # noqa: PTH207
+        hint = did_you_mean(path.name, (Path(other).name for other in siblings))
         raise InputError(f"There is no file {name[:200]}.{hint}")
     if path.is_file():
         return [path]
@@ -53,7 +53,7 @@ def _expand(name: str) -> list[Path]:
     if tables and not any(entry.is_dir() for entry in inside):
         # Reading them all would mix a test file in with the training rows.
         raise InputError(
-            f"{path} holds tables, not a folder for each class. Name one, such as {tables[0]}, "
+            f"{path} holds data files, not a folder for each class. Name one, such as {tables[0]}, "
             "or several with a glob."
         )
     return [path]
@@ -70,13 +70,13 @@ def open_table(
     expected: set[str],
     known_tags: Collection[str] | None,
 ) -> Table:
-    """`expected` are column names that the user or the trained model gave.
+    """`expected` holds the column names given by the user or by the trained model.
 
-    `known_tags` are those of a tagger that is to predict on the file.
+    `known_tags` holds a tagger's tags when the file is opened for prediction.
     """
     if path.is_dir():
         return folder.read_folder(path, options.encoding)
-    # pyarrow and openpyxl are imported late, since they add to every budget.
+    # pyarrow and openpyxl are imported lazily, since they take memory from the budget.
     match options.format or _binary_format(path):
         case "parquet":
             from snugfit.data.formats.parquet import read_parquet
@@ -107,8 +107,8 @@ def open_table(
 def _binary_format(path: Path) -> str | None:
     with path.open("rb") as file:
         start = file.read(100)
-    for mark, message in _UNREADABLE.items():
-        if start.startswith(mark):
+    for magic, message in _UNREADABLE.items():
+        if start.startswith(magic):
             raise InputError(message)
     if start.startswith(b"PK\x03\x04"):
         if b"opendocument" in start:
@@ -126,18 +126,17 @@ def _text_format(
     expected: set[str],
     known_tags: Collection[str] | None,
 ) -> str:
-    """By content where that is telling, since files are often misnamed."""
+    """Detect the format from the content where possible, since files are often misnamed."""
     suffix = _suffix(file.path)
     sample = list(itertools.islice(file.parts(2**14), 300))
     content = [line.strip() for line in sample if line.strip()]
     if not content:
         return "text"
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(
-        r'(\[\s*)?\{\s*"|\[\s*\[', "".join(content[:3])
-    ):
+    starts_like_json = re.match(r'(\[\s*)?\{\s*"|\[\s*\[', "".join(content[:3]))
+    if starts_like_json or suffix in (".json", ".jsonl", ".ndjson"):
         return _json_format(content, suffix)
-    marked = sum(bool(lines.LABEL_MARK.match(line)) for line in content) > len(content) / 2
-    if marked and not (suffix == ".csv" and re.match(r"\S*?[,;]", content[0])):
+    labelled = sum(bool(lines.LABEL_MARK.match(line)) for line in content) > len(content) / 2
+    if labelled and not (suffix == ".csv" and re.match(r"\S*?[,;]", content[0])):
         return "fasttext"
     if conll.looks_like_conllu(sample):
         return "conllu"
@@ -150,7 +149,7 @@ def _text_format(
         return "conll"
     if suffix in _TABLE_SUFFIXES or options.label or options.text or options.text_pair:
         return "csv"
-    # Prose has commas too, so only a header or a rarer separator makes a table of it.
+    # Prose has commas too, so require a header or another separator to treat it as a table.
     dialect = delimited.find_dialect(sample, expected)
     regular = dialect.separator != "," and dialect.regular >= 0.9
     if dialect.names > 1 or regular:

@@ -1,4 +1,4 @@
-"""Reading spans off tags: BIO, BIOES and BILOU, IO, and tags without prefixes."""
+"""Converting tags to entity spans: BIO, BIOES, BILOU, IO, and tags without prefixes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,25 +8,25 @@ _OUTSIDE = "O"
 _SYNONYMS = {"L": "E", "U": "S"}
 
 Span = tuple[int, int, str]
-"""Its first word, the word after its last, and its label."""
+"""The first word's index, the index after the last word, and the label."""
 
 
 class Scheme:
     def __init__(self, tags: Sequence[str]) -> None:
         bare = set(tags) <= {*"BIESLU", _OUTSIDE} and {"B", "I"} <= set(tags)
-        # Where no word is outside, as with parts of speech, each word stands for itself.
-        plain = "I" if _OUTSIDE in tags else "S"
+        # Without an O tag, as with parts of speech, each word is a separate span.
+        default = "I" if _OUTSIDE in tags else "S"
         self.parts: list[tuple[str, str]] = []
         """Each tag's prefix, one of B, I, E, S and O, and its label."""
         for tag in tags:
             if tag == _OUTSIDE or bare:
                 prefix, label = tag, ""
             else:
-                prefix, label = m.groups() if (m := _PREFIXED.fullmatch(tag)) else (plain, tag)
+                prefix, label = m.groups() if (m := _PREFIXED.fullmatch(tag)) else (default, tag)
             self.parts.append((_SYNONYMS.get(prefix, prefix), label))
 
     def spans(self, tags: Sequence[int]) -> Iterator[Span]:
-        """As conlleval reads them: an I that continues nothing starts a span."""
+        """Follows conlleval: an I tag that does not continue a span starts a new one."""
         span: Span | None = None
         open_label = None
         for word, tag in enumerate(tags):

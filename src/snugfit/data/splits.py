@@ -1,16 +1,16 @@
-"""Which rows train, which validate, and in what order they come."""
+"""Training and validation splits, and the order of their rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from snugfit.data.batch import SCORED_STREAMS, SCORED_TOKENS, Batch, if_used
+from snugfit.data.batch import SCORED_STREAMS, SCORED_TOKENS, Batch, unless_empty
 from snugfit.data.store import Store
 
 
 class Split:
-    """Some of a store's rows. Indices count within the split."""
+    """A subset of a store's rows. Indices are relative to the subset."""
 
     def __init__(
         self, store: Store, rows: np.ndarray, labels: Sequence[str], *, streamed: bool = False
@@ -18,8 +18,8 @@ class Split:
         """If `streamed`, each row continues the one before, so the rows are never shuffled."""
         self.store, self.rows, self._streamed = store, rows.astype(np.int32), streamed
         self.lengths = store.lengths[rows]
-        numbers = {label: number for number, label in enumerate(labels)}
-        self._label_ids = np.array([numbers.get(label, -1) for label in store.label_places])
+        label_ids = {label: number for number, label in enumerate(labels)}
+        self._label_ids = np.array([label_ids.get(label, -1) for label in store.label_places])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -32,7 +32,7 @@ class Split:
         ids, extras = [store.ids(row, row + 1) for row in rows], {}
         if store.characters:
             extras["characters"] = [store.characters(row, row + 1) for row in rows]
-        return Batch(ids, if_used(type_ids), positions, targets, extras)
+        return Batch(ids, unless_empty(type_ids), positions, targets, extras)
 
     def order(self, batch_size: int, seed: int) -> "Order":
         return (Streams if self._streamed else Order)(len(self), batch_size, seed)
@@ -42,7 +42,7 @@ class Split:
         return sum((np.bincount(part, minlength=labels) for part in targets), np.zeros(labels))
 
     def in_order(self, most_rows: int = 512, *, like: "Split | None" = None) -> Iterator[Batch]:
-        """Batches of up to `most_rows` and `SCORED_TOKENS`, or of the same rows as `like`'s."""
+        """Unshuffled batches within `most_rows` and `SCORED_TOKENS`, or cut where `like`'s are."""
         if self._streamed:
             streams = self.order(min(max(len(self) // 8, 1), SCORED_STREAMS), 0)
             yield from (streams.batch(self, step) for step in range(streams.steps_an_epoch))
@@ -54,7 +54,7 @@ class Split:
 
 
 class Order:
-    """A step's rows follow from the seed and the step alone, so a run can resume anywhere."""
+    """A step's rows depend only on the seed and the step, so a run can resume at any step."""
 
     def __init__(self, rows: int, batch_size: int, seed: int) -> None:
         self._rows, self._batch_size, self._seed = rows, batch_size, seed
@@ -75,7 +75,7 @@ class Order:
 
 
 class Streams(Order):
-    """Cuts the rows into `batch_size` streams. Each step takes the next row of every stream."""
+    """Order for truncated BPTT: each step takes the next row of each of `batch_size` streams."""
 
     def indices(self, step: int) -> np.ndarray:
         return np.arange(step % self.steps_an_epoch, self._rows, self.steps_an_epoch)
@@ -84,25 +84,25 @@ class Streams(Order):
         indices = self.indices(step)
         streams = np.column_stack(np.divmod(indices, self.steps_an_epoch))
         batch = split.batch(indices)
-        # For each row: which stream it belongs to, and how many of that stream's rows came before.
+        # Each row gets (stream index, position in that stream).
         return replace(batch, extras={**batch.extras, "streams": list(streams)})
 
 
 def hold_out_stretches(rows: int, size: int) -> np.ndarray:
-    """Mark `size` rows of running text: the end of each eighth of it."""
+    """A validation mask for continuous text: `size` rows, from the end of each eighth of it."""
     held = np.zeros(rows, dtype=bool)
     held[np.argsort(np.arange(rows) * 8 % rows, kind="stable")[rows - size :]] = True
     return held
 
 
 def hold_out(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """Mark up to `size` rows, each label in proportion, and leave every label a row to train on."""
+    """A stratified validation mask of up to `size` rows. Every label keeps a training row."""
     counts = np.bincount(labels)
     size = min(size, int((counts - 1).clip(min=0).sum()))
-    fair = counts * size / len(labels)
-    quotas = fair.astype(np.int64)
+    exact = counts * size / len(labels)
+    quotas = exact.astype(np.int64)
     for _ in range(size - int(quotas.sum())):
-        quotas[np.where(quotas < counts - 1, fair - quotas, -np.inf).argmax()] += 1
+        quotas[np.where(quotas < counts - 1, exact - quotas, -np.inf).argmax()] += 1
     random = np.random.default_rng([seed, 0])
     held = np.zeros(len(labels), dtype=bool)
     for label in np.flatnonzero(quotas):

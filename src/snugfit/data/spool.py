@@ -1,4 +1,4 @@
-"""Rows that wait on disk, to be counted or read again."""
+"""Buffering rows in a temporary file, so that they can be counted or read again."""
 
 import itertools
 import pickle

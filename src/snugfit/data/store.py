@@ -1,4 +1,4 @@
-"""Tokenized rows on disk. RAM holds only a few numbers a row."""
+"""The on-disk cache of tokenized rows. RAM holds only a few numbers per row."""
 
 import functools
 import hashlib
@@ -23,29 +23,30 @@ from snugfit.data.row import Row
 from snugfit.disk import build_once, flush, new_draft, stores_folder, writing_to
 from snugfit.options import ReadOptions
 
-# Raise it when the layout, or what a reader makes of a file, changes. Stores are then rebuilt.
+# Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
 FORMAT_VERSION = 4
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
+# These are file names, so they cannot change. "letters" holds `Example.characters`.
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths"}
-_KINDS = _COLUMNS | dict.fromkeys(("ids", "letters", *_OPTIONAL.values()), "i") | {"extras": "f"}
+_DTYPES = _COLUMNS | dict.fromkeys(("ids", "letters", *_OPTIONAL.values()), "i") | {"extras": "f"}
 _EXCERPT_CHARACTERS = 400
 
 OnProgress = Callable[[int, float | None], None]
 
 
 class _Ragged:
-    """A file of rows of any length. Read, not mapped: mapped pages count against the budget."""
+    """A file of variable-length rows. Not memory-mapped: mapped pages count against the budget."""
 
     def __init__(self, path: Path, lengths: np.ndarray) -> None:
         self._starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-        self._kind = _KINDS[path.name]
+        self._dtype = _DTYPES[path.name]
         self.file = path.open("rb", buffering=0)
 
     def __call__(self, start: int, stop: int) -> np.ndarray:
-        """A range of rows, end to end."""
+        """Rows `start` to `stop`, concatenated."""
         self.file.seek(4 * int(self._starts[start]))
         size = 4 * int(self._starts[stop] - self._starts[start])
-        return np.frombuffer(self.file.read(size), dtype=self._kind)
+        return np.frombuffer(self.file.read(size), dtype=self._dtype)
 
 
 class Store:
@@ -53,15 +54,15 @@ class Store:
         about = json.loads((folder / "about.json").read_text(encoding="utf-8"))
         self.reused, self._folder = reused, folder
         self.label_places: dict[str, str] = about["label_places"]
-        """Where each label is first seen. `labels` numbers them in this order."""
+        """The location where each label first occurs. Label ids in `labels` follow this order."""
         self.account = Account(**about["account"])
         self.read: int = about["read"]
-        """The user's rows. A language model's are joined and split before they are stored."""
+        """How many input rows were used. A language model joins and splits them into other rows."""
         self.cut: int = about["cut"]
         self.several_labels: bool = about["several_labels"]
         self.digest: str = about["digest"]
         self.lengths, self.labels, self.held_out = (
-            np.fromfile(folder / name, dtype=kind) for name, kind in _COLUMNS.items()
+            np.fromfile(folder / name, dtype=dtype) for name, dtype in _COLUMNS.items()
         )
         self.ids = _Ragged(folder / "ids", self.lengths)
         self._extras, self.characters = (
@@ -84,7 +85,7 @@ class Store:
         return type_ids.astype(np.int64), positions.astype(np.int64), targets
 
     def excerpts(self, rows: Iterable[int]) -> dict[int, str]:
-        """The start of each row's text, for a report. A tagged row's words are split by tabs."""
+        """The start of each row's text, for the report. A tagged row's words are tab-separated."""
         wanted = set(rows)
         with (self._folder / "excerpts").open("rb") as lines:
             numbered = zip(range(max(wanted, default=-1) + 1), lines, strict=False)
@@ -120,7 +121,7 @@ def open_store(reader: Reader, encoder: Encoder, on_progress: OnProgress) -> Ite
             with writing_to(folder.parent):
                 build(folder)
         reader.close()
-        # This frame lives as long as the store, and the tokenizer need not.
+        # Free the tokenizer: this generator's locals live as long as the store is open.
         del encoder, build
         yield stack.enter_context(closing(Store(folder, reused=reused)))
 
@@ -139,21 +140,18 @@ def digest_of_files(paths: Iterable[Path], settings: str) -> str:
     for path in paths:
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             key.update(os.fsencode(file.resolve()))
-            # A file that cannot be read is the reader's to explain.
+            # The reader reports unreadable files later, with a better message.
             with suppress(OSError), file.open("rb") as content:
                 key.update(hashlib.file_digest(content, "sha256").digest())
     return key.hexdigest()[:32]
 
 
-def _extras(example: Example, numbers: dict[str, int]) -> list[float]:
-    """As float32, which holds every position and label exactly. A lone label has its own column."""
+def _extras(example: Example, label_ids: dict[str, int]) -> list[float]:
+    """Pack a row's type ids, positions and targets as float32. A single label is stored apart."""
     row = example.row
-    targets = [numbers[name] for name in row.tags or row.labels or ()]
-    parts = [
-        *example.type_ids,
-        *example.positions,
-        *(targets if row.value is None else [row.value]),
-    ]
+    targets = [label_ids[name] for name in row.tags or row.labels or ()]
+    values: Iterable[float] = targets if row.value is None else [row.value]
+    parts = [*example.type_ids, *example.positions, *values]
     return [len(example.type_ids), len(example.positions), *parts] if parts else []
 
 
@@ -169,22 +167,23 @@ def _excerpt(row: Row) -> str:
 
 
 def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgress) -> None:
-    numbers: dict[str, int] = {}
-    places: dict[str, str] = {}
-    digests = {name: hashlib.sha256() for name in _KINDS}
+    label_ids: dict[str, int] = {}
+    locations: dict[str, str] = {}
+    digests = {name: hashlib.sha256() for name in _DTYPES}
     counts = {"read": 0, "cut": 0, "several_labels": False}
     for rows, encoded in encoder.stream(reader):
         examples = reader.account_for(encoded)
         for row in rows:
             for name in row.names:
-                if name not in numbers:
-                    numbers[name], places[name] = len(numbers), reader.place(row.source, row.number)
-        limits.check_labels(len(numbers), reader.name)
-        extras = [_extras(example, numbers) for example in examples]
+                if name not in label_ids:
+                    label_ids[name] = len(label_ids)
+                    locations[name] = reader.place(row.source, row.number)
+        limits.check_labels(len(label_ids), reader.name)
+        extras = [_extras(example, label_ids) for example in examples]
         columns: dict[str, Iterable[Any]] = {
             "ids": itertools.chain.from_iterable(example.ids for example in examples),
             "lengths": (len(example.ids) for example in examples),
-            "labels": (numbers.get(example.row.label or "", -1) for example in examples),
+            "labels": (label_ids.get(example.row.label or "", -1) for example in examples),
             "held_out": (example.row.held_out for example in examples),
             "extras": itertools.chain.from_iterable(extras),
             "extra_lengths": map(len, extras),
@@ -192,7 +191,7 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             "letter_lengths": (len(example.characters) for example in examples),
         }
         for name, values in columns.items():
-            content = array(_KINDS[name], list(values)).tobytes()
+            content = array(_DTYPES[name], list(values)).tobytes()
             digests[name].update(content)
             with (folder / name).open("ab") as file:
                 file.write(content)
@@ -205,19 +204,19 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
         on_progress(counts["read"], reader.fraction())
     if not counts["read"]:
         reader.account.check(reader.name, 1.0)
-    # A run resumes only if this is unchanged, so it must stay the same from release to release.
-    summed = ["ids", *_COLUMNS]
+    # Resuming compares this digest, so it must be computed the same way in every release.
+    hashed = ["ids", *_COLUMNS]
     for name, lengths in _OPTIONAL.items():
         if (folder / name).stat().st_size:
-            summed += [lengths, name]
+            hashed += [lengths, name]
         else:
             (folder / name).unlink()
             (folder / lengths).unlink()
-    whole = repr(([digests[name].hexdigest() for name in summed], list(places)))
+    summary = repr(([digests[name].hexdigest() for name in hashed], list(locations)))
     about = counts | {
-        "label_places": places,
+        "label_places": locations,
         "account": asdict(reader.account),
-        "digest": hashlib.sha256(whole.encode()).hexdigest(),
+        "digest": hashlib.sha256(summary.encode()).hexdigest(),
     }
     (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
     for file_path in folder.iterdir():

@@ -1,4 +1,4 @@
-"""What `check` learns about rows as they stream by. It keeps some twenty bytes for each."""
+"""The statistics that `check` collects from streamed rows, using about 20 bytes per row."""
 
 import heapq
 import math
@@ -20,7 +20,7 @@ _BINS = 10
 class Repeats(NamedTuple):
     rows: int
     examples: list[tuple[str, str]]
-    """The places of a few pairs."""
+    """The locations of a few of the matching pairs."""
 
 
 class Survey:
@@ -57,7 +57,7 @@ class Survey:
             self.labels.update(row.names)
             self.several_labels |= row.labels is not None
             if len(self.examples) < self._show:
-                self.examples.append(_shown(row))
+                self.examples.append(_as_example(row))
         limits.check_labels(len(self.labels), self.reader.name)
 
     def _rank(self, longest: list[tuple[int, int, str]], length: int, text: str) -> None:
@@ -66,12 +66,12 @@ class Survey:
         elif length > longest[0][0]:
             heapq.heapreplace(longest, (length, -len(self), text[:60]))
 
-    def _place(self, position: int) -> str:
+    def _locate(self, position: int) -> str:
         return self.reader.place(self._sources[position], self._numbers[position])
 
     def _described(self, longest: list[tuple[int, int, str]]) -> list[dict[str, Any]]:
         return [
-            {"length": length, "place": self._place(-order), "start": start}
+            {"length": length, "place": self._locate(-order), "start": start}
             for length, order, start in sorted(longest, reverse=True)
         ]
 
@@ -87,32 +87,32 @@ class Survey:
         return lengths[int(np.searchsorted(below, percent / 100 * len(self)))]
 
     def histogram(self) -> list[dict[str, int]]:
-        """Even bins up to the 99th percentile, so that one huge row does not flatten the rest."""
-        least, most = min(self.lengths), max(self.lengths)
-        width = math.ceil((self.percentile(99) - least + 1) / _BINS)
+        """Equal bins up to the 99th percentile, so that one huge row does not flatten the rest."""
+        low, high = min(self.lengths), max(self.lengths)
+        width = math.ceil((self.percentile(99) - low + 1) / _BINS)
         counts: Counter[int] = Counter()
         for length, rows in self.lengths.items():
-            counts[min((length - least) // width, _BINS)] += rows
-        starts = [least + number * width for number in range(max(counts) + 1)]
-        ends = [start - 1 for start in starts[1:]] + [most]
+            counts[min((length - low) // width, _BINS)] += rows
+        starts = [low + number * width for number in range(max(counts) + 1)]
+        ends = [start - 1 for start in starts[1:]] + [high]
         bins = enumerate(zip(starts, ends, strict=True))
         return [{"from": start, "to": end, "rows": counts[n]} for n, (start, end) in bins]
 
     def repeats(self) -> tuple[Repeats, Repeats]:
-        """Rows that repeat another's text and label, and rows that repeat only its text."""
+        """Exact duplicates, and rows with the same text but a different target."""
         texts, targets = np.asarray(self._texts), np.asarray(self._targets)
         order = np.lexsort((targets, texts))
-        same_text, same_target = (_equals_next(values[order]) for values in (texts, targets))
+        same_text, same_target = (v[:-1] == v[1:] for v in (texts[order], targets[order]))
 
-        def pairs(marks: np.ndarray) -> Repeats:
-            places = (sorted(order[n : n + 2]) for n in np.flatnonzero(marks)[:1000])
-            first = sorted(places)[:3]
-            return Repeats(int(marks.sum()), [(self._place(a), self._place(b)) for a, b in first])
+        def pairs(mask: np.ndarray) -> Repeats:
+            indices = (sorted(order[n : n + 2]) for n in np.flatnonzero(mask)[:1000])
+            first = sorted(indices)[:3]
+            return Repeats(int(mask.sum()), [(self._locate(a), self._locate(b)) for a, b in first])
 
         return pairs(same_text & same_target), pairs(same_text & ~same_target)
 
     def overlap(self, valid: "Survey") -> Repeats:
-        """Validation rows whose text is trained on. If a column marks them, `valid` is `self`."""
+        """Validation rows whose text is also trained on. With --valid-column, `valid` is `self`."""
         held = np.asarray(valid.held_out, dtype=bool) | (valid is not self)
         ours, theirs = np.asarray(self._texts), np.asarray(valid._texts)
         trained = ~np.asarray(self.held_out, dtype=bool)
@@ -121,17 +121,13 @@ class Survey:
             return Repeats(0, [])
         nearest = known[np.searchsorted(known, theirs).clip(max=len(known) - 1)]
         shared = np.flatnonzero(held & (nearest == theirs))
-        twins = [(int(((ours == theirs[row]) & trained).argmax()), int(row)) for row in shared[:3]]
-        return Repeats(len(shared), [(self._place(a), valid._place(b)) for a, b in twins])
+        pairs = [(int(((ours == theirs[row]) & trained).argmax()), int(row)) for row in shared[:3]]
+        return Repeats(len(shared), [(self._locate(a), valid._locate(b)) for a, b in pairs])
 
 
-def _shown(row: Row) -> dict[str, Any]:
+def _as_example(row: Row) -> dict[str, Any]:
     if row.tags:
         return {"words": row.words, "tags": row.tags}
     more = {key: getattr(row, key) for key in ("label", "labels", "value", "messages", "tools")}
     more["text_pair"] = row.pair
     return {"text": row.text} | {key: value for key, value in more.items() if value is not None}
-
-
-def _equals_next(values: np.ndarray) -> np.ndarray:
-    return values[:-1] == values[1:]

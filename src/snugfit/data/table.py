@@ -1,4 +1,4 @@
-"""What every format is read into: columns, and a stream of numbered records."""
+"""The common form of every file format: columns, and a stream of numbered records."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ _SAMPLE_CHARACTERS = 2_000_000
 
 class Unreadable(NamedTuple):
     reason: str
-    """Completes "a row that"."""
+    """Follows "Skipped a row that" in a warning."""
 
 
 Cells = Sequence[Any]
@@ -23,26 +23,26 @@ Record = tuple[int, Cells | Unreadable]
 """A line number and its cells, one for each column. A blank line has none."""
 
 
-class CellsWithLateKeys(list[Any]):
-    """Of an object that has keys which no object in the table's sample had."""
+class CellsWithExtraKeys(list[Any]):
+    """The cells of an object with keys that first appear after the columns were sampled."""
 
-    late: dict[Any, Any]
+    extra_keys: dict[Any, Any]
 
 
 @dataclass
 class Table:
     format: str
     columns: list[str]
-    """Numbers, where there is no header."""
+    """"0", "1", ... if there is no header."""
     records: Iterator[Record]
     named: bool = True
     unit: str = "line"
     names: Sequence[str] = ()
-    """Of the records, where a number would not tell a person which is meant."""
+    """Record names, such as file names, to show in messages instead of numbers."""
     schema: Schema = LABELLED_TEXTS
     """What the format usually holds."""
     roles: dict[str, int] = field(default_factory=dict)
-    """The columns that the format itself gives a role."""
+    """Roles that the format fixes, such as CoNLL-U's word and tag columns."""
     details: dict[str, Any] = field(default_factory=dict)
     from_arrow: bool = False
     """Arrow adds nulls to objects, so that all in a column have the same keys."""
@@ -50,7 +50,7 @@ class Table:
 
 
 def peek(records: Iterable[tuple[int, Any]]) -> tuple[list[Any], Iterator[Any]]:
-    """The first records, and a stream that still holds them."""
+    """Return the first records, and a stream that still includes them."""
     stream, sample, size = iter(records), [], 0
     for record in stream:
         sample.append(record)
@@ -68,7 +68,7 @@ def table_of_objects(format: str, objects: Iterable[tuple[int, Any]], unit: str 
     """Mappings, sequences or bare strings as a table. None stands for a blank line."""
     sample, objects = peek(objects)
     if any(_is_chat(item) for _, item in sample):
-        objects = ((n, {"messages": own} if _is_chat(own) else own) for n, own in objects)
+        objects = ((n, {"messages": item} if _is_chat(item) else item) for n, item in objects)
         sample, objects = peek(objects)
     found = [item for _, item in sample if item is not None and not isinstance(item, Unreadable)]
     keys: list[Any] = list(dict.fromkeys(k for m in found if isinstance(m, Mapping) for k in m))
@@ -82,14 +82,14 @@ def table_of_objects(format: str, objects: Iterable[tuple[int, Any]], unit: str 
         if keys and isinstance(item, Mapping):
             if known.issuperset(item):
                 return [item.get(key) for key in keys]
-            own = CellsWithLateKeys(item.get(key) for key in keys)
-            own.late = {key: value for key, value in item.items() if key not in known}
-            return own
+            row = CellsWithExtraKeys(item.get(key) for key in keys)
+            row.extra_keys = {key: value for key, value in item.items() if key not in known}
+            return row
         if isinstance(item, list | tuple) and 0 < len(item) <= width:
             return [*item, *[None] * (width - len(item))]
         if not keys and not width and isinstance(item, str | float):
             return [item]
-        return Unreadable("is not shaped like the other rows")
+        return Unreadable("has a different structure from the other rows")
 
     columns = [str(key) for key in keys or range(width)] or ["text"]
     records = ((number, cells(item)) for number, item in objects)

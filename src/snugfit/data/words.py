@@ -1,4 +1,4 @@
-"""Splitting a sentence to tag into its words."""
+"""Splitting a sentence into words for tagging."""
 
 import itertools
 from collections.abc import Iterable
@@ -16,12 +16,12 @@ _WORD = regex.compile(
 
 
 def split_words(text: str) -> list[str]:
-    """Raw text as tagged corpora spell it: punctuation apart, links and numbers whole."""
+    """Split as tagged corpora do: punctuation is separate, and URLs and numbers stay whole."""
     return within_limit(match[0] for match in _WORD.finditer(text))
 
 
 def within_limit(words: Iterable[str]) -> list[str]:
-    """Stops at the first word too many, so that a huge row is refused before it fills RAM."""
+    """Raise as soon as the limit is passed, before a huge row can fill RAM."""
     taken = list(itertools.islice(words, limits.SENTENCE_WORDS + 1))
     if len(taken) > limits.SENTENCE_WORDS:
         remedy = "Split it into several rows."

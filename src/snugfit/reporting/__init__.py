@@ -1,1 +1,1 @@
-"""What people see: the terminal, files of predictions and the model card."""
+"""Output for users: the terminal, prediction files, the HTML report and the model card."""

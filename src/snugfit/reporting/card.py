@@ -6,7 +6,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from snugfit.options import NEW_MODELS
-from snugfit.reporting.summaries import recipe_that_applied
+from snugfit.reporting.summaries import effective_recipe
 from snugfit.reporting.task_info import TaskInfo
 
 
@@ -16,7 +16,7 @@ def model_card(record: dict[str, Any], task: type[TaskInfo]) -> str:
     if rows.get("answers"):
         call = '[{{"role": "user", "content": "some question"}}]'
     labels = f" with {rows['labels']:,} labels" if rows["labels"] else ""
-    # A card gets published, and a local path is nobody else's business.
+    # Cards get published, so do not reveal a local path.
     local = Path(base).is_absolute()
     recurrent = record["family"] in NEW_MODELS
     usage = [
@@ -42,11 +42,10 @@ def model_card(record: dict[str, Any], task: type[TaskInfo]) -> str:
     ]
     if record["scores"]:
         lines += ["", f"## Scores on {rows['valid']:,} validation rows", *_table(record["scores"])]
-    return "\n".join([*lines, "", "## Recipe", *_table(recipe_that_applied(record, task)), ""])
+    return "\n".join([*lines, "", "## Recipe", *_table(effective_recipe(record, task)), ""])
 
 
 def _table(values: dict[str, Any]) -> list[str]:
-    shown = {
-        k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items() if v is not None
-    }
-    return ["", "| name | value |", "| --- | --- |", *(f"| {k} | {v} |" for k, v in shown.items())]
+    shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items()}
+    rows = (f"| {name} | {value} |" for name, value in shown.items() if value is not None)
+    return ["", "| name | value |", "| --- | --- |", *rows]

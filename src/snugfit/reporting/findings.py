@@ -1,4 +1,4 @@
-"""The result of `check`, put into lines for people."""
+"""Formatting the result of `check` for the terminal."""
 
 import textwrap
 from typing import Any
@@ -7,25 +7,24 @@ from snugfit.reporting.summaries import source_line
 from snugfit.results import Findings
 
 _BAR = 30
-_MOST_LABELS = 20
-_EDGE = 200
+_MAX_LABELS = 20
+_KEPT = 200  # characters at each end of a long segment
 
 
 def findings_summary(findings: Findings) -> str:
     lengths, unit = findings.lengths, findings.length_unit
     counts = f"{findings.rows:,} rows for --task {findings.task}, {findings.skipped:,} skipped"
     common = sorted(findings.labels.items(), key=lambda item: -item[1])
-    rest = [f"and {len(common) - _MOST_LABELS:,} more"] if len(common) > _MOST_LABELS else []
+    rest = [f"and {len(common) - _MAX_LABELS:,} more"] if len(common) > _MAX_LABELS else []
     bins = [(f"{part['from']:,} to {part['to']:,}", part["rows"]) for part in findings.histogram]
     marked = any("trained" in example for example in findings.examples)
-    first_rows = "First rows" + " as the model sees them, with what it learns in ⟦ ⟧" * marked
+    first_rows = "First rows" + " as the model sees them (the loss covers the text in ⟦ ⟧)" * marked
+    spread = f"median {lengths['median']:,}, 95% within {lengths['p95']:,}"
     sections = {
         "Read": [*map(source_line, findings.sources), f"{counts}, {findings.blank:,} blank"],
         first_rows: [_example(example) for example in findings.examples],
-        f"Labels ({len(common):,})": _bars(common[:_MOST_LABELS]) + rest,
-        f"Lengths in {unit} (median {lengths['median']:,}, 95% within {lengths['p95']:,})": _bars(
-            bins
-        ),
+        f"Labels ({len(common):,})": _bars(common[:_MAX_LABELS]) + rest,
+        f"Lengths in {unit} ({spread})": _bars(bins),
         f"Longest rows, in {unit}": list(map(_longest, findings.longest_rows)),
         "Longest words, in characters": list(map(_longest, findings.longest_words)),
         "Problems": findings.problems or ["None found."],
@@ -34,21 +33,21 @@ def findings_summary(findings: Findings) -> str:
     return "\n\n".join(f"{title}\n{textwrap.indent(body, '  ')}" for title, body in shown.items())
 
 
-def _short(text: str, most: int) -> str:
-    text = " ".join(text[: 2 * most].split())
-    return text if len(text) <= most else text[: most - 1] + "…"
+def _short(text: str, limit: int) -> str:
+    text = " ".join(text[: 2 * limit].split())
+    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def _chat(example: dict[str, Any]) -> str:
-    """Whole but for the middle of a long stretch, since its edges are what there is to check."""
+    """Bracket the trained text. Long segments lose their middle, as the boundaries matter most."""
 
     def shown(text: str) -> str:
-        return text if len(text) <= 2 * _EDGE else f"{text[:_EDGE]} … {text[-_EDGE:]}"
+        return text if len(text) <= 2 * _KEPT else f"{text[:_KEPT]} … {text[-_KEPT:]}"
 
     text, parts, done = example["rendered"], [], 0
-    for start, learnt in zip(example["trained_starts"], example["trained"], strict=True):
-        parts += [shown(text[done:start]), f"⟦{shown(learnt)}⟧"]
-        done = start + len(learnt)
+    for start, trained in zip(example["trained_starts"], example["trained"], strict=True):
+        parts += [shown(text[done:start]), f"⟦{shown(trained)}⟧"]
+        done = start + len(trained)
     return "".join([*parts, shown(text[done:])]) + "\n"
 
 

@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from snugfit.events import Event, Reading, Started, Stepped, Validated
-from snugfit.reporting.chart import Line, Thinned, chart
-from snugfit.reporting.pace import Pace
+from snugfit.reporting.chart import DownsampledCurve, Line, chart
+from snugfit.reporting.progress_line import ProgressLine
 from snugfit.reporting.summaries import scores_line, start_summary
 
 _SECONDS_BETWEEN_DRAWINGS = 2
@@ -21,22 +21,22 @@ def in_notebook() -> bool:
 class Notebook:
     def __init__(self) -> None:
         self._output: Any = None
-        self._lines = {"start": "", "pace": "", "scores": ""}
-        self._losses = {"training": Thinned(), "validation": Thinned()}
+        self._lines = {"start": "", "progress": "", "scores": ""}
+        self._losses = {"training": DownsampledCurve(), "validation": DownsampledCurve()}
         self._drawn_at = 0.0
 
     def __call__(self, event: Event) -> None:
         urgent = isinstance(event, Started | Validated)
         match event:
             case Reading():
-                self._lines["pace"] = f"Reading: {event.rows:,} rows"
+                self._lines["progress"] = f"Reading: {event.rows:,} rows"
             case Started():
-                self._pace = Pace(event)
-                self._lines |= {"start": start_summary(event), "pace": ""}
+                self._progress_line = ProgressLine(event)
+                self._lines |= {"start": start_summary(event), "progress": ""}
             case Stepped():
-                self._lines["pace"] = self._pace.after(event)
+                self._lines["progress"] = self._progress_line.after(event)
                 self._losses["training"].add(event.step, event.loss)
-                urgent = event.step == self._pace.start.steps
+                urgent = event.step == self._progress_line.start.steps
             case Validated():
                 self._lines["scores"] = f"Step {event.step:,}: {scores_line(event.scores)}"
                 self._losses["validation"].add(event.step, event.scores["loss"] or 0.0)
@@ -47,9 +47,8 @@ class Notebook:
 
     def _draw(self) -> None:
         text = "\n".join(filter(None, self._lines.values()))
-        curves = chart(
-            [Line(name, own.points) for name, own in self._losses.items()], "step", "loss"
-        )
+        lines = [Line(name, curve.points) for name, curve in self._losses.items()]
+        curves = chart(lines, "step", "loss")
         shown = {"text/html": f"<pre>{html.escape(text)}</pre>{curves}", "text/plain": text}
         if self._output:
             self._output.update(shown, raw=True)

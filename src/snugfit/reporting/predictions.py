@@ -16,7 +16,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _WORDS_AT_ONCE = 5000
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CELL_CHARACTERS = 2**20, 2**14, 2**15 - 1
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-# Some readers end a line at these, and no encoding can write half a surrogate pair.
+# Escaped in JSON: some readers treat the first three as newlines, and UTF-8 has no surrogates.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
 
@@ -39,7 +39,7 @@ def write_json_lines(predictions: Iterable[Prediction], file: IO[str], keys: Seq
         line |= {key: getattr(prediction, key) for key in keys}
         if prediction.skipped is not None:
             line["skipped"] = prediction.skipped
-        # A long row's answer is written in parts, and never held as one string.
+        # Write a long prediction in parts, to avoid building one huge string.
         long = len(prediction.words or ()) > _WORDS_AT_ONCE
         for part in _ENCODER.iterencode(line) if long else [_ENCODER.encode(line)]:
             file.write(_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", part))
@@ -55,23 +55,28 @@ class Columns(NamedTuple):
 
     def names(self) -> list[str]:
         kept = [_kept_name(name, self.keys) for name in self.keep]
-        return [*kept, *self._plain, *(f"scores.{label}" for label in self._scored), "skipped"]
+        return [
+            *kept,
+            *self._other_keys,
+            *(f"scores.{label}" for label in self._score_labels),
+            "skipped",
+        ]
 
     def cells(self, prediction: Prediction) -> list[Any]:
-        answers = (getattr(prediction, key) for key in self._plain)
+        answers = (getattr(prediction, key) for key in self._other_keys)
         return [
             *map(_kept(prediction).get, self.keep),
             *(json.dumps(a, ensure_ascii=False) if isinstance(a, list) else a for a in answers),
-            *map((prediction.scores or {}).get, self._scored),
+            *map((prediction.scores or {}).get, self._score_labels),
             prediction.skipped,
         ]
 
     @property
-    def _plain(self) -> list[str]:
+    def _other_keys(self) -> list[str]:
         return [key for key in self.keys if key != "scores"]
 
     @property
-    def _scored(self) -> Sequence[str]:
+    def _score_labels(self) -> Sequence[str]:
         return self.labels if "scores" in self.keys else ()
 
 
@@ -85,13 +90,13 @@ def write_table(
 ) -> None:
     writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
     if header:
-        writer.writerow(map(_as_text, columns.names()))
+        writer.writerow(map(_escape_formula, columns.names()))
     for prediction in predictions:
-        writer.writerow(map(_as_text, columns.cells(prediction)))
+        writer.writerow(map(_escape_formula, columns.cells(prediction)))
 
 
 def write_workbook(rows: Iterable[Sequence[Any]], path: Path, names: Sequence[str]) -> None:
-    # Late, since it adds to the budget.
+    # Imported lazily, since it takes memory from the budget.
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
 
@@ -104,12 +109,12 @@ def write_workbook(rows: Iterable[Sequence[Any]], path: Path, names: Sequence[st
     def as_cell(value: Any) -> Any:
         if value is None or isinstance(value, int | float):
             return value
-        # Excel's own way to spell what XML forbids.
+        # Excel's escape for characters that XML forbids.
         text = _NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value))
         if len(text) > _SHEET_CELL_CHARACTERS:
             raise refuse(f"a cell of more than {_SHEET_CELL_CHARACTERS:,} characters")
         cell = WriteOnlyCell(sheet, text)
-        # Or else a text that starts with = would be a formula.
+        # Otherwise a text that starts with "=" would become a formula.
         cell.data_type = "s"
         return cell
 
@@ -120,7 +125,7 @@ def write_workbook(rows: Iterable[Sequence[Any]], path: Path, names: Sequence[st
     book.save(path)
 
 
-def _as_text(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running a cell as a formula."""
     if cell is None or isinstance(cell, int | float):
         return cell

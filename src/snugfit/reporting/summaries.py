@@ -1,4 +1,4 @@
-"""Results, put into lines for people."""
+"""Formatting plans and results for the terminal."""
 
 import shlex
 from pathlib import Path
@@ -11,7 +11,11 @@ from snugfit.results import Forecast, Run, Sweep
 from snugfit.run_files import REPORT
 from snugfit.units import show_duration, show_size
 
-_STATE = {"device": None, "ram": "optimizer state in RAM", "disk": "optimizer state on disk"}
+_OPTIMIZER_STATE = {
+    "device": None,
+    "ram": "optimizer state in RAM",
+    "disk": "optimizer state on disk",
+}
 _SHOWN_IF_SET = (
     *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
     *("freeze", "unfreeze_every", "lora", "long", "backward", "hidden_size", "layers", "pool"),
@@ -26,12 +30,12 @@ def scores_line(scores: dict[str, Any]) -> str:
     return "  ".join(f"{name} {v:.4f}" for name, v in scores.items() if isinstance(v, float))
 
 
-def recipe_that_applied(record: dict[str, Any], task: type[TaskInfo]) -> dict[str, Any]:
-    """Without what was unset or idle, and without local paths."""
-    recipe, idle = record["recipe"], {"usual_epochs", "embeddings"}
-    idle |= {"mask_rate"} - set(task.options)
-    idle |= {"betas", "eps"} if recipe["optimizer"] == "sgd" else set()
-    return {k: v for k, v in recipe.items() if (v or k == "seed") and k not in idle}
+def effective_recipe(record: dict[str, Any], task: type[TaskInfo]) -> dict[str, Any]:
+    """The recipe without unset or unused options, and without local paths."""
+    recipe, unused = record["recipe"], {"usual_epochs", "embeddings"}
+    unused |= {"mask_rate"} - set(task.options)
+    unused |= {"betas", "eps"} if recipe["optimizer"] == "sgd" else set()
+    return {k: v for k, v in recipe.items() if (v or k == "seed") and k not in unused}
 
 
 def source_line(source: dict[str, Any]) -> str:
@@ -64,9 +68,9 @@ def start_summary(start: Started) -> str:
         f"{recipe.optimizer}, lr {recipe.lr:g} {recipe.schedule}, warmup {recipe.warmup:g}, "
         f"weight decay {recipe.weight_decay:g}, clip {recipe.clip:g}, seed {recipe.seed}",
     }
-    usual = Recipe()
+    defaults = Recipe()
     for name in _SHOWN_IF_SET:
-        if getattr(recipe, name) != getattr(usual, name):
+        if getattr(recipe, name) != getattr(defaults, name):
             lines["Recipe"] += f", {name.replace('_', ' ')} {getattr(recipe, name)}"
     if forecast.fits:
         lines |= _plan_lines(forecast)
@@ -77,25 +81,24 @@ def start_summary(start: Started) -> str:
 
 def _plan_lines(forecast: Forecast) -> dict[str, str]:
     start, layout = forecast.recompute_from, "unpadded" if forecast.packed else "padded"
-    savings = [
+    kept = forecast.kept_tokens
+    settings = [
         f"{forecast.device} in {forecast.precision}",
         f"{layout} micro-batches of up to {forecast.piece_tokens:,} tokens",
         "activation checkpointing" if start == 0 else None,
         f"activation checkpointing for rows of {start:,} tokens or more" if start else None,
-        _STATE[forecast.moments],
+        _OPTIMIZER_STATE[forecast.moments],
         None if forecast.half_copies else f"no {forecast.precision} copy of the weights",
-        f"activations kept for {forecast.kept_tokens:,} tokens a step"
-        if forecast.kept_tokens
-        else None,
+        f"activations kept for {kept:,} tokens a step" if kept else None,
     ]
     peaks = f"{show_size(forecast.peak_ram_bytes)} of {show_size(forecast.ram_bytes)} RAM"
-    least = f"--ram {show_size(forecast.min_ram_bytes)}"
+    minimum = f"--ram {show_size(forecast.min_ram_bytes)}"
     if forecast.vram_bytes and forecast.peak_vram_bytes and forecast.min_vram_bytes:
         peaks += f", {show_size(forecast.peak_vram_bytes)} of {show_size(forecast.vram_bytes)} VRAM"
-        least += f" --vram {show_size(forecast.min_vram_bytes)}"
+        minimum += f" --vram {show_size(forecast.min_vram_bytes)}"
     lines = {
-        "Plan": ", ".join(filter(None, savings)),
-        "Memory": f"about {peaks} (the least that works is {least})",
+        "Plan": ", ".join(filter(None, settings)),
+        "Memory": f"about {peaks} (the least that works is {minimum})",
         "": ", ".join(f"{use} {show_size(size)}" for use, size in forecast.memory.items()),
     }
     if forecast.seconds is not None:
@@ -104,14 +107,12 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
 
 
 def sweep_summary(sweep: Sweep, plot: Path) -> str:
-    found = (
-        f"--lr {sweep.suggestion:g}" if sweep.suggestion else "nothing, since the loss never fell"
-    )
+    found = f"--lr {sweep.suggestion:g}" if sweep.suggestion else "nothing: the loss never fell"
     return aligned(
         {
             "Swept": f"{sweep.rates[0]:.1g} to {sweep.rates[-1]:.1g} in {len(sweep.rates)} steps",
             "Plot": str(plot),
-            "Try": f"{found} (the usual rate is {sweep.usual:g})",
+            "Try": f"{found} (the default is {sweep.usual:g})",
         }
     )
 
@@ -128,7 +129,7 @@ def run_summary(run: Run) -> str:
     if run.recoveries:
         lines["Peak"] += f", {run.recoveries:,} recoveries from running out of memory"
     if run.scores:
-        lines["Scores"] = f"{scores_line(run.scores)} (step {run.best_step:,}, the weights kept)"
+        lines["Scores"] = f"{scores_line(run.scores)} (saved model, step {run.best_step:,})"
     if (run.out / REPORT).exists():
         lines["Report"] = str(run.out / REPORT)
     lines["Next"] = f"snugfit predict {out} FILE" if run.finished else f"snugfit train --out {out}"

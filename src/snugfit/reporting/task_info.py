@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol
 
 
 class TaskInfo(Protocol):
-    """These are attributes of every Task class, and are described there."""
+    """These attributes are documented on `Task`."""
 
     title: ClassVar[str]
     pipeline: ClassVar[str]

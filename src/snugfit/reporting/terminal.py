@@ -2,21 +2,20 @@
 
 import re
 import time
-from types import TracebackType
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from snugfit.events import Event, Notice, Reading, Started, Stepped, Validated
-from snugfit.reporting.pace import Pace
+from snugfit.reporting.progress_line import ProgressLine
 from snugfit.reporting.summaries import scores_line, start_summary
 
 _SECONDS_BETWEEN_LINES = 15
 
 
 def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
+    """Escape control characters, so that the user's data cannot send terminal commands."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
@@ -43,9 +42,7 @@ class Terminal:
             self._bar.start()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self._live:
             self._bar.stop()
 
@@ -58,22 +55,22 @@ class Terminal:
                 self.say(f"Warning: {event.message}", "yellow")
             case Reading():
                 self._rows_read = event.rows
-                share = f" ({event.fraction:.0%})" if event.fraction else ""
-                self._progress(f"{event.rows:,} rows{share}", event.fraction)
+                percent = f" ({event.fraction:.0%})" if event.fraction else ""
+                self._progress(f"{event.rows:,} rows{percent}", event.fraction)
             case Started():
-                self.start, self._pace = event, Pace(event)
+                self.start, self._progress_line = event, ProgressLine(event)
                 if self._show_start:
                     self.say(start_summary(event))
                     self._bar.update(self._task, description="Training", total=1, completed=0)
             case Stepped():
-                done = event.step / self._pace.start.steps
-                self._progress(self._pace.after(event), done, now=done == 1)
+                done = event.step / self._progress_line.start.steps
+                self._progress(self._progress_line.after(event), done, now=done == 1)
             case Validated():
                 best = "  (best)" if event.best else ""
                 self.say(f"Step {event.step:,}: {scores_line(event.scores)}{best}")
 
     def finish_reading(self) -> None:
-        """A log that has shown a count on the way must end with the whole one."""
+        """Print the final row count if a partial count was logged."""
         if self._has_progress:
             self.say(f"{self._rows_read:,} rows in all.")
 

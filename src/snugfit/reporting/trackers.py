@@ -27,26 +27,25 @@ class Trackers:
                 k: v if isinstance(v, int | float) else str(v)
                 for k, v in asdict(event.recipe).items()
             }
-            self._tell("start")
-            self._tell("store_init_configuration", recipe | {"model": event.model})
+            self._call_all("start")
+            self._call_all("store_init_configuration", recipe | {"model": event.model})
         elif isinstance(event, Stepped | Validated):
             line = log_line(event)
             numbers = {k: v for k, v in line.items() if k not in ("step", "best") and v is not None}
-            self._tell("log", numbers, event.step)
+            self._call_all("log", numbers, event.step)
 
     def close(self) -> None:
         if self._started:
-            self._tell("finish")
+            self._call_all("finish")
 
-    def _tell(self, method: str, *arguments: Any) -> None:
+    def _call_all(self, method: str, *arguments: Any) -> None:
         for name, tracker in list(self._trackers.items()):
             try:
                 getattr(tracker, method)(*arguments)
             except Exception as error:
                 del self._trackers[name]
-                self._listener(
-                    Notice(f"--log-to {name} failed, so training goes on without it: {error}")
-                )
+                message = f"--log-to {name} failed, so training continues without it: {error}"
+                self._listener(Notice(message))
 
 
 def _tracker(name: str, out: Path) -> Any:
@@ -54,9 +53,9 @@ def _tracker(name: str, out: Path) -> Any:
         raise InputError(f"--log-to {name} needs a package: pip install 'snugfit[{name}]'")
     from accelerate import PartialState, tracking
 
-    # accelerate's logger refuses to work without it.
+    # accelerate's logger raises unless this state exists.
     PartialState()
-    # Now, so that the plan counts the memory that it takes.
+    # Import before planning, so that the plan counts the package's memory.
     importlib.import_module("torch.utils.tensorboard" if name == "tensorboard" else name)
     title = out.resolve().name
     if name == "tensorboard":
@@ -65,6 +64,6 @@ def _tracker(name: str, out: Path) -> Any:
         tracker = tracking.MLflowTracker("snugfit", run_name=title)
     else:
         tracker = tracking.WandBTracker(os.environ.get("WANDB_PROJECT", "snugfit"), name=title)
-    # Only the first process has trackers, so accelerate need not work out which that is.
+    # Only rank 0 creates trackers, so turn off accelerate's own check of the rank.
     tracker.main_process_only = False
     return tracker

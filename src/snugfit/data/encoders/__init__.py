@@ -1,1 +1,1 @@
-"""Rows as token ids: a file for each way that a task has of laying them out."""
+"""Tokenizers, and the encoders that turn rows into each task's model inputs."""

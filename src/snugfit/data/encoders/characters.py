@@ -18,19 +18,19 @@ def common_characters(texts: Iterable[str], most: int) -> list[str]:
 
 
 class Characters(Tokenizer):
-    """An unknown character is 0."""
+    """A character-level tokenizer. Unknown characters get id 0."""
 
     def __init__(self, vocabulary: Vocabulary, max_length: int, *, backward: bool = False) -> None:
         self.vocabulary, self.backward = vocabulary, backward
         self._characters = characters = vocabulary.words
-        self._numbers = {character: number for number, character in enumerate(characters)}
+        self._ids = {character: number for number, character in enumerate(characters)}
         super().__init__(max_length, self.encode([vocabulary.opening])[0], [])
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return [[self._numbers.get(character, 0) for character in text] for text in texts]
+        return [[self._ids.get(character, 0) for character in text] for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self._characters[number] for number in ids if number)
 
-    def _rules(self) -> str:
+    def _definition(self) -> str:
         return ascii(self._characters)

@@ -1,12 +1,8 @@
-"""Finding what the assistant writes in a conversation, whatever a chat template does to its turns.
+"""Rendering a chat template, locating each turn in its output, and finding its stop tokens.
 
-Templates trim turns, drop earlier reasoning, move the system prompt and end the last turn in their
-own way, so the text of a shorter conversation says little about a longer one's. Here the template
-itself shows where each turn goes. It is rendered a second time with markers around every turn's
-text, and trusted only if that gives the same text once the markers are taken out.
-
-An answer starts where the text departs from the prompt that would ask for it. It ends with the
-first stop token after its last marker. The stop tokens are found once, on made-up conversations.
+Templates trim turns, drop earlier reasoning, move the system prompt and treat the last turn
+specially, so rendering a prefix of a chat does not show where a turn is. Instead, the chat is
+rendered with markers around each turn's text. Stop tokens are found once, on dummy chats.
 """
 
 import functools
@@ -15,25 +11,23 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jinja2
 
-from snugfit.data.cells import Unusable
-from snugfit.data.encoders.tokenizer import common_start
+from snugfit.data.encoders.tokenizer import common_prefix_length
 from snugfit.data.messages import Message, link_tool_replies
 from snugfit.errors import InputError
 
 Tools = list[dict[str, Any]] | None
 
-# Only letters and digits, since templates escape text and check the spelling of tools' names.
+# Markers are alphanumeric, since templates escape text and validate tool names.
 _MARKER = re.compile(r"QzXj([BE])(\d+)(|r|c\d+)Jx")
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-# A token of the template's own, even where the tokenizer spells it in several.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+# A tag such as <|im_end|> or [INST], even if the tokenizer splits it into several tokens.
 _TAG = r"<[^<>\s][^<>\n]{0,60}>|\[/?[A-Z_]{3,}\]"
 
-# An answer simply continues its prompt, so the model also works on a bare string.
+# For models without a template. An answer continues its prompt, so bare strings work too.
 PLAIN_TEMPLATE = """\
 {%- for message in messages %}
   {%- set joined = not loop.first and loop.previtem.role != "assistant" %}
@@ -54,30 +48,30 @@ _TOOLS = [
 ]
 
 
-class TemplateRefusal(InputError):
-    """The template raised an error of its own."""
+class RenderError(InputError):
+    """The template raised an error while rendering."""
 
 
-class _Marker(NamedTuple):
+class Marker(NamedTuple):
     position: int
-    """In the text without markers."""
+    """An offset in the text after the markers are removed."""
     closes: bool
     turn: int
     part: str
     """Empty for the turn's content, "r" for its reasoning, and "c" and a number for a call."""
 
 
-class _Marked(NamedTuple):
+class MarkedText(NamedTuple):
     text: str
-    markers: list[_Marker]
+    markers: list[Marker]
 
     def end_of(self, turn: int) -> int | None:
-        """A call's name may come again above its reply, so only each part's first place counts."""
+        """Where a turn ends. Uses each part's first copy: a tool's name may recur in its reply."""
         ends = {m.part: m.position for m in reversed(self.markers) if m.closes and m.turn == turn}
         return max(ends.values(), default=None)
 
     def after(self, turn: int) -> str | None:
-        """The template's own text between a turn and whichever comes next."""
+        """The text that the template adds between this turn and the next."""
         if (start := self.end_of(turn)) is None:
             return None
         later = (m.position for m in self.markers if m.turn != turn and m.position >= start)
@@ -85,14 +79,14 @@ class _Marked(NamedTuple):
 
 
 class _Stops(NamedTuple):
-    """The tokens that end a turn which others follow, and the last turn."""
+    """The stop tokens of a turn in the middle of a chat, and of the last turn."""
 
     inner: str
     last: str
 
 
 class _CallForm(NamedTuple):
-    """Some templates want a tool call as OpenAI's API has it, and not as transformers does."""
+    """Some templates expect tool calls in OpenAI's format instead of transformers'."""
 
     arguments_as_text: bool = False
     no_text_as_none: bool = False
@@ -104,22 +98,14 @@ class _CallForm(NamedTuple):
         return message | {"content": None} if self.no_text_as_none and only_calls else message
 
 
-@dataclass
-class Rendered:
-    text: str
-    spans: list[tuple[int, int]] = field(default_factory=list)
-    """The characters that are learnt."""
-    notes: list[str] = field(default_factory=list)
-    """What the template has left out. Each completes "a row whose"."""
-
-
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._eos = tokenizer.eos_token or ""
+        self.eos = tokenizer.eos_token or ""
         special = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
-        others = [own for own in special if own.strip() and not re.fullmatch(_TAG, own)]
-        self._tag = re.compile("|".join([*map(re.escape, sorted(others, key=len)[::-1]), _TAG]))
+        others = [t for t in special if t.strip() and not re.fullmatch(_TAG, t)]
+        longest_first = sorted(others, key=len)[::-1]
+        self.tag_pattern = re.compile("|".join([*map(re.escape, longest_first), _TAG]))
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         """With `prompt`, the text ends where the assistant's next turn would begin."""
@@ -134,56 +120,57 @@ class ChatTemplate:
             )
         except (jinja2.TemplateError, TypeError, ValueError, AttributeError, LookupError) as error:
             roles = ", ".join(message["role"][:20] for message in messages[:8])
-            raise TemplateRefusal(f"{self._name} refuses the turns {roles}: {error}") from error
+            raise RenderError(f"{self._name} fails on the turns {roles}: {error}") from error
 
     @property
     def _name(self) -> str:
         return f"The chat template of {self._tokenizer.name_or_path or 'the model'}"
 
-    def _refusal(self, cause: str) -> InputError:
+    def unsupported(self, cause: str) -> InputError:
         return InputError(
-            f"{self._name} {cause}, so snugfit cannot tell which text to learn. Choose another "
+            f"{self._name} {cause}, so snugfit cannot tell which text to train on. Choose another "
             "model, or put another template in chat_template.jinja in a copy of its folder."
         )
 
     @functools.cached_property
     def _call_form(self) -> _CallForm:
         for form in itertools.starmap(_CallForm, itertools.product((False, True), repeat=2)):
-            with suppress(TemplateRefusal):
-                text = self._apply(list(map(form.applied_to, _made_up_calls()[:2])), _TOOLS)
-                # An object that the template prints as it is comes out as Python, not as JSON.
+            with suppress(RenderError):
+                text = self._apply(list(map(form.applied_to, _dummy_tool_chat()[:2])), _TOOLS)
+                # Reject a form that prints the arguments as a Python dict instead of JSON.
                 if "4096" in text and "{'n': 4096}" not in text:
                     return form
         return _CallForm()
 
-    def _marked(self, messages: list[Message], tools: Tools, *, prompt: bool = False) -> _Marked:
+    def render_marked(
+        self, messages: list[Message], tools: Tools, *, prompt: bool = False
+    ) -> MarkedText:
         turns = [_with_markers(message, number) for number, message in enumerate(messages)]
         text, markers, removed = self.render(turns, tools, prompt=prompt), [], 0
         for match in _MARKER.finditer(text):
-            markers.append(
-                _Marker(match.start() - removed, match[1] == "E", int(match[2]), match[3])
-            )
+            position = match.start() - removed
+            markers.append(Marker(position, match[1] == "E", int(match[2]), match[3]))
             removed += len(match[0])
-        return _Marked(_MARKER.sub("", text), markers)
+        return MarkedText(_MARKER.sub("", text), markers)
 
     def _find_stops(self, turns: list[Message], tools: Tools, known: _Stops | None) -> _Stops:
-        """Of turn 1, from the tags after it when it is the last turn and when it is not."""
-        whole, short = self._marked(turns, tools), self._marked(turns[:2], tools)
+        """Find turn 1's stop tokens, from the tags after it when it is last and when it is not."""
+        whole, short = self.render_marked(turns, tools), self.render_marked(turns[:2], tools)
         inside, at_end = whole.after(1), short.after(1)
         if inside is None or at_end is None or whole.end_of(0) is None:
-            raise self._refusal("leaves out the text of turns")
-        inner, last = self._tag.findall(inside), self._tag.findall(at_end)
-        # Some templates open the next turn unasked. The text starts with the tags that do that.
-        lead = re.match(f"(?:\\s*(?:{self._tag.pattern}))*", whole.text)
-        opening = self._tag.findall(lead[0] if lead else "")
+            raise self.unsupported("leaves out the text of turns")
+        inner, last = self.tag_pattern.findall(inside), self.tag_pattern.findall(at_end)
+        # Some templates always open a next turn. Exclude such tags, which also start the text.
+        lead = re.match(f"(?:\\s*(?:{self.tag_pattern.pattern}))*", whole.text)
+        opening = self.tag_pattern.findall(lead[0] if lead else "")
         closing = list(itertools.takewhile(lambda tag: tag not in opening, last))
-        shared = inner[: common_start(inner, closing)]
-        if usual := [tag for tag in inner if tag in (known or [self._eos])]:
+        shared = inner[: common_prefix_length(inner, closing)]
+        if usual := [tag for tag in inner if tag in (known or [self.eos])]:
             stop = usual[0]
         elif shared and (known is None or self._closes_turns):
             stop = shared[-1]
         else:
-            # As in GLM, whose turns end where the next speaker's tag comes.
+            # GLM has no closing tag: a turn ends at the next speaker's tag.
             stop = next(iter(inner[len(shared) :]), "")
         if stop in last or not closing or (known and not self._closes_turns):
             return _Stops(stop, stop)
@@ -191,146 +178,55 @@ class ChatTemplate:
 
     @functools.cached_property
     def _closes_turns(self) -> bool:
-        return bool(self._tag.search(self._marked([_USER, _ANSWER], None).after(1) or ""))
+        ending = self.render_marked([_USER, _ANSWER], None).after(1) or ""
+        return bool(self.tag_pattern.search(ending))
 
     @functools.cached_property
-    def _answer_stops(self) -> _Stops:
+    def answer_stops(self) -> _Stops:
         return self._find_stops([_USER, _ANSWER, _USER, _ANSWER], None, None)
 
     @functools.cached_property
-    def _call_stops(self) -> _Stops | None:
+    def call_stops(self) -> _Stops | None:
         """None if the template cannot write tool calls."""
         try:
-            stops = self._find_stops(turns := _made_up_calls(), _TOOLS, self._answer_stops)
+            stops = self._find_stops(turns := _dummy_tool_chat(), _TOOLS, self.answer_stops)
         except InputError:
             return None
-        # DeepSeek-R1's leaves a lone call's turn open. The tag after it only parts two calls.
-        with suppress(TemplateRefusal):
-            twice = self._marked(
-                [_USER, turns[1] | {"tool_calls": turns[1]["tool_calls"] * 2}], None
-            )
+        # DeepSeek-R1 never closes a turn with one call: the tag after it only separates calls.
+        with suppress(RenderError):
+            two_calls = turns[1] | {"tool_calls": turns[1]["tool_calls"] * 2}
+            twice = self.render_marked([_USER, two_calls], None)
             calls = [marker.position for marker in twice.markers if marker.turn == 1]
-            parts_calls = calls and stops.inner in twice.text[calls[0] : calls[-1]]
-            if parts_calls and stops.inner not in self._answer_stops:
+            separates_calls = calls and stops.inner in twice.text[calls[0] : calls[-1]]
+            if separates_calls and stops.inner not in self.answer_stops:
                 return None
         return stops
 
     @functools.cached_property
-    def _shows_tools(self) -> bool:
+    def shows_tools(self) -> bool:
         return self.render([_USER], _TOOLS) != self.render([_USER])
 
     @functools.cached_property
-    def _space_after_stop(self) -> str:
-        ending = self._marked([_USER, _ANSWER], None).after(1) or ""
-        rest = ending.partition(self._answer_stops.last or "\0")[2]
+    def space_after_stop(self) -> str:
+        ending = self.render_marked([_USER, _ANSWER], None).after(1) or ""
+        rest = ending.partition(self.answer_stops.last or "\0")[2]
         return rest[: len(rest) - len(rest.lstrip())]
 
     @functools.cached_property
     def stop_tokens(self) -> list[str]:
-        """Where generation must end. Raises InputError for a template that cannot be masked."""
-        stops = [*self._answer_stops, *(self._call_stops or ())]
-        # gpt-oss ends an earlier answer with the token that also ends the reasoning before one.
-        thinking = _ANSWER | dict.fromkeys(_REASONING_FIELDS, "Let me see.")
-        markers = (marked := self._marked([_USER, thinking], None)).markers
-        own = [marker.position for marker in markers if marker.turn == 1]
-        within = marked.text[own[0] : own[-1]]
-        return [stop for stop in dict.fromkeys([*stops, self._eos]) if stop and stop not in within]
-
-    def mask(self, messages: list[Message], tools: Tools, learnt: list[int]) -> Rendered:
-        """The conversation's text, and the spans of the turns numbered in `learnt`."""
-        if not self._call_stops and any("tool_calls" in message for message in messages):
-            raise Unusable("has a tool call, which the model's chat template cannot write")
-        marked = self._marked(messages, tools)
-        if marked.text != self.render(messages, tools):
-            raise Unusable("has a turn that the model's chat template rewrites past recognition")
-        rendered = Rendered(marked.text, notes=self._left_out(marked, messages, tools, learnt))
-        first_places = {marker[1:]: marker for marker in reversed(marked.markers)}
-        markers = [m for m in marked.markers if m.turn not in learnt or first_places[m[1:]] is m]
-        # A turn comes in several runs if the template puts a tool's reply inside it.
-        runs = [list(run) for _, run in itertools.groupby(markers, lambda marker: marker.turn)]
-        added = []
-        for before, run, after in zip([None, *runs], runs, [*runs[1:], None], strict=False):
-            if (turn := run[0].turn) not in learnt:
-                continue
-            start = run[0].position
-            if run[0] is next(marker for marker in markers if marker.turn == turn):
-                start = min(start, self._end_of_prompt(marked, messages[:turn], tools))
-            if before and start < before[-1].position:
-                raise self._refusal("puts another turn between a prompt and its answer")
-            limit = after[0].position if after else len(marked.text)
-            stop, missing = self._end_of_answer(marked.text, run[-1], limit, messages[turn])
-            rendered.spans.append((start, stop))
-            added.append(missing)
-        return _with_stops_added(rendered, added)
-
-    def _end_of_prompt(self, marked: _Marked, earlier: list[Message], tools: Tools) -> int:
-        """Compared from the last turn's end on, since the texts may differ before that."""
-        prompt, here, there = self._marked(earlier, tools, prompt=True), 0, 0
-        for turn in reversed(range(len(earlier))):
-            if (ours := marked.end_of(turn)) and (theirs := prompt.end_of(turn)):
-                here, there = ours, theirs
-                break
-        rest = prompt.text[there:]
-        end = here + common_start(marked.text[here : here + len(rest)], rest)
-        # "<think>" and "<tool_call>" start alike, but a token is learnt whole.
-        tags = self._tag.finditer(marked.text, here, end + 64)
-        return next((tag.start() for tag in tags if tag.start() < end < tag.end()), end)
-
-    def _end_of_answer(
-        self, text: str, marker: _Marker, limit: int, message: Message
-    ) -> tuple[int, str]:
-        """Where its stop token ends. If it has none, where one belongs, and which."""
-        stops = self._call_stops if "tool_calls" in message else self._answer_stops
-        assert stops
-        wanted = {*stops, *self._answer_stops, self._eos}
-        tags = self._tag.finditer(text, marker.position, limit)
-        if stop := next((tag.end() for tag in tags if tag[0] in wanted), None):
-            if text[stop:].strip() in ("", self._eos):
-                return len(text), ""
-            space = self._space_after_stop
-            return stop + len(space) * text.startswith(space, stop, limit), ""
-        if limit == len(text) and stops.inner:
-            return len(text.rstrip()), stops.inner
-        if stops.inner or "tool_calls" in message:
-            raise Unusable("has an answer whose end the model's chat template does not mark")
-        # With no end-of-text token either, only a line's end can close the answer.
-        newline = not self._eos and text.startswith("\n", marker.position)
-        return marker.position + newline, self._eos
-
-    def _left_out(
-        self, marked: _Marked, messages: list[Message], tools: Tools, learnt: list[int]
-    ) -> list[str]:
-        shown = {(marker.turn, marker.part) for marker in marked.markers}
-        notes = ["tools the chat template leaves out"] if tools and not self._shows_tools else []
-        for number, message in enumerate(messages):
-            calls = range(len(message.get("tool_calls", ())))
-            if number in learnt and not all((number, f"c{call}") in shown for call in calls):
-                raise Unusable("has a tool call that the model's chat template leaves out")
-            if message["content"].strip() and (number, "") not in shown:
-                if number in learnt and not calls:
-                    raise Unusable("has an answer that the model's chat template leaves out")
-                notes.append(f"{message['role'][:20]} text the chat template leaves out")
-        # Templates drop the reasoning of earlier turns on purpose.
-        reasons = any(messages[learnt[-1]].get(name) for name in _REASONING_FIELDS)
-        if reasons and (learnt[-1], "r") not in shown:
-            notes.append("reasoning the chat template leaves out")
-        if not self._answer_stops.inner and self._eos:
-            notes.append(f"answers the chat template does not end, so {self._eos} was added")
-        return list(dict.fromkeys(notes))
-
-
-def _with_stops_added(rendered: Rendered, added: list[str]) -> Rendered:
-    stops = [stop for _, stop in rendered.spans]
-    shifts = list(itertools.accumulate(map(len, added), initial=0))
-    parts = (rendered.text[a:b] for a, b in itertools.pairwise([0, *stops, len(rendered.text)]))
-    text = "".join(part + own for part, own in zip(parts, [*added, ""], strict=True))
-    spans = [(a + shifts[n], b + shifts[n + 1]) for n, (a, b) in enumerate(rendered.spans)]
-    return Rendered(text, spans, rendered.notes)
+        """The tokens that end generation. Raises InputError if answers cannot be located."""
+        stops = [*self.answer_stops, *(self.call_stops or ())]
+        # Exclude tokens that occur inside an answer, as gpt-oss's <|end|> does after reasoning.
+        thinking = _ANSWER | dict.fromkeys(REASONING_FIELDS, "Let me see.")
+        markers = (marked := self.render_marked([_USER, thinking], None)).markers
+        positions = [marker.position for marker in markers if marker.turn == 1]
+        within = marked.text[positions[0] : positions[-1]]
+        return [stop for stop in dict.fromkeys([*stops, self.eos]) if stop and stop not in within]
 
 
 def _with_markers(message: Message, number: int) -> Message:
     def marked(text: str, part: str) -> str:
-        """Inside any white space, which the template may trim. An empty text stays empty."""
+        """Put the markers inside any whitespace, which the template may trim. Skip empty text."""
         if not (core := text.strip()):
             return text
         before, _, after = text.partition(core)
@@ -338,7 +234,7 @@ def _with_markers(message: Message, number: int) -> Message:
 
     numbers = itertools.count()
     message = _with_calls(message, lambda f: f | {"name": marked(f["name"], f"c{next(numbers)}")})
-    reasoning = {name: message.get(name) for name in _REASONING_FIELDS}
+    reasoning = {name: message.get(name) for name in REASONING_FIELDS}
     return (
         message
         | {"content": marked(message["content"], "")}
@@ -347,7 +243,7 @@ def _with_markers(message: Message, number: int) -> Message:
 
 
 def _with_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
-    calls = [own | {"function": change(own["function"])} for own in message.get("tool_calls", ())]
+    calls = [c | {"function": change(c["function"])} for c in message.get("tool_calls", ())]
     return message | {"tool_calls": calls} if calls else message
 
 
@@ -355,7 +251,7 @@ def _arguments_as_text(function: dict[str, Any]) -> dict[str, Any]:
     return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 
 
-def _made_up_calls() -> list[Message]:
+def _dummy_tool_chat() -> list[Message]:
     call = {"type": "function", "function": {"name": "add", "arguments": {"n": 4096}}}
     calling = {"role": "assistant", "content": "", "tool_calls": [call]}
     turns: list[Message] = [_USER, calling, {"role": "tool", "content": "Two."}, _ANSWER]

@@ -1,4 +1,4 @@
-"""Exchanges in a model's chat template, with the places of their answers; and prompts."""
+"""Encoding chats with the model's chat template, for training and as prompts for generation."""
 
 import json
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from snugfit.data.cells import Unusable
 from snugfit.data.encoders.chat_template import PLAIN_TEMPLATE, ChatTemplate
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
-from snugfit.data.encoders.tokenizer import Tokenizer, kept
+from snugfit.data.encoders.loss_mask import mask_answers
+from snugfit.data.encoders.tokenizer import Tokenizer, truncate
 from snugfit.data.row import Row
 from snugfit.errors import InputError
 from snugfit.options import Long
@@ -25,10 +26,10 @@ def template_of(tokens: HubTokenizer) -> ChatTemplate:
 
 
 def stop_ids(tokens: HubTokenizer, stops: Sequence[str]) -> tuple[list[int], list[str]]:
-    """The ids of those stops that are a single token, and the other stops."""
-    spelt = dict(zip(stops, tokens.encode(list(stops)) if stops else [], strict=True))
-    whole = {stop: ids[0] for stop, ids in spelt.items() if len(ids) == 1}
-    return list(whole.values()), [stop for stop in stops if stop not in whole]
+    """Split stop strings into the ids of single-token ones, and the multi-token strings."""
+    encoded = dict(zip(stops, tokens.encode(list(stops)) if stops else [], strict=True))
+    single = {stop: ids[0] for stop, ids in encoded.items() if len(ids) == 1}
+    return list(single.values()), [stop for stop in stops if stop not in single]
 
 
 class ChatEncoder(Encoder):
@@ -42,9 +43,8 @@ class ChatEncoder(Encoder):
 
     def warnings(self) -> list[str]:
         return [
-            f"The chat template ends an answer with {stop}, which is not one of the tokenizer's "
-            "tokens. `snugfit predict` stops there, but other programs must be given it as a "
-            "stop string."
+            f"The chat template ends an answer with {stop}, which is not a single token. "
+            "`snugfit predict` stops there, but other programs need it as a stop string."
             for stop in self.split_stops
         ]
 
@@ -53,15 +53,16 @@ class ChatEncoder(Encoder):
 
     def _example(self, row: Row) -> Example:
         if row.messages is None:
-            raise InputError("Some files hold exchanges and others plain text. Train on one kind.")
+            raise InputError("Some files hold chats and others plain text. Train on one kind.")
         try:
-            rendered = self._template.mask(row.messages, row.tools, row.learnt_turns)
+            rendered = mask_answers(self._template, row.messages, row.tools, row.trained_turns)
         except Unusable as reason:
             return Example(row, [], left_out=str(reason))
-        ids, learnt = self._tokens.covering(rendered.text, rendered.spans)
+        ids, mask = self._tokens.encode_with_mask(rendered.text, rendered.spans)
         size = self._tokens.max_length
-        positions = [n for n, own in enumerate(kept(learnt, size, self._long)) if own and n]
-        example = Example(row, kept(ids, size, self._long), positions=positions, uncut=len(ids))
+        mask = truncate(mask, size, self._long)
+        positions = [n for n, trained in enumerate(mask) if trained and n > 0]
+        example = Example(row, truncate(ids, size, self._long), positions=positions, uncut=len(ids))
         example.notes = rendered.notes
         if not positions:
             remedy = "raise it" if self._long == "end" else "raise it, or give --long end"
@@ -69,26 +70,26 @@ class ChatEncoder(Encoder):
         return example
 
     def stretches(self, example: Example) -> list[tuple[str, bool]]:
-        """The example as the model sees it, in stretches that are learnt or are not."""
-        learnt = np.isin(np.arange(len(example.ids)), example.positions)
-        edges = np.flatnonzero(np.diff(learnt)) + 1
+        """Decode the example into consecutive (text, whether the loss covers it) segments."""
+        mask = np.isin(np.arange(len(example.ids)), example.positions)
+        bounds = np.flatnonzero(np.diff(mask)) + 1
         decode = self._tokens.tokenizer.decode
         return [
-            (decode(ids.tolist(), clean_up_tokenization_spaces=False), bool(own[0]))
-            for ids, own in zip(np.split(example.ids, edges), np.split(learnt, edges), strict=True)
+            (decode(ids.tolist(), clean_up_tokenization_spaces=False), bool(part[0]))
+            for ids, part in zip(np.split(example.ids, bounds), np.split(mask, bounds), strict=True)
             if len(ids)
         ]
 
 
 class PromptEncoder(Encoder):
-    """What a causal model goes on from. A long prompt keeps its end."""
+    """Encodes prompts for generation. A long prompt is truncated from the left."""
 
     def __init__(self, tokens: Tokenizer, *, as_chat: bool) -> None:
         self._tokens, self._as_chat = tokens, as_chat
         self._template = template_of(tokens) if isinstance(tokens, HubTokenizer) else None
         self.stop_ids: list[int] = []
         self.split_stops: list[str] = []
-        # A template that cannot be masked can still be prompted.
+        # A template whose answers cannot be located still works for generation.
         with suppress(InputError):
             if self._template and isinstance(tokens, HubTokenizer):
                 self.stop_ids, self.split_stops = stop_ids(tokens, self._template.stop_tokens)
@@ -109,9 +110,9 @@ class PromptEncoder(Encoder):
             if len(messages) > 1 and messages[-1]["role"] == "assistant":
                 messages = messages[:-1]
             text, before = self._template.render(messages, row.tools, prompt=True), []
-        (body,) = tokens.enough([text], "end")
-        ids = before + kept(body, tokens.max_length - len(before), "end")
+        (body,) = tokens.encode_to_truncate([text], "end")
+        ids = before + truncate(body, tokens.max_length - len(before), "end")
         if not ids and isinstance(tokens, HubTokenizer):
-            opening = tokens.tokenizer.bos_token_id
-            ids = [tokens.filler if opening is None else opening]
+            bos = tokens.tokenizer.bos_token_id
+            ids = [tokens.empty_id if bos is None else bos]
         return Example(row, ids, uncut=len(before) + len(body))

@@ -1,99 +1,99 @@
-"""Running text for a language model. Unless it is told to cut rows, no token is lost."""
+"""Encoding plain text for language models. Every token is kept unless --long is given."""
 
 from collections.abc import Sequence
 
 from snugfit.data.encoders.encoder import Encoder, Example
-from snugfit.data.encoders.tokenizer import Tokenizer, kept
+from snugfit.data.encoders.tokenizer import Tokenizer, truncate
 from snugfit.data.row import Row
 from snugfit.options import Long
 
 
 class PassageEncoder(Encoder):
-    """For a masked model: each row by itself, and a long one in even passages."""
+    """For a masked LM: rows stay separate, and a long row is split into equal passages."""
 
-    def __init__(self, tokens: Tokenizer) -> None:
-        self._tokens = tokens
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
 
     def identity(self) -> str:
-        return self._tokens.identity("passages")
+        return self._tokenizer.identity("passages")
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
-        tokens, examples = self._tokens, []
-        for row, body in zip(rows, tokens.whole([row.text for row in rows]), strict=True):
-            passages = max(1, -(-len(body) // tokens.room))
+        tokenizer, examples = self._tokenizer, []
+        for row, body in zip(rows, tokenizer.encode_full([row.text for row in rows]), strict=True):
+            passages = max(1, -(-len(body) // tokenizer.max_text_tokens))
             for n in range(passages):
                 part = body[n * len(body) // passages : (n + 1) * len(body) // passages]
-                examples.append(
-                    Example(row, tokens.before + part + tokens.after or [tokens.filler])
-                )
+                ids = tokenizer.before + part + tokenizer.after or [tokenizer.empty_id]
+                examples.append(Example(row, ids))
         return examples
 
 
 class BlockEncoder(Encoder):
-    """For a causal model: rows joined and cut into full blocks, or with `long` each by itself."""
+    """For a causal LM: rows are packed into full blocks, or with `long` truncated one by one."""
 
-    def __init__(self, tokens: Tokenizer, long: Long | None) -> None:
-        self._tokens, self._long = tokens, long
-        self._room = tokens.room_beside(len(tokens.before) + 1) + 1
-        self._end = list(tokens.end)
+    def __init__(self, tokenizer: Tokenizer, long: Long | None) -> None:
+        self._tokenizer, self._long = tokenizer, long
+        self._limit = tokenizer.text_limit(len(tokenizer.before) + 1) + 1
+        self._end = list(tokenizer.end)
         # Training and validation rows never share a block.
-        self._begun: dict[bool, Example] = {}
+        self._unfinished: dict[bool, Example] = {}
 
     def identity(self) -> str:
-        return self._tokens.identity("blocks", self._long)
+        return self._tokenizer.identity("blocks", self._long)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
-        before = self._tokens.before
+        before, limit = self._tokenizer.before, self._limit
         if long := self._long:
-            bodies = (b + self._end for b in self._tokens.enough([row.text for row in rows], long))
+            texts = [row.text for row in rows]
+            bodies = (ids + self._end for ids in self._tokenizer.encode_to_truncate(texts, long))
             return [
-                Example(row, before + kept(body, self._room, long), uncut=len(before) + len(body))
+                Example(row, before + truncate(body, limit, long), uncut=len(before) + len(body))
                 for row, body in zip(rows, bodies, strict=True)
             ]
         blocks = []
         texts = [row.text + "\n" * row.is_line for row in rows]
-        for row, body in zip(rows, self._tokens.whole(texts), strict=True):
+        for row, body in zip(rows, self._tokenizer.encode_full(texts), strict=True):
             body += [] if row.is_line else self._end
             start = 0
             while start < len(body):
-                block = self._begun.setdefault(row.held_out, Example(row, list(before)))
-                stop = start + self._tokens.max_length - len(block.ids)
+                block = self._unfinished.setdefault(row.held_out, Example(row, list(before)))
+                stop = start + self._tokenizer.max_length - len(block.ids)
                 block.ids += body[start:stop]
                 start = stop
-                if len(block.ids) == self._tokens.max_length:
-                    blocks.append(self._begun.pop(row.held_out))
+                if len(block.ids) == self._tokenizer.max_length:
+                    blocks.append(self._unfinished.pop(row.held_out))
         return blocks
 
     def finish(self) -> list[Example]:
-        last, self._begun = list(self._begun.values()), {}
+        last, self._unfinished = list(self._unfinished.values()), {}
         return last
 
 
 class StreamEncoder(Encoder):
-    """For a recurrent model: rows joined and cut into blocks, each going on from the last.
+    """For a recurrent LM: rows are joined and cut into blocks that continue each other.
 
-    A block's last token is only guessed, and is read as the first of the next.
+    A block's last token is only a target. It is also the first input of the next block.
     """
 
     streamed = True
 
-    def __init__(self, tokens: Tokenizer) -> None:
-        self._tokens, self._backward = tokens, tokens.backward
-        self._begun: dict[bool, Example] = {}
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._backward = tokenizer, tokenizer.backward
+        self._unfinished: dict[bool, Example] = {}
 
     def identity(self) -> str:
-        return self._tokens.identity("streams", self._backward)
+        return self._tokenizer.identity("streams", self._backward)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
-        tokens, blocks = self._tokens, []
-        for row, body in zip(rows, tokens.whole([row.text for row in rows]), strict=True):
-            block = self._begun.setdefault(row.held_out, Example(row, []))
-            ids = block.ids + (tokens.before + body)[:: -1 if self._backward else 1]
-            *whole, rest = range(0, len(ids), tokens.max_length)
-            blocks += [Example(row, ids[start : start + tokens.max_length + 1]) for start in whole]
+        tokenizer, length, blocks = self._tokenizer, self._tokenizer.max_length, []
+        for row, body in zip(rows, tokenizer.encode_full([row.text for row in rows]), strict=True):
+            block = self._unfinished.setdefault(row.held_out, Example(row, []))
+            ids = block.ids + (tokenizer.before + body)[:: -1 if self._backward else 1]
+            *starts, rest = range(0, len(ids), length)
+            blocks += [Example(row, ids[start : start + length + 1]) for start in starts]
             block.ids = ids[rest:]
         return blocks
 
     def finish(self) -> list[Example]:
-        last, self._begun = [block for block in self._begun.values() if len(block.ids) > 1], {}
+        last, self._unfinished = [b for b in self._unfinished.values() if len(b.ids) > 1], {}
         return last

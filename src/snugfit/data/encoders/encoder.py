@@ -1,4 +1,4 @@
-"""What all encoders share: their result, and streaming."""
+"""The base class of encoders, which tokenize a stream of rows into examples."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,28 +7,28 @@ from dataclasses import dataclass
 
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
 
-# A tokenizer takes about a hundred times the size of the text that it is given at once.
+# A tokenizer needs about 100 times its input's size in memory, so it gets small chunks.
 _CHUNK_CHARACTERS = 100_000
 _CHUNK_ROWS = 2048
 
 
 @dataclass(slots=True)
 class Example:
-    """A row as the model reads it."""
+    """A tokenized row."""
 
     row: Row
     ids: list[int]
     type_ids: Sequence[int] = ()
     positions: Sequence[int] = ()
-    """The tokens that stand for a word to tag, or that belong to an answer."""
+    """The positions with a target: one token for each word to tag, or an answer's tokens."""
     characters: Sequence[int] = ()
-    """For a model that reads whole words, their code points. `ids` are then their lengths."""
+    """The words' code points, for a model without a vocabulary. `ids` then holds word lengths."""
     uncut: int = 0
-    """Its length before any cut. For a huge text, only as far as it was tokenized."""
+    """The length before truncation. A lower bound for a huge text, which is partly tokenized."""
     left_out: str | None = None
-    """Why nothing can be learnt from it. Completes "a row that"."""
+    """Why it cannot be trained on. Follows "Skipped a row that" in a warning."""
     notes: Sequence[str] = ()
-    """What of it the model will not see. Each completes "a row whose"."""
+    """Which parts the model will not see. Each follows "A row whose" in a warning."""
 
 
 class Encoder(ABC):
@@ -42,35 +42,35 @@ class Encoder(ABC):
 
     @abstractmethod
     def identity(self) -> str:
-        """Differs between any two encoders that could make something else of a row."""
+        """A cache key that differs between any two encoders whose output could differ."""
 
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[Example]: ...
 
     def finish(self) -> list[Example]:
-        """What `encode` has held back in the hope of more rows."""
+        """Flush any partial examples that `encode` has buffered."""
         return []
 
     def stream(
         self, rows: Iterable[Row], most_rows: int = _CHUNK_ROWS
     ) -> Iterator[tuple[list[Row], list[Example]]]:
-        """One chunk is tokenized, on all cores, while the next is read."""
+        """Yield chunks of rows with their examples. One is tokenized while the next is read."""
         self.finish()
         with ThreadPoolExecutor(1) as worker:
-            ahead: tuple[list[Row], Future[list[Example]]] | None = None
+            pending: tuple[list[Row], Future[list[Example]]] | None = None
             for chunk in chunks(rows, min(most_rows, _CHUNK_ROWS)):
                 started = chunk, worker.submit(self.encode, chunk)
-                if ahead:
-                    yield ahead[0], ahead[1].result()
-                ahead = started
-                # A huge row is done with before the next is read.
+                if pending:
+                    yield pending[0], pending[1].result()
+                pending = started
+                # Finish a huge row before reading on, so that two are never in memory together.
                 if len(chunk[-1].text) > LONG_ROW_CHARACTERS:
-                    yield ahead[0], ahead[1].result()
-                    ahead = None
-            if ahead:
-                yield ahead[0], ahead[1].result() + self.finish()
-            elif held_back := self.finish():
-                yield [], held_back
+                    yield pending[0], pending[1].result()
+                    pending = None
+            if pending:
+                yield pending[0], pending[1].result() + self.finish()
+            elif buffered := self.finish():
+                yield [], buffered
 
 
 def chunks(rows: Iterable[Row], most_rows: int = _CHUNK_ROWS) -> Iterator[list[Row]]:

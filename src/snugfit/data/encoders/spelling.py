@@ -1,4 +1,4 @@
-"""A sentence for a model that has no vocabulary, and reads each word as it is spelt."""
+"""Encoding words as characters, for a model that has no fixed vocabulary."""
 
 import itertools
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ class WholeWords(Tokenizer):
         return [[len(word) for word in text.split()] for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        raise TypeError("A word's length does not say what it is.")
+        raise TypeError("These ids are word lengths, and cannot be decoded.")
 
-    def _rules(self) -> str:
+    def _definition(self) -> str:
         return "whole words"
 
 
@@ -36,12 +36,11 @@ class SpellingEncoder(Encoder):
             words = row.words or []
             characters = list(map(ord, "".join(words)))
             lengths = list(map(len, words)) or [0]
-            examples.append(
-                Example(row, lengths, positions=range(len(words)), characters=characters)
-            )
+            positions = range(len(words))
+            examples.append(Example(row, lengths, positions=positions, characters=characters))
         return examples
 
 
 def words_of(lengths: np.ndarray, characters: np.ndarray) -> list[str]:
-    text, edges = "".join(map(chr, characters.tolist())), [0, *lengths.cumsum().tolist()]
-    return [text[start:stop] for start, stop in itertools.pairwise(edges)]
+    text, bounds = "".join(map(chr, characters.tolist())), [0, *lengths.cumsum().tolist()]
+    return [text[start:stop] for start, stop in itertools.pairwise(bounds)]

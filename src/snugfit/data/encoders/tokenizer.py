@@ -1,4 +1,4 @@
-"""What encoders ask of any vocabulary: a text's bare tokens, and the special ones around them."""
+"""The interface of all tokenizers: a text's tokens, and the special tokens around them."""
 
 import copy
 import hashlib
@@ -14,18 +14,18 @@ from snugfit.options import Long
 
 T = TypeVar("T")
 PairTemplate = tuple[list[list[int]], list[list[int]] | None]
-"""A pair's ids, and any token types, in five parts of which the texts are the odd ones."""
+"""A pair's ids and optional type ids, each as [prefix, first, separator, second, suffix]."""
 
 SAMPLE = "A snug fit holds: rows of any length, one update, and not a byte too many."
 _PART_CHARACTERS = 50_000
-_LONE_SPACE = re.compile(r"(?<=\S) (?=\S)")
+_SINGLE_SPACE = re.compile(r"(?<=\S) (?=\S)")
 
 
 class Tokenizer(ABC):
-    filler = 0
-    """Stands for a row that has no tokens."""
+    empty_id = 0
+    """The token that represents an empty row."""
     end: Sequence[int] = ()
-    """What closes a document."""
+    """The tokens that end a document."""
     model_limit: int | None = None
     """The most tokens that the model can read."""
     has_chat_template = False
@@ -34,7 +34,7 @@ class Tokenizer(ABC):
 
     def __init__(self, max_length: int, before: list[int], after: list[int]) -> None:
         self.max_length, self.before, self.after = max_length, before, after
-        self.room_beside(len(before) + len(after))
+        self.text_limit(len(before) + len(after))
         self.sample = np.array(before + self.encode([SAMPLE])[0] + after)
 
     @abstractmethod
@@ -44,18 +44,18 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str: ...
 
     @abstractmethod
-    def _rules(self) -> str:
-        """All that decides a text's tokens."""
+    def _definition(self) -> str:
+        """Everything that affects tokenization, for the cache key."""
 
     def pair_template(self) -> PairTemplate:
-        raise InputError("This model reads one text a row, not a pair.")
+        raise InputError("This model takes one text per row, not a pair.")
 
     @property
-    def room(self) -> int:
-        return self.room_beside(len(self.before) + len(self.after))
+    def max_text_tokens(self) -> int:
+        return self.text_limit(len(self.before) + len(self.after))
 
     @property
-    def _reach(self) -> int:
+    def _max_characters(self) -> int:
         return max(20_000, 16 * self.max_length)
 
     def limited_to(self, max_length: int) -> Self:
@@ -63,75 +63,72 @@ class Tokenizer(ABC):
         limited.max_length = max_length
         return limited
 
-    def room_beside(self, special: int) -> int:
+    def text_limit(self, special: int) -> int:
         if self.max_length <= special:
-            raise InputError(
-                f"--max-length {self.max_length} leaves no room beside special tokens."
-            )
+            raise InputError(f"Special tokens leave no room in --max-length {self.max_length}.")
         return self.max_length - special
 
     def identity(self, *settings: object) -> str:
-        whole = f"{self._rules()}{self.sample}{self.max_length}{settings}"
-        return hashlib.sha256(whole.encode()).hexdigest()
+        key = f"{self._definition()}{self.sample}{self.max_length}{settings}"
+        return hashlib.sha256(key.encode()).hexdigest()
 
-    def whole(self, texts: Sequence[str]) -> list[list[int]]:
-        """All the bare tokens of texts of any size."""
+    def encode_full(self, texts: Sequence[str]) -> list[list[int]]:
+        """Tokenize texts of any size in bounded memory, without special tokens."""
         short = iter(self.encode([text for text in texts if len(text) <= _PART_CHARACTERS] or [""]))
         return [
             next(short)
             if len(text) <= _PART_CHARACTERS
-            else [token for part in parts_of(text) for token in self.encode([part])[0]]
+            else [token for part in split_long_text(text) for token in self.encode([part])[0]]
             for text in texts
         ]
 
-    def enough(self, texts: Sequence[str], long: Long) -> list[list[int]]:
-        """Bare tokens for `kept` to cut. Of a huge text, only the ends that it may keep."""
+    def encode_to_truncate(self, texts: Sequence[str], long: Long) -> list[list[int]]:
+        """Tokenize without special tokens. Of a huge text, only the ends that `truncate` keeps."""
         if long != "both":
-            return self._ends(texts, long)
-        bodies = self._ends(texts, "start")
+            return self._encode_ends(texts, long)
+        bodies = self._encode_ends(texts, "start")
         for text, body in zip(texts, bodies, strict=True):
-            if len(text) > self._reach and len(body) > self.room:
-                body += self._ends([text], "end")[0]
+            if len(text) > self._max_characters and len(body) > self.max_text_tokens:
+                body += self._encode_ends([text], "end")[0]
         return bodies
 
-    def _ends(self, texts: Sequence[str], long: Long) -> list[list[int]]:
-        def end(text: str, reach: int) -> str:
-            return text[:reach] if long == "start" else text[-reach:]
+    def _encode_ends(self, texts: Sequence[str], long: Long) -> list[list[int]]:
+        def end(text: str, size: int) -> str:
+            return text[:size] if long == "start" else text[-size:]
 
-        bodies = self.encode([end(text, self._reach) for text in texts])
-        # The margin keeps a word that the reach splits out of the tokens that are kept.
-        wanted = self.room + 128
+        bodies = self.encode([end(text, self._max_characters) for text in texts])
+        # Slicing the text may split a word. The margin ensures that its tokens are truncated.
+        wanted = self.max_text_tokens + 128
         for number, text in enumerate(texts):
-            if self._reach < len(text) and len(bodies[number]) < wanted:
-                # Part by part, since a tokenizer takes a hundred times the size of its input.
+            if self._max_characters < len(text) and len(bodies[number]) < wanted:
+                # In parts: a tokenizer needs 100 times its input's size in memory.
                 body: list[int] = []
-                for part in list(parts_of(text))[:: 1 if long == "start" else -1]:
+                for part in list(split_long_text(text))[:: 1 if long == "start" else -1]:
                     if len(body) < wanted:
-                        (own,) = self.encode([part])
-                        body = body + own if long == "start" else own + body
+                        (ids,) = self.encode([part])
+                        body = body + ids if long == "start" else ids + body
                 bodies[number] = body
         return bodies
 
 
-def kept(tokens: list[T], room: int, long: Long) -> list[T]:
-    if len(tokens) <= room:
+def truncate(tokens: list[T], limit: int, long: Long) -> list[T]:
+    if len(tokens) <= limit:
         return tokens
-    # A quarter and three quarters did best on long documents in Sun et al. 2019.
-    first = {"start": room, "end": 0, "both": room // 4}[long]
-    return tokens[:first] + tokens[len(tokens) - (room - first) :]
+    # Keeping 1/4 from the start and 3/4 from the end did best in Sun et al. 2019.
+    first = {"start": limit, "end": 0, "both": limit // 4}[long]
+    return tokens[:first] + tokens[len(tokens) - (limit - first) :]
 
 
-def common_start(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many items they have in common before they differ."""
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 
 
-def parts_of(text: str) -> Iterator[str]:
-    """Parts that are small enough to tokenize, cut before a space so that no token changes."""
+def split_long_text(text: str) -> Iterator[str]:
+    """Split into parts small enough to tokenize. Cutting before a space changes no token."""
     start = 0
     while (stop := start + _PART_CHARACTERS) < len(text):
-        space = _LONE_SPACE.search(text, stop - _PART_CHARACTERS // 2, stop)
+        space = _SINGLE_SPACE.search(text, stop - _PART_CHARACTERS // 2, stop)
         stop = space.start() if space else stop
         yield text[start:stop]
         start = stop

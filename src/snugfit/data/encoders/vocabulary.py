@@ -7,6 +7,6 @@ from dataclasses import dataclass
 class Vocabulary:
     words: list[str]
     opening: str
-    """The text that the model reads before each document."""
+    """The text that is prepended to each document."""
     sentencepiece: bytes | None = None
     """SentencePiece's model, if the words are subwords."""

@@ -1,4 +1,4 @@
-"""A sentence to tag: all of its tokens, and the one that stands for each word."""
+"""Encoding a sentence for tagging: its tokens, and the position of each word's first token."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -9,35 +9,35 @@ from snugfit.data.row import Row
 
 
 class WordEncoder(Encoder):
-    def __init__(self, tokens: HubTokenizer) -> None:
-        self._tokens = tokens
-        unknown = tokens.tokenizer.unk_token_id
-        self._unknown = tokens.filler if unknown is None else unknown
+    def __init__(self, tokenizer: HubTokenizer) -> None:
+        self._tokenizer = tokenizer
+        unknown = tokenizer.tokenizer.unk_token_id
+        self._unknown = tokenizer.empty_id if unknown is None else unknown
 
     def identity(self) -> str:
-        return self._tokens.identity("words")
+        return self._tokenizer.identity("words")
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         examples = []
         for row in rows:
-            ids, positions = list(self._tokens.before), array("i")
-            for first, own in self._by_word(row.words or []):
+            ids, positions = list(self._tokenizer.before), array("i")
+            for first, word_ids in self._by_word(row.words or []):
                 positions.append(len(ids) + first)
-                ids += own or [self._unknown]
-            ids += self._tokens.after
-            examples.append(Example(row, ids or [self._tokens.filler], positions=positions))
+                ids += word_ids or [self._unknown]
+            ids += self._tokenizer.after
+            examples.append(Example(row, ids or [self._tokenizer.empty_id], positions=positions))
         return examples
 
     def _by_word(self, words: list[str]) -> Iterator[tuple[int, list[int]]]:
-        """For each word, which of its tokens stands for it, and all of them.
+        """For each word, yield the index of the token to tag, and all of the word's tokens.
 
-        The sentence is tokenized as running text, which is how a stock pipeline will see it.
+        The words are joined by spaces and tokenized together, as a transformers pipeline does.
         """
-        if not self._tokens.backend:
+        if not self._tokenizer.backend:
             for number, word in enumerate(words):
-                yield 0, self._tokens.encode([" " + word if number else word])[0]
+                yield 0, self._tokenizer.encode([" " + word if number else word])[0]
             return
-        tokens, start = self._tokens.with_offsets(" ".join(words)), 0
+        tokens, start = self._tokenizer.with_offsets(" ".join(words)), 0
         token = next(tokens, None)
         for number, word in enumerate(words, start=1):
             ids, leading = [], 0

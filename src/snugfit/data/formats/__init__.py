@@ -1,1 +1,1 @@
-"""A file a format. Each gives a `Table`."""
+"""One module per file format. Each returns a `Table`."""

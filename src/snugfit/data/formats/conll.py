@@ -1,11 +1,12 @@
-"""A word a line, with blank lines between sentences: CoNLL columns and CoNLL-U.
+"""CoNLL and CoNLL-U: one word per line, with blank lines between sentences.
 
-A record is a sentence, and each of its cells is a column's values.
+A record is a sentence, and each cell is the list of one column's values.
 """
 
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from itertools import pairwise
 
 from snugfit.data import limits
 from snugfit.data.schema import TAGGED_WORDS
@@ -16,12 +17,12 @@ _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "de
 _WORD_NAMES = {"word", "words", "token", "tokens", "form", "text"}
 _TAG_NAMES = {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "pos", "upos"}
 _PREFIXED = re.compile(r"O|[BIESLU]-\S.*")
-_SETTING = re.compile(r"#\s*[\w.:-]+( id)?\s*=\s")
+_METADATA = re.compile(r"#\s*[\w.:-]+( id)?\s*=\s")
 
 
 def _split(line: str) -> list[str]:
     line = line.strip(" \r\n").rstrip("\t ")
-    # Not str.split, which would take a word apart at a no-break space.
+    # str.split would also split a word at a no-break space.
     return re.split(r" *\t[\t ]*" if "\t" in line else " +", line) if line else []
 
 
@@ -31,16 +32,16 @@ def looks_like_conllu(sample: list[str]) -> bool:
 
 
 def is_numbered_words(sample: list[str]) -> bool:
-    """A number, a word and a tag or two, which people also call CoNLL-U."""
+    """Whether lines hold just an index, a word and a tag or two, as some .conllu files do."""
     return _width([cells for line in sample if line[0] != "#" and (cells := _split(line))]) <= 4
 
 
 def _width(words: list[list[str]]) -> int:
-    """A tag with a space makes its line wider, so the lines that are tagged O count first."""
+    """The number of columns. Lines tagged O take priority, since other tags may contain spaces."""
     outside = [cells for cells in words if cells[-1] == "O" and len(cells) > 1]
     usual = _commonest_width(words)
     if outside and (width := _commonest_width(outside)) < usual:
-        fitting = sum(len(_with_whole_tag(cells, width)) == width for cells in words)
+        fitting = sum(len(_rejoin_tag(cells, width)) == width for cells in words)
         return width if fitting >= 0.9 * len(words) else usual
     return usual
 
@@ -49,8 +50,8 @@ def _commonest_width(words: list[list[str]]) -> int:
     return Counter(map(len, words)).most_common(1)[0][0] if words else 1
 
 
-def _with_whole_tag(cells: list[str], width: int) -> list[str]:
-    """Join a last tag such as `B-Job Title` again, unless what follows is a tag itself."""
+def _rejoin_tag(cells: list[str], width: int) -> list[str]:
+    """Rejoin a last tag with a space, such as `B-Job Title`, unless the next cell is also a tag."""
     if width < 2 or len(cells) <= width or cells[width - 1] == "O":
         return cells
     first, *rest = (bool(_PREFIXED.fullmatch(cell)) for cell in cells[width - 1 :])
@@ -58,34 +59,32 @@ def _with_whole_tag(cells: list[str], width: int) -> list[str]:
 
 
 def looks_like_conll(sample: list[str], known_tags: Collection[str] | None = None) -> bool:
-    """A model's `known_tags` are given for a file to predict on, which may well be sentences."""
-    lines = [_split(line) for line in sample if not _SETTING.match(line)]
+    """`known_tags` is given when predicting, where the file may hold plain sentences instead."""
+    lines = [_split(line) for line in sample if not _METADATA.match(line)]
     words = [cells for cells in lines if cells]
     width = _width(words)
-    words = [_with_whole_tag(cells, width) for cells in words]
+    words = [_rejoin_tag(cells, width) for cells in words]
     regular = sum(len(cells) == width for cells in words) >= 0.8 * len(words)
     if width == 1 or not regular:
         return regular and known_tags is not None
     tags = [cells[-1] for cells in words]
-    sentences = sum(
-        bool(cells) and not above for above, cells in zip([[], *lines], lines, strict=False)
-    )
+    sentences = sum(bool(cells) and not above for above, cells in pairwise([[], *lines]))
     prefixed = sum(bool(_PREFIXED.fullmatch(tag)) for tag in tags) > 0.9 * len(tags)
     spaced = sum(" " in cell for cells in words for cell in cells[: width - prefixed])
-    parted = 1 < sentences < 0.7 * len(words) and len(set(tags)) <= 0.6 * len(tags)
+    tagged = 1 < sentences < 0.7 * len(words) and len(set(tags)) <= 0.6 * len(tags)
     if known_tags is not None and not prefixed:
-        # Sentences of one length can end alike too, but not in tags.
+        # Plain sentences can also have equal lengths and endings, so look for real tags.
         tabbed = sum("\t" in line for line in sample) >= 0.8 * len(words)
         known = sum(tag in known_tags for tag in tags) > 0.5 * len(tags)
         capitals = not any(map(str.islower, "".join(tags))) and any(map(str.isupper, tags))
-        parted = known or (parted and (tabbed or capitals))
-    return spaced < 0.1 * len(words) and (prefixed or parted)
+        tagged = known or (tagged and (tabbed or capitals))
+    return spaced < 0.1 * len(words) and (prefixed or tagged)
 
 
 def read_conllu(file: TextFile) -> Table:
     def word(line: str, first: bool) -> list[str] | None:
         cells = line.strip().split("\t")
-        # A range such as 3-4 spells two words that follow, and 5.1 is a word that was left out.
+        # Skip comments, multiword tokens (3-4) and empty nodes (5.1).
         return None if line[0] == "#" or re.fullmatch(r"\d+[-.]\d+", cells[0]) else cells
 
     records = _sentences(file.lines(), word, len(_CONLLU))
@@ -94,7 +93,7 @@ def read_conllu(file: TextFile) -> Table:
 
 def read_conll(file: TextFile) -> Table:
     sample, lines = peek(file.lines())
-    words = [(n, _split(line)) for n, line in sample if line.strip() and not _SETTING.match(line)]
+    words = [(n, _split(line)) for n, line in sample if line.strip() and not _METADATA.match(line)]
     width = _width([cells for _, cells in words])
     limits.check_width(width)
     columns = [str(number) for number in range(width)]
@@ -108,15 +107,14 @@ def read_conll(file: TextFile) -> Table:
         text = int(width > 2 and sum(cells[0].isdecimal() for _, cells in words) > 0.8 * len(words))
 
     def word(line: str, first: bool) -> list[str] | None:
-        cells = _split(line) if "\t" in line else _with_whole_tag(_split(line), width)
-        # "#" starts words too, so a comment must also not have a word's shape.
-        comment = first and line[0] == "#" and (len(cells) != width or _SETTING.match(line))
+        cells = _split(line) if "\t" in line else _rejoin_tag(_split(line), width)
+        # A word can start with "#" too, so a comment must also not look like a word line.
+        comment = first and line[0] == "#" and (len(cells) != width or _METADATA.match(line))
         return None if comment or cells[0].upper() == "-DOCSTART-" else cells
 
     roles = {"text": text} | ({"label": width - 1} if width - 1 > text else {})
-    return Table(
-        "conll", columns, _sentences(lines, word, width), named, schema=TAGGED_WORDS, roles=roles
-    )
+    records = _sentences(lines, word, width)
+    return Table("conll", columns, records, named, schema=TAGGED_WORDS, roles=roles)
 
 
 def _sentences(
@@ -124,27 +122,26 @@ def _sentences(
 ) -> Iterator[Record]:
     words: list[list[str]] = []
     start = size = 0
-    odd_line: int | None = None
+    bad_line: int | None = None
 
     def record() -> Record:
         cells: Cells = [list(column) for column in zip(*words, strict=False)]
-        if odd_line:
-            return odd_line, Unreadable("has a word with too few or too many columns")
+        if bad_line:
+            return bad_line, Unreadable("has a word with too few or too many columns")
         return start, cells
 
     for number, line in lines:
         if not line.strip():
             if words:
                 yield record()
-            words, odd_line, size = [], None, 0
+            words, bad_line, size = [], None, 0
         elif (cells := word(line, not words)) is not None:
             start, size = start if words else number, size + len(line)
-            odd_line = odd_line or (number if len(cells) != width else None)
+            bad_line = bad_line or (number if len(cells) != width else None)
             words.append(cells[:width])
             if len(words) > limits.SENTENCE_WORDS or size > limits.LINE_CHARACTERS:
+                what = f"The sentence on line {start}"
                 remedy = "A blank line must end each sentence."
-                raise limits.past(
-                    f"The sentence on line {start}", limits.SENTENCE_WORDS, "words", remedy
-                )
+                raise limits.past(what, limits.SENTENCE_WORDS, "words", remedy)
     if words:
         yield record()

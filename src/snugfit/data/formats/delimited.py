@@ -1,4 +1,4 @@
-"""CSV and TSV. `csv` parses; this file makes sure that a stray quote swallows no line."""
+"""CSV and TSV. Wraps the `csv` module so that a stray quote cannot swallow later lines."""
 
 import csv
 import re
@@ -11,14 +11,14 @@ from snugfit.data.formats.grid import count_names, table_of_grid
 from snugfit.data.table import Record, Table, Unreadable, peek
 from snugfit.data.text import TextFile
 
-# Of two that fit equally well, the earlier is less likely to be punctuation.
+# Ties go to the earlier separator, which is less likely to be punctuation in the text.
 _SEPARATORS = "\t;|,"
 
 Line = tuple[int, str]
 
 
 class Dialect(NamedTuple):
-    """How well a separator fits the first lines. The better of two compares greater."""
+    """How well a separator fits the first lines. A better fit compares greater."""
 
     names: int
     regular: float
@@ -30,12 +30,12 @@ class Dialect(NamedTuple):
 def find_dialect(sample: list[str], expected: set[str], separators: str = _SEPARATORS) -> Dialect:
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
     lines = [line for line in sample if line.strip()]
-    layouts = []
+    candidates = []
     for separator in separators:
         for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
             try:
-                dialect: dict[str, Any] = {"skipinitialspace": True, "quoting": quoting}
-                rows = list(csv.reader(lines, delimiter=separator, **dialect))
+                options: dict[str, Any] = {"skipinitialspace": True, "quoting": quoting}
+                rows = list(csv.reader(lines, delimiter=separator, **options))
             except csv.Error:
                 continue
             widths = Counter(len(row) for row in rows if len(row) > 1)
@@ -47,32 +47,31 @@ def find_dialect(sample: list[str], expected: set[str], separators: str = _SEPAR
             regular = round(widths[width] / len(rows), 1)
             if names > 1 or regular >= 0.6:
                 preference = -separators.index(separator)
-                layouts.append(Dialect(names, regular, preference, separator, width))
+                candidates.append(Dialect(names, regular, preference, separator, width))
     one_column = Dialect(0, 0, 0, separators[-1], 1)
-    best = max(layouts, default=one_column)
-    headed = bool(lines) and count_names([lines[0].strip().strip('"')], expected)
-    return one_column if headed and best.names < 2 else best
+    best = max(candidates, default=one_column)
+    has_header = bool(lines) and count_names([lines[0].strip().strip('"')], expected)
+    return one_column if has_header and best.names < 2 else best
 
 
 def read_delimited(file: TextFile, expected: set[str], *, tabs_only: bool) -> Table:
     sample, lines = peek(file.lines())
     texts = [line for _, line in sample]
-    layout = find_dialect(texts, expected, "\t" if tabs_only else _SEPARATORS)
-    parser = _Parser(layout, texts)
-    table = table_of_grid(
-        "tsv" if layout.separator == "\t" else "csv", parser.parse(lines), expected
-    )
-    table.details |= {"separator": layout.separator, "quotes": not parser.quotes_are_text}
+    dialect = find_dialect(texts, expected, "\t" if tabs_only else _SEPARATORS)
+    parser = _Parser(dialect, texts)
+    format = "tsv" if dialect.separator == "\t" else "csv"
+    table = table_of_grid(format, parser.parse(lines), expected)
+    table.details |= {"separator": dialect.separator, "quotes": not parser.quotes_are_text}
     return table
 
 
 class _Parser:
-    def __init__(self, layout: Dialect, sample: list[str]) -> None:
-        self._separator, self._width = layout.separator, layout.width
+    def __init__(self, dialect: Dialect, sample: list[str]) -> None:
+        self._separator, self._width = dialect.separator, dialect.width
         plain = [self._split(line) for line in sample if '"' not in line]
         plain = [cells for cells in plain if len(cells) == self._width]
         self._seen = [set(filter(None, column)) for column in zip(*plain, strict=True)]
-        # People who type "a, b" put the space before a quote too.
+        # Detect hand-typed "a, b", where a space also comes before an opening quote.
         body = [line for line in sample if self._separator in line]
         spaced = sum(self._separator + " " in line for line in body) == len(body) > 0
         spaced = spaced and all(c[:1] in (" ", "") for cells in plain for c in cells[1:])
@@ -82,7 +81,7 @@ class _Parser:
             "skipinitialspace": self._spaced,
         }
 
-        # A CSV writer quotes every cell that holds a quote, and doubles that quote.
+        # A CSV writer quotes every cell that holds a quote and doubles it. Raw TSV does neither.
         cells = [cell for line in sample if '"' in line for cell in self._split(line)]
         written = sum(bool(re.fullmatch(r'"([^"]|"")*"', cell)) for cell in cells)
         typed = sum(bool(re.match(r'[^"]+"[^"]|"[^"]*"[^"]', cell)) for cell in cells)
@@ -98,11 +97,11 @@ class _Parser:
         return line.split(self._separator) if self._width > 1 else [line]
 
     def parse(self, lines: Iterator[Line]) -> Iterator[Record]:
-        returned: deque[Line] = deque()
+        pushed_back: deque[Line] = deque()
         taken: list[Line] = []
 
         def take() -> Line | None:
-            return returned.popleft() if returned else next(lines, None)
+            return pushed_back.popleft() if pushed_back else next(lines, None)
 
         def feed() -> Iterator[str]:
             size = 0
@@ -119,7 +118,7 @@ class _Parser:
             if self.quotes_are_text or '"' not in text:
                 yield number, self._plain(text)
                 continue
-            returned.appendleft(line)
+            pushed_back.appendleft(line)
             taken.clear()
             try:
                 cells = next(quoted)
@@ -127,8 +126,8 @@ class _Parser:
                 cells = None
                 quoted = csv.reader(feed(), strict=True, **self._dialect)
             if cells is None or (len(taken) > 1 and self._are_rows(taken, cells)):
-                returned.extendleft(reversed(taken[1:]))
-                yield number, self._despite_quotes(line, taken)
+                pushed_back.extendleft(reversed(taken[1:]))
+                yield number, self._parse_bad_quotes(line, taken)
             else:
                 yield number, cells if self._width > 1 or len(cells) == 1 else self._plain(text)
 
@@ -139,7 +138,7 @@ class _Parser:
         return [cell.lstrip(" ") for cell in cells] if self._spaced else cells
 
     def _are_rows(self, lines: list[Line], joined: list[str]) -> bool:
-        """Whether lines that two quotes join into one row are more likely a row each."""
+        """Whether lines that `csv` joined at two stray quotes are more likely separate rows."""
         if self._width == 1:
             return False
         split = [self._split(line) for _, line in lines if line.strip()]
@@ -148,7 +147,7 @@ class _Parser:
             return len(joined) > self._width
         if len(joined) < self._width or self._raw_tabs:
             return True
-        # Rows have a column of labels, whose values are seen elsewhere or again.
+        # Separate rows would have a label column, whose values repeat here or in the sample.
         for number, column in enumerate(zip(*rows, strict=True)):
             counts, seen = Counter(column), self._seen[number] if self._seen else set()
             labels = (cell for cell in column if cell and '"' not in cell)
@@ -157,7 +156,7 @@ class _Parser:
                 return True
         return False
 
-    def _despite_quotes(self, line: Line, taken: list[Line]) -> list[str] | Unreadable:
+    def _parse_bad_quotes(self, line: Line, taken: list[Line]) -> list[str] | Unreadable:
         number, text = line
         if '\\"' in text:
             escaped = next(csv.reader([text], escapechar="\\", **self._dialect))
@@ -170,4 +169,4 @@ class _Parser:
         if sum(len(part) for _, part in taken) > limits.LINE_CHARACTERS:
             what = f"The cell that a quote opens on line {number}"
             raise limits.past(what, limits.LINE_CHARACTERS, "characters")
-        return Unreadable("has a quote that is not closed where a cell ends")
+        return Unreadable("has a quote that is not closed at the end of its cell")

@@ -1,4 +1,4 @@
-"""Excel workbooks. Formulas give the values that were saved with them, and are never run."""
+"""Excel workbooks. Formulas are never evaluated: their saved values are read."""
 
 import itertools
 import warnings
@@ -16,7 +16,7 @@ from snugfit.data.formats.grid import count_names, filled, table_of_grid
 from snugfit.data.table import Record, Table, Unreadable
 from snugfit.errors import InputError, listing
 
-_MOST_ROWS = 2**20
+_MAX_ROWS = 2**20
 
 
 @contextmanager
@@ -27,20 +27,18 @@ def _parsing() -> Iterator[None]:
         raise
     # openpyxl passes on whatever its zip and XML parsers raise.
     except Exception as error:
-        raise InputError(f"It is not a whole .xlsx workbook: {error}.") from error
+        raise InputError(f"It is not a valid .xlsx workbook: {error}.") from error
 
 
 def read_excel(path: Path, sheet_name: str | None, expected: set[str]) -> Table:
     with _parsing(), warnings.catch_warnings():
-        # They are about styles and extensions, which do not matter here.
+        # openpyxl warns about styles and extensions, which do not matter here.
         warnings.simplefilter("ignore")
         with zipfile.ZipFile(path) as archive:
-            # Sheets are streamed. The rest, above all the table of texts, is held whole.
+            # openpyxl streams sheets, but loads the rest (mostly shared strings) into RAM.
             parts = [p for p in archive.infolist() if "worksheets/" not in p.filename]
-        if (
-            sum(p.file_size for p in parts if p.filename.endswith(".xml"))
-            > limits.WORKBOOK_TEXT_BYTES
-        ):
+        text_bytes = sum(p.file_size for p in parts if p.filename.endswith(".xml"))
+        if text_bytes > limits.WORKBOOK_TEXT_BYTES:
             raise limits.past("Its text", limits.WORKBOOK_TEXT_BYTES, "bytes", "Save it as CSV.")
         file = path.open("rb")
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -57,9 +55,9 @@ def read_excel(path: Path, sheet_name: str | None, expected: set[str]) -> Table:
 
 
 def _records(sheet: Any) -> Iterator[Record]:
-    # Some programs write a wrong size, at which openpyxl would stop.
+    # Some programs save wrong sheet dimensions, which would make openpyxl stop early.
     sheet.reset_dimensions()
-    for number, row in enumerate(itertools.islice(sheet.iter_rows(), _MOST_ROWS), start=1):
+    for number, row in enumerate(itertools.islice(sheet.iter_rows(), _MAX_ROWS), start=1):
         cells = [unescape(c.value) if isinstance(c.value, str) else c.value for c in row]
         while cells and cells[-1] is None:
             cells.pop()

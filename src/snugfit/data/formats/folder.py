@@ -1,4 +1,4 @@
-"""A folder for each class, and in it a text file for each row."""
+"""A dataset with one folder per class and one text file per row."""
 
 import os
 from collections.abc import Iterator
@@ -9,12 +9,12 @@ from snugfit.data.table import Cells, Table, Unreadable
 from snugfit.data.text import TextFile
 from snugfit.errors import InputError, listing
 
-_LEFT_BY_SYSTEMS = {"thumbs.db", "desktop.ini", "__macosx"}
+_SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx"}
 
 
 def visible_names(folder: Path) -> list[str]:
     names = os.listdir(folder)  # noqa: PTH208
-    return sorted(n for n in names if n[0] != "." and n.lower() not in _LEFT_BY_SYSTEMS)
+    return sorted(n for n in names if n[0] != "." and n.lower() not in _SYSTEM_FILES)
 
 
 def read_folder(folder: Path, encoding: str | None) -> Table:
@@ -44,6 +44,6 @@ def _read(folder: Path, name: str, encoding: str | None) -> Cells | Unreadable:
             if (size := size + len(part)) > limits.CELL_CHARACTERS:
                 break
     except (InputError, OSError, EOFError):
-        return Unreadable("is not a file of text, or needs an --encoding")
+        return Unreadable("is not a text file, or needs an --encoding")
     text = "".join(parts).replace("\r\n", "\n")
     return [text.removesuffix("\n"), name.rpartition("/")[0], name]

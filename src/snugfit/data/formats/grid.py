@@ -1,4 +1,4 @@
-"""Finding the header of a sheet of cells, below any title, and lining its rows up under it."""
+"""Finding a CSV's or sheet's header below any title lines, and aligning the rows with it."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from snugfit.data import limits
 from snugfit.data.columns import USUAL_NAMES, plain_name
 from snugfit.data.table import Cells, Record, Table, Unreadable, peek
 
-_MOST_TITLE_ROWS = 20
+_MAX_TITLE_ROWS = 20
 
 
 def filled(cells: Cells) -> int:
@@ -20,11 +20,9 @@ def count_names(cells: Cells, expected: set[str]) -> int:
 
 
 def table_of_grid(format: str, records: Iterable[Record], expected: set[str]) -> Table:
-    """`expected` are column names that the user or the trained model gave."""
+    """`expected` holds the column names given by the user or by the trained model."""
     sample, records = peek(records)
-    rows = [
-        (n, cells) for n, cells in sample if not isinstance(cells, Unreadable) and filled(cells)
-    ]
+    rows = [(n, row) for n, row in sample if not isinstance(row, Unreadable) and filled(row)]
     header = _find_header([cells for _, cells in rows], expected)
     if header is None:
         line, names = 0, None
@@ -35,12 +33,12 @@ def table_of_grid(format: str, records: Iterable[Record], expected: set[str]) ->
         columns = ["" if name is None else str(name).strip() for name in names]
     limits.check_width(len(columns))
     details = {"header_line": line or None, "title_lines": header or 0}
-    body = _lined_up((record for record in records if record[0] > line), len(columns), names)
+    body = _aligned((record for record in records if record[0] > line), len(columns), names)
     return Table(format, columns, body, named=names is not None, details=details)
 
 
 def _find_header(rows: list[Cells], expected: set[str]) -> int | None:
-    top = rows[:_MOST_TITLE_ROWS]
+    top = rows[:_MAX_TITLE_ROWS]
     for number, cells in enumerate(top):
         if count_names(cells, expected) >= 2:
             return number
@@ -65,11 +63,11 @@ def _reads_as_header(cells: Cells, below: list[Cells], expected: set[str]) -> bo
         return len(names) > 1
     if any(re.fullmatch(r"[-+.,\d]+", name) for name in names):
         return False
-    # Unknown words are names if they stand over a column whose values repeat, but never them.
+    # Unknown words are a header if a column below repeats its values, as labels do.
     return any(len(set(column)) <= 0.75 * len(column) for column in columns if column)
 
 
-def _lined_up(records: Iterable[Record], width: int, header: Cells | None) -> Iterator[Record]:
+def _aligned(records: Iterable[Record], width: int, header: Cells | None) -> Iterator[Record]:
     for line, cells in records:
         if isinstance(cells, Unreadable) or not cells:
             yield line, cells

@@ -1,4 +1,4 @@
-"""A row a line: plain text, and fastText's labelled lines."""
+"""One row per line: plain text, and fastText's labelled lines."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Data that Python hands over: a DataFrame, a Dataset, a dict of columns or any iterable."""
+"""In-memory data: a DataFrame, a Dataset, a dict of columns or any iterable."""
 
 from collections.abc import Iterable, Mapping, Sized
 from itertools import count
@@ -12,7 +12,7 @@ from snugfit.errors import InputError
 
 def read_objects(data: Any, target: Target | None) -> Table:
     if target is Target.ANSWER and isinstance(data, list) and data and all(map(is_turn, data)):
-        # One chat, as a stock pipeline takes it.
+        # A single chat, which a transformers pipeline also accepts.
         data = [data]
     if hasattr(data, "itertuples"):
         return _read_frame(data)
@@ -22,7 +22,7 @@ def read_objects(data: Any, target: Target | None) -> Table:
         raise InputError(
             f"Cannot read a {type(data).__name__}. Give a path, a DataFrame, a Dataset or records."
         )
-    # A missing item is a row with nothing in it, not a blank line.
+    # None would mean a blank line. Use NaN, so that the item is still an (empty) row.
     items = (float("nan") if item is None else item for item in data)
     if target is Target.TAGS:
         items = ({"words": item} if _is_sentence(item) else item for item in items)
@@ -32,12 +32,12 @@ def read_objects(data: Any, target: Target | None) -> Table:
 
 
 def _is_sentence(item: Any) -> bool:
-    """A tuple of texts is a row's columns."""
-    return isinstance(item, list) and all(isinstance(own, str) and " " not in own for own in item)
+    """Whether this is a list of words. A tuple of strings is a row of columns instead."""
+    return isinstance(item, list) and all(isinstance(w, str) and " " not in w for w in item)
 
 
 def with_class_names(table: Table, features: dict[str, Any]) -> Table:
-    """Hugging Face data sets store a class as a number, its name beside, and -1 for none."""
+    """Replace the ids in a Hugging Face ClassLabel column with names, and -1 with None."""
     table.from_arrow = bool(features) or table.format == "parquet"
     names = {}
     for column, name in enumerate(table.columns):
@@ -49,9 +49,8 @@ def with_class_names(table: Table, features: dict[str, Any]) -> Table:
     def named(column: int, cell: Any) -> Any:
         if column not in names:
             return cell
-        return (
-            [*map(names[column].get, cell)] if isinstance(cell, list) else names[column].get(cell)
-        )
+        name_of = names[column].get
+        return [*map(name_of, cell)] if isinstance(cell, list) else name_of(cell)
 
     if names:
         table.records = (
@@ -78,7 +77,7 @@ def _rows_of_columns(columns: Mapping[Any, Any]) -> Iterable[dict[Any, Any]]:
     }
     if len(lengths) > 1 or -1 in lengths:
         raise InputError(
-            "A dict must hold columns of one length. For a single row, or one split of a "
+            "A dict must hold columns of equal length. For a single row, or one split of a "
             'data set, give [row] or data["train"].'
         )
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))

@@ -20,7 +20,7 @@ def read_parquet(path: Path) -> Table:
         file = pyarrow.parquet.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False)
         about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     except (pyarrow.ArrowException, ValueError) as error:
-        raise InputError(f"It is not a whole Parquet file: {error}") from error
+        raise InputError(f"It is not a valid Parquet file: {error}") from error
     groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
     row_bytes = max((g.total_byte_size // g.num_rows for g in groups if g.num_rows), default=0)
     if row_bytes > limits.PARQUET_BYTES_A_ROW:
@@ -33,9 +33,7 @@ def read_parquet(path: Path) -> Table:
         try:
             with file:
                 for batch in file.iter_batches(size, use_threads=False):
-                    for cells in zip(
-                        *(column.to_pylist() for column in batch.columns), strict=True
-                    ):
+                    for cells in zip(*(c.to_pylist() for c in batch.columns), strict=True):
                         yield (number := number + 1), cells
         except (pyarrow.ArrowException, ValueError, OverflowError) as error:
             raise InputError(f"It is damaged after row {number}: {error}") from error

@@ -1,4 +1,4 @@
-"""How a run is going, in one line."""
+"""A run's progress in one line: step, loss, throughput, time left and memory."""
 
 from collections import deque
 
@@ -6,7 +6,7 @@ from snugfit.events import Started, Stepped
 from snugfit.units import show_duration, show_size
 
 
-class Pace:
+class ProgressLine:
     def __init__(self, start: Started) -> None:
         self.start = start
         self._recent: deque[Stepped] = deque(maxlen=50)
