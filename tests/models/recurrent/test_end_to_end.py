@@ -12,7 +12,7 @@ import transformers
 
 import snugfit
 from snugfit.data.encoders import marks
-from snugfit.models.recurrent.embeddings.characters import CharacterStates
+from snugfit.models.recurrent.embeddings.characters import CharacterEmbedding
 from snugfit.recipe import Recipe
 from snugfit.training.schedule import first_beta
 from tests import tiny
@@ -28,7 +28,7 @@ def steps_of(folder):
     return [line for line in lines if "lr" in line]
 
 
-def test_a_language_model_and_then_a_classifier_that_thaws_in_stages(tmp_path):
+def test_a_language_model_and_then_a_classifier_that_unfreezes_in_stages(tmp_path):
     rows, lm, out = tiny.records(120, longest=12), tmp_path / "lm", tmp_path / "classifier"
     first = snugfit.train(
         iter(rows), model="awd-lstm", task="lm", out=lm, max_length=10, lr=0.03, **SMALL
@@ -103,7 +103,7 @@ def test_one_cycle_dips_the_first_beta():
 
 
 @pytest.mark.parametrize("kind", ["classify", "multi-label", "regress", "pairs"])
-def test_a_forward_and_a_backward_model_answer_together(tmp_path, kind):
+def test_a_forward_and_a_backward_model_form_an_ensemble(tmp_path, kind):
     rows, folders = tiny.rows_for(kind, 36), [tmp_path / "forward", tmp_path / "backward"]
     for backward, out in enumerate(folders):
         options = SMALL | tiny.options_for(kind) | {"backward": bool(backward), "max_steps": 6}
@@ -115,9 +115,9 @@ def test_a_forward_and_a_backward_model_answer_together(tmp_path, kind):
         )
 
     both = snugfit.load(folders[0], ensemble=folders[1])
-    apart = [numbers(snugfit.load(folder)) for folder in folders]
-    assert not np.allclose(*apart)
-    assert np.allclose(numbers(both), np.mean(apart, axis=0), atol=1e-6)
+    separate = [numbers(snugfit.load(folder)) for folder in folders]
+    assert not np.allclose(*separate)
+    assert np.allclose(numbers(both), np.mean(separate, axis=0), atol=1e-6)
     if kind == "classify":
         true = [tiny.LABELS.index(row["label"]) for row in rows]
         expected = -np.log(numbers(both)[np.arange(36), true]).mean()
@@ -159,7 +159,7 @@ def test_a_frozen_transformer_gives_its_last_layer_at_first_tokens(model_folder)
     folder, sentences = model_folder("roberta"), [["w5", "w6", "w7"], ["w9"]]
     stock, tokenizer = transformers.AutoModel.from_pretrained(folder), tiny.tokenizer()
     inputs = (tokenizer(" ".join(words), return_tensors="pt") for words in sentences)
-    expected = torch.cat([stock(**own)[0][0, 1:-1] for own in inputs]).detach()
+    expected = torch.cat([stock(**encoded)[0][0, 1:-1] for encoded in inputs]).detach()
     assert np.allclose(embedded(folder, sentences), expected, atol=1e-5)
 
 
@@ -167,15 +167,15 @@ def test_a_frozen_transformer_gives_its_last_layer_at_first_tokens(model_folder)
 def test_frozen_embeddings_are_computed_once_if_the_disk_has_room(
     tmp_path, monkeypatch, disk_is_full
 ):
-    embed, seen = CharacterStates.embed, []
+    embed, seen = CharacterEmbedding.embed, []
     monkeypatch.setattr(
-        CharacterStates, "embed", lambda self, s, out: seen.extend(s) or embed(self, s, out)
+        CharacterEmbedding, "embed", lambda self, s, out: seen.extend(s) or embed(self, s, out)
     )
     rows = tiny.rows_for("tag", 30)
     options = TAGGER | {"embeddings": FLAIR / "forward.pt", "epochs": 3, "valid_size": 4}
     if disk_is_full:
         with monkeypatch.context() as full:
-            full.setattr("snugfit.models.recurrent.embeddings.stack.LEFT_FREE_BYTES", 2**62)
+            full.setattr("snugfit.models.recurrent.embeddings.stack.MIN_FREE_DISK_BYTES", 2**62)
             snugfit.train(rows, out=tmp_path / "recomputed", **options)
         assert len(seen) >= 90
         seen.clear()
@@ -189,9 +189,9 @@ def test_frozen_embeddings_are_computed_once_if_the_disk_has_room(
 
 
 def test_a_plan_counts_frozen_embeddings_in_one_epoch_only(monkeypatch):
-    embed, seen = CharacterStates.embed, []
+    embed, seen = CharacterEmbedding.embed, []
     monkeypatch.setattr(
-        CharacterStates, "embed", lambda self, s, out: seen.extend(s) or embed(self, s, out)
+        CharacterEmbedding, "embed", lambda self, s, out: seen.extend(s) or embed(self, s, out)
     )
     # On this clock, embedding a sentence takes a second and nothing else takes any time.
     monkeypatch.setattr(
@@ -201,7 +201,7 @@ def test_a_plan_counts_frozen_embeddings_in_one_epoch_only(monkeypatch):
     assert 20 < snugfit.plan(tiny.rows_for("tag", 40), **options).seconds < 80
 
 
-def test_the_taggers_recipe_ends_when_its_rate_has_faded(tmp_path):
+def test_the_taggers_recipe_ends_when_its_learning_rate_is_below_the_minimum(tmp_path):
     options = TAGGER | {"embeddings": FLAIR / "word2vec.txt", "valid_size": 2, "min_delta": 9}
     run = snugfit.train(tiny.rows_for("tag", 10, longest=4), out=tmp_path, **options)
     assert run.finished and run.step == 1 + 3 * 10
@@ -243,12 +243,12 @@ def test_capitals_and_repeats_become_marks(text, expected):
         (
             "classify",
             ["--model", FLAIR.with_name("awd_lstm"), "--hidden-size", 99],
-            "is settled in",
+            "is fixed by",
         ),
         (
             "classify",
             ["--model", FLAIR / "forward.pt", "--task", "lm", "--backward"],
-            "is settled in",
+            "is fixed by",
         ),
         ("classify", ["--model", FLAIR / "word2vec.txt"], "not a file of weights"),
         ("answers", ["--model", "awd-lstm", "--task", "lm"], "cannot learn to write answers"),
@@ -267,7 +267,7 @@ def test_a_model_too_large_is_refused_before_it_is_made():
     assert not forecast.fits and forecast.memory["weights"] > 100 * 2**20
 
 
-def test_a_classifiers_least_budget_does_not_grow_with_its_documents():
+def test_a_classifiers_minimum_budget_does_not_grow_with_its_documents():
     def activations(words):
         rows = [
             {"text": " ".join(tiny.WORDS[:100] * words), "label": label} for label in tiny.LABELS

@@ -17,7 +17,7 @@ from snugfit.data.batch import Batch
 from snugfit.models.network import EpochPosition
 from snugfit.models.recurrent.body import DropoutRates
 from snugfit.models.recurrent.classifier import Classifier, ClassifierNetwork
-from snugfit.models.recurrent.config import fill
+from snugfit.models.recurrent.config import load_weights
 from snugfit.models.recurrent.embeddings.pooled_vectors import PooledVectors
 from snugfit.models.recurrent.embeddings.stack import open_embedding
 from snugfit.models.recurrent.fastai_files import read_fastai
@@ -47,11 +47,11 @@ def test_a_fastai_language_model_gives_its_logits(name):
     expected = json.loads((FOREIGN / name / "expected.json").read_text())
     config, tensors, _ = read_fastai(FOREIGN / name)
     tensors["head.weight"] = tensors["body.embedding.weight"]
-    fill(model := LanguageModel(config, DropoutRates()), tensors, name, new_head=False)
+    load_weights(model := LanguageModel(config, DropoutRates()), tensors, name, new_head=False)
     network, blocks = LanguageNetwork(model, config, None), []
-    for turn, ids in enumerate(np.split(np.array(expected["ids"]), 2, axis=1)):
+    for block, ids in enumerate(np.split(np.array(expected["ids"]), 2, axis=1)):
         batch = Batch(
-            list(ids), positions=[np.arange(6)] * 2, extras={"streams": [(0, turn), (1, turn)]}
+            list(ids), positions=[np.arange(6)] * 2, extras={"streams": [(0, block), (1, block)]}
         )
         network.begin_batch(batch, EpochPosition())
         blocks.append(model.head(network(batch).hidden).view(2, 6, -1))
@@ -68,7 +68,7 @@ def test_a_classifier_gives_fastais_logits():
     )
     for key, values in expected["head"].items():
         tensors[f"head.{positions[key[:3]]}{key[3:]}"] = torch.tensor(values)
-    fill(model := Classifier(config, DropoutRates()), tensors, "fastai", new_head=False)
+    load_weights(model := Classifier(config, DropoutRates()), tensors, "fastai", new_head=False)
     logits = ClassifierNetwork(model, config, None)(Batch(list(np.array(expected["long"]))))
     assert close(logits, expected["classes"])
 
@@ -99,7 +99,7 @@ def test_multifit_keeps_its_subwords_unless_asked(tmp_path, more):
 
 
 @pytest.mark.parametrize("name", ["forward", "backward"])
-def test_a_flair_model_gives_its_vectors_also_once_it_is_our_folder(name, tmp_path):
+def test_a_flair_model_gives_its_vectors_before_and_after_snugfit_saves_it(name, tmp_path):
     file = FOREIGN / f"flair/{name}.pt"
     assert close(embedded(file), FLAIR[name])
     snugfit.train(tiny.records(), model=file, task="lm", out=tmp_path, **UNCHANGED)
@@ -107,16 +107,19 @@ def test_a_flair_model_gives_its_vectors_also_once_it_is_our_folder(name, tmp_pa
 
 
 @pytest.mark.parametrize("capitalised", [False, True])
-@pytest.mark.parametrize("how", ["min", "max", "mean"])
-def test_pooling_is_flairs(how, capitalised):
-    pool, vectors = PooledVectors(how, capitalised, None, learns=True), np.float32(FLAIR["forward"])
-    pool.learn(FLAIR["sentences"], vectors)
-    pool.read(FLAIR["sentences"], vectors, pooled := np.empty_like(vectors), learnt=True)
-    assert close(pooled, FLAIR[f"{how} {capitalised}"])
+@pytest.mark.parametrize("mode", ["min", "max", "mean"])
+def test_pooling_matches_flair(mode, capitalised):
+    pool, vectors = (
+        PooledVectors(mode, capitalised, None, trains=True),
+        np.float32(FLAIR["forward"]),
+    )
+    pool.update(FLAIR["sentences"], vectors)
+    pool.read(FLAIR["sentences"], vectors, pooled := np.empty_like(vectors), in_table=True)
+    assert close(pooled, FLAIR[f"{mode} {capitalised}"])
 
 
 GLOVE = "the 0 .25 .5\nKöln .75 1 1.25\n## 1.5 1.75 2\n0a 2.25 2.5 2.75\n"
-SPELLINGS = {
+VECTOR_FILES = {
     "glove.txt": GLOVE.encode(),
     "windows.txt": GLOVE.replace("\n", "\r\n").encode("utf-8-sig"),
     "fasttext.vec": ("4 3\n" + GLOVE.replace("\n", " \n")).encode(),
@@ -126,12 +129,12 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize(
-    "name", [*SPELLINGS, "inside.kv", "old.kv", "apart.kv", "word2vec.bin", "word2vec.txt"]
+    "name", [*VECTOR_FILES, "inside.kv", "old.kv", "apart.kv", "word2vec.bin", "word2vec.txt"]
 )
 def test_word_vectors_in_every_format(name, tmp_path):
-    if name in SPELLINGS:
-        (tmp_path / name).write_bytes(SPELLINGS[name])
-    path = (tmp_path if name in SPELLINGS else FOREIGN / "flair") / name
+    if name in VECTOR_FILES:
+        (tmp_path / name).write_bytes(VECTOR_FILES[name])
+    path = (tmp_path if name in VECTOR_FILES else FOREIGN / "flair") / name
     vectors = embedded(path, [["The", "Köln", "42", "7A", "köln"]])
     assert close(vectors, [*np.arange(12).reshape(4, 3) / 4, [0, 0, 0]])
 

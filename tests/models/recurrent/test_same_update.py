@@ -1,4 +1,4 @@
-"""Each recurrent job against a plain loop: split, replayed, across a shortage and a resume."""
+"""Each recurrent job against a plain loop: split, recomputed, out of memory, and resumed."""
 
 import json
 from contextlib import nullcontext
@@ -42,7 +42,7 @@ PLAIN |= {"warmup": 0, "dropout": 0, "unfreeze_every": 0, "layer_decay": 1}
 
 @pytest.fixture
 def job(request, tmp_path, force_settings, monkeypatch):
-    """Trains from one start, for five steps of which three are an epoch."""
+    """A function that trains five steps from the same saved model. An epoch has three steps."""
     (task, shape), family = JOBS[request.param], request.param.split()[0]
     rows = tiny.rows_for("tag", 12, longest=4) if task == "tag" else tiny.records(12, longest=100)
     options = {"task": task, "batch_size": 4, "valid_size": 0, "device": "cpu"}
@@ -74,10 +74,10 @@ def _tokenizer(job):
 
 def _classifier_losses(job, weights):
     tokens = _tokenizer(job)
-    way = -1 if job.family == "qrnn" else 1
+    stride = -1 if job.family == "qrnn" else 1
     for step in range(5):
         rows = [job.rows[position] for position in Order(12, 4, 0).indices(step)]
-        ids = [(tokens.before + tokens.encode([row["text"]])[0])[::way] for row in rows]
+        ids = [(tokens.before + tokens.encode([row["text"]])[0])[::stride] for row in rows]
         targets = torch.tensor([tiny.LABELS.index(row["label"]) for row in rows])
         yield F.cross_entropy(
             plain.classifier_logits(weights, ids, True), targets, label_smoothing=0.1
@@ -110,10 +110,10 @@ def _tagger_losses(job, weights):
             [w for row in rows for w in row["words"]], torch.cat(vectors), strict=True
         ):
             seen.setdefault(word, []).append(vector)
-        for row, own in zip(rows, vectors, strict=True):
+        for row, contextual in zip(rows, vectors, strict=True):
             pooled = torch.stack([torch.stack(seen[word]).mean(0) for word in row["words"]])
-            scores = plain.tagger_scores(weights, torch.cat([own, pooled], 1))
-            tags, paths = ["O", *row["tags"], "O"], list(plain.valid_paths(names, len(own)))
+            scores = plain.tagger_scores(weights, torch.cat([contextual, pooled], 1))
+            tags, paths = ["O", *row["tags"], "O"], list(plain.valid_paths(names, len(contextual)))
             true = tuple(
                 4 if tag == "O" else [[2, 1], [3, 0]][tag == "B-X" or before == "O"][after == "I-X"]
                 for before, tag, after in zip(tags, tags[1:], tags[2:], strict=False)
@@ -128,7 +128,9 @@ def test_every_setting_gives_the_plain_loops_weights(job):
     start = tiny.weights(job.start)
     losses = {"classify": _classifier_losses, "lm": _language_losses, "tag": _tagger_losses}
     weights = plain.trainable(start)
-    expected = plain.descend(weights, losses[job.task](job, weights), PLAIN["lr"], PLAIN["clip"])
+    expected = plain.train_with_sgd(
+        weights, losses[job.task](job, weights), PLAIN["lr"], PLAIN["clip"]
+    )
     start = {key: start[key] for key in expected}
     for settings in SETTINGS:
         assert tiny.update_error(_weights(job(settings, settings, **PLAIN)), expected, start) < 1e-3
@@ -165,22 +167,22 @@ def test_running_out_of_memory_anywhere_in_a_step_changes_nothing(job, monkeypat
         monkeypatch.setenv("SNUGFIT_CACHE", str(job.start.with_name(f"cache {name}")))
         return job("split", name, **PLAIN, max_steps=3)
 
-    expected = _weights(run("calm", counted))
+    expected = _weights(run("no fault", counted))
     start = {key: tiny.weights(job.start)[key] for key in expected}
-    for share in (0.01, 0.2, 0.4, 0.55, 0.8, 0.999):
-        shaken = run(str(share), faults.FailingOperation(int(share * counted.seen)))
-        assert shaken.recoveries == 1
-        assert tiny.update_error(_weights(shaken), expected, start) < 1e-3
+    for fraction in (0.01, 0.2, 0.4, 0.55, 0.8, 0.999):
+        recovered = run(str(fraction), faults.FailingOperation(int(fraction * counted.seen)))
+        assert recovered.recoveries == 1
+        assert tiny.update_error(_weights(recovered), expected, start) < 1e-3
 
 
 @pytest.mark.parametrize("job", ["awd-lstm", "qrnn"], indirect=True)
-def test_a_replay_draws_the_same_dropout(job, monkeypatch):
-    monkeypatch.setitem(SETTINGS, "replayed", MemorySettings(4096))
-    kept, replayed = (
+def test_recomputed_chunks_draw_the_same_dropout(job, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "recomputed", MemorySettings(4096))
+    kept, recomputed = (
         _weights(job(settings, settings, **PLAIN | {"dropout": 0.3}))
-        for settings in ("whole", "replayed")
+        for settings in ("whole", "recomputed")
     )
-    assert tiny.same_bits(kept, replayed)
+    assert tiny.same_bits(kept, recomputed)
     assert not tiny.same_bits(kept, _weights(job("whole", **PLAIN)))
 
 

@@ -13,8 +13,6 @@ from snugfit.models.recurrent.time_steps import TimeSteps
 
 
 class DropoutRates(NamedTuple):
-    """Of dropout."""
-
     output: float = 0.0
     hidden: float = 0.0
     input: float = 0.0
@@ -24,17 +22,18 @@ class DropoutRates(NamedTuple):
 
 
 def locked_dropout(
-    values: torch.Tensor, steps: TimeSteps, rate: float, random: torch.Generator | None = None
+    values: torch.Tensor, steps: TimeSteps, rate: float, generator: torch.Generator | None = None
 ) -> torch.Tensor:
-    """All of a row's tokens lose the same units."""
+    """Variational dropout on packed [tokens, size] values: one mask for all tokens of a row."""
     if not rate:
         return values
-    mask = values.new_empty(steps.rows, values.shape[1]).bernoulli_(1 - rate, generator=random)
-    return _ByRow.apply(values, mask.div_(1 - rate), steps.row)
+    mask = values.new_empty(steps.num_rows, values.shape[1])
+    mask.bernoulli_(1 - rate, generator=generator).div_(1 - rate)
+    return _RowMask.apply(values, mask, steps.row)
 
 
-class _ByRow(torch.autograd.Function):
-    """Keeps a mask for each row, where a plain product would keep one for each token."""
+class _RowMask(torch.autograd.Function):
+    """Saves a [rows, size] mask for backward, where autograd would save [tokens, size]."""
 
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, mask: torch.Tensor, row: Any) -> torch.Tensor:
@@ -48,7 +47,7 @@ class _ByRow(torch.autograd.Function):
 
 
 class Body(torch.nn.Module):
-    kept_words: torch.Tensor
+    kept_words: torch.Tensor  # [vocabulary, 1]: the embedding dropout mask, already scaled
 
     def __init__(self, config: Config, rates: DropoutRates) -> None:
         super().__init__()
@@ -56,41 +55,40 @@ class Body(torch.nn.Module):
         self.embedding = layers.Embedding(config.vocabulary_size, config.input_size)
         torch.nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
         self.register_buffer("kept_words", torch.ones(config.vocabulary_size, 1), persistent=False)
+        input_sizes = [config.input_size, *config.sizes[:-1]]
         self.cells: list[Cell] = [
-            Qrnn(inputs, size, rates.weight, looks_back=not number)
+            Qrnn(inputs, size, rates.weight, sees_previous=index == 0)
             if config.family == "qrnn"
             else Lstm(inputs, size, rates.weight)
-            for number, (inputs, size) in enumerate(
-                zip([config.input_size, *config.sizes], config.sizes, strict=False)
-            )
+            for index, (inputs, size) in enumerate(zip(input_sizes, config.sizes, strict=False))
         ]
         self.layers = torch.nn.ModuleList(self.cells)
         self.projection = (
             layers.Linear(config.sizes[-1], config.projection) if config.projection else None
         )
 
-    def draw(self) -> None:
-        """The masks that a whole step shares."""
+    def prepare_step(self) -> None:
+        """Draw the embedding and weight dropout masks, which all micro-batches of a step share."""
         if self.training:
             self.kept_words.bernoulli_(1 - self.rates.embedding).div_(1 - self.rates.embedding)
         for cell in self.cells:
-            cell.draw()
+            cell.prepare_step()
 
-    def first_state(self, rows: int) -> list[State]:
+    def initial_state(self, rows: int) -> list[State]:
         zeros = self.embedding.weight.new_zeros
         return [[zeros(rows, size) for size in cell.state_sizes] for cell in self.cells]
 
     def forward(
-        self, rows: Rows, state: list[State], random: torch.Generator | None = None
+        self, rows: Rows, state: list[State], generator: torch.Generator | None = None
     ) -> tuple[torch.Tensor, TimeSteps]:
-        """Each token's output. `state` moves on, and keeps only these rows, which are its first."""
+        """Packed outputs, [tokens, size]. `state` is cut to its first `len(rows)`, and updated."""
         steps = TimeSteps(np.array([len(row) for row in rows]), self.kept_words.device)
-        ids = steps.tensor(np.concatenate(rows)[steps.source])
+        ids = steps.tensor(np.concatenate(rows)[steps.pack_index])
         values, rates = self.embedding(ids), self.rates if self.training else DropoutRates()
         if rates.embedding:
             values = values * self.kept_words[ids]
-        for cell, own in zip(self.cells, state, strict=True):
+        for cell, layer_state in zip(self.cells, state, strict=True):
             rate = rates.input if cell is self.cells[0] else rates.hidden
-            own[:] = [part[: steps.rows] for part in own]
-            values = cell(locked_dropout(values, steps, rate, random), steps, own)
+            layer_state[:] = [part[: steps.num_rows] for part in layer_state]
+            values = cell(locked_dropout(values, steps, rate, generator), steps, layer_state)
         return self.projection(values) if self.projection else values, steps

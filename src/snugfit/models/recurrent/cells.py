@@ -1,7 +1,7 @@
-"""LSTM and QRNN layers over ticks, which add gradients straight into their lasting buffers.
+"""LSTM and QRNN layers over packed tokens, with custom backward passes that add into `.grad`.
 
-Autograd would make a whole matrix's gradient at every tick. Here only the state's gradient goes
-back tick by tick, and each matrix then takes its own in one product over all the tokens.
+Autograd would allocate a full weight gradient at every time step. Here the loop over time steps
+carries only the state's gradient, and each weight's gradient is one product over all the tokens.
 """
 
 from typing import Any
@@ -13,9 +13,10 @@ from snugfit.models.dropout import draw_mask
 from snugfit.models.recurrent.time_steps import TimeSteps
 
 aten = torch.ops.aten
-_LEAST_TO_PACK, _FEW_ROWS = 2**19, 96
+# oneDNN's prepacking helps only with a large weight (in elements) and few rows.
+_MIN_TO_PACK, _MAX_PREPACKED_ROWS = 2**19, 96
 State = list[torch.Tensor]
-"""A layer's, with a row for each row. Running the layer puts the next in its place."""
+"""One layer's state, as [rows, size] tensors. Running the layer replaces the list's items."""
 
 
 def _uniform(bound: float, *shape: int) -> torch.nn.Parameter:
@@ -23,7 +24,7 @@ def _uniform(bound: float, *shape: int) -> torch.nn.Parameter:
 
 
 class Cell(torch.nn.Module):
-    """`weight` is the matrix that weight dropout hits."""
+    """A recurrent layer with DropConnect on `weight`. `matrix` is that weight after dropout."""
 
     state_sizes: tuple[int, ...]
     dropped: torch.Tensor
@@ -37,12 +38,12 @@ class Cell(torch.nn.Module):
         self.register_buffer("mask", torch.zeros(shape, dtype=torch.uint8), persistent=False)
 
     @property
-    def drops(self) -> bool:
+    def drops_weights(self) -> bool:
         return self.training and self._rate > 0
 
-    def draw(self) -> None:
-        """Once a step, so that all its micro-batches see the same matrix."""
-        if not self.drops:
+    def prepare_step(self) -> None:
+        """Draw the dropout mask once per optimizer step, so that all micro-batches share it."""
+        if not self.drops_weights:
             return
         if self.mask.is_cpu:
             self.mask, self.scale = draw_mask(self.mask.shape, self._rate)
@@ -53,17 +54,17 @@ class Cell(torch.nn.Module):
 
     @property
     def matrix(self) -> torch.Tensor:
-        return self.dropped if self.drops else self.weight.detach()
+        return self.dropped if self.drops_weights else self.weight.detach()
 
-    def learn_matrix(self, of_gates: torch.Tensor, inputs: torch.Tensor) -> None:
+    def add_weight_grad(self, grad_gates: torch.Tensor, inputs: torch.Tensor) -> None:
         assert self.weight.grad is not None
-        if not self.drops:
-            self.weight.grad.addmm_(of_gates.T, inputs)
+        if not self.drops_weights:
+            self.weight.grad.addmm_(grad_gates.T, inputs)
             return
-        # By gates, to keep the product in hand small.
-        parts = (self.weight.grad.chunk(4), of_gates.T.chunk(4), self.mask.chunk(4))
-        for total, own, mask in zip(*parts, strict=True):
-            total.addcmul_(own @ inputs, mask.to(total.dtype), value=self.scale)
+        # A quarter at a time, to keep the temporary product small.
+        parts = (self.weight.grad.chunk(4), grad_gates.T.chunk(4), self.mask.chunk(4))
+        for grad, grad_part, mask in zip(*parts, strict=True):
+            grad.addcmul_(grad_part @ inputs, mask.to(grad.dtype), value=self.scale)
 
 
 class Lstm(Cell):
@@ -71,7 +72,7 @@ class Lstm(Cell):
         bound = size**-0.5
         super().__init__(_uniform(bound, 4 * size, size), rate)
         self.input_weight = _uniform(bound, 4 * size, inputs)
-        # Two, as torch has, since each takes a step of its own.
+        # Two biases, as in nn.LSTM. Each gets an update, so a single one would learn more slowly.
         self.input_bias, self.bias = _uniform(bound, 4 * size), _uniform(bound, 4 * size)
         self.state_sizes = (size, size)
         self._packed: list[torch.Tensor] = []
@@ -82,32 +83,30 @@ class Lstm(Cell):
         return sum(parameter.nbytes for parameter in self.parameters()) if self.bias.is_cuda else 0
 
     @property
-    def packed_bytes(self) -> int:
-        """A tick has few rows, and oneDNN multiplies those twice as fast by a matrix it packed."""
+    def prepacked_bytes(self) -> int:
+        """oneDNN multiplies the few rows of a time step twice as fast by a prepacked weight."""
         weight = self.weight
-        pays = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_TO_PACK
-        return 2 * weight.nbytes if pays and torch.backends.mkldnn.is_available() else 0
+        helps = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_TO_PACK
+        return 2 * weight.nbytes if helps and torch.backends.mkldnn.is_available() else 0
 
-    def draw(self) -> None:
-        super().draw()
+    def prepare_step(self) -> None:
+        super().prepare_step()
         self._packed = []
-        if self.packed_bytes:
-            ways = [self.matrix, self.matrix.T][: 1 + self.training]
-            self._packed = [
-                torch.ops.mkldnn._reorder_linear_weight(w.contiguous(), 16) for w in ways
-            ]
+        if self.prepacked_bytes:
+            matrices = [self.matrix, self.matrix.T] if self.training else [self.matrix]
+            prepack = torch.ops.mkldnn._reorder_linear_weight
+            self._packed = [prepack(matrix.contiguous(), 16) for matrix in matrices]
 
-    def through_matrix(self, rows: torch.Tensor, *, back: bool = False) -> torch.Tensor:
-        if len(self._packed) > back and len(rows) <= _FEW_ROWS:
-            return torch.ops.mkldnn._linear_pointwise(
-                rows, self._packed[back], None, "none", [], ""
-            )
-        return rows @ (self.matrix if back else self.matrix.T)
+    def hidden_matmul(self, rows: torch.Tensor, *, backward: bool = False) -> torch.Tensor:
+        if len(self._packed) > backward and len(rows) <= _MAX_PREPACKED_ROWS:
+            packed = self._packed[backward]
+            return torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], "")
+        return rows @ (self.matrix if backward else self.matrix.T)
 
     def forward(self, inputs: torch.Tensor, steps: TimeSteps, state: State) -> torch.Tensor:
         if inputs.is_cuda:
-            return self.fused(inputs, steps, state)
-        return _Lstm.apply(inputs, self.weight, self, steps, state)
+            return self.cudnn_forward(inputs, steps, state)
+        return _LstmFunction.apply(inputs, self.weight, self, steps, state)
 
     def flat_weights(self) -> list[torch.Tensor]:
         """The weights end to end in one buffer, as cuDNN wants them.
@@ -118,31 +117,30 @@ class Lstm(Cell):
         sizes = [part.numel() for part in parts]
         if self._flat is None:
             self._flat = self.weight.new_empty(sum(sizes))
-        # Earlier calls of this step saved these same values, so `data` hides the write from them.
+        # Earlier calls in this step saved the same values. `.data` avoids autograd's version check.
         torch.cat([part.detach().view(-1) for part in parts], out=self._flat.data)
         views = zip(self._flat.split(sizes), parts, strict=True)
         return [view.view_as(part).detach() for view, part in views]
 
-    def fused(self, inputs: torch.Tensor, steps: TimeSteps, state: State) -> torch.Tensor:
-        """torch's own, for cuDNN, which launches far fewer kernels than a loop over ticks."""
+    def cudnn_forward(self, inputs: torch.Tensor, steps: TimeSteps, state: State) -> torch.Tensor:
+        """`torch.lstm` launches far fewer GPU kernels than a loop over time steps."""
         weights = _FlatWeights.apply(self.weight, self)
-        sizes, start = torch.tensor(steps.sizes), [part[None].contiguous() for part in state]
-        learns = torch.is_grad_enabled()
-        outputs, *last = torch.lstm(inputs, sizes, start, weights, True, 1, 0.0, learns, False)
-        state[:] = [part[0].detach() for part in last]
+        sizes, hx = torch.tensor(steps.batch_sizes), [part[None].contiguous() for part in state]
+        train = torch.is_grad_enabled()
+        outputs, *final = torch.lstm(inputs, sizes, hx, weights, True, 1, 0.0, train, False)
+        state[:] = [part[0].detach() for part in final]
         return outputs
 
-    def tick(
-        self, gates: torch.Tensor, state: State, output: torch.Tensor, cell: torch.Tensor
-    ) -> None:
-        """From the input's share of the gates, which become the gates themselves."""
-        gates += self.through_matrix(state[0])
-        enter, forget, news, leave = gates.chunk(4, dim=1)
+    def time_step(self, gates: torch.Tensor, state: State, new_state: State) -> None:
+        """Write into `new_state`. `gates` is from `project_input`, and is activated in place."""
+        (hidden, cell), (new_hidden, new_cell) = state, new_state
+        gates += self.hidden_matmul(hidden)
+        input_gate, forget_gate, cell_gate, output_gate = gates.chunk(4, dim=1)
         gates[:, : 2 * cell.shape[1]].sigmoid_()
-        torch.mul(forget, state[1], out=cell).addcmul_(enter, news.tanh_())
-        torch.tanh(cell, out=output).mul_(leave.sigmoid_())
+        torch.mul(forget_gate, cell, out=new_cell).addcmul_(input_gate, cell_gate.tanh_())
+        torch.tanh(new_cell, out=new_hidden).mul_(output_gate.sigmoid_())
 
-    def from_inputs(self, inputs: torch.Tensor) -> torch.Tensor:
+    def project_input(self, inputs: torch.Tensor) -> torch.Tensor:
         return F.linear(inputs, self.input_weight, self.input_bias + self.bias)
 
 
@@ -155,7 +153,7 @@ class _FlatWeights(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, None]:
         layer = ctx.layer
-        if layer.drops:
+        if layer.drops_weights:
             gradients[1].mul_(layer.mask).mul_(layer.scale)
         parameters = layer.input_weight, layer.weight, layer.input_bias, layer.bias
         for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -163,96 +161,100 @@ class _FlatWeights(torch.autograd.Function):
         return None, None
 
 
-class _Lstm(torch.autograd.Function):
+class _LstmFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, inputs: torch.Tensor, weight: Any, layer: Lstm, steps: TimeSteps, state: State
     ) -> torch.Tensor:
-        gates, (outputs, cells) = layer.from_inputs(inputs), map(steps.trail, state)
-        for own, before, after in steps:
-            layer.tick(gates[own], [outputs[before], cells[before]], outputs[after], cells[after])
-        state[:] = outputs[steps.last], cells[steps.last]
+        gates, (outputs, cells) = layer.project_input(inputs), map(steps.new_history, state)
+        for now, old, new in steps:
+            layer.time_step(gates[now], [outputs[old], cells[old]], [outputs[new], cells[new]])
+        state[:] = outputs[steps.final], cells[steps.final]
         ctx.layer, ctx.steps = layer, steps
         ctx.save_for_backward(inputs, gates, outputs, cells)
-        return outputs[steps.rows :].detach()
+        return outputs[steps.num_rows :].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer, steps, (inputs, gates, outputs, cells) = ctx.layer, ctx.steps, ctx.saved_tensors
-        # Each gate gives way to its slope, and tick by tick to its gradient.
-        enter, forget, news, leave = gates.chunk(4, dim=1)
-        squashed, kept = cells[steps.rows :].tanh(), forget.clone()
-        to_cell = aten.tanh_backward(leave, squashed)
-        aten.sigmoid_backward(squashed, leave, grad_input=leave)
-        aten.sigmoid_backward(cells[steps.before], forget, grad_input=forget)
-        aten.sigmoid_backward(news, enter, grad_input=squashed)
-        aten.tanh_backward(enter, news, grad_input=news)
-        enter.copy_(squashed)
-        of_outputs, of_cells = squashed.copy_(gradient), torch.zeros_like(cells[: steps.rows])
+        # To save memory, `gates` is overwritten: first with each gate's local derivative, and
+        # then, one time step at a time, with the gradient of its pre-activation.
+        input_gate, forget_gate, cell_gate, output_gate = gates.chunk(4, dim=1)
+        scratch, forget_copy = cells[steps.num_rows :].tanh(), forget_gate.clone()
+        dh_dc = aten.tanh_backward(output_gate, scratch)
+        aten.sigmoid_backward(scratch, output_gate, grad_input=output_gate)
+        aten.sigmoid_backward(cells[steps.previous], forget_gate, grad_input=forget_gate)
+        aten.sigmoid_backward(cell_gate, input_gate, grad_input=scratch)
+        aten.tanh_backward(input_gate, cell_gate, grad_input=cell_gate)
+        input_gate.copy_(scratch)
+        grad_hidden, grad_cells = scratch.copy_(gradient), torch.zeros_like(cells[: steps.num_rows])
         by_gate = gates.unflatten(1, (4, -1))
-        for own, before, _ in reversed(list(steps)):
-            of_cell = of_cells[: own.stop - own.start].addcmul_(of_outputs[own], to_cell[own])
-            by_gate[own, :3].mul_(of_cell[:, None])
-            leave[own].mul_(of_outputs[own])
-            of_cell.mul_(kept[own])
-            if own.start:
-                earlier = of_outputs[before.start - steps.rows : before.stop - steps.rows]
-                earlier += layer.through_matrix(gates[own], back=True)
+        for now, old, _ in reversed(list(steps)):
+            grad_cell = grad_cells[: now.stop - now.start].addcmul_(grad_hidden[now], dh_dc[now])
+            by_gate[now, :3].mul_(grad_cell[:, None])
+            output_gate[now].mul_(grad_hidden[now])
+            grad_cell.mul_(forget_copy[now])
+            if now.start:
+                grad_previous = grad_hidden[old.start - steps.num_rows : old.stop - steps.num_rows]
+                grad_previous += layer.hidden_matmul(gates[now], backward=True)
         if ctx.needs_input_grad[1]:
-            layer.learn_matrix(gates, torch.index_select(outputs, 0, steps.before, out=kept))
+            previous_hidden = torch.index_select(outputs, 0, steps.previous, out=forget_copy)
+            layer.add_weight_grad(gates, previous_hidden)
             layer.input_weight.grad.addmm_(gates.T, inputs)
-            layer.input_bias.grad.add_(of_biases := gates.sum(0))
-            layer.bias.grad.add_(of_biases)
-        of_inputs = gates @ layer.input_weight if ctx.needs_input_grad[0] else None
-        return of_inputs, None, None, None, None
+            layer.input_bias.grad.add_(grad_bias := gates.sum(0))
+            layer.bias.grad.add_(grad_bias)
+        grad_inputs = gates @ layer.input_weight if ctx.needs_input_grad[0] else None
+        return grad_inputs, None, None, None, None
 
 
 class Qrnn(Cell):
-    def __init__(self, inputs: int, size: int, rate: float = 0.0, *, looks_back: bool) -> None:
-        """One that `looks_back` sees each token's input, and then the one before."""
-        width = inputs * (1 + looks_back)
+    def __init__(self, inputs: int, size: int, rate: float = 0.0, *, sees_previous: bool) -> None:
+        """With `sees_previous`, the convolution's window is two tokens wide instead of one."""
+        width = inputs * (1 + sees_previous)
         super().__init__(_uniform(width**-0.5, 3 * size, width), rate)
         self.bias = _uniform(width**-0.5, 3 * size)
-        self.state_sizes = (size, inputs)[: 1 + looks_back]
+        self.state_sizes = (size, inputs) if sees_previous else (size,)
 
     def forward(self, inputs: torch.Tensor, steps: TimeSteps, state: State) -> torch.Tensor:
         if len(state) > 1:
-            trail = torch.cat([state[1], inputs])
-            state[1] = trail.detach()[steps.last]
-            inputs = torch.cat([inputs, trail.index_select(0, steps.before)], dim=1)
-        return _Qrnn.apply(inputs, self.weight, self, steps, state)
+            history = torch.cat([state[1], inputs])
+            state[1] = history.detach()[steps.final]
+            inputs = torch.cat([inputs, history.index_select(0, steps.previous)], dim=1)
+        return _QrnnFunction.apply(inputs, self.weight, self, steps, state)
 
 
-class _Qrnn(torch.autograd.Function):
+class _QrnnFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, inputs: torch.Tensor, weight: Any, layer: Qrnn, steps: TimeSteps, state: State
     ) -> torch.Tensor:
-        gates, cells = F.linear(inputs, layer.matrix, layer.bias), steps.trail(state[0])
-        news, enter, leave = gates.chunk(3, dim=1)
-        news.tanh_()
-        gates[:, news.shape[1] :].sigmoid_()
-        for own, before, after in steps:
-            torch.lerp(cells[before], news[own], enter[own], out=cells[after])
-        state[0] = cells[steps.last]
+        gates, cells = F.linear(inputs, layer.matrix, layer.bias), steps.new_history(state[0])
+        cell_gate, input_gate, output_gate = gates.chunk(3, dim=1)
+        cell_gate.tanh_()
+        gates[:, cell_gate.shape[1] :].sigmoid_()
+        for now, old, new in steps:
+            torch.lerp(cells[old], cell_gate[now], input_gate[now], out=cells[new])
+        state[0] = cells[steps.final]
         ctx.layer, ctx.steps = layer, steps
         ctx.save_for_backward(inputs, gates, cells)
-        return leave * cells[steps.rows :]
+        return output_gate * cells[steps.num_rows :]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer, steps, (inputs, gates, cells) = ctx.layer, ctx.steps, ctx.saved_tensors
-        news, enter, leave = gates.chunk(3, dim=1)
-        trail, spare = torch.zeros_like(cells), 1 - enter
-        of_cells = torch.mul(gradient, leave, out=trail[steps.rows :])
-        for own, before, after in reversed(list(steps)):
-            trail[before].addcmul_(trail[after], spare[own])
-        torch.mul(gradient, cells[steps.rows :], out=spare)
-        aten.sigmoid_backward(spare, leave, grad_input=leave)
-        torch.index_select(cells, 0, steps.before, out=spare).sub_(news).neg_().mul_(of_cells)
-        aten.tanh_backward(of_cells.mul_(enter), news, grad_input=news)
-        aten.sigmoid_backward(spare, enter, grad_input=enter)
+        cell_gate, input_gate, output_gate = gates.chunk(3, dim=1)
+        grad_history, scratch = torch.zeros_like(cells), 1 - input_gate
+        grad_cells = torch.mul(gradient, output_gate, out=grad_history[steps.num_rows :])
+        for now, old, new in reversed(list(steps)):
+            grad_history[old].addcmul_(grad_history[new], scratch[now])
+        # As in the LSTM, each gate is overwritten with the gradient of its pre-activation.
+        torch.mul(gradient, cells[steps.num_rows :], out=scratch)
+        aten.sigmoid_backward(scratch, output_gate, grad_input=output_gate)
+        previous_cells = torch.index_select(cells, 0, steps.previous, out=scratch)
+        previous_cells.sub_(cell_gate).neg_().mul_(grad_cells)
+        aten.tanh_backward(grad_cells.mul_(input_gate), cell_gate, grad_input=cell_gate)
+        aten.sigmoid_backward(scratch, input_gate, grad_input=input_gate)
         if ctx.needs_input_grad[1]:
-            layer.learn_matrix(gates, inputs)
+            layer.add_weight_grad(gates, inputs)
             layer.bias.grad.add_(gates.sum(0))
         return gates @ layer.matrix if ctx.needs_input_grad[0] else None, None, None, None, None

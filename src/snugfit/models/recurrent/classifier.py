@@ -1,7 +1,7 @@
 """ULMFiT's classifier, whose memory does not grow with a document's length.
 
-A row is read in chunks, with its state carried but detached, and pooled as it goes. So a chunk's
-gradient needs only the head's, and a chunk that was not kept can be replayed alone.
+A row is read in chunks, and the state is detached between them (truncated backpropagation through
+time). So a chunk whose activations were not kept can be recomputed alone during backward.
 """
 
 from collections.abc import Iterator
@@ -16,28 +16,26 @@ from snugfit.engine.strategies import Encoded
 from snugfit.models import layers
 from snugfit.models.network import CoupledNetwork, EpochPosition
 from snugfit.models.recurrent.body import Body, DropoutRates
-from snugfit.models.recurrent.cells import State
 from snugfit.models.recurrent.config import Config
 from snugfit.models.recurrent.network import RecurrentNetwork
 from snugfit.models.recurrent.time_steps import TimeSteps
 from snugfit.models.spec import TrainingSetup
 
-CHUNK = 70
-_HEAD_SIZE = 50
+_CHUNK_LENGTH, _HEAD_SIZE = 70, 50
 
 
-class _Norm(torch.nn.BatchNorm1d):
-    """Its running statistics move only with the update."""
+class _DeferredBatchNorm(torch.nn.BatchNorm1d):
+    """Updates its running statistics only in `commit`, so that a failed step can be retried."""
 
     _pending: list[torch.Tensor] | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         assert self.running_mean is not None and self.running_var is not None
         running = [self.running_mean.clone(), self.running_var.clone()]
-        # One row has no spread of its own.
-        learns = self.training and len(input) > 1
-        self._pending = running if learns else None
-        return F.batch_norm(input, running[0], running[1], self.weight, self.bias, learns)
+        # A single row has no variance, so it is normalised with the running statistics.
+        use_batch = self.training and len(input) > 1
+        self._pending = running if use_batch else None
+        return F.batch_norm(input, running[0], running[1], self.weight, self.bias, use_batch)
 
     def commit(self) -> None:
         if self._pending:
@@ -50,29 +48,31 @@ class Classifier(torch.nn.Module):
         self.body = Body(config, rates)
         pooled = 3 * config.output_size
         self.head = torch.nn.Sequential(
-            *(_Norm(pooled), torch.nn.Dropout(rates.output)),
+            *(_DeferredBatchNorm(pooled), torch.nn.Dropout(rates.output)),
             *(layers.Linear(pooled, _HEAD_SIZE, bias=False), torch.nn.ReLU()),
-            *(_Norm(_HEAD_SIZE), torch.nn.Dropout(rates.head)),
+            *(_DeferredBatchNorm(_HEAD_SIZE), torch.nn.Dropout(rates.head)),
             layers.Linear(_HEAD_SIZE, len(config.labels), bias=False),
         )
 
 
 class ClassifierNetwork(RecurrentNetwork, CoupledNetwork):
-    layout = replace(RecurrentNetwork.layout, chunk_length=CHUNK)
+    layout = replace(RecurrentNetwork.layout, chunk_length=_CHUNK_LENGTH)
 
     def __init__(self, model: Classifier, config: Config, training: TrainingSetup | None) -> None:
         super().__init__(model, config, training)
-        table = model.body.embedding
+        if not training or training.recipe.couples_decay:
+            return
+        # Tokens that never occur in the data get no gradient, so they need no optimizer state.
         for weight in self.weights:
-            if weight.parameter is table.weight and training and not training.recipe.couples_decay:
-                table.train_only(weight, np.union1d(training.active_ids, [0]))
+            if weight.parameter is model.body.embedding.weight:
+                model.body.embedding.train_only(weight, np.union1d(training.active_ids, [0]))
 
     def begin_batch(self, batch: Batch, position: EpochPosition) -> None:
-        self.module.body.draw()
+        self.module.body.prepare_step()
 
     def commit(self) -> None:
         for layer in self.module.head:
-            if isinstance(layer, _Norm):
+            if isinstance(layer, _DeferredBatchNorm):
                 layer.commit()
 
     def encode(self, batch: Batch, retained_tokens: int) -> Encoded:
@@ -87,63 +87,60 @@ class ClassifierNetwork(RecurrentNetwork, CoupledNetwork):
 
 
 class _ChunkedPass:
-    """A micro-batch's way through the body, and back."""
+    """A micro-batch's forward and backward pass. Keeps the activations of `retained_tokens`."""
 
     def __init__(self, body: Body, batch: Batch, retained_tokens: int) -> None:
-        self._body, self._batch, self._room = body, batch, retained_tokens
+        self._body, self._ids, self._tokens_left = body, batch.ids, retained_tokens
         self._lengths = torch.tensor(batch.lengths, device=body.kept_words.device)
-        self._starts = range(0, int(batch.lengths[0]), CHUNK)
+        self._starts = range(0, int(batch.lengths[0]), _CHUNK_LENGTH)
         self._seed = int(torch.randint(2**62, ())) if body.training else 0
         self._kept: list[tuple[int, torch.Tensor, TimeSteps]] = []
-        self._state_after_kept = body.first_state(len(batch.ids))
+        self._state_after_kept = body.initial_state(len(batch.ids))
 
-    def _chunks(self, *, replay: bool) -> Iterator[tuple[int, torch.Tensor, TimeSteps]]:
-        """From the first that is not kept. Its masks follow from its place, so a replay's agree."""
-        state: list[State] = [list(own) for own in self._state_after_kept]
+    def _run_chunks(self, *, recompute: bool) -> Iterator[tuple[int, torch.Tensor, TimeSteps]]:
+        """Run the chunks after the kept ones. Each seeds its dropout, so a rerun is identical."""
+        state = [list(layer_state) for layer_state in self._state_after_kept]
         for start in self._starts[len(self._kept) :]:
-            rows = [ids[start : start + CHUNK] for ids in self._batch.ids if len(ids) > start]
-            self._room -= sum(map(len, rows))
-            keep = self._room >= 0 and not replay
-            random = torch.Generator(self._lengths.device).manual_seed(self._seed + start)
-            with torch.set_grad_enabled(keep or replay):
-                outputs, steps = self._body(rows, state, random)
+            rows = [ids[start : start + _CHUNK_LENGTH] for ids in self._ids if len(ids) > start]
+            self._tokens_left -= sum(map(len, rows))
+            keep = self._tokens_left >= 0 and not recompute
+            generator = torch.Generator(self._lengths.device).manual_seed(self._seed + start)
+            with torch.set_grad_enabled(keep or recompute):
+                outputs, steps = self._body(rows, state, generator)
             if keep:
                 self._kept.append((start, outputs, steps))
-                self._state_after_kept = [list(own) for own in state]
+                self._state_after_kept = [list(layer_state) for layer_state in state]
             yield start, outputs, steps
 
     def pooled(self) -> torch.Tensor:
-        """Each row's last output, then the largest and the mean of each unit."""
-        last = self._body.embedding.weight.new_zeros(len(self._lengths), self._width())
-        largest, total = torch.full_like(last, -torch.inf), torch.zeros_like(last)
-        self._largest_at = torch.zeros_like(last, dtype=torch.int64)
-        for start, outputs, steps in self._chunks(replay=False):
-            outputs, rows = outputs.detach(), slice(steps.rows)
-            grid = outputs.new_full((len(steps.sizes), steps.rows, last.shape[1]), -torch.inf)
-            grid[steps.position, steps.row] = outputs
-            best, at = grid.max(0)
-            self._largest_at[rows] = torch.where(
-                best > largest[rows], start + at, self._largest_at[rows]
-            )
-            largest[rows] = torch.maximum(best, largest[rows])
+        """Concat pooling, [rows, 3 * size]: the last output, the max and the mean over time."""
+        size = self._body.cells[-1].state_sizes[0]
+        last = self._body.embedding.weight.new_zeros(len(self._lengths), size)
+        maximum, total = torch.full_like(last, -torch.inf), torch.zeros_like(last)
+        self._argmax = torch.zeros_like(last, dtype=torch.int64)
+        for start, outputs, steps in self._run_chunks(recompute=False):
+            outputs, rows = outputs.detach(), slice(steps.num_rows)
+            padded = outputs.new_full((len(steps.batch_sizes), steps.num_rows, size), -torch.inf)
+            padded[steps.position, steps.row] = outputs
+            best, at = padded.max(0)
+            self._argmax[rows] = torch.where(best > maximum[rows], start + at, self._argmax[rows])
+            maximum[rows] = torch.maximum(best, maximum[rows])
             total.index_add_(0, steps.row, outputs)
-            last[rows] = outputs[steps.last - steps.rows]
-        return torch.cat([last, largest, total / self._lengths[:, None]], dim=1)
-
-    def _width(self) -> int:
-        return self._body.cells[-1].state_sizes[0]
+            last[rows] = outputs[steps.final - steps.num_rows]
+        return torch.cat([last, maximum, total / self._lengths[:, None]], dim=1)
 
     def backward(self, gradient: torch.Tensor) -> None:
-        of_last, of_largest, of_mean = gradient.chunk(3, dim=1)
-        of_each = of_mean / self._lengths[:, None]
+        grad_last, grad_max, grad_mean = gradient.chunk(3, dim=1)
+        grad_per_token = grad_mean / self._lengths[:, None]
 
-        def back(start: int, outputs: torch.Tensor, steps: TimeSteps) -> None:
+        def backward_chunk(start: int, outputs: torch.Tensor, steps: TimeSteps) -> None:
             row, position = steps.row, (start + steps.position)[:, None]
-            own = of_each[row].addcmul_(of_largest[row], self._largest_at[row] == position)
-            outputs.backward(own.addcmul_(of_last[row], self._lengths[row, None] - 1 == position))
+            grad = grad_per_token[row].addcmul_(grad_max[row], self._argmax[row] == position)
+            grad.addcmul_(grad_last[row], self._lengths[row, None] - 1 == position)
+            outputs.backward(grad)
 
         for chunk in self._kept:
-            back(*chunk)
-        for chunk in self._chunks(replay=True):
-            back(*chunk)
+            backward_chunk(*chunk)
+        for chunk in self._run_chunks(recompute=True):
+            backward_chunk(*chunk)
         self._kept.clear()

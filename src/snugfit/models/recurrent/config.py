@@ -29,19 +29,14 @@ Tensors = dict[str, torch.Tensor]
 @dataclass(frozen=True)
 class Config:
     family: str
-    kind: str
-    """Which head it has."""
-    sizes: list[int]
-    """Of each layer's state."""
-    input_size: int = 0
-    """Of a token's embedding, or of all that a tagger is given for a word."""
+    kind: str  # the type of head: a key of _HEADS
+    sizes: list[int]  # each layer's hidden size
+    input_size: int = 0  # the width of a token's embedding, or of a tagger's stacked embeddings
     vocabulary_size: int = 0
-    projection: int | None = None
-    """A character model may narrow its last layer's state to this."""
+    projection: int | None = None  # the output size, if a character model projects its last layer
     backward: bool = False
     labels: list[str] = field(default_factory=list)
-    embeddings: int = 0
-    """How many a tagger has."""
+    embeddings: int = 0  # how many embeddings a tagger stacks
     pool: str | None = None
     pool_capitalised: bool = False
 
@@ -50,7 +45,7 @@ class Config:
         return _HEADS[self.kind].with_labels(self.labels)
 
     def with_head(self, head: Head) -> "Config":
-        kind = next(kind for kind, own in _HEADS.items() if own.with_labels(head.labels) == head)
+        kind = next(key for key, known in _HEADS.items() if known.with_labels(head.labels) == head)
         return replace(self, kind=kind, labels=list(head.labels))
 
     @property
@@ -59,7 +54,7 @@ class Config:
 
 
 def read_config(folder: Path) -> Config | None:
-    """None if the folder holds no recurrent model of ours."""
+    """None if the folder holds no recurrent model that snugfit saved."""
     try:
         stored = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     except (OSError, ValueError):
@@ -73,8 +68,8 @@ def read_config(folder: Path) -> Config | None:
 
 
 def save_model(folder: Path, config: Config, tensors: Tensors) -> None:
-    head = {"made_by": "snugfit", "format_version": FORMAT_VERSION}
-    text = json.dumps(head | asdict(config), indent=2) + "\n"
+    header = {"made_by": "snugfit", "format_version": FORMAT_VERSION}
+    text = json.dumps(header | asdict(config), indent=2) + "\n"
     (folder / "config.json").write_text(text, encoding="utf-8")
     save_file({name: t.cpu().contiguous() for name, t in tensors.items()}, folder / WEIGHTS)
     share_weight_files(folder)
@@ -87,11 +82,11 @@ def read_tensors(folder: Path) -> Tensors:
         return load_file(folder / WEIGHTS)
 
 
-def fill(model: torch.nn.Module, tensors: Tensors, name: str, *, new_head: bool) -> None:
-    """Copy in the tensors. Only a `new_head` stays as it was made."""
-    for key, own in model.state_dict().items():
+def load_weights(model: torch.nn.Module, tensors: Tensors, name: str, *, new_head: bool) -> None:
+    """Copy `tensors` into the model. With `new_head`, the head keeps its initial weights."""
+    for key, target in model.state_dict().items():
         if new_head and key.startswith("head."):
             continue
-        if key not in tensors or tensors[key].shape != own.shape:
+        if key not in tensors or tensors[key].shape != target.shape:
             raise InputError(f"{name} has no weights that fit {key}. Check the model's files.")
-        own.copy_(tensors[key])
+        target.copy_(tensors[key])

@@ -7,13 +7,13 @@ from snugfit.errors import InputError
 from snugfit.models.recurrent.config import Config, Tensors
 from snugfit.models.recurrent.pickles import read_torch, reading_weights
 
-_LAYER = {
+_LSTM_KEYS = {
     "weight_ih": "input_weight",
     "weight_hh": "weight",
     "bias_ih": "input_bias",
     "bias_hh": "bias",
 }
-_AROUND = {"encoder": "body.embedding", "proj": "body.projection", "decoder": "head"}
+_MODULE_NAMES = {"encoder": "body.embedding", "proj": "body.projection", "decoder": "head"}
 
 
 def read_flair(path: Path) -> tuple[Config, Tensors, Vocabulary]:
@@ -26,16 +26,18 @@ def read_flair(path: Path) -> tuple[Config, Tensors, Vocabulary]:
             )
         if saved.get("recurrent_type", "lstm").lower() != "lstm":
             raise InputError(f"{path} is a {saved['recurrent_type']} model. Only LSTMs are read.")
-        theirs, tensors = saved["state_dict"], {}
-        for key, values in theirs.items():
-            if (part := key.split(".")[0]) in _AROUND:
-                tensors[key.replace(part, _AROUND[part])] = values
-        for number in range(saved["nlayers"]):
-            for part, own in _LAYER.items():
-                tensors[f"body.layers.{number}.{own}"] = theirs[f"rnn.{part}_l{number}"]
+        state_dict, tensors = saved["state_dict"], {}
+        for key, values in state_dict.items():
+            if (part := key.split(".")[0]) in _MODULE_NAMES:
+                tensors[key.replace(part, _MODULE_NAMES[part])] = values
+        for layer in range(saved["nlayers"]):
+            for part, our_name in _LSTM_KEYS.items():
+                tensors[f"body.layers.{layer}.{our_name}"] = state_dict[f"rnn.{part}_l{layer}"]
         characters = [item.decode() for item in saved["dictionary"].state["idx2item"]]
         config = Config(
-            *("char-lstm", "causal", [int(saved["hidden_size"])] * saved["nlayers"]),
+            family="char-lstm",
+            kind="causal",
+            sizes=[int(saved["hidden_size"])] * saved["nlayers"],
             input_size=int(saved["embedding_size"]),
             vocabulary_size=len(characters),
             projection=saved["nout"] and int(saved["nout"]),

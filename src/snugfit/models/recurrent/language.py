@@ -19,8 +19,13 @@ from snugfit.models.recurrent.network import RecurrentNetwork
 from snugfit.models.spec import TrainingSetup
 from snugfit.run_files import CARRIED_STATE
 
-# Merity et al. 2017: on the last layer's output, and on its change from token to token.
-_SIZE_PENALTY, _CHANGE_PENALTY = 2.0, 1.0
+# Activation regularization (AR) and temporal AR of the last layer, from Merity et al. 2017.
+_AR_ALPHA, _TAR_BETA = 2.0, 1.0
+
+
+def _streams_and_block(batch: Batch) -> tuple[list[int], int]:
+    streams = batch.extras["streams"]  # For each row: its stream, and the block's index in it.
+    return [int(stream) for stream, _ in streams], int(streams[0][1])
 
 
 class LanguageModel(torch.nn.Module):
@@ -42,67 +47,67 @@ class LanguageNetwork(RecurrentNetwork):
     ) -> None:
         super().__init__(model, config, training)
         self._body, self.lm_head = model.body, ChunkedLMHead(model.head)
-        self._sizes = [size for cell in model.body.cells for size in cell.state_sizes]
+        self._state_sizes = [size for cell in model.body.cells for size in cell.state_sizes]
         streams = {True: training.recipe.batch_size if training else 0, False: SCORED_STREAMS}
-        # A block reads one slot and writes the other, so a step that is redone starts alike.
+        # [2, streams, state size], keyed by `module.training`. Each block reads one of the two
+        # slots and writes the other, so a retried step starts from the same state.
         self._carried = {
-            mode: model.head.weight.new_zeros(2, count, sum(self._sizes))
+            mode: model.head.weight.new_zeros(2, count, sum(self._state_sizes))
             for mode, count in streams.items()
         }
-        self._tokens_a_pair = 1.0
-        self._written: list[torch.Tensor] = []
+        self._tar_scale = 1.0
+        self._new_states: list[torch.Tensor] = []
 
     def weight_bytes(self) -> int:
         return super().weight_bytes() + sum(states.nbytes for states in self._carried.values())
 
     def begin_batch(self, batch: Batch, position: EpochPosition) -> None:
-        self._body.draw()
-        slot = (self._streams(batch)[1] + 1) % 2 if "streams" in batch.extras else None
-        self._written = [] if slot is None else [self._carried[self.module.training][slot].zero_()]
+        self._body.prepare_step()
+        self._new_states = []
+        if "streams" in batch.extras:
+            _, block = _streams_and_block(batch)
+            self._new_states = [self._carried[self.module.training][(block + 1) % 2].zero_()]
         counts = np.array([len(positions) for positions in batch.positions])
-        self._tokens_a_pair = counts.sum() / max((counts - 1).clip(min=0).sum(), 1)
+        # TAR is a mean over pairs of neighbouring tokens, but the loss is divided by the tokens.
+        self._tar_scale = counts.sum() / max((counts - 1).clip(min=0).sum(), 1)
 
     def __call__(self, batch: Batch, *, checkpointing: bool = False) -> ChunkedLogits:
-        read = [
-            ids[: len(own)] for ids, own in zip(batch.ids, batch.positions, strict=True) if len(own)
-        ]
-        outputs, steps = self._body(read, state := self._state_before(batch, len(read)))
+        rows = zip(batch.ids, batch.positions, strict=True)
+        inputs = [ids[: len(positions)] for ids, positions in rows if len(positions)]
+        outputs, steps = self._body(inputs, state := self._carried_into(batch, len(inputs)))
         if "streams" in batch.extras:
-            streams, _ = self._streams(batch)
+            streams, _ = _streams_and_block(batch)
             flat = torch.cat(list(itertools.chain(*state)), dim=1)
-            self._written[0][streams] = flat
+            self._new_states[0][streams] = flat
         if not self.module.training:
-            return ChunkedLogits(outputs[steps.by_row], self.lm_head)
+            return ChunkedLogits(outputs[steps.unpack_index], self.lm_head)
         dropped, penalty = locked_dropout(outputs, steps, self._body.rates.output), None
         if self.config.family != "char-lstm":
-            earlier = outputs.index_select(0, steps.before[steps.rows :] - steps.rows)
-            change = (outputs[steps.rows :] - earlier).square().sum() * self._tokens_a_pair
-            penalty = _SIZE_PENALTY * dropped.square().sum() + _CHANGE_PENALTY * change
+            previous = outputs.index_select(0, steps.previous[steps.num_rows :] - steps.num_rows)
+            change = (outputs[steps.num_rows :] - previous).square().sum() * self._tar_scale
+            penalty = _AR_ALPHA * dropped.square().sum() + _TAR_BETA * change
             penalty = penalty / outputs.shape[1]
-        return ChunkedLogits(dropped.index_select(0, steps.by_row), self.lm_head, penalty)
+        return ChunkedLogits(dropped.index_select(0, steps.unpack_index), self.lm_head, penalty)
 
-    def _streams(self, batch: Batch) -> tuple[list[int], int]:
-        streams = batch.extras["streams"]
-        return [int(stream) for stream, _ in streams], int(streams[0][1])
-
-    def _state_before(self, batch: Batch, rows: int) -> list[State]:
-        streams, turn = self._streams(batch) if "streams" in batch.extras else ([], 0)
-        if not turn:
-            return self._body.first_state(rows)
-        parts = iter(self._carried[self.module.training][turn % 2, streams].split(self._sizes, 1))
+    def _carried_into(self, batch: Batch, rows: int) -> list[State]:
+        streams, block = _streams_and_block(batch) if "streams" in batch.extras else ([], 0)
+        if block == 0:
+            return self._body.initial_state(rows)
+        flat = self._carried[self.module.training][block % 2, streams]
+        parts = iter(flat.split(self._state_sizes, 1))
         return [[next(parts) for _ in cell.state_sizes] for cell in self._body.cells]
 
     def generate(self, prompts: Rows, max_tokens: int, stops: Sequence[int]) -> list[np.ndarray]:
-        state, written = self._body.first_state(len(prompts)), np.empty((len(prompts), 0), int)
-        given = prompts
-        while written.shape[1] < max_tokens and not np.isin(written, stops).any(1).all():
-            outputs, steps = self._body(given, state)
-            logits = self.lm_head.layer(outputs[steps.last - steps.rows])
+        inputs, state = prompts, self._body.initial_state(len(prompts))
+        generated = np.empty((len(prompts), 0), int)
+        while generated.shape[1] < max_tokens and not np.isin(generated, stops).any(1).all():
+            outputs, steps = self._body(inputs, state)
+            logits = self.lm_head.layer(outputs[steps.final - steps.num_rows])
             if not logits.isfinite().all():
                 raise FloatingPointError
-            written = np.column_stack([written, logits.argmax(1).cpu().numpy()])
-            given = list(written[:, -1:])
-        return [row[np.isin(row, stops).cumsum() == 0] for row in written]
+            generated = np.column_stack([generated, logits.argmax(1).cpu().numpy()])
+            inputs = list(generated[:, -1:])
+        return [row[np.isin(row, stops).cumsum() == 0] for row in generated]
 
     def save(self, folder: Path) -> None:
         tensors = self.module.state_dict()
@@ -111,7 +116,7 @@ class LanguageNetwork(RecurrentNetwork):
         save_model(folder, self.config, tensors)
 
     def carried_state(self) -> list[torch.Tensor]:
-        return self._written
+        return self._new_states
 
     def save_carried_state(self, checkpoint: Path) -> None:
         save_file({"states": self._carried[True]}, checkpoint / CARRIED_STATE)

@@ -22,7 +22,7 @@ class RecurrentNetwork(Network):
     def __init__(
         self, model: torch.nn.Module, config: Config, training: TrainingSetup | None
     ) -> None:
-        """The `model` has a `body` with `layers`, and a `head`."""
+        """`model` must have `body.embedding`, `body.layers` and `head`."""
         self.module: Any = model.eval()
         self.config, self.device = config, next(model.parameters()).device
         self.weights = []
@@ -39,16 +39,16 @@ class RecurrentNetwork(Network):
         body = self.module.body
         depths = dict.fromkeys(self.module.parameters(), 0)
         depths |= dict.fromkeys(body.embedding.parameters(), len(body.layers) + 1)
-        for number, layer in enumerate(body.layers):
-            depths |= dict.fromkeys(layer.parameters(), len(body.layers) - number)
+        for index, layer in enumerate(body.layers):
+            depths |= dict.fromkeys(layer.parameters(), len(body.layers) - index)
         return depths
 
     def weight_bytes(self) -> int:
         lstms = [layer for layer in self.module.modules() if isinstance(layer, Lstm)]
-        packed, flat = [own.packed_bytes for own in lstms], [own.flat_bytes for own in lstms]
-        # One more is in hand while it is packed, or while cuDNN works out its gradient.
-        in_hand = max(packed, default=0) // 2 + max(flat, default=0)
-        return super().weight_bytes() + sum(packed) + sum(flat) + in_hand
+        packed, flat = [lstm.prepacked_bytes for lstm in lstms], [lstm.flat_bytes for lstm in lstms]
+        # One more copy of a layer exists while oneDNN packs it, or cuDNN computes its gradient.
+        temporary = max(packed, default=0) // 2 + max(flat, default=0)
+        return super().weight_bytes() + sum(packed) + sum(flat) + temporary
 
     def dummy_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
         return [np.zeros(length, dtype=np.int64) for length in lengths]

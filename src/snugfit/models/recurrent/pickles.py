@@ -18,8 +18,8 @@ from snugfit.engine.monitor import is_out_of_memory
 from snugfit.errors import InputError, SnugfitError
 
 
-class Inert:
-    """Stands for an object of another library, and only holds what it was saved with."""
+class Placeholder:
+    """Replaces another library's object. It only stores the pickled arguments and state."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -36,25 +36,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "collections.defaultdict": lambda *factory: {},
     "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
     "torch._utils._rebuild_parameter": lambda values, *rest: values,
-    # How protocol 2 spells bytes.
+    # Pickle protocol 2 stores bytes as a call of this function.
     "_codecs.encode": lambda text, encoding: text.encode("latin-1"),
 }
 _NUMPY = ("multiarray._reconstruct", "multiarray.scalar", "numeric._frombuffer")
-_PLAIN = ("int", "long", "bytes", "object", "set", "frozenset")
-_INERT = {
-    *(f"{module}.{n}" for module in ("builtins", "__builtin__") for n in _PLAIN),
-    "copy_reg._reconstructor",
-    *(
-        "numpy.ndarray",
-        "numpy.dtype",
-        *(f"numpy.{c}.{n}" for c in ("core", "_core") for n in _NUMPY),
-    ),
-    *("flair.data.Dictionary", "fastcore.foundation.L"),
-    *(
-        f"gensim.models.keyedvectors.{name}"
-        for name in ("KeyedVectors", "Word2VecKeyedVectors", "EuclideanKeyedVectors", "Vocab")
-    ),
-    "gensim.models.word2vec.Vocab",
+_BUILTINS = ("int", "long", "bytes", "object", "set", "frozenset")
+_GENSIM = ("KeyedVectors", "Word2VecKeyedVectors", "EuclideanKeyedVectors", "Vocab")
+_PLACEHOLDERS = {
+    *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in _BUILTINS),
+    *(f"numpy.{core}.{name}" for core in ("core", "_core") for name in _NUMPY),
+    *(f"gensim.models.keyedvectors.{name}" for name in _GENSIM),
+    *("copy_reg._reconstructor", "numpy.ndarray", "numpy.dtype"),
+    *("flair.data.Dictionary", "fastcore.foundation.L", "gensim.models.word2vec.Vocab"),
 }
 
 
@@ -64,21 +57,21 @@ class _Refused(pickle.UnpicklingError):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # Each is made anew, since a pickle can set the attributes of whatever it is given.
-        if function := _FUNCTIONS.get(full := f"{module}.{name}"):
+        # Return a fresh wrapper or class: a pickle can set attributes on whatever it is given.
+        if function := _FUNCTIONS.get(full_name := f"{module}.{name}"):
             return lambda *arguments: function(*arguments)
-        if full in _INERT:
-            return type(name, (Inert,), {})
-        raise _Refused(full)
+        if full_name in _PLACEHOLDERS:
+            return type(name, (Placeholder,), {})
+        raise _Refused(full_name)
 
 
-def _load(file: Any, **how: Any) -> Any:
-    return _Unpickler(file, **how).load()
+def _load(file: Any, **options: Any) -> Any:
+    return _Unpickler(file, **options).load()
 
 
 @contextmanager
 def reading_weights(path: Path) -> Iterator[None]:
-    """Whatever goes wrong with a foreign file's content is the file's fault."""
+    """Report any error while reading `path` as an InputError, except running out of memory."""
     try:
         yield
     except _Refused as refused:
@@ -93,10 +86,8 @@ def reading_weights(path: Path) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise InputError(
-            f"{path} is damaged, or is not the kind of file that its place calls for "
-            f"({type(error).__name__}: {str(error)[:200]})."
-        ) from error
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise InputError(f"{path} is damaged, or is the wrong kind of file ({cause}).") from error
 
 
 def is_torch_file(path: Path) -> bool:
@@ -108,7 +99,7 @@ def is_torch_file(path: Path) -> bool:
 
 def read_pickle(path: Path) -> Any:
     with path.open("rb") as file:
-        # Python 2's strings hold arrays' bytes too.
+        # Python 2 pickled array data as strings, and only latin-1 preserves every byte.
         return _load(file, encoding="latin-1")
 
 
@@ -118,21 +109,22 @@ def read_torch(path: Path) -> Any:
         raise InputError(f"{path} is not a file of weights that torch saved.")
     if zipped:
         with zipfile.ZipFile(path) as archive:
-            # torch would hand it to its script loader, past any unpickler.
+            # torch.load would pass such a file to torch.jit.load, which bypasses the allow-list.
             if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
                 raise _Refused("TorchScript program")
     module = types.SimpleNamespace(__name__=__name__, Unpickler=_Unpickler, load=_load)
     return torch.load(path, map_location="cpu", pickle_module=module, weights_only=False)
 
 
-def as_floats(array: Inert) -> np.ndarray:
-    """A pickled numpy array of floating-point numbers."""
+def as_floats(array: Placeholder) -> np.ndarray:
+    """Rebuild a pickled numpy array of floats from its placeholder."""
     if array.state:
-        _, shape, kind, by_columns, content = array.state
+        _, shape, dtype, is_fortran, content = array.state
     else:
-        content, kind, shape, order = array.arguments
-        by_columns = order == "F"
-    width = {"f2": "f2", "f4": "f4", "f8": "f8"}[kind.arguments[0]]
+        content, dtype, shape, order = array.arguments
+        is_fortran = order == "F"
+    width = {"f2": "f2", "f4": "f4", "f8": "f8"}[dtype.arguments[0]]
     content = content.encode("latin-1") if isinstance(content, str) else content
-    flat = np.frombuffer(content, (">" if kind.state[1] == ">" else "<") + width, math.prod(shape))
-    return flat.reshape(shape, order="F" if by_columns else "C")
+    byte_order = ">" if dtype.state[1] == ">" else "<"
+    flat = np.frombuffer(content, byte_order + width, math.prod(shape))
+    return flat.reshape(shape, order="F" if is_fortran else "C")

@@ -8,7 +8,7 @@ from snugfit.models.recurrent.config import Config
 from snugfit.recipe import Recipe
 
 SIZES = {"awd-lstm": (1152, 3), "qrnn": (1550, 4), "char-lstm": (1024, 1), "bilstm-crf": (256, 1)}
-"""Hidden size and layers."""
+"""Each family's default hidden size and number of layers."""
 
 _ONE_CYCLE = Recipe(
     schedule="one-cycle", warmup=0.3, betas=(0.8, 0.99), beta_dip=0.125, eps=1e-5, clip=0
@@ -32,7 +32,7 @@ def text_recipe(family: str, head: Head, pretrained: Config | None) -> Recipe:
         smoothing = 0.0 if head.is_regression else 0.1
         recipe = replace(recipe, label_smoothing=smoothing, batch_size=18, usual_epochs=8)
     if not pretrained:
-        # A body that knows nothing has nothing to lose by training at once.
+        # Gradual unfreezing only protects pretrained weights, so train all layers at once.
         return recipe
     return replace(
         recipe,
@@ -43,11 +43,11 @@ def text_recipe(family: str, head: Head, pretrained: Config | None) -> Recipe:
     )
 
 
-def dropout_rates(config: Config, every: float | None) -> DropoutRates:
+def dropout_rates(config: Config, override: float | None) -> DropoutRates:
     if config.family == "char-lstm":
-        return DropoutRates(*[0.1 if every is None else every] * 3)
-    if every is not None:
-        return DropoutRates(*[every] * len(DropoutRates._fields))
+        return DropoutRates(*[0.1 if override is None else override] * 3)
+    if override is not None:
+        return DropoutRates(*[override] * len(DropoutRates._fields))
     if config.head.is_lm:
         return DropoutRates(0.1, 0.15, 0.25, 0.02, 0.2)
     return DropoutRates(0.2, 0.15, 0.2, 0.025, 0.25, head=0.1)

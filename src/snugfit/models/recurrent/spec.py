@@ -11,7 +11,7 @@ from snugfit.data.labels import match_labels
 from snugfit.errors import InputError
 from snugfit.models.meta import give_zero_gradients, give_zero_weights
 from snugfit.models.network import FastPaths, Network
-from snugfit.models.recurrent.config import Config, Tensors, fill, read_tensors
+from snugfit.models.recurrent.config import Config, Tensors, load_weights, read_tensors
 from snugfit.models.recurrent.recipes import SIZES
 from snugfit.models.spec import BaseModel, ModelSpec
 from snugfit.options import flag
@@ -22,12 +22,12 @@ from snugfit.recipe import Recipe
 class RecurrentModel(BaseModel):
     saved: Config | None
     run_folder: Path | None
-    """Set when a run is resumed. Its recipe then describes what the saved model already is."""
+    """Set when a run is resumed. Its options created the saved model, so they are not checked."""
 
     def check_recipe(self, recipe: Recipe) -> None:
         for name, value in self._fixed_options().items() if not self.run_folder else ():
             if (asked := getattr(recipe, name)) and asked != value:
-                raise InputError(f"{flag(name)} is settled in {self.name}. Leave the option out.")
+                raise InputError(f"{flag(name)} is fixed by {self.name}. Leave the option out.")
 
     def _fixed_options(self) -> dict[str, Any]:
         """The options that the saved weights have already decided."""
@@ -49,14 +49,14 @@ class RecurrentSpec(ModelSpec):
 
     @abstractmethod
     def _module(self) -> torch.nn.Module:
-        """With new weights."""
+        """The model, with freshly initialised weights."""
 
     @abstractmethod
     def _network(self, module: Any, *, has_weights: bool) -> Network: ...
 
     @abstractmethod
     def _relabelled(self, saved: Tensors, new: Tensors, kept_rows: dict[int, int]) -> Tensors:
-        """The `new` head's tensors that have an entry for each label, with the learnt entries."""
+        """The `new` head's per-label tensors, with the `saved` rows of the labels that remain."""
 
     def _saved_tensors(self) -> Tensors:
         return self.base.read_tensors()
@@ -85,5 +85,5 @@ class RecurrentSpec(ModelSpec):
             if not new_head and self.config.labels != saved.labels:
                 kept_rows = match_labels(saved.labels, self.config.labels)
                 tensors |= self._relabelled(tensors, module.state_dict(), kept_rows)
-            fill(module, tensors, self.name, new_head=new_head)
+            load_weights(module, tensors, self.name, new_head=new_head)
         return self._network(module.to(device), has_weights=True)

@@ -16,7 +16,11 @@ from snugfit.models.head import TOKEN_LABELS, Head
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.recurrent.config import Config, Tensors
 from snugfit.models.recurrent.embeddings.pooled_vectors import PooledVectors
-from snugfit.models.recurrent.embeddings.stack import LEFT_FREE_BYTES, Stack, open_embedding
+from snugfit.models.recurrent.embeddings.stack import (
+    MIN_FREE_DISK_BYTES,
+    StackedEmbeddings,
+    open_embedding,
+)
 from snugfit.models.recurrent.recipes import TAGGER
 from snugfit.models.recurrent.spec import RecurrentModel, RecurrentSpec
 from snugfit.models.recurrent.tagger import Tagger, TaggerNetwork
@@ -71,15 +75,15 @@ class TaggerModel(RecurrentModel):
             folder = (self.run_folder or Path(self.name)) / EMBEDDINGS_FOLDER
             if not folder.is_dir():
                 raise InputError(f"{folder} is missing. Copy the model's whole folder.")
-            names = [str(folder / str(number)) for number in range(config.embeddings)]
+            names = [str(folder / str(index)) for index in range(config.embeddings)]
         else:
             names = list(recipe.embeddings)
             config = Config(self.family, "tag", self._new_sizes(recipe), embeddings=len(names))
             config = replace(config, pool=recipe.pool, pool_capitalised=recipe.pool_capitalised)
-        stack = Stack(list(map(open_embedding, names)))
-        if config.pool and not stack.context_width:
+        stack = StackedEmbeddings(list(map(open_embedding, names)))
+        if config.pool and not stack.contextual_width:
             raise InputError("--pool needs a character model or a transformer in --embeddings.")
-        width = stack.width + stack.context_width * bool(config.pool)
+        width = stack.width + stack.contextual_width * bool(config.pool)
         config = replace(config.with_head(head), input_size=width)
         return TaggerSpec(
             name=self.name, head=head, training=training, base=self, config=config, stack=stack
@@ -88,15 +92,15 @@ class TaggerModel(RecurrentModel):
 
 @dataclass(frozen=True, kw_only=True)
 class TaggerSpec(RecurrentSpec):
-    stack: Stack
+    stack: StackedEmbeddings
 
     @property
     def fixed_files(self) -> list[str]:
         return [EMBEDDINGS_FOLDER] + [POOLED_VECTORS] * bool(self.config.pool)
 
     def save_fixed_files(self, folder: Path) -> None:
-        for number, embedding in enumerate(self.stack.embeddings):
-            target = folder / EMBEDDINGS_FOLDER / str(number)
+        for index, embedding in enumerate(self.stack.embeddings):
+            target = folder / EMBEDDINGS_FOLDER / str(index)
             shutil.rmtree(target, ignore_errors=True)
             target.mkdir(parents=True)
             embedding.save(target)
@@ -104,23 +108,23 @@ class TaggerSpec(RecurrentSpec):
                 flush(file)
 
     def disk_warning(self, tokens: int) -> str | None:
-        needed, folder = 2 * tokens * self.stack.context_width, stores_folder()
-        room = max(shutil.disk_usage(folder).free - LEFT_FREE_BYTES, 0)
-        if needed <= min(room, LEFT_FREE_BYTES):
+        needed, folder = 2 * tokens * self.stack.contextual_width, stores_folder()
+        available = max(shutil.disk_usage(folder).free - MIN_FREE_DISK_BYTES, 0)
+        if needed <= min(available, MIN_FREE_DISK_BYTES):
             return None
-        short = f", where {show_size(room)} can be spared. The rest is computed in every epoch"
+        shortfall = f", but only {show_size(available)} fit. The rest is computed in every epoch"
         return (
             f"The frozen embeddings of these words take {show_size(needed)} in {folder}"
-            f"{short if needed > room else ''}."
+            f"{shortfall if needed > available else ''}."
         )
 
     def loading_bytes(self, weight_bytes: int) -> int:
         return super().loading_bytes(weight_bytes - self.stack.weight_bytes)
 
     def build(self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths) -> Network:
-        # The new weights must follow from the seed, whatever loading the embeddings draws.
+        # Loading may consume random numbers, which must not change the tagger's initial weights.
         with torch.random.fork_rng([]):
-            self.stack.load(device, stores=self.training is not None)
+            self.stack.load(device, use_cache=self.training is not None)
         return super().build(device, dtype, fast_paths)
 
     def _module(self) -> torch.nn.Module:
@@ -130,18 +134,18 @@ class TaggerSpec(RecurrentSpec):
         config, pool = self.config, None
         if config.pool and has_weights:
             saved = Path(self.name, POOLED_VECTORS) if self.base.saved else None
-            learns = self.training is not None
-            pool = PooledVectors(config.pool, config.pool_capitalised, saved, learns=learns)
+            trains = self.training is not None
+            pool = PooledVectors(config.pool, config.pool_capitalised, saved, trains=trains)
         return TaggerNetwork(module, config, self.training, self.stack, pool)
 
     def _relabelled(self, saved: Tensors, new: Tensors, kept_rows: dict[int, int]) -> Tensors:
-        """The head scores the CRF's states, of which each kind of span has up to four."""
+        """The head has a row per CRF state, not per label. Index -1 is the start and end state."""
         assert self.base.saved
         old_chain = Chain(self.base.saved.labels)
         states = Chain(self.config.labels).states_shared_with(old_chain, kept_rows)
-        ours, theirs = torch.tensor([*states, -1]), torch.tensor([*states.values(), -1])
+        new_ids, old_ids = torch.tensor([*states, -1]), torch.tensor([*states.values(), -1])
         for key in ("head.weight", "head.bias"):
-            new[key][ours[:-1]] = saved[key][theirs[:-1]]
+            new[key][new_ids[:-1]] = saved[key][old_ids[:-1]]
         key = "head.transitions"
-        new[key][ours[:, None], ours] = saved[key][theirs[:, None], theirs]
+        new[key][new_ids[:, None], new_ids] = saved[key][old_ids[:, None], old_ids]
         return {key: new[key] for key in ("head.weight", "head.bias", key)}

@@ -16,7 +16,7 @@ from snugfit.models.head import Head
 from snugfit.models.network import Network
 from snugfit.models.recurrent.classifier import Classifier, ClassifierNetwork
 from snugfit.models.recurrent.config import Config, Tensors
-from snugfit.models.recurrent.fastai_files import moved_rows, read_fastai
+from snugfit.models.recurrent.fastai_files import read_fastai, remap_rows
 from snugfit.models.recurrent.flair_files import read_flair
 from snugfit.models.recurrent.language import LanguageModel, LanguageNetwork
 from snugfit.models.recurrent.recipes import dropout_rates, text_recipe
@@ -40,7 +40,7 @@ class TextModel(RecurrentModel):
     vocabulary: Vocabulary | None
     """None for a new model, and for fastai's models of whole words."""
     saved_words: list[str]
-    """What each row of the saved embedding table stands for."""
+    """The word or subword of each row of the saved embedding table."""
 
     @classmethod
     def open(cls, name: str, config: Config | None, run_folder: Path | None = None) -> Self:
@@ -68,9 +68,7 @@ class TextModel(RecurrentModel):
 
     def check_head(self, head: Head, task: str) -> None:
         if self.family == "char-lstm" and not head.is_lm:
-            remedy = (
-                "Give --task lm, and then name the result in --embeddings for --model bilstm-crf."
-            )
+            remedy = "Give --task lm, then use the result as --embeddings for --model bilstm-crf."
         elif head.per_token and not head.is_lm:
             remedy = "To tag words, choose bilstm-crf or a transformer."
         else:
@@ -82,9 +80,9 @@ class TextModel(RecurrentModel):
 
     def _fixed_options(self) -> dict[str, Any]:
         # fastai's files do not say in which direction the model reads.
-        known = self.saved and self.saved_by != "fastai"
-        direction = {"backward": self.saved.backward} if self.saved and known else {}
-        return super()._fixed_options() | direction
+        if not self.saved or self.saved_by == "fastai":
+            return super()._fixed_options()
+        return super()._fixed_options() | {"backward": self.saved.backward}
 
     def tokenizer(
         self, head: Head, recipe: Recipe, max_length: int | None, corpus: Corpus | None = None
@@ -99,8 +97,8 @@ class TextModel(RecurrentModel):
         if not vocabulary:
             raise InputError(f"{self.name} has no subwords yet. Train it first: snugfit train.")
         backward = recipe.backward or bool(self.saved and self.saved.backward)
-        kind = Subwords if vocabulary.sentencepiece else Characters
-        return kind(vocabulary, max_length or recipe.max_length, backward=backward)
+        tokenizer_class = Subwords if vocabulary.sentencepiece else Characters
+        return tokenizer_class(vocabulary, max_length or recipe.max_length, backward=backward)
 
     def spec(self, head: Head, tokenizer: Tokenizer, training: TrainingSetup | None) -> "TextSpec":
         assert isinstance(tokenizer, Characters | Subwords)
@@ -158,7 +156,7 @@ class TextSpec(RecurrentSpec):
         tensors, old_words = self.base.read_tensors(), self.base.saved_words
         if self.vocabulary.words != old_words:
             for key in tensors.keys() & {"body.embedding.weight", "head.weight", "head.bias"}:
-                tensors[key] = moved_rows(tensors[key], old_words, self.vocabulary.words)
+                tensors[key] = remap_rows(tensors[key], old_words, self.vocabulary.words)
         if self.config.family != "char-lstm" and "body.embedding.weight" in tensors:
             tensors["head.weight"] = tensors["body.embedding.weight"]
         return tensors

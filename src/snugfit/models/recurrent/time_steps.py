@@ -1,8 +1,7 @@
-"""Rows laid out for a recurrence: every row's first token, then every second, with no padding."""
+"""Index tables for running a recurrence over rows of different lengths, without padding."""
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,53 +10,41 @@ from snugfit.engine.tensors import to_device
 
 
 class TimeSteps:
-    """A tick is one position, of all the rows that reach it. Rows come longest first.
+    """The layout of torch's `PackedSequence`. Rows must be sorted longest first.
 
-    A trail is a state for each row to start from, followed by the state after each token.
+    The rows "abc" and "de" are "abcde" in row order, and "adbec" when packed. A state history is
+    [rows + tokens, size]: each row's initial state, then the state after each packed token.
     """
 
     def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
-        self.rows, self.tokens, self._device = len(lengths), int(lengths.sum()), device
-        sizes = np.bincount(lengths)[:0:-1].cumsum()[::-1]
-        self.sizes: list[int] = sizes.tolist()
-        starts = np.cumsum(sizes) - sizes
-        position = np.repeat(np.arange(len(sizes)), sizes)
-        row = np.arange(self.tokens) - starts[position]
-        self.source = (np.cumsum(lengths) - lengths)[row] + position
-        """Where each token is when the rows lie end to end."""
+        self.num_rows, self.num_tokens, self._device = len(lengths), int(lengths.sum()), device
+        batch_sizes = np.bincount(lengths)[:0:-1].cumsum()[::-1]
+        self.batch_sizes: list[int] = batch_sizes.tolist()
+        starts = np.cumsum(batch_sizes) - batch_sizes
+        position = np.repeat(np.arange(len(batch_sizes)), batch_sizes)
+        row = np.arange(self.num_tokens) - starts[position]
         self.row, self.position = self.tensor(row), self.tensor(position)
-        self.by_row = self.tensor(np.argsort(self.source))
-        """The reverse of `source`."""
-        self.mirrored = self.tensor(starts[lengths[row] - 1 - position] + row)
-        """The token that is as far from its row's end as each one is from its start."""
-        trail_starts = np.concatenate([[0], self.rows + starts])
-        self.before = self.tensor(trail_starts[position] + row)
-        """In a trail, the state that each token starts from."""
-        self.last = self.tensor(trail_starts[lengths] + np.arange(self.rows))
-        """In a trail, each row's last state."""
+        # Indexing with these packs, unpacks, or reverses each row of a packed tensor.
+        self.pack_index = (np.cumsum(lengths) - lengths)[row] + position
+        self.unpack_index = self.tensor(np.argsort(self.pack_index))
+        self.reverse_index = self.tensor(starts[lengths[row] - 1 - position] + row)
+        # Indices into a history: the state before each token, and each row's final state.
+        history_starts = np.concatenate([[0], self.num_rows + starts])
+        self.previous = self.tensor(history_starts[position] + row)
+        self.final = self.tensor(history_starts[lengths] + np.arange(self.num_rows))
 
     def tensor(self, values: np.ndarray) -> torch.Tensor:
         return to_device(self._device, values)
 
-    def trail(self, start: torch.Tensor) -> torch.Tensor:
-        trail = start.new_empty(self.rows + self.tokens, start.shape[1])
-        trail[: self.rows] = start
-        return trail
+    def new_history(self, initial_state: torch.Tensor) -> torch.Tensor:
+        history = initial_state.new_empty(self.num_rows + self.num_tokens, initial_state.shape[1])
+        history[: self.num_rows] = initial_state
+        return history
 
     def __iter__(self) -> Iterator[tuple[slice, slice, slice]]:
-        """Each tick's tokens, and in a trail their states before and after."""
-        earlier = 0
-        for start, size in zip(itertools.accumulate([0, *self.sizes]), self.sizes, strict=False):
-            after = slice(self.rows + start, self.rows + start + size)
-            yield slice(start, start + size), slice(earlier, earlier + size), after
-            earlier = after.start
-
-
-class Lattice(NamedTuple):
-    """What a chain's paths are scored by."""
-
-    scores: torch.Tensor
-    """[tokens, states], tick by tick."""
-    transitions: torch.Tensor
-    """[from, to]. One more state, the last, stands for both edges of a row."""
-    steps: TimeSteps
+        """For each time step: its packed tokens, and their states before and after in a history."""
+        previous_start, starts = 0, itertools.accumulate([0, *self.batch_sizes])
+        for start, size in zip(starts, self.batch_sizes, strict=False):
+            after = slice(self.num_rows + start, self.num_rows + start + size)
+            yield slice(start, start + size), slice(previous_start, previous_start + size), after
+            previous_start = after.start

@@ -1,4 +1,4 @@
-"""What the tagger asks of any frozen embedding."""
+"""The interface between the tagger and its frozen embeddings."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -15,34 +15,34 @@ class FrozenEmbedding(ABC):
     width: int
     weight_bytes = 0
     working_bytes = 0
-    in_context = True
-    """Whether a word's vector depends on its sentence. Such vectors are stored and pooled."""
+    is_contextual = True
+    """Whether a word's vector depends on its sentence. Only those are cached and pooled."""
     identity = ""
-    """Once loaded, a digest of all that decides its vectors."""
+    """Set by `load`: a hash of the weights and settings, which names the cache."""
 
     @abstractmethod
     def load(self, device: torch.device) -> None: ...
 
     @abstractmethod
     def embed(self, sentences: Sentences, out: np.ndarray) -> None:
-        """Fill a row of `out` for each word."""
+        """Write each word's vector into `out`, which is [words, width]."""
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
 
 
-def digest_of(model: torch.nn.Module, *settings: object) -> str:
+def model_digest(model: torch.nn.Module, *settings: object) -> str:
     digest = hashlib.sha256(ascii(settings).encode())
     for parameter in model.parameters():
         digest.update(parameter.detach().contiguous().numpy().data)
     return digest.hexdigest()
 
 
-def groups(sentences: Sentences, most_words: int, most_rows: int = 512) -> Iterator[Sentences]:
-    """A longer sentence goes alone."""
+def batched(sentences: Sentences, max_words: int, max_rows: int = 512) -> Iterator[Sentences]:
+    """Consecutive batches of sentences. A sentence over `max_words` is a batch by itself."""
     start = words = 0
     for stop, sentence in enumerate(sentences):
-        if stop > start and (words + len(sentence) > most_words or stop - start == most_rows):
+        if stop > start and (words + len(sentence) > max_words or stop - start == max_rows):
             yield sentences[start:stop]
             start, words = stop, 0
         words += len(sentence)

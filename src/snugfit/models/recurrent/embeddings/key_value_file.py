@@ -1,4 +1,4 @@
-"""Bytes by key, in an SQLite file, of which RAM holds only a few pages."""
+"""A key-value store in an SQLite file. Only a few of its pages are in RAM at a time."""
 
 import sqlite3
 import weakref
@@ -20,74 +20,71 @@ def sqlite_uri(path: PurePath) -> str:
 class KeyValueFile:
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self.path = path
-        with self._explaining():
-            self._file = self._connect(read_only)
-            weakref.finalize(self, self._file.close)
+        with self._translate_errors():
+            self._connection = self._connect(read_only)
+            weakref.finalize(self, self._connection.close)
             if not read_only:
-                self.do("PRAGMA page_size = 16384")
-                self.do("CREATE TABLE IF NOT EXISTS cells (key BLOB PRIMARY KEY, value BLOB)")
+                self.execute("PRAGMA page_size = 16384")
+                self.execute("CREATE TABLE IF NOT EXISTS cells (key BLOB PRIMARY KEY, value BLOB)")
 
     def _connect(self, read_only: bool) -> sqlite3.Connection:
         address = sqlite_uri(self.path.resolve()) + ("?immutable=1" if read_only else "")
-        file = sqlite3.connect(
+        connection = sqlite3.connect(
             address, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
-        file.execute("PRAGMA trusted_schema = OFF")
-        return file
+        connection.execute("PRAGMA trusted_schema = OFF")
+        return connection
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
                 raise DiskError(
                     f"Cannot use {self.path}: {error}.\nMake room there (SNUGFIT_CACHE moves "
-                    "snugfit's cache), and `snugfit train --out DIR` goes on."
+                    "snugfit's cache), and `snugfit train --out DIR` resumes the run."
                 ) from error
             raise InputError(f"{self.path} is damaged or missing: {error}.") from error
 
-    def do(self, statement: str) -> None:
-        with self._explaining():
-            self._file.execute(statement)
+    def execute(self, statement: str, *parameters: bytes) -> tuple[bytes, ...] | None:
+        with self._translate_errors():
+            return self._connection.execute(statement, parameters).fetchone()
 
     def get(self, key: bytes) -> bytes | None:
-        with self._explaining():
-            found = self._file.execute("SELECT value FROM cells WHERE key = ?", [key]).fetchone()
-        return found[0] if found else None
+        row = self.execute("SELECT value FROM cells WHERE key = ?", key)
+        return row[0] if row else None
 
     def has(self, key: bytes) -> bool:
-        with self._explaining():
-            return bool(self._file.execute("SELECT 1 FROM cells WHERE key = ?", [key]).fetchone())
+        return bool(self.execute("SELECT 1 FROM cells WHERE key = ?", key))
 
     def put(self, pairs: Iterable[tuple[bytes, bytes]], *, replace: bool = True) -> None:
-        """Nothing lasts until `commit`."""
+        """The writes are permanent only after `commit`."""
         action = "UPDATE SET value = excluded.value" if replace else "NOTHING"
-        with self._explaining():
-            self._begin()
-            self._file.executemany(
-                f"INSERT INTO cells VALUES (?, ?) ON CONFLICT DO {action}", pairs
-            )
+        statement = f"INSERT INTO cells VALUES (?, ?) ON CONFLICT DO {action}"
+        self._begin()
+        with self._translate_errors():
+            self._connection.executemany(statement, pairs)
 
     def clear(self) -> None:
         self._begin()
-        self.do("DELETE FROM cells")
+        self.execute("DELETE FROM cells")
 
     def _begin(self) -> None:
-        if not self._file.in_transaction:
-            self.do("BEGIN IMMEDIATE")
+        if not self._connection.in_transaction:
+            self.execute("BEGIN IMMEDIATE")
 
     def commit(self) -> None:
-        with self._explaining():
-            self._file.commit()
+        with self._translate_errors():
+            self._connection.commit()
 
-    def roll_back(self) -> None:
-        with self._explaining():
-            self._file.rollback()
+    def rollback(self) -> None:
+        with self._translate_errors():
+            self._connection.rollback()
 
     def copy_committed(self, target: Path) -> None:
         with (
-            self._explaining(),
+            self._translate_errors(),
             closing(self._connect(read_only=False)) as source,
             closing(sqlite3.connect(target)) as copy,
         ):

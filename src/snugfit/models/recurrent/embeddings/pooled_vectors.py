@@ -1,4 +1,4 @@
-"""The pooled variant's table: each word's least, largest or mean vector so far in the epoch."""
+"""Pooled embeddings: the min, max or mean of each word's vectors so far in the epoch."""
 
 import itertools
 import shutil
@@ -17,11 +17,11 @@ _COMBINE = {"min": np.minimum, "max": np.maximum, "mean": np.add}
 
 
 class PooledVectors:
-    """A word's cell holds its count, and then its vectors combined."""
+    """A word's entry is [1 + width] floats: its count, then the min, max or sum of its vectors."""
 
-    def __init__(self, how: str, capitalised: bool, saved: Path | None, *, learns: bool) -> None:
-        self._how, self._capitalised = how, capitalised
-        if saved and not learns:
+    def __init__(self, mode: str, capitalised: bool, saved: Path | None, *, trains: bool) -> None:
+        self._mode, self._capitalised = mode, capitalised
+        if saved and not trains:
             self.table = KeyValueFile(saved, read_only=True)
             return
         scratch = new_draft()
@@ -30,43 +30,43 @@ class PooledVectors:
             with writing_to(scratch.parent):
                 shutil.copyfile(saved, scratch / POOLED_VECTORS)
         self.table = KeyValueFile(scratch / POOLED_VECTORS)
-        # A checkpoint can then copy what is committed while a step is under way.
-        self.table.do("PRAGMA journal_mode = WAL")
-        self.table.do("PRAGMA synchronous = OFF")
+        # With WAL, a checkpoint can copy the committed entries in the middle of a step.
+        self.table.execute("PRAGMA journal_mode = WAL")
+        self.table.execute("PRAGMA synchronous = OFF")
 
-    def _cells(self, sentences: Sentences) -> Iterator[tuple[bytes, list[int], np.ndarray | None]]:
-        """Each word that is pooled: its key, where it stands, and its cell if it has one."""
-        places: dict[str, list[int]] = {}
-        for number, word in enumerate(itertools.chain(*sentences)):
+    def _find(self, sentences: Sentences) -> Iterator[tuple[bytes, list[int], np.ndarray | None]]:
+        """For each distinct pooled word: its key, its positions, and its entry if it has one."""
+        positions_of: dict[str, list[int]] = {}
+        for position, word in enumerate(itertools.chain(*sentences)):
             if word[:1].isupper() or not self._capitalised:
-                places.setdefault(word, []).append(number)
-        for word, own in places.items():
+                positions_of.setdefault(word, []).append(position)
+        for word, positions in positions_of.items():
             found = self.table.get(key := word.encode(errors="surrogatepass"))
-            yield key, own, np.frombuffer(found, "<f4") if found else None
+            yield key, positions, np.frombuffer(found, "<f4") if found else None
 
-    def _joined(self, cell: np.ndarray | None, vectors: np.ndarray) -> np.ndarray:
-        combine, joined = _COMBINE[self._how], np.empty(1 + vectors.shape[1], "<f4")
-        joined[0], joined[1:] = len(vectors), combine.reduce(vectors)
-        if cell is not None:
-            joined[0] += cell[0]
-            combine(joined[1:], cell[1:], out=joined[1:])
-        return joined
+    def _merge(self, entry: np.ndarray | None, vectors: np.ndarray) -> np.ndarray:
+        combine, merged = _COMBINE[self._mode], np.empty(1 + vectors.shape[1], "<f4")
+        merged[0], merged[1:] = len(vectors), combine.reduce(vectors)
+        if entry is not None:
+            merged[0] += entry[0]
+            combine(merged[1:], entry[1:], out=merged[1:])
+        return merged
 
-    def learn(self, sentences: Sentences, vectors: np.ndarray) -> None:
+    def update(self, sentences: Sentences, vectors: np.ndarray) -> None:
         self.table.put(
-            (key, self._joined(cell, vectors[own]).tobytes())
-            for key, own, cell in self._cells(sentences)
+            (key, self._merge(entry, vectors[positions]).tobytes())
+            for key, positions, entry in self._find(sentences)
         )
 
     def read(
-        self, sentences: Sentences, vectors: np.ndarray, out: np.ndarray, *, learnt: bool
+        self, sentences: Sentences, vectors: np.ndarray, out: np.ndarray, *, in_table: bool
     ) -> None:
-        """Sentences that were not `learnt` are each pooled with the table, which stays as it is."""
+        """Sentences not yet `in_table` are pooled with it one by one. The table is not changed."""
         out[:], start = vectors, 0
-        for group in [sentences] if learnt else ([sentence] for sentence in sentences):
-            for _, places, cell in self._cells(group):
-                own = start + np.array(places)
-                if cell is None or not learnt:
-                    cell = self._joined(cell, vectors[own])
-                out[own] = cell[1:] / cell[0] if self._how == "mean" else cell[1:]
+        for group in [sentences] if in_table else ([sentence] for sentence in sentences):
+            for _, positions, entry in self._find(group):
+                rows = start + np.array(positions)
+                if entry is None or not in_table:
+                    entry = self._merge(entry, vectors[rows])
+                out[rows] = entry[1:] / entry[0] if self._mode == "mean" else entry[1:]
             start += sum(map(len, group))

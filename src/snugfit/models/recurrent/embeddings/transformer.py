@@ -19,33 +19,33 @@ from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.spec import load_pretrained
 from snugfit.models.huggingface.weights import copy_out_of_file
-from snugfit.models.recurrent.embeddings.embedding import FrozenEmbedding, Sentences, digest_of
+from snugfit.models.recurrent.embeddings.embedding import FrozenEmbedding, Sentences, model_digest
 from snugfit.recipe import Recipe
 
-_MOST_TOKENS = 512
+_MAX_TOKENS = 512
 
 
-class TransformerStates(FrozenEmbedding):
+class TransformerEmbedding(FrozenEmbedding):
     def __init__(self, name: str) -> None:
         self._source = source = HuggingFaceModel.open(name)
         if source.config.is_encoder_decoder:
             raise InputError(f"--embeddings {name} is an encoder and a decoder. Choose an encoder.")
         tokens = source.tokenizer(source.saved_head, Recipe(), None)
-        self._tokens = tokens = tokens.limited_to(min(tokens.max_length, _MOST_TOKENS))
+        self._tokens = tokens = tokens.limited_to(min(tokens.max_length, _MAX_TOKENS))
         self._encoder = WordEncoder(tokens)
         self._windows = Windows(tokens.max_length, len(tokens.before), len(tokens.after))
         with loading_from(name), torch.device("meta"):
-            empty = transformers.AutoModel.from_config(source.config, trust_remote_code=False)
+            meta_model = transformers.AutoModel.from_config(source.config, trust_remote_code=False)
         self.width = source.config.hidden_size
-        self.weight_bytes = 4 * empty.num_parameters()
-        scores = getattr(source.config, "num_attention_heads", 1) * _MOST_TOKENS
-        self.working_bytes = 4 * _MOST_TOKENS * (24 * self.width + 3 * scores)
+        self.weight_bytes = 4 * meta_model.num_parameters()
+        scores = getattr(source.config, "num_attention_heads", 1) * _MAX_TOKENS
+        self.working_bytes = 4 * _MAX_TOKENS * (24 * self.width + 3 * scores)
 
     def load(self, device: torch.device) -> None:
         source = self._source
         model = load_pretrained(transformers.AutoModel, source.name, source.config, new_head=True)
         copy_out_of_file(model, torch.device("cpu"))
-        self.identity = digest_of(model, self._tokens.identity())
+        self.identity = model_digest(model, self._tokens.identity())
         self._model: Any = model.requires_grad_(False).eval().to(device)
 
     def save(self, folder: Path) -> None:
@@ -61,16 +61,15 @@ class TransformerStates(FrozenEmbedding):
             for example in examples
             for window in self._windows.over(np.array(example.ids), np.array(example.positions))
         ]
-        edges = np.cumsum([0, *(len(positions) for _, positions, _ in windows)])
+        offsets = np.cumsum([0, *(len(positions) for _, positions, _ in windows)])
         lengths = np.array([len(ids) for ids, _, _ in windows])
-        for micro_batch in split(
-            lengths, MemorySettings(_MOST_TOKENS), RowLayout(padded=True), Cpu()
-        ):
+        settings = MemorySettings(_MAX_TOKENS)
+        for micro_batch in split(lengths, settings, RowLayout(padded=True), Cpu()):
             rows = {"input_ids": [windows[row][0].tolist() for row in micro_batch.rows]}
             with quiet():
                 inputs = self._tokens.tokenizer.pad(
                     rows, return_attention_mask=True, padding_side="right", return_tensors="pt"
                 )
             hidden = self._model(**inputs.to(self._model.device), return_dict=True)[0].cpu().numpy()
-            for row, own in zip(micro_batch.rows, hidden, strict=True):
-                out[edges[row] : edges[row + 1]] = own[windows[row][1]]
+            for row, states in zip(micro_batch.rows, hidden, strict=True):
+                out[offsets[row] : offsets[row + 1]] = states[windows[row][1]]

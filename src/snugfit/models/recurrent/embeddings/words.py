@@ -19,12 +19,11 @@ from snugfit.models.recurrent.embeddings.vector_files import read_vectors
 from snugfit.models.recurrent.pickles import reading_weights
 
 VECTORS_FILE = "vectors.sqlite"
-# No UTF-8 word is spelt so.
-_WIDTH_KEY = b"\xff width"
+_WIDTH_KEY = b"\xff width"  # Invalid UTF-8, so that it cannot clash with a word.
 
 
 class WordVectors(FrozenEmbedding):
-    in_context = False
+    is_contextual = False
 
     def __init__(self, folder: Path) -> None:
         self._table = KeyValueFile(folder / VECTORS_FILE, read_only=True)
@@ -43,15 +42,15 @@ class WordVectors(FrozenEmbedding):
         return 0.0
 
     def embed(self, sentences: Sentences, out: np.ndarray) -> None:
-        for number, word in enumerate(itertools.chain(*sentences)):
-            out[number] = self._vector(word)
+        for row, word in enumerate(itertools.chain(*sentences)):
+            out[row] = self._vector(word)
 
     def save(self, folder: Path) -> None:
         shutil.copyfile(self._table.path, folder / VECTORS_FILE)
 
 
-def converted(path: Path) -> Path:
-    """A folder in the cache that holds the file's vectors as a table."""
+def cached_vectors(path: Path) -> Path:
+    """Convert a file of word vectors to SQLite, once, and return its folder in the cache."""
     digest = hashlib.sha256()
     with reading_weights(path):
         for part in (path, *(Path(f"{path}.{name}.npy") for name in ("vectors", "syn0"))):
