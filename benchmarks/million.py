@@ -86,7 +86,10 @@ def peaks(path: Path, folder: Path) -> None:
         print(f"{path.name}: {name} peaks at {run.peak_bytes // MIB} MiB, in {run.seconds:.0f} s")
     memory = json.loads((out / "run.json").read_text())["plan"]["memory"]
     state = (memory["gradients"] + memory["optimizer"]) // MIB
-    print(f"{path.name}: gradients and moments, with the embedding rows', {state} MiB", flush=True)
+    print(
+        f"{path.name}: gradients and optimizer state, with the embedding rows', {state} MiB",
+        flush=True,
+    )
 
 
 def main() -> None:

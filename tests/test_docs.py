@@ -20,7 +20,7 @@ from snugfit.options import TrainOptions, UseOptions, flag
 from tests import oracle, tiny
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 _STEPS = re.compile(r"^    (snugfit .*)$|^```python\n((?s:.*?))^```", re.MULTILINE)
 _MODELS = {
     "distilbert/distilroberta-base": ("roberta", "masked"),

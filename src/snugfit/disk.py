@@ -21,7 +21,7 @@ _WAITS_FOR_A_FILE = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8)
 
 
 def cache_folder() -> Path:
-    """For token stores and moments. Not the temporary folder, which is often held in RAM."""
+    """For token stores and optimizer state. Not the temporary folder, which is often held in RAM."""
     folder = Path(os.environ.get("SNUGFIT_CACHE") or platformdirs.user_cache_dir("snugfit"))
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)

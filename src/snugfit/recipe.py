@@ -25,13 +25,13 @@ class Recipe(RecipeOptions):
         """Whether decay passes through SGD's momentum, so that even unused weights need state."""
         return self.optimizer == "sgd" and self.momentum > 0 and self.weight_decay > 0
 
-    def steps_an_epoch(self, rows: int) -> int:
+    def steps_per_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)
 
     def steps(self, rows: int) -> int:
         if self.max_steps and not self.epochs:
             return self.max_steps
-        steps = math.ceil((self.epochs or self.usual_epochs) * self.steps_an_epoch(rows))
+        steps = math.ceil((self.epochs or self.usual_epochs) * self.steps_per_epoch(rows))
         return min(steps, self.max_steps or steps)
 
 

@@ -138,7 +138,7 @@ def test_warnings(train, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     warned = train("--lr", "1e-3").err
-    assert "NVIDIA card" in warned and "--lr 0.001 is far from the 3e-05" in warned
+    assert "NVIDIA GPU" in warned and "--lr 0.001 is far from the 3e-05" in warned
 
 
 @pytest.mark.parametrize("score", ["high", "nan", "inf", "1,234", "1e99"])

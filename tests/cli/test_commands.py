@@ -26,7 +26,7 @@ def test_train_evaluate_and_predict(command, model_folder, write_csv, tmp_path):
         *("--config", config, "--max-steps", 2),
     )
     assert trained.status == 0
-    assert "2 steps of 6 rows" in trained.err and "packed micro_batches" in trained.err
+    assert "2 steps of 6 rows" in trained.err and "micro-batches of up to" in trained.err
     assert "macro_f1" in trained.out and "snugfit predict" in trained.out
     assert json.loads((out / "run.json").read_text())["recipe"]["betas"] == [0.8, 0.9]
 

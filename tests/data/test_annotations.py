@@ -161,5 +161,5 @@ def test_one_line_is_one_row_unless_it_wraps_rows(check, line, rows):
     ],
 )
 def test_suspicious_labels_are_named(labels, phrase):
-    warnings = label_warnings(labels, 100, one_a_row=True)
+    warnings = label_warnings(labels, 100, single_label=True)
     assert phrase in warnings[0] if phrase else not warnings

@@ -63,7 +63,7 @@ def test_long_keeps_a_start_an_end_or_both(size):
         (example,) = TextEncoder(HubTokenizer(tokenizer, 10), long).encode(
             [Row(0, 0, words(0, size))]
         )
-        assert example.ids == tokenizer(text)["input_ids"] and example.uncut > 10
+        assert example.ids == tokenizer(text)["input_ids"] and example.full_length > 10
 
 
 def test_a_language_model_loses_no_token(monkeypatch):

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import snugfit
+from snugfit.data import text as text_files
 
 ROWS = [
     ("The crème brûlée was superb, truly", "good"),
@@ -151,16 +152,29 @@ def test_a_quoted_cell_may_be_a_separator_and_a_line_end(read):
 
 
 def test_the_first_accent_may_come_late(read):
-    padding = "".join(f"plain row number {number},good\n" for number in range(20_000))
+    padding = "".join(f"It was fine {number},good\n" for number in range(20_000))
     findings = read("rows.csv", (CSV[:11] + padding + CSV[11:]).encode("latin-1"), max_length=1)
     assert findings.rows == 20_006 and findings.longest_rows[0]["start"] == ROWS[5][0]
 
 
-def test_a_byte_that_does_not_decode_names_its_line(read):
-    with pytest.raises(
-        snugfit.InputError, match=r"Line 8 has a byte that is not utf-8.*--encoding"
-    ):
-        read("rows.csv", CSV.encode() + b"caf\xe9,bad\n", encoding="utf-8")
+def test_an_accent_after_the_part_that_was_examined_is_never_garbled(read, monkeypatch):
+    monkeypatch.setattr(text_files, "_DETECTION_BYTES", 100)
+    rows = "text,label\n" + "plain,good\n" * 20 + "the café was shut,bad\n"
+    assert read("rows.csv", rows).examples[-1]["text"] == "the café was shut"
+    with pytest.raises(snugfit.InputError, match=r"Line 22 .*--encoding"):
+        read("rows.csv", rows.encode("latin-1"))
+
+
+@pytest.mark.parametrize("more", [0, 5000])
+def test_a_byte_that_does_not_decode_names_its_line(read, more):
+    content = CSV.encode() + b"plain,good\n" * more + b"caf\xe9,bad\n"
+    with pytest.raises(snugfit.InputError, match=rf"Line {8 + more} has a byte that is not utf-8"):
+        read("rows.csv", content, encoding="utf-8")
+
+
+def test_a_json_array_may_hold_nan_a_pasted_tab_and_a_trailing_comma(read):
+    content = '[{"text": "a\tb", "label": "x", "note": NaN},\n{"text": "c", "label": "y"},]'
+    assert [row["text"] for row in read("rows.json", content).examples] == ["a\tb", "c"]
 
 
 def test_an_unusual_encoding_is_read_with_a_warning(read):

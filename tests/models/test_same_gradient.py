@@ -11,7 +11,7 @@ from snugfit.models.network import FastPaths
 from snugfit.recipe import Recipe
 from tests import oracle, tiny
 
-SPLITS = {"one piece": [], "uneven micro_batches": [1, 8], "row by row": range(1, 12)}
+SPLITS = {"unsplit": [], "uneven": [1, 8], "row by row": range(1, 12)}
 
 
 def network_gradients(folder, rows, cuts, *, checkpointing=False, dtype=torch.float32, rate=0.0):
@@ -43,7 +43,7 @@ def stock_gradients(family, rows):
 
 @pytest.mark.parametrize(
     ("split", "checkpointing"),
-    [("one piece", False), ("uneven micro_batches", True), ("row by row", False)],
+    [("unsplit", False), ("uneven", True), ("row by row", False)],
 )
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_gradient_equals_the_stock_models(model_folder, family, split, checkpointing):

@@ -24,7 +24,7 @@ OPTIMIZERS = {
 @pytest.fixture
 def error_of(model_folder, force_settings, monkeypatch, tmp_path):
     monkeypatch.setattr(Cpu, "slice_numel", 1000)
-    monkeypatch.setattr("snugfit.models.lm_head._MOST_CHUNK_TOKENS", 7)
+    monkeypatch.setattr("snugfit.models.lm_head._MAX_CHUNK_TOKENS", 7)
 
     def measure(
         kind, family=None, settings="small micro-batches", folder=None, prepare=None, **changes
@@ -41,7 +41,7 @@ def error_of(model_folder, force_settings, monkeypatch, tmp_path):
 
 
 def _cases():
-    """Each pair of a job, a rung and an optimizer meets once. `--exhaustive` takes every triple."""
+    """Each pair of a job, settings and an optimizer meets once. `--exhaustive` takes all."""
     for turn, kind in enumerate(["classify", *KINDS]):
         for number, settings in enumerate(SETTINGS):
             for own, optimizer in enumerate(OPTIMIZERS):

@@ -178,7 +178,7 @@ def predict(
             terminal.finish_reading()
             return 0
         file = PredictionFile(out, predictor.identity(paths, settled, keep))
-        if file.starts_again:
+        if file.restarted:
             terminal(Notice(f"{file.partial} is from another job, so it is started again."))
         if file.rows:
             terminal.say(f"Resuming after row {file.rows:,}.")

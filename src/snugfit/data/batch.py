@@ -9,9 +9,9 @@ import numpy as np
 from snugfit.data.encoders.encoder import Example
 
 Rows = Sequence[np.ndarray]
-SCORED_TOKENS = 2**15
+EVAL_BATCH_TOKENS = 2**15
 """The most tokens in a batch for evaluation or prediction."""
-SCORED_STREAMS = 64
+EVAL_STREAMS = 64
 
 
 @dataclass(frozen=True)

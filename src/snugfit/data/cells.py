@@ -50,7 +50,7 @@ def as_text(cell: Any) -> str:
             raise Unusable(f"has a {type(cell).__name__} where one value is expected")
         return str(cell)
     if len(cell) > limits.CELL_CHARACTERS:
-        raise limits.past("A cell", limits.CELL_CHARACTERS, "characters")
+        raise limits.exceeded("A cell", limits.CELL_CHARACTERS, "characters")
     if cell.isascii():
         return cell
     # Replace lone surrogates (half an emoji in a truncated tweet), which tokenizers reject.
@@ -116,7 +116,7 @@ def as_label(cell: Any) -> str:
     if not text:
         raise Unusable("has no label")
     if len(text) > limits.LABEL_CHARACTERS:
-        raise limits.past("A label", limits.LABEL_CHARACTERS, "characters", limits.NOT_LABELS)
+        raise limits.exceeded("A label", limits.LABEL_CHARACTERS, "characters", limits.NOT_LABELS)
     return _normalized_label(text)
 
 

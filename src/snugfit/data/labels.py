@@ -20,14 +20,14 @@ def normalize_label(label: str) -> str:
     return re.sub("[\ufe00-\ufe0f]", "", "".join(visible)).rstrip(".")
 
 
-def label_warnings(labels: list[str], rows: int, *, one_a_row: bool) -> list[str]:
+def label_warnings(labels: list[str], rows: int, *, single_label: bool) -> list[str]:
     warnings = []
-    if one_a_row and len(labels) > max(7, 0.8 * rows):
+    if single_label and len(labels) > max(7, 0.8 * rows):
         warnings.append(
             f"Nearly every row has a label of its own ({len(labels):,} labels in {rows:,} rows), "
             f"so these do not look like classes. {OTHER_TASKS} Or is --label the wrong column?"
         )
-    elif one_a_row and (joined := _joined_labels(labels)):
+    elif single_label and (joined := _joined_labels(labels)):
         separator, examples = joined
         warnings.append(
             f"{len(examples):,} labels look like several joined by {separator!r}, such as "

@@ -16,15 +16,15 @@ PARQUET_BYTES_A_ROW = 64_000_000
 NOT_LABELS = f"Is --label the right column? {OTHER_TASKS}"
 
 
-def past(what: str, limit: int, unit: str, remedy: str = "") -> InputError:
+def exceeded(what: str, limit: int, unit: str, remedy: str = "") -> InputError:
     return InputError(f"{what} is past the limit of {limit:,} {unit}. {remedy}".rstrip())
 
 
 def check_labels(count: int, name: str) -> None:
     if count > LABELS:
-        raise past(name, LABELS, "labels", NOT_LABELS)
+        raise exceeded(name, LABELS, "labels", NOT_LABELS)
 
 
 def check_width(columns: int) -> None:
     if columns > COLUMNS:
-        raise past("A row", COLUMNS, "columns")
+        raise exceeded("A row", COLUMNS, "columns")

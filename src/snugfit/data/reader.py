@@ -37,19 +37,19 @@ class Reader:
         trained_on: dict[str, Any] | None = None,
         one_label: bool = False,
         known_tags: Collection[str] | None = None,
-        make_room: Callable[[Row, str], None] = lambda row, location: None,
+        on_long_row: Callable[[Row, str], None] = lambda row, location: None,
     ) -> None:
         """With `purpose="predict"`, unusable rows are yielded too, since each needs an output.
 
         `trained_on` records how the model's training file was read. Its column names are reused.
-        With `one_label`, a row that has a list of labels is skipped. `make_room` is called with
+        With `one_label`, a row that has a list of labels is skipped. `on_long_row` is called with
         each long row and its location before tokenizing, and may raise. A tagger's `known_tags`
         help to tell a file of tagged words from a file of sentences.
         """
         self.options, self.valid_column = options, valid_column
         self.paths = paths_in(data, strings_are_texts=purpose == "predict")
         self.name = "The data" if self.paths is None else str(self.paths[0])
-        self.one_label, self._make_room = one_label, make_room
+        self.one_label, self._on_long_row = one_label, on_long_row
         self.account, self._known_tags = Account(), known_tags
         self._data, self._purpose, self._keep = data, purpose, keep
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
@@ -210,7 +210,7 @@ class Reader:
                 for note in row.notes:
                     account.note(note, self.place(source, number))
                 if len(row.text) > LONG_ROW_CHARACTERS:
-                    self._make_room(row, self.place(source, number))
+                    self._on_long_row(row, self.place(source, number))
                 yield row
 
     def _build_row(self, build: Any, source: int, number: int, cells: Cells) -> Row | None:

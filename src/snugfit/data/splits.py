@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from snugfit.data.batch import SCORED_STREAMS, SCORED_TOKENS, Batch, unless_empty
+from snugfit.data.batch import EVAL_BATCH_TOKENS, EVAL_STREAMS, Batch, unless_empty
 from snugfit.data.store import Store
 
 
@@ -42,14 +42,14 @@ class Split:
         return sum((np.bincount(part, minlength=labels) for part in targets), np.zeros(labels))
 
     def in_order(self, most_rows: int = 512, *, like: "Split | None" = None) -> Iterator[Batch]:
-        """Unshuffled batches within `most_rows` and `SCORED_TOKENS`, or cut where `like`'s are."""
+        """Unshuffled batches within `most_rows` and `EVAL_BATCH_TOKENS`, or cut where `like`'s are."""
         if self._streamed:
-            streams = self.order(min(max(len(self) // 8, 1), SCORED_STREAMS), 0)
-            yield from (streams.batch(self, step) for step in range(streams.steps_an_epoch))
+            streams = self.order(min(max(len(self) // 8, 1), EVAL_STREAMS), 0)
+            yield from (streams.batch(self, step) for step in range(streams.steps_per_epoch))
             return
         lengths, start = (like or self).lengths, 0
         while start < len(self):
-            count = max(1, (lengths[start : start + most_rows].cumsum() <= SCORED_TOKENS).sum())
+            count = max(1, (lengths[start : start + most_rows].cumsum() <= EVAL_BATCH_TOKENS).sum())
             yield self.batch(np.arange(start, start := start + count))
 
 
@@ -58,13 +58,13 @@ class Order:
 
     def __init__(self, rows: int, batch_size: int, seed: int) -> None:
         self._rows, self._batch_size, self._seed = rows, batch_size, seed
-        self.steps_an_epoch = -(-rows // batch_size)
+        self.steps_per_epoch = -(-rows // batch_size)
         self._epoch = -1
         self._shuffled = np.empty(0, dtype=np.int32)
 
     def indices(self, step: int) -> np.ndarray:
         """`step` counts from 0."""
-        epoch, number = divmod(step, self.steps_an_epoch)
+        epoch, number = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._shuffled = epoch, np.arange(self._rows, dtype=np.int32)
             np.random.default_rng([self._seed, 1, epoch]).shuffle(self._shuffled)
@@ -78,17 +78,17 @@ class Streams(Order):
     """Order for truncated BPTT: each step takes the next row of each of `batch_size` streams."""
 
     def indices(self, step: int) -> np.ndarray:
-        return np.arange(step % self.steps_an_epoch, self._rows, self.steps_an_epoch)
+        return np.arange(step % self.steps_per_epoch, self._rows, self.steps_per_epoch)
 
     def batch(self, split: Split, step: int) -> Batch:
         indices = self.indices(step)
-        streams = np.column_stack(np.divmod(indices, self.steps_an_epoch))
+        streams = np.column_stack(np.divmod(indices, self.steps_per_epoch))
         batch = split.batch(indices)
         # Each row gets (stream index, position in that stream).
         return replace(batch, extras={**batch.extras, "streams": list(streams)})
 
 
-def hold_out_stretches(rows: int, size: int) -> np.ndarray:
+def hold_out_contiguous(rows: int, size: int) -> np.ndarray:
     """A validation mask for continuous text: `size` rows, from the end of each eighth of it."""
     held = np.zeros(rows, dtype=bool)
     held[np.argsort(np.arange(rows) * 8 % rows, kind="stable")[rows - size :]] = True

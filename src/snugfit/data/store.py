@@ -199,7 +199,7 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             lines = "".join([_excerpt(example.row) for example in examples])
             file.write(lines.encode(errors="replace"))
         counts["read"] += len(rows) - (len(encoded) - len(examples))
-        counts["cut"] += sum(example.uncut > len(example.ids) for example in examples)
+        counts["cut"] += sum(example.full_length > len(example.ids) for example in examples)
         counts["several_labels"] |= any(row.labels is not None for row in rows)
         on_progress(counts["read"], reader.fraction())
     if not counts["read"]:

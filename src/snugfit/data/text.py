@@ -1,6 +1,5 @@
 """A file's bytes as lines of text."""
 
-import codecs
 import gzip
 import io
 from collections.abc import Iterator
@@ -12,35 +11,26 @@ import chardet
 from snugfit.data import limits
 from snugfit.errors import InputError
 
-_EVIDENCE_BYTES = 200_000
-# No decoder gives a lone surrogate, so one can mark a bad byte until its line is known.
-_BAD_BYTE = "\udcff"
-codecs.register_error("snugfit", lambda error: (_BAD_BYTE, error.end))
+# Far more than chardet's default, since a file's first accent may come late.
+_DETECTION_BYTES = 48 * 2**20
 
 
 def _unzipped(raw: io.BufferedReader) -> IO[bytes]:
     return cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
 
 
-def _tells_encoding(content: bytes) -> bool:
-    return not content.isascii() or b"\0" in content or b"\x1b$" in content
-
-
 def _detect_encoding(path: Path) -> str:
-    # chardet reads 200 kB, and the first accent may come later: show it the lines that tell.
-    evidence = b""
     with path.open("rb") as raw, _unzipped(raw) as file:
-        while len(evidence) < _EVIDENCE_BYTES and (block := file.read(2**16)):
-            block += file.readline(_EVIDENCE_BYTES)
-            if _tells_encoding(block):
-                # In UTF-16 and UTF-32 a line does not end where its bytes seem to.
-                lines = [block] if b"\0" in block else block.splitlines(keepends=True)
-                evidence += b"".join(line for line in lines if _tells_encoding(line))
+        start = file.read(_DETECTION_BYTES)
     era = chardet.EncodingEra.MODERN_WEB
-    encoding = chardet.detect(evidence, encoding_era=era, prefer_superset=True)["encoding"]
-    if encoding is None:
+    found = chardet.detect(start, max_bytes=len(start) + 1, encoding_era=era, prefer_superset=True)
+    # chardet calls ASCII Windows-1252, which would garble any later UTF-8 without an error. With
+    # a few control characters, it calls it binary.
+    if found["encoding"] in ("Windows-1252", None) and start.isascii() and b"\0" not in start:
+        return "utf-8"
+    if found["encoding"] is None:
         raise InputError("It is not text. If it is, name its --encoding.")
-    return encoding.lower()
+    return found["encoding"].lower()
 
 
 class TextFile:
@@ -53,28 +43,31 @@ class TextFile:
         """Numbered from 1, with their line ends."""
         for number, line in enumerate(self.parts(limits.LINE_CHARACTERS + 1), start=1):
             if len(line) > limits.LINE_CHARACTERS:
-                raise limits.past(f"Line {number}", limits.LINE_CHARACTERS, "characters")
+                raise limits.exceeded(f"Line {number}", limits.LINE_CHARACTERS, "characters")
             yield number, line
 
-    def parts(self, most: int) -> Iterator[str]:
-        """Lines, of which a longer one than `most` characters comes in several parts."""
+    def parts(self, max_characters: int) -> Iterator[str]:
+        """The file's lines. One that is longer than `max_characters` comes in several parts."""
         with self.path.open("rb") as raw, self._decoded(raw) as file:
             number = 1
-            while part := file.readline(most):
-                if _BAD_BYTE in part:
-                    raise InputError(
-                        f"Line {number} has a byte that is not {self.encoding}. "
-                        "Name the file's --encoding, such as utf-8, cp1252 or latin-1."
-                    )
-                if number % 256 == 0 or len(part) > 4096:
-                    self.bytes_read = raw.tell()
-                number += part[-1] in "\r\n"
-                # Files that were joined keep a byte-order mark each.
-                yield part.removeprefix("\ufeff")
+            try:
+                while part := file.readline(max_characters):
+                    if number % 256 == 0 or len(part) > 4096:
+                        self.bytes_read = raw.tell()
+                    number += part[-1] in "\r\n"
+                    # Files that were joined keep a byte-order mark each.
+                    yield part.removeprefix("\ufeff")
+            except UnicodeDecodeError as error:
+                # The decoder works a block ahead of the line that is being read.
+                number += error.object.count(b"\n", 0, error.start)
+                raise InputError(
+                    f"Line {number} has a byte that is not {self.encoding}. "
+                    "Name the file's --encoding, such as utf-8, cp1252 or latin-1."
+                ) from error
 
     def _decoded(self, raw: io.BufferedReader) -> IO[str]:
         try:
-            return io.TextIOWrapper(_unzipped(raw), self.encoding, "snugfit", newline="")
+            return io.TextIOWrapper(_unzipped(raw), self.encoding, newline="")
         except LookupError as error:
             raise InputError(
                 f"--encoding {self.encoding} is unknown. Usual ones are utf-8, cp1252 and utf-16."

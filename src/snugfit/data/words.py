@@ -25,5 +25,5 @@ def within_limit(words: Iterable[str]) -> list[str]:
     taken = list(itertools.islice(words, limits.SENTENCE_WORDS + 1))
     if len(taken) > limits.SENTENCE_WORDS:
         remedy = "Split it into several rows."
-        raise limits.past("The sentence", limits.SENTENCE_WORDS, "words", remedy)
+        raise limits.exceeded("The sentence", limits.SENTENCE_WORDS, "words", remedy)
     return taken

@@ -65,10 +65,10 @@ class Optimizer:
                 staged = staged._replace(values=[zeros])
 
         def apply() -> None:
-            places = [slice(None)] if lamb else [segment.within_slice for segment in part.segments]
+            spans = [slice(None)] if lamb else [segment.within_slice for segment in part.segments]
             flat = (staged.gradients, *staged.state)
-            gradients, *state = ([array[place] for place in places] for array in flat)
-            steps = list(self._steps.fill_(layer.earlier_steps)[: len(places)])
+            gradients, *state = ([array[span] for span in spans] for array in flat)
+            steps = list(self._steps.fill_(layer.earlier_steps)[: len(spans)])
             rule.apply(
                 *(staged.values, gradients, state, steps),
                 lr=1.0 if lamb else layer.lr,

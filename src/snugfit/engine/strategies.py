@@ -101,11 +101,11 @@ class GradientCaching:
             # Every process runs the whole loss, so each takes an equal part of it.
             loss = self.loss_backward(vectors, np.concatenate(rows), 1 / group.size)
             losses[:] = [loss / group.size]
-            for micro_batch, (own, backward) in done:
-                if backward and own.grad is not None:
+            for micro_batch, (encodings, backward) in done:
+                if backward and encodings.grad is not None:
                     step.seed_for(micro_batch)
                     # Only this process runs the encoder on these rows, so it takes all of that.
-                    backward(own.grad * group.size)
+                    backward(encodings.grad * group.size)
 
         def finish_without_rows() -> None:
             step.zero_gradients()

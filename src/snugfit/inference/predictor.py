@@ -62,10 +62,10 @@ class Predictor:
         options = options.updated(task=task.name, label_separator=separator)
         one_label = task.schema.target is Target.LABELS and not task.several_labels
         how["trained_on"] = record["rows"]["sources"][0] if record else None
-        how |= {"one_label": one_label, "make_room": self._make_room}
+        how |= {"one_label": one_label, "on_long_row": self._on_long_row}
         return Reader(data, options, task.schema, **how)
 
-    def _make_room(self, row: Row, place: str) -> None:
+    def _on_long_row(self, row: Row, place: str) -> None:
         """The plan was made before any row was read."""
         words, whole = len(row.words or ()), self.task.head.is_lm
         of_text = len(row.text) * (_WHOLE_TEXT_BYTES if whole else _CUT_TEXT_BYTES)
@@ -110,7 +110,7 @@ class Predictor:
             for example, *own in zip(examples, *predictions, strict=True):
                 yield self._answer(example, own, reader)
             done += len(rows)
-            cut += sum(example.uncut > len(example.ids) for example in examples)
+            cut += sum(example.full_length > len(example.ids) for example in examples)
             self._listener(Reading(done, None))
             report_overruns(self._budget, self._listener)
         self._report(reader, reader.account.warnings(), cut, done)

@@ -152,7 +152,7 @@ class TrainedModel:
         encoder = PromptEncoder(
             tokenizer.limited_to(limit - new_tokens), as_chat=self._is_chat_model
         )
-        self.stop_strings, stops = encoder.split_stops, [*tokenizer.end, *encoder.stop_ids]
+        self.stop_strings, stops = encoder.stop_strings, [*tokenizer.end, *encoder.stop_ids]
         layout = replace(network.layout, padded=True)
         needs = replace(self._plan.needs, layout=layout, cost=self._generation_cost)
         context = functools.partial(network.running, generating=True)

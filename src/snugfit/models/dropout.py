@@ -16,14 +16,14 @@ def draw_mask(shape: torch.Size, rate: float) -> tuple[torch.Tensor, float]:
     # One random byte a unit drops at the rate rounded down to 256ths. A Poisson number of hits,
     # which fall on each unit independently, drops the rest.
     threshold = int(rate * 256)
-    hits_a_unit = math.log((1 - threshold / 256) / (1 - rate))
+    hits_per_unit = math.log((1 - threshold / 256) / (1 - rate))
     mask = torch.empty(shape, dtype=torch.uint8)
     flat = mask.numpy().reshape(-1).view(np.bool_)
     for start in range(0, len(flat), _CHUNK):
         part = flat[start : start + _CHUNK]
         draws = random.bit_generator.random_raw(-(-len(part) // 8)).view(np.uint8)
         np.greater_equal(draws[: len(part)], threshold, out=part)
-        part[random.integers(len(part), size=random.poisson(hits_a_unit * len(part)))] = False
+        part[random.integers(len(part), size=random.poisson(hits_per_unit * len(part)))] = False
     return mask, 1 / (1 - rate)
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for torch's layers that add gradients straight into their lasting buffers.
+"""Subclasses of torch's layers that add their gradients straight into the parameter store.
 
 Autograd would build each weight's gradient anew for every micro-batch, and for an embedding table a
 dense one. The classes keep their parents' parameters, so the model saves as a stock one.
@@ -19,18 +19,18 @@ from snugfit.models.dropout import Dropout
 class Linear(torch.nn.Linear):
     half_dtype: torch.dtype | None = None
     """The precision of matrix products, if it is not the weight's own."""
-    cast: torch.Tensor | None = None
+    half_copy: torch.Tensor | None = None
     """The weight in `half_dtype`, renewed once a step. Without it, each product casts anew."""
     transposed = False
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         input = input.to(self.half_dtype or input.dtype)
-        return _Product.apply(input, self.weight, self.bias, self)
+        return _LinearFunction.apply(input, self.weight, self.bias, self)
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
         """The weight as [out, in]."""
-        cached = self.cast is not None and self.cast.dtype == dtype
-        matrix = self.cast if cached else self.weight.detach().to(dtype)
+        cached = self.half_copy is not None and self.half_copy.dtype == dtype
+        matrix = self.half_copy if cached else self.weight.detach().to(dtype)
         assert matrix is not None
         return matrix.T if self.transposed else matrix
 
@@ -41,7 +41,7 @@ class TransposedLinear(Linear, Conv1D):  # type: ignore[misc]
     transposed = True
 
 
-class _Product(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, layer: Linear
@@ -57,22 +57,22 @@ class _Product(torch.autograd.Function):
         return output.view(*input.shape[:-1], len(matrix)).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer, (input,) = ctx.layer, ctx.saved_tensors
-        flat = gradient.reshape(-1, gradient.shape[-1])
+        flat = grad_output.reshape(-1, grad_output.shape[-1])
         rows = onednn.padded(flat) if ctx.wide else flat
         if input is not None:
             left, right = (input.T, rows) if layer.transposed else (rows.T, input)
-            if (total := layer.weight.grad).dtype == flat.dtype:
-                total.addmm_(left, right)
+            if (grad_weight := layer.weight.grad).dtype == flat.dtype:
+                grad_weight.addmm_(left, right)
             else:
-                total.add_(onednn.matmul(left, right, compiled=ctx.wide))
-        of_input = None
+                grad_weight.add_(onednn.matmul(left, right, compiled=ctx.wide))
+        grad_input = None
         if ctx.needs_input_grad[0]:
-            of_input = onednn.matmul(rows, layer.matrix(flat.dtype), compiled=ctx.wide)
-            of_input = of_input[: len(flat)].view(ctx.shape)
-        of_bias = flat.sum(0, dtype=layer.bias.dtype) if ctx.needs_input_grad[2] else None
-        return of_input, None, of_bias, None
+            grad_input = onednn.matmul(rows, layer.matrix(flat.dtype), compiled=ctx.wide)
+            grad_input = grad_input[: len(flat)].view(ctx.shape)
+        grad_bias = flat.sum(0, dtype=layer.bias.dtype) if ctx.needs_input_grad[2] else None
+        return grad_input, None, grad_bias, None
 
 
 class Embedding(torch.nn.Embedding):
@@ -97,9 +97,9 @@ class Lookup(torch.autograd.Function):
         return F.embedding(ids, table).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[None, None, None]:
         layer, rows = ctx.layer, ctx.ids.reshape(-1)
-        flat = gradient.reshape(len(rows), -1)
+        flat = grad_output.reshape(len(rows), -1)
         if layer.padding_idx is not None:
             flat = flat * (rows != layer.padding_idx).unsqueeze(1)
         if layer.active:

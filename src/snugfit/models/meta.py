@@ -30,8 +30,10 @@ def give_zero_weights(model: torch.nn.Module, device: torch.device) -> None:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             large = buffer.numel() > 2**16 and buffer.itemsize <= 4
-            lent = buffers(buffer.shape, buffer.dtype) if large else None
-            setattr(module, name, torch.zeros_like(buffer, device=device) if lent is None else lent)
+            shared = buffers(buffer.shape, buffer.dtype) if large else None
+            setattr(
+                module, name, torch.zeros_like(buffer, device=device) if shared is None else shared
+            )
 
 
 def give_zero_gradients(network: Network) -> None:

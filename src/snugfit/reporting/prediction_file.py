@@ -42,7 +42,7 @@ class PredictionFile:
         self.partial = path.with_name(f"{path.name}.partial")
         self._progress_file = path.with_name(f".{path.name}.progress")
         self.rows = self._bytes = 0
-        self.starts_again = False
+        self.restarted = False
         if not self.partial.exists():
             return
         try:
@@ -55,7 +55,7 @@ class PredictionFile:
                 f"{self.partial} is in the way, and snugfit has no record of writing it. "
                 "Move it, or name another --out."
             ) from None
-        self.starts_again = not same
+        self.restarted = not same
 
     def write(self, predictions: Iterable[Prediction], columns: Columns) -> None:
         """`predictions` must skip the first `self.rows` rows, which are already written."""

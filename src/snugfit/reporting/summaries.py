@@ -59,7 +59,7 @@ def start_summary(start: Started) -> str:
         counts += f", {rows['skipped']:,} skipped"
     if rows["cut"]:
         counts += f", {rows['cut']:,} cut to {recipe.max_length} tokens"
-    epochs = start.steps / recipe.steps_an_epoch(rows["train"])
+    epochs = start.steps / recipe.steps_per_epoch(rows["train"])
     lines = {
         "Data": source_line(rows["sources"][0]),
         "Rows": counts,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from snugfit.data.batch import SCORED_TOKENS, Batch, Rows
+from snugfit.data.batch import EVAL_BATCH_TOKENS, Batch, Rows
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.texts import BackwardEncoder, TextEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
@@ -190,7 +190,7 @@ class Task(ABC):
         return max(1, min(512, _SCORING_BYTES // self.row_bytes))
 
     def scoring_bytes(self, lengths: np.ndarray) -> int:
-        tokens = max(min(int(lengths.sum()), SCORED_TOKENS), int(lengths.max()))
+        tokens = max(min(int(lengths.sum()), EVAL_BATCH_TOKENS), int(lengths.max()))
         return self.row_bytes * min(len(lengths), self.rows_at_once) + TOKEN_BYTES * tokens
 
     def answer_bytes(self, predictions: np.ndarray) -> int:

@@ -100,7 +100,7 @@ def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: List
             survey.add(rows, None)
         else:
             kept, shown = reader.account_for(examples), len(survey.examples)
-            survey.add([example.row for example in kept], [example.uncut for example in kept])
+            survey.add([example.row for example in kept], [example.full_length for example in kept])
             for sample, example in zip(survey.examples[shown:], kept, strict=False):
                 if isinstance(encoder, ChatEncoder):
                     sample |= _as_the_model_sees(encoder.stretches(example))
@@ -121,8 +121,8 @@ def _as_the_model_sees(stretches: list[tuple[str, bool]]) -> dict[str, Any]:
 
 
 def _problems(findings: Findings, *, classes: bool, several: bool) -> list[str]:
-    one_a_row = classes and not several
-    problems = label_warnings(list(findings.labels), findings.rows, one_a_row=one_a_row)
+    single_label = classes and not several
+    problems = label_warnings(list(findings.labels), findings.rows, single_label=single_label)
     if classes and len(findings.labels) == 1:
         problems.append(f"There is only one class, {listing(findings.labels)}.")
     if findings.cut:

@@ -9,7 +9,7 @@ from snugfit.data.encoders.encoder import Encoder
 from snugfit.data.labels import describe_match, label_order, label_warnings, match_labels
 from snugfit.data.reader import Reader
 from snugfit.data.schema import Target
-from snugfit.data.splits import Split, hold_out, hold_out_stretches
+from snugfit.data.splits import Split, hold_out, hold_out_contiguous
 from snugfit.data.store import Store, open_store
 from snugfit.errors import InputError, did_you_mean
 from snugfit.events import Listener, Notice, Reading
@@ -63,7 +63,7 @@ def held_out_rows(
     elif (size := fraction_or_count(recipe.valid_size, len(store))) >= len(store):
         raise InputError(f"--valid-size {recipe.valid_size:g} leaves none of {len(store)} rows.")
     if streamed:
-        return hold_out_stretches(len(store), size)
+        return hold_out_contiguous(len(store), size)
     strata = np.zeros_like(store.labels) if store.several_labels else store.labels.clip(min=0)
     return hold_out(strata, size, recipe.seed)
 
@@ -74,7 +74,7 @@ def training_labels(
     if reader.schema.target not in (Target.LABELS, Target.TAGS):
         return []
     names = list(store.label_places)
-    if one_a_row := reader.schema.target is Target.LABELS and not store.several_labels:
+    if single_label := reader.schema.target is Target.LABELS and not store.several_labels:
         names = [names[n] for n in np.unique(store.labels[trained])]
     labels = sorted(names, key=label_order)
     if len(labels) < 2:
@@ -83,7 +83,7 @@ def training_labels(
             f"{reader.name} has {found}, and a model needs two or more. "
             "Is --label the right column?"
         )
-    for warning in label_warnings(labels, len(store), one_a_row=one_a_row):
+    for warning in label_warnings(labels, len(store), single_label=single_label):
         warn(warning)
     return labels
 

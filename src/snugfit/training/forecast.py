@@ -52,7 +52,7 @@ def _seconds(learner: Learner) -> float:
 
     def time_rows(work: Callable[[], object]) -> float:
         """Averaged over the run, since frozen embeddings are computed only in its first epoch."""
-        first, fraction = timed(work), min(1, order.steps_an_epoch / job.steps)
+        first, fraction = timed(work), min(1, order.steps_per_epoch / job.steps)
         return fraction * first + (1 - fraction) * timed(work) if network.embedding_bytes else first
 
     def time_step(step: int) -> tuple[float, int, float]:
@@ -73,6 +73,6 @@ def _seconds(learner: Learner) -> float:
         first_rows = np.arange(min(len(valid), job.task.rows_at_once))
         rows = valid.batch(a_few_micro_batches(first_rows, valid.lengths))
         per_token = time_rows(lambda: learner.predict(rows)) / rows.lengths.sum()
-        validations = -(-job.steps // (recipe.valid_every or order.steps_an_epoch))
+        validations = -(-job.steps // (recipe.valid_every or order.steps_per_epoch))
         seconds += validations * valid.lengths.sum() * per_token
     return float(seconds)

@@ -25,7 +25,7 @@ def train_steps(
     job, budget = learner.job, learner.runner.budget
     recipe, train, steps = job.recipe, job.train, job.steps
     order = train.order(recipe.batch_size, recipe.seed)
-    valid_every = recipe.valid_every or order.steps_an_epoch
+    valid_every = recipe.valid_every or order.steps_per_epoch
     began = time.perf_counter() - progress.seconds
     while True:
         step = progress.step
@@ -39,8 +39,8 @@ def train_steps(
             return
         batch = order.batch(train, step)
         lr = lr_at(step) if lr_at else learning_rate(recipe, step, steps, progress.halvings)
-        epoch, step_in_epoch = divmod(step, order.steps_an_epoch)
-        later = range(step + 1, min((epoch + 1) * order.steps_an_epoch, steps))
+        epoch, step_in_epoch = divmod(step, order.steps_per_epoch)
+        later = range(step + 1, min((epoch + 1) * order.steps_per_epoch, steps))
         position = EpochPosition(step_in_epoch == 0, (order.batch(train, n) for n in later))
         result = learner.step(batch, lr, progress, position)
         progress.seconds = time.perf_counter() - began

@@ -117,7 +117,7 @@ def start_learner(
     stop: StopRequest,
     group: ProcessGroup | None = None,
 ) -> Learner:
-    """Allocate everything that lasts for the whole run, and try its hardest moments."""
+    """Allocate everything that lasts for the whole run, and make a dry run."""
     job, budget, plan, network = planned.job, planned.budget, planned.plan, planned.network
     if network is None:
         raise training_refusal(job, plan)

@@ -36,7 +36,7 @@ class ChatEncoder(Encoder):
     def __init__(self, tokens: HubTokenizer, long: Long | None) -> None:
         self._tokens, self._long = tokens, long or "start"
         self._template = template_of(tokens)
-        self.stop_ids, self.split_stops = stop_ids(tokens, self._template.stop_tokens)
+        self.stop_ids, self.stop_strings = stop_ids(tokens, self._template.stop_tokens)
 
     def identity(self) -> str:
         return self._tokens.identity("chats", self._long, self._tokens.tokenizer.chat_template)
@@ -45,7 +45,7 @@ class ChatEncoder(Encoder):
         return [
             f"The chat template ends an answer with {stop}, which is not a single token. "
             "`snugfit predict` stops there, but other programs need it as a stop string."
-            for stop in self.split_stops
+            for stop in self.stop_strings
         ]
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
@@ -62,7 +62,9 @@ class ChatEncoder(Encoder):
         size = self._tokens.max_length
         mask = truncate(mask, size, self._long)
         positions = [n for n, trained in enumerate(mask) if trained and n > 0]
-        example = Example(row, truncate(ids, size, self._long), positions=positions, uncut=len(ids))
+        example = Example(
+            row, truncate(ids, size, self._long), positions=positions, full_length=len(ids)
+        )
         example.notes = rendered.notes
         if not positions:
             remedy = "raise it" if self._long == "end" else "raise it, or give --long end"
@@ -88,11 +90,11 @@ class PromptEncoder(Encoder):
         self._tokens, self._as_chat = tokens, as_chat
         self._template = template_of(tokens) if isinstance(tokens, HubTokenizer) else None
         self.stop_ids: list[int] = []
-        self.split_stops: list[str] = []
+        self.stop_strings: list[str] = []
         # A template whose answers cannot be located still works for generation.
         with suppress(InputError):
             if self._template and isinstance(tokens, HubTokenizer):
-                self.stop_ids, self.split_stops = stop_ids(tokens, self._template.stop_tokens)
+                self.stop_ids, self.stop_strings = stop_ids(tokens, self._template.stop_tokens)
 
     def identity(self) -> str:
         return self._tokens.identity("prompts", self._as_chat)
@@ -115,4 +117,4 @@ class PromptEncoder(Encoder):
         if not ids and isinstance(tokens, HubTokenizer):
             bos = tokens.tokenizer.bos_token_id
             ids = [tokens.empty_id if bos is None else bos]
-        return Example(row, ids, uncut=len(before) + len(body))
+        return Example(row, ids, full_length=len(before) + len(body))

@@ -47,7 +47,9 @@ class BlockEncoder(Encoder):
             texts = [row.text for row in rows]
             bodies = (ids + self._end for ids in self._tokenizer.encode_to_truncate(texts, long))
             return [
-                Example(row, before + truncate(body, limit, long), uncut=len(before) + len(body))
+                Example(
+                    row, before + truncate(body, limit, long), full_length=len(before) + len(body)
+                )
                 for row, body in zip(rows, bodies, strict=True)
             ]
         blocks = []

@@ -23,7 +23,7 @@ class Example:
     """The positions with a target: one token for each word to tag, or an answer's tokens."""
     characters: Sequence[int] = ()
     """The words' code points, for a model without a vocabulary. `ids` then holds word lengths."""
-    uncut: int = 0
+    full_length: int = 0
     """The length before truncation. A lower bound for a huge text, which is partly tokenized."""
     left_out: str | None = None
     """Why it cannot be trained on. Follows "Skipped a row that" in a warning."""

@@ -26,7 +26,7 @@ class TextEncoder(Encoder):
             Example(
                 row,
                 before + truncate(body, limit, long) + after or [tokenizer.empty_id],
-                uncut=len(before) + len(body) + len(after),
+                full_length=len(before) + len(body) + len(after),
             )
             for row, body in zip(rows, bodies, strict=True)
         ]
@@ -34,7 +34,7 @@ class TextEncoder(Encoder):
     def _pair(self, row: Row, first: list[int], second: list[int]) -> Example:
         (before, _, between, _, after), type_ids = self._tokenizer.pair_template()
         special = len(before) + len(between) + len(after)
-        uncut, limit = special + len(first) + len(second), self._tokenizer.text_limit(special)
+        full_length, limit = special + len(first) + len(second), self._tokenizer.text_limit(special)
         # Like `longest_first` truncation: the shorter text stays whole if it fits in half.
         shorter = min(len(first), len(second), limit // 2)
         limits = (shorter, limit - shorter)[:: 1 if len(first) <= len(second) else -1]
@@ -42,10 +42,10 @@ class TextEncoder(Encoder):
         second = truncate(second, limits[1], self._long)
         ids = before + first + between + second + after or [self._tokenizer.empty_id]
         if not type_ids:
-            return Example(row, ids, uncut=uncut)
+            return Example(row, ids, full_length=full_length)
         types = type_ids[0] + type_ids[1][:1] * len(first) + type_ids[2]
         types += type_ids[3][:1] * len(second) + type_ids[4]
-        return Example(row, ids, type_ids=types, uncut=uncut)
+        return Example(row, ids, type_ids=types, full_length=full_length)
 
 
 class BackwardEncoder(TextEncoder):

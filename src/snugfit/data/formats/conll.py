@@ -142,6 +142,6 @@ def _sentences(
             if len(words) > limits.SENTENCE_WORDS or size > limits.LINE_CHARACTERS:
                 what = f"The sentence on line {start}"
                 remedy = "A blank line must end each sentence."
-                raise limits.past(what, limits.SENTENCE_WORDS, "words", remedy)
+                raise limits.exceeded(what, limits.SENTENCE_WORDS, "words", remedy)
     if words:
         yield record()

@@ -165,8 +165,8 @@ class _Parser:
         if len(cells := self._plain(text)) == self._width:
             return cells
         if len(taken) > limits.CELL_LINES:
-            raise limits.past(f"The cell on line {number}", limits.CELL_LINES, "lines")
+            raise limits.exceeded(f"The cell on line {number}", limits.CELL_LINES, "lines")
         if sum(len(part) for _, part in taken) > limits.LINE_CHARACTERS:
             what = f"The cell that a quote opens on line {number}"
-            raise limits.past(what, limits.LINE_CHARACTERS, "characters")
+            raise limits.exceeded(what, limits.LINE_CHARACTERS, "characters")
         return Unreadable("has a quote that is not closed at the end of its cell")

@@ -39,7 +39,9 @@ def read_excel(path: Path, sheet_name: str | None, expected: set[str]) -> Table:
             parts = [p for p in archive.infolist() if "worksheets/" not in p.filename]
         text_bytes = sum(p.file_size for p in parts if p.filename.endswith(".xml"))
         if text_bytes > limits.WORKBOOK_TEXT_BYTES:
-            raise limits.past("Its text", limits.WORKBOOK_TEXT_BYTES, "bytes", "Save it as CSV.")
+            raise limits.exceeded(
+                "Its text", limits.WORKBOOK_TEXT_BYTES, "bytes", "Save it as CSV."
+            )
         file = path.open("rb")
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         sheet = _choose_sheet(book.worksheets, sheet_name, expected)

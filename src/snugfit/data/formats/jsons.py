@@ -17,7 +17,7 @@ from snugfit.errors import InputError, listing
 
 _PART = 2**16
 _GAP = re.compile(r"[\s,]*")
-# Tabs and line ends that were pasted into a string are plain to read.
+# Not strict, so that tabs and line ends that were pasted into a string are read as they stand.
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -46,7 +46,7 @@ def _decode(text: str, start: int, line: int) -> tuple[Any, int]:
     except RecursionError:
         too_deep = True
     if too_deep or (end - start > 2 * limits.NESTING and _depth(value) > limits.NESTING):
-        raise limits.past(f"The value on line {line}", limits.NESTING, "levels of nesting")
+        raise limits.exceeded(f"The value on line {line}", limits.NESTING, "levels of nesting")
     return value, end
 
 
@@ -110,7 +110,11 @@ def _rows_in(whole: dict[str, Any]) -> list[Any]:
 
 
 class _Values:
-    """JSON values one after another, from a buffer that holds little more than one of them."""
+    """Feeds Python's JSON decoder from a buffer that holds little more than one value.
+
+    A streaming parser such as ijson would refuse what `json.dump` writes for a missing cell (NaN),
+    as well as pasted tabs and a trailing comma. It also gives no line numbers.
+    """
 
     def __init__(self, file: TextFile) -> None:
         self._parts = file.parts(_PART)
@@ -121,7 +125,7 @@ class _Values:
         parts = [self._buffer[self._at :]]
         size = before = len(parts[0])
         if before > limits.LINE_CHARACTERS:
-            raise limits.past(
+            raise limits.exceeded(
                 f"The value on line {self._line}",
                 limits.LINE_CHARACTERS,
                 "characters",
@@ -133,9 +137,9 @@ class _Values:
         self._buffer, self._at = "".join(parts), 0
         return size > before
 
-    def _move_to(self, place: int) -> None:
-        self._line += self._buffer.count("\n", self._at, place)
-        self._at = place
+    def _move_to(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._at, position)
+        self._at = position
 
     def _next_character(self) -> str:
         while True:
@@ -164,10 +168,10 @@ class _Values:
             except InputError:
                 raise
             except ValueError as error:
-                place = getattr(error, "pos", self._at)
-                line = self._line + self._buffer.count("\n", self._at, place)
+                position = getattr(error, "pos", self._at)
+                line = self._line + self._buffer.count("\n", self._at, position)
                 cause = getattr(error, "msg", str(error))
-                cut_off = cause.startswith("Unterminated") or place > len(self._buffer) - 12
+                cut_off = cause.startswith("Unterminated") or position > len(self._buffer) - 12
                 if not cut_off or not self._read_more():
                     raise InputError(f"Line {line} is not valid JSON: {cause}.") from error
                 continue

@@ -24,7 +24,7 @@ def read_parquet(path: Path) -> Table:
     groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
     row_bytes = max((g.total_byte_size // g.num_rows for g in groups if g.num_rows), default=0)
     if row_bytes > limits.PARQUET_BYTES_A_ROW:
-        raise limits.past("A row", limits.PARQUET_BYTES_A_ROW, "bytes")
+        raise limits.exceeded("A row", limits.PARQUET_BYTES_A_ROW, "bytes")
     limits.check_width(len(file.schema_arrow.names))
 
     def records() -> Iterator[Record]:

@@ -40,14 +40,14 @@ def attend(
         side = -1 if window is None else window
         sides = side, 0 if causal else side
         return _varlen(heads, batch.cu_seqlens, batch.groups[0].width, sides).flatten(1)
-    reaches = [None if window is None or window >= own.width else window for own in batch.groups]
+    windows = [None if window is None or window >= g.width else window for g in batch.groups]
     if dropout and query.is_cpu:
-        masks = [batch.mask(number, reach, causal) for number, reach in enumerate(reaches)]
+        masks = [batch.mask(number, windows[number], causal) for number in range(len(windows))]
         return AttentionWithDropout.apply(query, key, value, batch, masks, dropout).flatten(1)
     outputs = []
     for number, (q, k, v) in enumerate(zip(*map(batch.pad, (query, key, value)), strict=True)):
-        plain = causal and reaches[number] is None
-        mask = None if plain else batch.mask(number, reaches[number], causal)
+        plain = causal and windows[number] is None
+        mask = None if plain else batch.mask(number, windows[number], causal)
         output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=plain)
         outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
     return batch.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
@@ -68,12 +68,11 @@ def _has_varlen(device: torch.device, dtype: torch.dtype, size: int) -> bool:
     with torch.enable_grad():
         heads = torch.arange(3 * 12 * 2 * size, device=device).sin().view(3, 12, 2, size)
         heads = heads.to(dtype).requires_grad_()
-        position_ids = torch.arange(12, device=device)
-        seen = (position_ids[:, None] >= position_ids) & (
-            (position_ids[:, None] < 5) == (position_ids < 5)
-        )
+        # Two rows, of 5 and 7 tokens, under a causal mask.
+        tokens = torch.arange(12, device=device)
+        mask = (tokens[:, None] >= tokens) & ((tokens[:, None] < 5) == (tokens < 5))
         query, key, value = heads.transpose(1, 2)
-        expected = F.scaled_dot_product_attention(query, key, value, seen).transpose(0, 1)
+        expected = F.scaled_dot_product_attention(query, key, value, mask).transpose(0, 1)
         try:
             cu_seqlens = torch.tensor([0, 5, 12], dtype=torch.int32, device=device)
             found = _varlen(heads, cu_seqlens, 7, (-1, 0))
@@ -91,10 +90,10 @@ def attend_from_first(
     batch: PackedBatch,
     dropout: Any,
 ) -> torch.Tensor:
-    """Attention from each row's first token, [rows, heads, size], with no keys or values made.
+    """Attention for one query a row, [rows, heads, size], without computing keys or values.
 
-    q·(Kx) is (qK)·x and Σp(Vx) is V(Σpx), so both matrices meet one vector a head rather than
-    every token. The key's bias moves all of a query's scores alike, and drops out.
+    q·(Kx) = (qK)·x and Σp(Vx) = V(Σpx). So K and V multiply one vector for each head, and not every
+    token. The key's bias adds the same to all of a query's scores, so softmax cancels it.
     """
     if not onednn.is_half_on_cpu(query.device, batch.dtype):
         return _from_first(query, hidden.to(batch.dtype), key, value, batch, dropout)
@@ -113,17 +112,17 @@ def _from_first(
 ) -> torch.Tensor:
     heads, size = query.shape[1:]
     key_matrix, value_matrix = (layer.weight.view(heads, size, -1) for layer in (key, value))
-    probes = torch.einsum("rhs,hsw->rhw", query * size**-0.5, key_matrix)
-    by_group = probes.unsqueeze(1).split([group.rows for group in batch.groups])
-    mixes, totals = [], []
-    for number, (probe, tokens) in enumerate(
+    projected = torch.einsum("rhs,hsw->rhw", query * size**-0.5, key_matrix)
+    by_group = projected.unsqueeze(1).split([group.rows for group in batch.groups])
+    weighted_sums, totals = [], []
+    for number, (queries, tokens) in enumerate(
         zip(by_group, batch.pad(hidden[:, None]), strict=True)
     ):
-        scores, mask = probe @ tokens.mT, batch.mask(number)
+        scores, mask = queries @ tokens.mT, batch.mask(number)
         probabilities = dropout((scores if mask is None else scores + mask).softmax(-1)).to(
             tokens.dtype
         )
-        mixes.append((probabilities @ tokens).squeeze(1))
+        weighted_sums.append((probabilities @ tokens).squeeze(1))
         totals.append(probabilities.sum(-1).flatten(1))
-    values = torch.einsum("rhw,hsw->rhs", torch.cat(mixes), value_matrix)
+    values = torch.einsum("rhw,hsw->rhs", torch.cat(weighted_sums), value_matrix)
     return (values + torch.cat(totals)[..., None] * value.bias.view(heads, size)).flatten(1)

@@ -12,7 +12,7 @@ from snugfit.models.huggingface.attention import attend, attend_from_first
 from snugfit.models.huggingface.packing import PackedBatch
 from snugfit.models.layers import Linear
 
-_COUNT_FROM_PADDING = {"roberta", "camembert", "xlm-roberta"}
+_POSITIONS_AFTER_PADDING_ID = {"roberta", "camembert", "xlm-roberta"}
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,13 @@ _DISTILBERT_PARTS = attrgetter(
 def forward(model: Any, batch: PackedBatch, head: Head) -> torch.Tensor:
     hidden = _encode(model.base_model, batch)
     if head.type == "MaskedLM":
-        return _before_vocabulary(model, hidden)
-    return model.classifier(model.dropout(hidden)) if head.per_token else _of_row(model, hidden)
+        return _mlm_transform(model, hidden)
+    return (
+        model.classifier(model.dropout(hidden)) if head.per_token else _classify_rows(model, hidden)
+    )
 
 
-def _before_vocabulary(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+def _mlm_transform(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     match model.config.model_type:
         case "bert":
             return model.cls.predictions.transform(hidden)
@@ -65,7 +67,7 @@ def _before_vocabulary(model: Any, hidden: torch.Tensor) -> torch.Tensor:
             return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
 
 
-def _of_row(model: Any, first: torch.Tensor) -> torch.Tensor:
+def _classify_rows(model: Any, first: torch.Tensor) -> torch.Tensor:
     match model.config.model_type:
         case "bert":
             return model.classifier(model.dropout(model.bert.pooler(first.unsqueeze(1))))
@@ -83,14 +85,16 @@ def _encode(base: Any, batch: PackedBatch) -> torch.Tensor:
     hidden = _embed(base, batch)
     for block in blocks:
         last = block is blocks[-1]
-        hidden = batch.through(_layer, block, hidden, batch, base.config.num_attention_heads, last)
+        hidden = batch.run_layer(
+            _layer, block, hidden, batch, base.config.num_attention_heads, last
+        )
     return hidden
 
 
 def _embed(base: Any, batch: PackedBatch) -> torch.Tensor:
     position_ids = batch.position_ids
-    if base.config.model_type in _COUNT_FROM_PADDING:
-        # These count from the padding id, and pass over that id where a text spells it out.
+    if base.config.model_type in _POSITIONS_AFTER_PADDING_ID:
+        # These models number positions from padding_idx + 1, and skip a padding id in the text.
         padding = base.embeddings.padding_idx
         counted = (batch.ids != padding).long()
         total = counted.cumsum(0)
@@ -107,8 +111,9 @@ def _embed(base: Any, batch: PackedBatch) -> torch.Tensor:
 def _layer(
     block: _Block, hidden: torch.Tensor, batch: PackedBatch, heads: int, last: bool
 ) -> torch.Tensor:
-    # An adapter makes a key or a value more than its matrix.
-    if last and batch.read is None and type(block.key) is type(block.value) is Linear:
+    # A classifier reads only each row's first token, so the last layer computes only that one.
+    # The shortcut uses the key and value matrices directly, which would bypass LoRA adapters.
+    if last and batch.output_positions is None and type(block.key) is type(block.value) is Linear:
         tokens, hidden = hidden, hidden.index_select(0, batch.starts)
         query = block.query(hidden).unflatten(1, (heads, -1))
         dropout = block.attention_dropout
@@ -122,12 +127,14 @@ def _layer(
         rate = block.attention_dropout.p if block.attention_dropout.training else 0.0
         attended = attend(query, key, value, batch, dropout=rate)
         if last:
-            read = batch.starts if batch.read is None else batch.read
-            hidden, attended = hidden.index_select(0, read), attended.index_select(0, read)
-    mixed = block.attention_output(attended)
-    hidden = block.attention_norm(
-        hidden
-        + (block.attention_output_dropout(mixed) if block.attention_output_dropout else mixed)
-    )
-    fed = block.down_projection(block.activation(block.up_projection(hidden)))
-    return block.output_norm(hidden + block.output_dropout(fed))
+            positions = batch.starts if batch.output_positions is None else batch.output_positions
+            hidden, attended = (
+                hidden.index_select(0, positions),
+                attended.index_select(0, positions),
+            )
+    output = block.attention_output(attended)
+    if block.attention_output_dropout:
+        output = block.attention_output_dropout(output)
+    hidden = block.attention_norm(hidden + output)
+    output = block.down_projection(block.activation(block.up_projection(hidden)))
+    return block.output_norm(hidden + block.output_dropout(output))

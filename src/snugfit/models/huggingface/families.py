@@ -16,7 +16,7 @@ from snugfit.recipe import Recipe
 class Family:
     recipe: Recipe = field(default_factory=Recipe)
     packed_forward: Callable[[Any, PackedBatch, Head], torch.Tensor] | None = None
-    """Gives logits, or for a language model what its last layer is given."""
+    """Returns the logits, or for a language model the input of its LM head."""
 
 
 _ROBERTA = Recipe(lr=3e-5, warmup=0.06, weight_decay=0.1, betas=(0.9, 0.98))

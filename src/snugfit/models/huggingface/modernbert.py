@@ -10,9 +10,11 @@ from snugfit.models.huggingface.packing import PackedBatch
 
 
 def forward(model: Any, batch: PackedBatch, head: Head) -> torch.Tensor:
-    by_mean = batch.read is None and model.config.classifier_pooling == "mean"
-    read = batch.starts if batch.read is None and not by_mean else batch.read
-    hidden = _encode(model.model, batch, read)
+    by_mean = batch.output_positions is None and model.config.classifier_pooling == "mean"
+    positions = (
+        batch.starts if batch.output_positions is None and not by_mean else batch.output_positions
+    )
+    hidden = _encode(model.model, batch, positions)
     if by_mean:
         sums = hidden.new_zeros(len(batch.lengths), hidden.shape[1])
         hidden = sums.index_add(0, batch.row_of_token, hidden) / batch.lengths[:, None]
@@ -20,7 +22,7 @@ def forward(model: Any, batch: PackedBatch, head: Head) -> torch.Tensor:
     return hidden if head.is_lm else model.classifier(model.drop(hidden))
 
 
-def _encode(base: Any, batch: PackedBatch, read: torch.Tensor | None) -> torch.Tensor:
+def _encode(base: Any, batch: PackedBatch, positions: torch.Tensor | None) -> torch.Tensor:
     hidden = base.embeddings(input_ids=batch.ids)
     kinds = base.config.layer_types
     rotations = {
@@ -28,8 +30,8 @@ def _encode(base: Any, batch: PackedBatch, read: torch.Tensor | None) -> torch.T
     }
     for layer, kind in zip(base.layers, kinds, strict=True):
         window = base.config.sliding_window if kind == "sliding_attention" else None
-        cut = read if layer is base.layers[-1] else None
-        hidden = batch.through(_layer, layer, hidden, batch, rotations[kind], window, cut)
+        keep = positions if layer is base.layers[-1] else None
+        hidden = batch.run_layer(_layer, layer, hidden, batch, rotations[kind], window, keep)
     return base.final_norm(hidden)
 
 
@@ -39,7 +41,7 @@ def _layer(
     batch: PackedBatch,
     rotation: Rotation,
     window: int | None,
-    read: torch.Tensor | None,
+    positions: torch.Tensor | None,
 ) -> torch.Tensor:
     attention = layer.attn
     projected = attention.Wqkv(layer.attn_norm(hidden)).unflatten(1, (3, -1, attention.head_dim))
@@ -47,7 +49,7 @@ def _layer(
     query, key = rotate(query, rotation), rotate(key, rotation)
     dropout = attention.attention_dropout if attention.training else 0.0
     attended = attend(query, key, value, batch, dropout=dropout, window=window)
-    if read is not None:
-        hidden, attended = hidden.index_select(0, read), attended.index_select(0, read)
+    if positions is not None:
+        hidden, attended = hidden.index_select(0, positions), attended.index_select(0, positions)
     hidden = hidden + attention.out_drop(attention.Wo(attended))
     return hidden + layer.mlp(layer.mlp_norm(hidden))

@@ -59,14 +59,14 @@ class TransformerNetwork(Network):
     def fast_paths(self) -> FastPaths:
         return FastPaths(self.packed, self.lm_head is not None)
 
-    def _computing(self) -> AbstractContextManager[Any]:
+    def _autocast(self) -> AbstractContextManager[Any]:
         half = self.dtype != self.module.dtype
         return torch.autocast(self.device.type, self.dtype) if half else nullcontext()
 
     def __call__(
         self, batch: Batch, *, checkpointing: bool = False
     ) -> torch.Tensor | ChunkedLogits:
-        with self._computing():
+        with self._autocast():
             if not (self.packed and self._packed_forward):
                 return self._padded_forward(batch, checkpointing, self.lm_head)
             micro_batch = PackedBatch(
@@ -81,8 +81,8 @@ class TransformerNetwork(Network):
 
     def _padded(self, rows: Rows, filler: int = 0, *, left: bool = False) -> torch.Tensor:
         grid = np.full((len(rows), max(map(len, rows))), filler)
-        for own, row in zip(grid, rows, strict=True):
-            own[slice(len(own) - len(row), None) if left else slice(len(row))] = row
+        for line, row in zip(grid, rows, strict=True):
+            line[slice(len(line) - len(row), None) if left else slice(len(row))] = row
         return to_device(self.device, grid)
 
     def _inputs(self, rows: Rows, *, left: bool = False) -> dict[str, Any]:
@@ -100,24 +100,25 @@ class TransformerNetwork(Network):
         if getattr(self.module.config, "use_cache", False):
             inputs["use_cache"] = False
 
-        def divert(decoder: torch.nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
+        def skip_logits(decoder: torch.nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
+            # Keep the head's input, and let the head itself run on no tokens.
             hidden.append(given[0])
             return given[0][:, :0]
 
         with checkpointed(self._blocks if checkpointing else []), ExitStack() as hooks:
             if head:
-                hooks.enter_context(head.layer.register_forward_pre_hook(divert))
+                hooks.enter_context(head.layer.register_forward_pre_hook(skip_logits))
             outputs = self.module(**inputs, return_dict=True).logits
         if self._head.per_token:
-            rows = np.repeat(np.arange(len(batch.ids)), [len(own) for own in batch.positions])
+            rows = np.repeat(np.arange(len(batch.ids)), list(map(len, batch.positions)))
             outputs = (hidden or [outputs])[0][
                 tuple(to_device(self.device, np.stack([rows, np.concatenate(batch.positions)])))
             ]
         return ChunkedLogits(outputs, head) if head and hidden else outputs.to(self.module.dtype)
 
     def generate(self, prompts: Rows, max_tokens: int, stops: Sequence[int]) -> list[np.ndarray]:
-        own = self.module.generation_config.eos_token_id
-        ends = [*stops, *([own] if isinstance(own, int) else own or [])]
+        eos = self.module.generation_config.eos_token_id
+        ends = [*stops, *([eos] if isinstance(eos, int) else eos or [])]
 
         def checked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             # A score of -inf only bans a token.
@@ -125,8 +126,8 @@ class TransformerNetwork(Network):
                 raise FloatingPointError
             return scores
 
-        with self._computing(), quiet():
-            written = self.module.generate(
+        with self._autocast(), quiet():
+            generated = self.module.generate(
                 **self._inputs(prompts, left=True),
                 max_new_tokens=max_tokens,
                 do_sample=False,
@@ -136,7 +137,7 @@ class TransformerNetwork(Network):
                 eos_token_id=ends or None,
                 pad_token_id=self.module.config.pad_token_id,
             )
-        rows = written[:, max(map(len, prompts)) :].cpu().numpy()
+        rows = generated[:, max(map(len, prompts)) :].cpu().numpy()
         return [row[np.isin(row, ends).cumsum() == 0] for row in rows]
 
     def dummy_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
@@ -144,7 +145,7 @@ class TransformerNetwork(Network):
         first, *body, last = self._sample
         return [np.array([first, *np.resize(body, max(n - 2, 0)), last][:n]) for n in lengths]
 
-    def _made_up(self, lengths: Sequence[int]) -> Batch:
+    def _dummy_batch(self, lengths: Sequence[int]) -> Batch:
         positions = [np.unique([0, n // 2, n - 1]) for n in lengths]
         return Batch(self.dummy_rows(lengths), positions=positions)
 
@@ -152,21 +153,21 @@ class TransformerNetwork(Network):
         """Another release of transformers may have moved the layers that it calls."""
         try:
             with torch.no_grad():
-                self(self._made_up([3]))
+                self(self._dummy_batch([3]))
         except (AttributeError, TypeError):
             return False
         return True
 
     def verify_fast_paths(self, max_length: int) -> None:
         """Drop any that differ from the stock forward, on rows that attention pads and groups."""
-        batch = self._made_up([min(length, max_length) for length in (20, 17, 3)])
+        batch = self._dummy_batch([min(length, max_length) for length in (20, 17, 3)])
 
         def matches(found: Any) -> bool:
             if self.lm_head and not isinstance(found, ChunkedLogits):
                 return False
             expected = stock.log_softmax(1) if self.lm_head else stock
             found = found.log_probabilities() if self.lm_head else found
-            # A shift of all its logits means nothing to a language model.
+            # Adding a constant to a token's logits changes nothing, so the scale ignores it.
             scale = (stock - stock.mean(1, keepdim=True) if self.lm_head else stock).norm()
             return bool((found - expected).norm() <= 1e-3 * scale)
 
@@ -181,15 +182,15 @@ class TransformerNetwork(Network):
     def _choose_weights(self, training: TrainingSetup) -> None:
         check_vocabulary(self.module, training.active_ids)
         with torch.enable_grad():
-            output = self._padded_forward(self._made_up([5, 3]), False, self.lm_head)
+            output = self._padded_forward(self._dummy_batch([5, 3]), False, self.lm_head)
         self.weights, only_looked_up = trained_weights(self.module, output, depths_of(self.module))
         table = self.module.get_input_embeddings()
-        # Masking puts any token of the vocabulary into a row.
-        unforeseen = self._head.type == "MaskedLM" or training.recipe.couples_decay
-        if type(table) is layers.Embedding and only_looked_up and not unforeseen:
+        # Masking puts random tokens into rows, and SGD's momentum accumulates every row's decay.
+        needs_all_rows = self._head.type == "MaskedLM" or training.recipe.couples_decay
+        if type(table) is layers.Embedding and only_looked_up and not needs_all_rows:
             (weight,) = (weight for weight in self.weights if weight.parameter is table.weight)
-            spare = [self.module.config.pad_token_id, *self._sample]
-            table.train_only(weight, np.union1d(training.active_ids, spare))
+            probed = [self.module.config.pad_token_id, *self._sample]
+            table.train_only(weight, np.union1d(training.active_ids, probed))
 
     def multiply_in(self, dtype: torch.dtype) -> None:
         """Do matrix products in `dtype`, over weights that stay as they are."""
@@ -215,10 +216,9 @@ class TransformerNetwork(Network):
 
     def half_precision_needs(self) -> HalfPrecision:
         sizes = {layer: layer.weight.numel() * self.dtype.itemsize for layer in self._linears}
-        # The vocabulary's head has a buffer of its own for casting.
-        others = [
-            size for own, size in sizes.items() if not (self.lm_head and own is self.lm_head.layer)
-        ]
+        # The LM head has a buffer of its own for casting.
+        head = self.lm_head.layer if self.lm_head else None
+        others = [size for layer, size in sizes.items() if layer is not head]
         needs = HalfPrecision(copies=sum(sizes.values()), workspace=max(others, default=0))
         if not onednn.is_half_on_cpu(self.device, self.dtype):
             return needs
@@ -228,12 +228,12 @@ class TransformerNetwork(Network):
 
     def keep_half_copies(self, allocate: Allocate) -> None:
         for layer in self._linears:
-            layer.cast = allocate(layer.weight.shape, self.dtype).copy_(layer.weight.detach())
+            layer.half_copy = allocate(layer.weight.shape, self.dtype).copy_(layer.weight.detach())
 
     def weights_changed(self) -> None:
         for layer in self._linears:
-            if layer.cast is not None and layer.weight.requires_grad:
-                layer.cast.copy_(layer.weight.detach())
+            if layer.half_copy is not None and layer.weight.requires_grad:
+                layer.half_copy.copy_(layer.weight.detach())
 
     def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
         stock = generating or not self.packed

@@ -12,8 +12,9 @@ from snugfit.data.batch import Batch
 from snugfit.engine import onednn
 from snugfit.engine.tensors import to_device
 
-# For each head. More than this leaves the cache, and makes blocks too large for glibc to reuse.
-_CPU_SCORES = 2**17
+# The attention scores of one group and head. More would not fit the CPU's cache, and would make
+# blocks that are too large for glibc to reuse.
+_MAX_CPU_SCORES = 2**17
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,18 @@ class Group:
 
 
 class ByHead(NamedTuple):
-    """Places to gather between [tokens, heads] and [heads, rows, width] for each group."""
+    """Indices that convert between the packed [tokens, heads] and padded [heads, rows, width]."""
 
-    source: torch.Tensor
-    real: torch.Tensor
+    to_padded: torch.Tensor
+    to_packed: torch.Tensor
     padding: torch.Tensor
 
 
 def _group(lengths: np.ndarray, device: torch.device, dtype: torch.dtype) -> list[Group]:
-    starts, most_scores = [0], _CPU_SCORES if device.type == "cpu" else np.inf
+    starts, max_scores = [0], _MAX_CPU_SCORES if device.type == "cpu" else np.inf
     for row, length in enumerate(lengths[1:], start=1):
         width, rows = lengths[starts[-1]], row - starts[-1] + 1
-        if width - length > max(8, width // 5) or rows * width**2 > most_scores:
+        if width - length > max(8, width // 5) or rows * width**2 > max_scores:
             starts.append(row)
     width_of = onednn.rounded_width if onednn.is_half_on_cpu(device, dtype) else int
     return [Group(part, width_of(int(part[0]))) for part in np.split(lengths, starts[1:])]
@@ -56,7 +57,7 @@ class PackedBatch:
         per_token: bool,
     ) -> None:
         """Rows come longest first. `dtype` is that of matrix products."""
-        self.device, self.dtype, self._recompute = device, dtype, checkpointing
+        self.device, self.dtype, self._checkpointing = device, dtype, checkpointing
         self._batch, lengths = batch, batch.lengths
         starts = np.cumsum(lengths) - lengths
         position_ids = np.arange(lengths.sum()) - np.repeat(starts, lengths)
@@ -65,24 +66,25 @@ class PackedBatch:
         self.lengths, self.starts = self._tensor(lengths), self._tensor(starts)
         self.cu_seqlens = to_device(device, np.append(starts, lengths.sum()), torch.int32)
         self.position_ids = self._tensor(position_ids)
-        """Of each token in its row."""
-        self.read: torch.Tensor | None = None
-        """The tokens that have outputs, unless the outputs are whole rows'."""
+        self.output_positions: torch.Tensor | None = None
+        """The tokens that need an output. None if there is one output a row."""
         if per_token:
-            self.read = self._tensor(np.concatenate(list(map(np.add, starts, batch.positions))))
+            self.output_positions = self._tensor(
+                np.concatenate(list(map(np.add, starts, batch.positions)))
+            )
         self.row_of_token = self._tensor(np.repeat(np.arange(len(lengths)), lengths))
         self.groups = _group(lengths, device, dtype)
         self._masks: dict[tuple[int, int | None, bool], torch.Tensor] = {}
         self._by_head: dict[int, ByHead] = {}
 
         widths = np.concatenate([np.full(group.rows, group.width) for group in self.groups])
-        self._real: torch.Tensor | None = None
+        self._to_packed: torch.Tensor | None = None
         if widths.sum() > lengths.sum():
             real = np.repeat(np.cumsum(widths) - widths, lengths) + position_ids
             # Padding repeats token 0. It is masked as a key and dropped as a query.
             source = np.zeros(widths.sum(), dtype=np.int64)
             source[real] = np.arange(len(real))
-            self._real, self._source = self._tensor(real), self._tensor(source)
+            self._to_packed, self._to_padded = self._tensor(real), self._tensor(source)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return to_device(self.device, values)
@@ -95,8 +97,8 @@ class PackedBatch:
 
     def pad(self, tokens: torch.Tensor) -> list[torch.Tensor]:
         """[tokens, heads, size] to [rows, heads, width, size] for each group."""
-        if self._real is not None:
-            tokens = tokens.index_select(0, self._source)
+        if self._to_packed is not None:
+            tokens = tokens.index_select(0, self._to_padded)
         sizes = [group.rows * group.width for group in self.groups]
         parts = tokens.split(sizes) if len(sizes) > 1 else [tokens]
         return [
@@ -110,8 +112,8 @@ class PackedBatch:
             for group in self.groups:
                 filled = np.arange(group.width) < group.lengths[:, None]
                 tokens = first + filled.cumsum() - 1
-                places = tokens * heads + np.arange(heads)[:, None]
-                parts.append(np.where(filled.ravel(), places, -1).ravel())
+                indices = tokens * heads + np.arange(heads)[:, None]
+                parts.append(np.where(filled.ravel(), indices, -1).ravel())
                 first = tokens[-1] + 1
             source = np.concatenate(parts)
             padding, real = np.split(source.argsort(kind="stable"), [len(source) - first * heads])
@@ -119,7 +121,7 @@ class PackedBatch:
         return self._by_head[heads]
 
     def unpad(self, padded: torch.Tensor) -> torch.Tensor:
-        return padded if self._real is None else padded.index_select(0, self._real)
+        return padded if self._to_packed is None else padded.index_select(0, self._to_packed)
 
     def mask(
         self, number: int, window: int | None = None, causal: bool = False
@@ -132,17 +134,17 @@ class PackedBatch:
             keys = np.arange(group.width, dtype=np.int32)
             queries = keys[None, None, :, None]
             # Padding comes last, so a causal mask hides it from every real token.
-            hidden = keys > queries if causal else keys >= group.lengths[:, None, None, None]
+            masked = keys > queries if causal else keys >= group.lengths[:, None, None, None]
             if window is not None:
-                hidden = hidden | (keys > queries + window) | (keys < queries - window)
-            mask = torch.zeros(hidden.shape, dtype=self.dtype, device=self.device)
+                masked = masked | (keys > queries + window) | (keys < queries - window)
+            mask = torch.zeros(masked.shape, dtype=self.dtype, device=self.device)
             # Not -inf: a padded query may see no key at all, and must not become NaN.
             lowest = torch.finfo(self.dtype).min / 2
-            self._masks[key] = mask.masked_fill_(to_device(self.device, hidden, torch.bool), lowest)
+            self._masks[key] = mask.masked_fill_(to_device(self.device, masked, torch.bool), lowest)
         return self._masks[key]
 
-    def through(self, layer: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
+    def run_layer(self, layer: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
         """Run a layer, with activation checkpointing if this micro-batch uses it."""
-        if self._recompute:
+        if self._checkpointing:
             return checkpoint(layer, *inputs, use_reentrant=False)
         return layer(*inputs)

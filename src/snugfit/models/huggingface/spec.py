@@ -128,7 +128,7 @@ class HuggingFaceSpec(ModelSpec):
             as_saved = with_labels(self.config, saved.labels or head.labels)
             model = load_pretrained(auto_class(head), self.name, as_saved, new_head=new_head)
             rows = {0: 0} if head.is_regression else match_labels(saved.labels, head.labels)
-            two, three = (meta_model(head, with_labels(self.config, own)) for own in ("ab", "abc"))
+            two, three = (meta_model(head, with_labels(self.config, ls)) for ls in ("ab", "abc"))
             relabel(model, label_axes(two, three), self.config, rows if reusable else {})
         if training and training.stop_ids:
             _add_stops(model.generation_config, training.stop_ids)

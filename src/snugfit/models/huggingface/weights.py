@@ -13,7 +13,7 @@ from snugfit.engine.tensors import allocate
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLogits
 
-_COPY_NUMBERS = 2**21
+_COPY_NUMEL = 2**21
 
 
 def copy_out_of_file(model: torch.nn.Module, device: torch.device) -> None:
@@ -29,7 +29,7 @@ def copy_out_of_file(model: torch.nn.Module, device: torch.device) -> None:
         overlaps = (starts < ends[number]) & (ends > starts[number])
         source = parameter.detach().contiguous()
         target = allocate(source.shape, device, source.dtype)
-        parts = (tensor.view(-1).split(_COPY_NUMBERS) for tensor in (source, target))
+        parts = (tensor.view(-1).split(_COPY_NUMEL) for tensor in (source, target))
         for old, new in zip(*parts, strict=True):
             new.copy_(old)
             if not overlaps[number + 1 :].any():
@@ -38,7 +38,7 @@ def copy_out_of_file(model: torch.nn.Module, device: torch.device) -> None:
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The addresses that it reads lie between these."""
+    """The first address of its memory, and the one after its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from snugfit.data.batch import SCORED_STREAMS, Batch, Rows
+from snugfit.data.batch import EVAL_STREAMS, Batch, Rows
 from snugfit.models import layers
 from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
 from snugfit.models.network import EpochPosition
@@ -48,7 +48,7 @@ class LanguageNetwork(RecurrentNetwork):
         super().__init__(model, config, training)
         self._body, self.lm_head = model.body, ChunkedLMHead(model.head)
         self._state_sizes = [size for cell in model.body.cells for size in cell.state_sizes]
-        streams = {True: training.recipe.batch_size if training else 0, False: SCORED_STREAMS}
+        streams = {True: training.recipe.batch_size if training else 0, False: EVAL_STREAMS}
         # [2, streams, state size], keyed by `module.training`. Each block reads one of the two
         # slots and writes the other, so a retried step starts from the same state.
         self._carried = {
