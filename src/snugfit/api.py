@@ -104,6 +104,8 @@ class Model:
     def _reading(self, reading: dict[str, Any]) -> ReadOptions:
         for name in reading.keys() & {"max_length", "long", "max_new_tokens", "ensemble"}:
             raise InputError(f"Give {name} to snugfit.load, since the plan depends on it.")
+        for name in reading.keys() & {"temperature", "top_p"}:
+            raise InputError(f"Give {name} to snugfit.load.")
         return self._options.updated(**ReadOptions.of(reading).given())
 
 

@@ -15,13 +15,14 @@ import platformdirs
 from safetensors import SafetensorError
 
 from snugfit.errors import DiskError, SnugfitError
+from snugfit.units import show_size
 
 _UNUSED_SECONDS = 30 * 86400
 _WAITS_FOR_A_FILE = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8)
 
 
 def cache_folder() -> Path:
-    """For token stores and optimizer state. Not the temporary folder, which is often held in RAM."""
+    """For token stores and offloaded tensors. The temporary folder is often held in RAM."""
     folder = Path(os.environ.get("SNUGFIT_CACHE") or platformdirs.user_cache_dir("snugfit"))
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -89,6 +90,21 @@ def writing_to(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def require_space(sizes: dict[Path, int]) -> None:
+    """Refuse now what would fill a disk later. Folders on one disk share its free space."""
+    by_disk: dict[int, list[Path]] = {}
+    for folder in (folder for folder, size in sizes.items() if size):
+        by_disk.setdefault(folder.stat().st_dev, []).append(folder)
+    for folders in by_disk.values():
+        if (free := shutil.disk_usage(folders[0]).free) < sum(map(sizes.__getitem__, folders)):
+            needs = " and ".join(f"{show_size(sizes[folder])} in {folder}" for folder in folders)
+            raise DiskError(
+                f"This job needs {needs}, but that disk has only {show_size(free)} free.\n"
+                "Make room there, allow more memory, or use another disk (SNUGFIT_CACHE moves "
+                "snugfit's cache)."
+            )
+
+
 def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
@@ -123,6 +139,15 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def link_or_copy(source: Path, target: Path, *, durable: bool) -> None:
+    with replacing(target, durable=durable) as draft:
+        try:
+            os.link(source, draft)
+        except OSError:
+            # Memory sticks and cloud drives have no hard links.
+            shutil.copyfile(source, draft)
 
 
 def share_weight_files(folder: Path) -> None:

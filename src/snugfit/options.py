@@ -33,13 +33,14 @@ Schedule = Literal["linear", "cosine", "constant", "one-cycle", "plateau"]
 _POSITIVE = {
     *("max_rows", "max_length", "max_new_tokens", "valid_every", "patience"),
     *("batch_size", "epochs", "max_steps", "lr", "eps"),
-    *("layer_decay", "lora", "lora_alpha", "mask_rate"),
+    *("layer_decay", "lora", "lora_alpha", "mask_rate", "top_p"),
     *("hidden_size", "layers", "vocabulary_size"),
 }
 _BELOW = {
     **{"seed": 2**63, "max_length": 2**31, "vocabulary_size": 2**22, "layers": 100},
     **dict.fromkeys(("lora", "hidden_size"), 2**15),
     **dict.fromkeys(("dropout", "betas", "momentum", "label_smoothing", "mask_rate"), 1),
+    "lora_dropout": 1,
 }
 # Python callers may give a DataFrame or records here.
 _ANY_DATA = {"valid"}
@@ -157,7 +158,7 @@ class BudgetOptions(Options):
     device: Annotated[str | None, BUDGET] = None
     """cpu, cuda, cuda:N or mps. Default: the fastest one present."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"] | None, BUDGET] = None
-    """The precision of matrix products. Weights stay in fp32. Default: auto, the fastest."""
+    """The precision of matrix products. Updates stay in fp32. Default: auto, the fastest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +167,10 @@ class UseOptions(BudgetOptions, ReadOptions):
 
     max_new_tokens: Annotated[int | None, READING] = None
     """The longest completion that a causal language model writes. Default: 128."""
+    temperature: Annotated[float | None, READING] = None
+    """Sample completions at this temperature, by --seed. Default: take the likeliest token."""
+    top_p: Annotated[float | None, READING] = None
+    """Sample from the likeliest tokens whose probabilities add up to this, such as 0.9."""
     ensemble: Annotated[tuple[str, ...] | None, READING] = None
     """Average the predictions with those of the model in this folder. Repeatable."""
 
@@ -229,6 +234,12 @@ class RecipeOptions(RowOptions):
     """Train LoRA adapters of this rank, and not the layers' own weights."""
     lora_alpha: Annotated[float | None, RECIPE] = None
     """LoRA's output is scaled by alpha / rank. Default: twice the rank."""
+    lora_dropout: Annotated[float, RECIPE] = 0.0
+    """The dropout rate on the input of each LoRA adapter. Default: 0."""
+    lora_modules: Annotated[tuple[str, ...], RECIPE] = ()
+    """Adapt only the linear layers whose names end so, such as q_proj,v_proj. Default: all."""
+    quantize: Annotated[Literal["nf4"] | None, RECIPE] = None
+    """With --lora, keep the frozen layers in 4 bits. This changes the result."""
 
     backward: Annotated[bool, RECURRENT] = False
     """Read texts from right to left."""
@@ -256,6 +267,8 @@ class TrainOptions(BudgetOptions, RecipeOptions, DataOptions):
     """A TOML file of options. The command line overrules it."""
     overwrite: Annotated[bool | None, RUN] = None
     """Start afresh, replacing the run or model in --out. Other files there are kept."""
+    no_merge: Annotated[bool | None, RUN] = None
+    """With --lora, save only the adapter, and no model that has it merged in."""
     checkpoint_every: Annotated[str | None, RUN] = None
     """The time between checkpoints. Default: 5m."""
     log_to: Annotated[tuple[Literal["tensorboard", "mlflow", "wandb"], ...] | None, RUN] = None
@@ -297,6 +310,8 @@ def _check(name: str, value: Any) -> None:
         parse_duration(value, option=flag(name))
     elif name == "freeze" and not re.fullmatch(r"embeddings|all|[0-9]+", value):
         raise InputError(f"--freeze takes embeddings, a number of layers or all, not {value!r}.")
+    elif name == "top_p" and value > 1:
+        raise InputError(f"--top-p is a probability, so it must be at most 1, not {value}.")
     elif name == "label_separator" and not value:
         raise InputError("--label-separator cannot be empty.")
     elif isinstance(value, int | float):

@@ -61,6 +61,14 @@ class Forecast:
     """In gradient caching, how many of a batch's tokens need no second forward pass."""
     half_copies: bool = True
     """In half precision, False if matrices are cast for every product to save memory."""
+    offloaded: dict[str, int] = field(default_factory=dict)
+    """The bytes of weights and gradients that are streamed from `ram` and from `disk`."""
+    offloaded_matrices: int = 0
+    matrices_on_disk: int = 0
+    disk_bytes: int = 0
+    """The disk space needed for temporary files, checkpoints and the model."""
+    written_bytes: int = 0
+    """About how much the whole run writes to disk."""
 
 
 @dataclass(frozen=True, kw_only=True)

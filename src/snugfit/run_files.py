@@ -10,14 +10,17 @@ from snugfit.recipe import Recipe
 RECORD, LOG, REPORT = "run.json", "metrics.jsonl", "report.html"
 CARDS = ("README.md", "MODEL_CARD.md")
 ADAPTER_FOLDER = "adapter"
+ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+ADAPTER_MODEL_CONFIG = "adapted_model_config.json"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_MODEL_CONFIG)
 VOCABULARY, SENTENCEPIECE = "vocabulary.json", "spm.model"
 EMBEDDINGS_FOLDER, POOLED_VECTORS = "snugfit-embeddings", "pooled.sqlite"
 CHECKPOINT_FOLDER = "snugfit-checkpoint"
 CHECKPOINT_STATE, OPTIMIZER_STATE = "state.json", "moments.bin"
 CARRIED_STATE = "carried.safetensors"
 
-# Each version only adds keys: 2 those of tasks other than classifying, and 3 `plan.half_copies`
-# and `rows.reading`.
+# Each version only adds keys: 2 those of tasks other than classifying, and 3 more of
+# `plan`, `rows` and `recipe`.
 RECORD_VERSION = 3
 _NEEDED_KEYS = {"format_version", "finished", "task", "data", "options", "recipe", "plan", "rows"}
 

@@ -12,7 +12,6 @@ import snugfit
 from snugfit.engine import onednn
 from snugfit.engine.devices import Cpu
 from snugfit.engine.microbatch import MemorySettings
-from snugfit.models import lm_head
 from tests import oracle, tiny
 
 aten = torch.ops.aten
@@ -126,7 +125,7 @@ def test_casting_the_weights_for_each_product_changes_no_bit(
     model_folder, force_settings, monkeypatch, tmp_path, kind, family
 ):
     """And a head in several slices gives the stock model's update."""
-    monkeypatch.setattr(lm_head, "_SLICE_NUMEL_CPU", 64 * 64)
+    monkeypatch.setattr("snugfit.engine.streamer._TILE_NUMEL_CPU", 64 * 64)
     rows = tiny.rows_for(kind, 40)
     folder = model_folder(family, kind, hidden_size=64, initializer_range=0.05)
     changes = {"optimizer": "sgd", "lr": 0.1, "clip": 0.1}

@@ -42,7 +42,7 @@ class Split:
         return sum((np.bincount(part, minlength=labels) for part in targets), np.zeros(labels))
 
     def in_order(self, most_rows: int = 512, *, like: "Split | None" = None) -> Iterator[Batch]:
-        """Unshuffled batches within `most_rows` and `EVAL_BATCH_TOKENS`, or cut where `like`'s are."""
+        """Unshuffled batches of at most `most_rows` rows, or cut where those of `like` are."""
         if self._streamed:
             streams = self.order(min(max(len(self) // 8, 1), EVAL_STREAMS), 0)
             yield from (streams.batch(self, step) for step in range(streams.steps_per_epoch))

@@ -21,7 +21,11 @@ class MemorySettings:
     retained_tokens: int = 0
     """In gradient caching, how many tokens keep their activations and so need no second pass."""
     half_copies: bool = True
-    """Whether each matrix is kept in half precision too, or cast again for every product."""
+    """Whether each matrix is also kept in the products' precision, or cast for every product."""
+    offloaded: int = 0
+    """How many of the model's offloadable matrices, from the first, are off the device."""
+    on_disk: int = 0
+    """How many of those, from the first, are on disk. The rest are in RAM, beside a GPU."""
 
     def checkpoints(self, tokens: int) -> bool:
         return self.checkpoint_from is not None and tokens >= self.checkpoint_from

@@ -124,6 +124,16 @@ def matmul(
         return product.to(left.dtype) if out is None else out.copy_(product)
 
 
+def add_product(
+    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, compiled: bool = True
+) -> None:
+    """`total += left @ right`, where `total` may be more precise than the operands."""
+    if total.dtype == left.dtype and not is_half_on_cpu(left.device, left.dtype):
+        total.addmm_(left, right)
+    else:
+        total.add_(matmul(left, right, compiled=compiled))
+
+
 @contextmanager
 def choosing_kernel(operand: torch.Tensor, *, compiled: bool) -> Iterator[bool]:
     """Switch oneDNN on for a product, or yield True if the caller must multiply in fp32.

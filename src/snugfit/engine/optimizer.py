@@ -1,13 +1,12 @@
 """Applying an update rule to a parameter store, in actions that survive running out of memory."""
 
-import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
-from snugfit.engine.parameters import ParameterStore, Slice, Staged
-from snugfit.engine.update_rules import Actions, UpdateRule, lamb_step
+from snugfit.engine.parameters import Actions, Block, ParameterStore, Slice, Staged
+from snugfit.engine.update_rules import UpdateRule, lamb_step
 
 # Before torch 2.13, MPS's fused Adam ignores `grad_scale` and its fused SGD refuses it.
 _NO_GRAD_SCALE = ("mps",)
@@ -23,8 +22,7 @@ class LayerStep(NamedTuple):
 class Optimizer:
     def __init__(self, store: ParameterStore) -> None:
         self._store = store
-        segments = max(len(part.segments) for part in store.slices)
-        self._steps = store.scratch.new_zeros(segments, dtype=torch.float32)
+        self._steps = store.scratch.new_zeros(len(store.weights), dtype=torch.float32)
         self._grad_scale = self._steps.new_ones(())
         self._kernel_scales = store.scratch.device.type not in _NO_GRAD_SCALE
 
@@ -42,13 +40,19 @@ class Optimizer:
         for weight in weights if rule.name != "lamb" else ():
             decay = layers[weight.depth].lr * rule.weight_decay
             if decay and weight.active_rows is not None:
-                yield functools.partial(weight.parameter.detach().mul_, 1 - decay)
-        for part in self._store.slices:
+
+                def shrink(block: Block, factor: float = 1 - decay) -> None:
+                    block.values.mul_(factor)
+
+                yield from self._store.for_blocks(weight, shrink)
+        for part in self._store.slices_with_state:
             if part.depth in layers:
                 yield from self._update_slice(part, rule, layers[part.depth], scale)
         for weight in weights if rule.name == "lamb" else ():
             lr = layers[weight.depth].lr
-            yield from lamb_step(weight, lr, rule.weight_decay, self._store.scratch)
+            yield from lamb_step(self._store, weight, lr, rule.weight_decay)
+        if rule.name == "lamb":
+            yield self._store.zero_gradients
 
     def _update_slice(
         self, part: Slice, rule: UpdateRule, layer: LayerStep, scale: float
@@ -76,17 +80,10 @@ class Optimizer:
                 grad_scale=self._grad_scale if scale and self._kernel_scales else None,
             )
 
-        def write() -> None:
-            self._store.write(part, staged, values=not lamb)
-            if lamb:
-                staged.gradients.copy_(staged.values[0])
-            else:
-                staged.gradients.zero_()
-
         yield read
         if not scale:
             yield lambda: staged.gradients.zero_()
         elif not self._kernel_scales:
             yield lambda: staged.gradients.mul_(scale)
         yield apply
-        yield write
+        yield lambda: self._store.write(part, staged, as_gradients=lamb)

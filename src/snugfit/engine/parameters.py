@@ -5,21 +5,33 @@ brings a slice to the device and `write` puts it back. So an update allocates no
 rule never learns what was off the device.
 """
 
+import functools
 import math
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from snugfit.disk import cache_folder, writing_to
+from snugfit.engine.regions import new_regions
 from snugfit.engine.storage import DeviceStorage, FileStorage, PinnedStorage, Storage
+from snugfit.engine.stored import (
+    StoredGradient,
+    StoredMatrix,
+    adding_to_gradient,
+    stored_of,
+    tiles_of,
+)
+from snugfit.engine.streamer import row_tiles
 from snugfit.engine.tensors import allocate
 
 _ALIGNMENT = 16
+Actions = Iterator[Callable[[], object]]
 
 
 @dataclass(eq=False)
@@ -33,6 +45,11 @@ class Weight:
     active_rows: torch.Tensor | None = None
     """For an embedding table, the only rows that can get a gradient. The others only decay."""
     gradient: torch.Tensor | None = None
+    """None if the weight is offloaded, since its gradient then is too."""
+
+    @property
+    def stored(self) -> StoredMatrix | None:
+        return stored_of(self.parameter)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,12 +82,26 @@ class Slice:
     """Parts of neighbouring weights that share their learning rate and weight decay."""
 
     span: slice
-    """Where it lies in the flat arrays of gradients and optimizer state."""
+    """Where it lies in the flat arrays of optimizer state."""
     depth: int
     decays: bool
     segments: list[_Segment] = field(default_factory=list)
     rows: torch.Tensor | None = None
     """If the slice is some of an embedding table's active rows, which ones."""
+    shift: int | None = None
+    """How much earlier it lies among the gradients on the device. None if it is offloaded."""
+    stored_rows: slice | None = None
+    """An offloaded slice is these rows of one matrix. `rows` then counts from the first of them."""
+
+    @property
+    def weight(self) -> Weight:
+        return self.segments[0].weight
+
+    @property
+    def gradient_rows(self) -> slice:
+        """Of an offloaded slice."""
+        within, width = self.segments[0].within_weight, self.weight.shape[1]
+        return slice(within.start // width, within.stop // width)
 
 
 class Staged(NamedTuple):
@@ -79,6 +110,21 @@ class Staged(NamedTuple):
     values: list[torch.Tensor]
     gradients: torch.Tensor
     state: torch.Tensor
+    matrix: torch.Tensor | None = None
+    """What `values` was taken from, if it has to be put back."""
+
+
+class Block(NamedTuple):
+    """Some rows of one weight on the device: all of them, unless it is offloaded."""
+
+    values: torch.Tensor
+    gradient: torch.Tensor
+    active_rows: torch.Tensor | None
+
+
+def _stored_gradient(weight: Weight) -> StoredGradient:
+    assert weight.stored and weight.stored.gradient
+    return weight.stored.gradient
 
 
 def _aligned(size: int) -> int:
@@ -96,27 +142,59 @@ def store_bytes(weights: Sequence[Weight], state_arrays: int, slice_numel: int) 
 
 class ParameterStore:
     def __init__(
-        self, weights: Sequence[Weight], *, state_arrays: int, state_place: str, slice_numel: int
+        self,
+        weights: Sequence[Weight],
+        *,
+        state_arrays: int,
+        state_place: str,
+        slice_numel: int,
+        offloadable: Collection[str] = (),
     ) -> None:
+        """`offloadable` names the weights that are off the device, or may leave it later."""
         self.weights = {weight.name: weight for weight in weights}
-        self.state_arrays = state_arrays
-        self._size = sum(_aligned(weight.size) for weight in weights)
-        self._cache, first = cache_folder(), weights[0].parameter
-        self._gradients = allocate([self._size], first.device, first.dtype).zero_()
-        scratch = self._gradients.new_zeros(3, min(self._size, slice_numel))
+        self.state_arrays, self._offloadable = state_arrays, offloadable
+        # The many small biases and norms go together, so that they end up in few slices.
+        self._ordered = sorted(weights, key=lambda w: (w.name in offloadable, not w.decays))
+        *starts, self._size = np.cumsum([0, *(_aligned(w.size) for w in self._ordered)]).tolist()
+        self._offsets = {w.name: start for w, start in zip(self._ordered, starts, strict=True)}
+        self._cache = cache_folder()
+        scratch = weights[0].parameter.new_zeros(3, min(self._size, slice_numel))
         self._staging, self.scratch = scratch[:state_arrays], scratch[2]
-        self._offsets: dict[str, int] = {}
         self.slices: list[Slice] = []
-        offset = 0
-        # Matrices first, so that the many small biases and norms end up in few slices.
-        for weight in sorted(weights, key=lambda weight: not weight.decays):
-            self._add(weight, offset)
-            offset += _aligned(weight.size)
+        self.allocate_gradients()
         self._state = self._new_storage(state_place)
 
-    def _add(self, weight: Weight, offset: int) -> None:
-        weight.accumulate_in(self._gradients[offset : offset + weight.size])
-        self._offsets[weight.name], longest = offset, len(self.scratch)
+    def free_gradients(self) -> None:
+        """Those on the device. Call `allocate_gradients` before the store is used again."""
+        self._gradients = self.scratch[:0]
+        for weight in self._ordered:
+            weight.gradient = weight.parameter.grad = None
+
+    def allocate_gradients(self) -> None:
+        """Give each weight a gradient of zero in the place where its values now are."""
+        for place in ("ram", "disk"):
+            lacking = [
+                (weight, stored)
+                for weight in self._ordered
+                if (stored := weight.stored) and stored.place == place and not stored.gradient
+            ]
+            regions = new_regions(place, [4 * w.size for w, _ in lacking], self.scratch.device)
+            for (weight, stored), region in zip(lacking, regions, strict=True):
+                stored.gradient = StoredGradient(weight.shape, region, stored.streamer)
+        size = sum(_aligned(weight.size) for weight in self._ordered if not weight.stored)
+        self._gradients = allocate([size], self.scratch.device, self.scratch.dtype)
+        self.slices, position = [], 0
+        for weight in self._ordered:
+            if weight.stored:
+                self._add_offloaded(weight, weight.stored)
+            else:
+                self._add(weight, position)
+                position += _aligned(weight.size)
+        self.zero_gradients()
+
+    def _add(self, weight: Weight, position: int) -> None:
+        weight.accumulate_in(self._gradients[position : position + weight.size])
+        offset, longest = self._offsets[weight.name], len(self.scratch)
         width = 1 if weight.active_rows is None else weight.shape[1]
         for start in range(0, weight.size, step := longest // width * width):
             stop = min(start + step, weight.size)
@@ -126,45 +204,140 @@ class ParameterStore:
                 or last.rows is not None
                 or weight.active_rows is not None
                 or (last.depth, last.decays) != (weight.depth, weight.decays)
+                or last.shift != offset - position
                 or offset + stop - last.span.start > longest
             ):
                 last = Slice(slice(offset + start, None), weight.depth, weight.decays)
+                last.shift = offset - position
                 self.slices.append(last)
             if weight.active_rows is not None:
                 last.rows = weight.active_rows[start // width : stop // width]
             last.span = slice(last.span.start, offset + stop)
-            shift = offset - last.span.start
+            inside = offset - last.span.start
             last.segments.append(
-                _Segment(weight, slice(start, stop), slice(shift + start, shift + stop))
+                _Segment(weight, slice(start, stop), slice(inside + start, inside + stop))
             )
 
-    def read(self, part: Slice) -> Staged:
-        gradients = self._gradients[part.span]
-        if part.rows is None:
-            values = [w.parameter.detach().view(-1)[within] for w, within, _ in part.segments]
-        else:
-            table, values = part.segments[0].weight.parameter, [self.scratch[: len(gradients)]]
-            torch.index_select(table.detach(), 0, part.rows, out=values[0].view(len(part.rows), -1))
-        return Staged(values, gradients, self._state.read(part.span))
+    def _add_offloaded(self, weight: Weight, stored: StoredMatrix) -> None:
+        (count, width), offset = stored.shape, self._offsets[weight.name]
+        step = min(len(self.scratch) // width, stored.spans[0].stop)
+        active = (
+            np.arange(count) if weight.active_rows is None else weight.active_rows.cpu().numpy()
+        )
+        for start in range(0, count, step):
+            rows = slice(start, min(start + step, count))
+            first, last = active.searchsorted([rows.start, rows.stop]).tolist()
+            span = slice(offset + first * width, offset + last * width)
+            within = slice(first * width, last * width)
+            segment = _Segment(weight, within, slice(0, within.stop - within.start))
+            self.slices.append(part := Slice(span, weight.depth, weight.decays, [segment]))
+            part.stored_rows = rows
+            if weight.active_rows is not None:
+                part.rows = weight.active_rows[first:last] - start
 
-    def write(self, part: Slice, staged: Staged, *, values: bool = True) -> None:
+    @property
+    def slices_with_state(self) -> list[Slice]:
+        """A slice of an offloaded embedding table may have no active row."""
+        return [part for part in self.slices if part.span.stop > part.span.start]
+
+    def _read_gradients(self, part: Slice) -> torch.Tensor:
+        if part.shift is not None:
+            return self._gradients[part.span.start - part.shift : part.span.stop - part.shift]
+        return _stored_gradient(part.weight).read(part.gradient_rows).view(-1)
+
+    def _read_matrix(self, part: Slice) -> torch.Tensor:
+        if part.stored_rows and (stored := part.weight.stored):
+            return stored.read(part.stored_rows)
+        return part.weight.parameter.detach()
+
+    def _write_matrix(self, part: Slice, matrix: torch.Tensor) -> None:
+        if part.stored_rows and (stored := part.weight.stored):
+            stored.write(part.stored_rows, matrix)
+
+    def read(self, part: Slice) -> Staged:
+        gradients, state = self._read_gradients(part), self._state.read(part.span)
+        if part.rows is None and not part.stored_rows:
+            values = [w.parameter.detach().view(-1)[within] for w, within, _ in part.segments]
+            return Staged(values, gradients, state)
+        matrix = self._read_matrix(part)
+        if part.rows is None:
+            return Staged([matrix.view(-1)], gradients, state, matrix)
+        rows = self.scratch[: len(gradients)]
+        torch.index_select(matrix, 0, part.rows, out=rows.view(len(part.rows), -1))
+        return Staged([rows], gradients, state, matrix)
+
+    def write(self, part: Slice, staged: Staged, *, as_gradients: bool = False) -> None:
+        """Put back the state and the values, and zero the gradients.
+
+        With `as_gradients`, the staged values replace the gradients and no weight changes.
+        """
         # A copy-on-write file system can fill up even under a file that is already written.
         with writing_to(self._cache):
             self._state.write(part.span, staged.state)
-        if values and part.rows is not None:
-            table = part.segments[0].weight.parameter.detach()
-            table.index_copy_(0, part.rows, staged.values[0].view(len(part.rows), -1))
+        if as_gradients:
+            if part.stored_rows:
+                _stored_gradient(part.weight).write(part.gradient_rows, staged.values[0])
+            else:
+                staged.gradients.copy_(staged.values[0])
+            return
+        if staged.matrix is not None:
+            if part.rows is not None:
+                staged.matrix.index_copy_(0, part.rows, staged.values[0].view(len(part.rows), -1))
+            self._write_matrix(part, staged.matrix)
+        if part.stored_rows:
+            _stored_gradient(part.weight).zero(part.gradient_rows)
+        else:
+            staged.gradients.zero_()
+
+    def for_blocks(
+        self, weight: Weight, *operations: Callable[[Block], object], write: bool = True
+    ) -> Actions:
+        """Actions that run the operations on all of one weight. `write` keeps changed values."""
+        if weight.gradient is not None:
+            whole = Block(weight.parameter.detach(), weight.gradient, weight.active_rows)
+            yield from (functools.partial(operation, whole) for operation in operations)
+            return
+
+        def run(part: Slice) -> None:
+            gradient = self._read_gradients(part).view(-1, weight.shape[1])
+            block = Block(self._read_matrix(part), gradient, part.rows)
+            for operation in operations:
+                operation(block)
+            if write:
+                self._write_matrix(part, block.values)
+
+        yield from (functools.partial(run, part) for part in self.slices if part.weight is weight)
 
     def zero_gradients(self) -> None:
         self._gradients.zero_()
+        for weight in self._ordered:
+            if weight.stored:
+                _stored_gradient(weight).zero()
 
-    def gradient_buckets(self) -> list[torch.Tensor]:
-        return list(self._gradients.split(4 * len(self.scratch)))
+    def gradient_buckets(self) -> Iterator[torch.Tensor]:
+        """To all-reduce in place, one at a time.
+
+        They do not depend on what is offloaded, since that may differ between processes.
+        """
+        fixed = sum(_aligned(w.size) for w in self._ordered if w.name not in self._offloadable)
+        yield from self._gradients[:fixed].split(4 * len(self.scratch)) if fixed else ()
+        for weight in (w for w in self._ordered if w.name in self._offloadable):
+            for rows in row_tiles(torch.Size(weight.shape), self.scratch.device):
+                if weight.gradient is not None:
+                    yield weight.gradient[rows]
+                else:
+                    with adding_to_gradient(weight.parameter, rows) as tile:
+                        yield tile
 
     def gradient_norm(self) -> float:
         # By slices: one fp32 sum over tens of millions of numbers is off by parts in a thousand.
-        parts = (self._gradients[part.span] for part in self.slices)
+        parts = map(self._read_gradients, self.slices_with_state)
         return math.sqrt(sum(torch.stack([part @ part for part in parts]).tolist()))
+
+    def values_are_finite(self) -> bool:
+        dtype = self.scratch.dtype
+        sums = [tile.sum() for w in self._ordered for _, tile in tiles_of(w.parameter, dtype)]
+        return bool(torch.stack(sums).isfinite().all())
 
     def _new_storage(self, place: str) -> Storage:
         if place != "disk":
@@ -176,12 +349,12 @@ class ParameterStore:
             # a full disk shows now and not in the middle of an update.
             file = tempfile.TemporaryFile(dir=self._cache)  # noqa: SIM115
             storage, zeros = FileStorage(self._size, file, self._staging), self._staging.zero_()
-            for part in self.slices:
+            for part in self.slices_with_state:
                 storage.write(part.span, zeros[:, : part.span.stop - part.span.start])
         return storage
 
     def _copy_state_to(self, target: Storage) -> None:
-        for part in self.slices:
+        for part in self.slices_with_state:
             target.write(part.span, self._state.read(part.span))
 
     def move_state(self, place: str) -> None:
@@ -201,7 +374,7 @@ class ParameterStore:
     def load_state(self, path: Path, index: dict[str, Any], *, skip: Collection[str] = ()) -> None:
         """The weights named in `skip` keep the state that they have."""
         with closing(FileStorage(index["size"], path.open("rb"), self._staging)) as file:
-            for part in self.slices:
+            for part in self.slices_with_state:
                 for weight, within, _ in part.segments:
                     if weight.name not in skip:
                         saved, own = index["offsets"][weight.name], self._offsets[weight.name]

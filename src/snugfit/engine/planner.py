@@ -1,7 +1,9 @@
 """Choosing the fastest memory settings that fit the budget."""
 
+import bisect
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +13,8 @@ from snugfit.engine import onednn
 from snugfit.engine.budget import Budget, MemoryPool, min_budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
-from snugfit.engine.profile import HalfPrecision, RowLayout
+from snugfit.engine.offloading import Offloading
+from snugfit.engine.profile import HalfPrecision, Offloadable, RowLayout
 from snugfit.errors import BudgetError
 from snugfit.units import MIB, show_size
 
@@ -51,6 +54,12 @@ class MemoryNeeds:
     optimizer_scratch: int = 0
     buffers: dict[str, int] = field(default_factory=dict)
     """Any other lasting memory on the device, by its name in the plan."""
+    offloadable: Sequence[Offloadable] = ()
+    """Those of the weights that can leave the device, in the order in which they should."""
+    streaming_buffers: int = 0
+    """What the device needs to stream them."""
+    passes: int = 2
+    """How often a micro-batch reads each matrix, for as much arithmetic as training does."""
     validation: int = 0
     """The activations of the longest validation row."""
     validation_tokens: int = 0
@@ -83,6 +92,15 @@ class Plan:
     """Bytes by use on the device that computes. They add up to its forecast peak."""
     peaks: dict[MemoryPool, int]
     minimums: dict[MemoryPool, int]
+    places: dict[str, str]
+    """For each offloadable matrix by name: device, ram or disk."""
+    offloaded: dict[str, int]
+    """The bytes of weights and gradients in each place off the device."""
+    cache_bytes: int
+    """The disk space for temporary files."""
+    written_per_step: int
+    ram_without_writes: int
+    """The least RAM budget in which a step writes nothing to disk."""
 
     def refusal(self, advice: str) -> BudgetError:
         lines = []
@@ -114,22 +132,29 @@ class Planner:
         self._process = {pool: pool.used() + library_bytes() for pool in budget.pools}
         self._process[budget.ram] += needs.bookkeeping
         self._longest = needs.layout.in_memory(needs.longest)
+        self._offloading = Offloading(needs.offloadable)
+        self._worst_activations = functools.cache(self._largest_micro_batch)
 
     def plan(self, stored: MemorySettings | None = None) -> Plan:
         """`stored` settings are kept if they fit, so a resumed run splits batches as before."""
-        candidates, slack = list(self._candidates()), self.device.min_slack
+        candidates = [self._offloading_of(c, c.offloaded, c.on_disk) for c in self._candidates()]
+        count, slack = self._offloading.count, self.device.min_slack
+        lean = [*candidates, *(self._offloading_of(c, count, count) for c in candidates if count)]
         # With a GPU, its memory is the last pool and the one to minimise first.
-        leanest = min(candidates, key=lambda c: list(self._worst_peaks(c, slack).values())[::-1])
-        fitting = [settings for settings in candidates if self._fits(settings, slack)]
+        leanest = min(lean, key=lambda c: list(self._worst_peaks(c, slack).values())[::-1])
+        # Each candidate offloads just enough to fit, or enough to fit with room to spare.
+        variants = (
+            self._offloading_enough(c, s) for c in candidates for s in (slack, _ROOMY_SLACK)
+        )
+        fitting = [settings for settings in dict.fromkeys(variants) if self._fits(settings, slack)]
+        stored = stored and self._offloading_of(stored, stored.offloaded, stored.on_disk)
         places = self.device.state_overhead
         if stored and stored.optimizer_state in places and self._fits(stored, slack):
             settings = stored
         else:
             settings = self._retaining_what_fits(min(fitting, key=self._rank, default=leanest))
         activations = (
-            self._expected_activations(settings)
-            if fitting
-            else int(slack * self._worst_activations(settings))
+            self._expected_activations(settings) if fitting else self._activations(settings, slack)
         )
         minimums = self._worst_peaks(leanest, slack)
         return Plan(
@@ -139,7 +164,65 @@ class Planner:
             memory=self._lasting(settings) | {"activations": activations},
             peaks=self._peaks(settings, activations),
             minimums={pool: min_budget(need) for pool, need in minimums.items()},
+            places=self._offloading.places(settings),
+            offloaded=self._offloaded_bytes(settings),
+            cache_bytes=self._offloading.on_disk[settings.on_disk]
+            + self._state_in(settings, "disk"),
+            written_per_step=self._written_per_step(settings),
+            ram_without_writes=self._ram_without_writes(candidates),
         )
+
+    def _offloading_of(self, settings: MemorySettings, count: int, on_disk: int) -> MemorySettings:
+        """Without a GPU, the only place off the device is the disk."""
+        count = min(count, self._offloading.count)
+        on_disk = min(on_disk, count) if self.budget.vram else count
+        return replace(settings, offloaded=count, on_disk=on_disk)
+
+    def _offloading_enough(self, settings: MemorySettings, slack: float) -> MemorySettings:
+        """Offload the fewest matrices that let the settings fit, and put the fewest on disk."""
+
+        def fits(pool: MemoryPool, count: int, on_disk: int) -> bool:
+            peaks = self._worst_peaks(self._offloading_of(settings, count, on_disk), slack)
+            return peaks[pool] <= pool.limit
+
+        if not (most := self._offloading.count) or self._fits(settings, slack):
+            return settings
+        compute, ram, count = self.budget.compute, self.budget.ram, settings.offloaded
+        if not fits(compute, count, 0):
+            # Not from 0, since the first matrix to leave also brings the streaming buffers.
+            count = bisect.bisect(range(most), False, 1, key=lambda n: fits(compute, n, 0))
+        on_disk = settings.on_disk
+        if not fits(ram, count, on_disk):
+            on_disk = bisect.bisect(
+                range(count), False, min(1, count), key=lambda n: fits(ram, count, n)
+            )
+        return self._offloading_of(settings, count, on_disk)
+
+    def _offloaded_bytes(self, settings: MemorySettings) -> dict[str, int]:
+        total, on_disk = (
+            self._offloading.values[count] + self._offloading.gradients[count]
+            for count in (settings.offloaded, settings.on_disk)
+        )
+        return {"ram": total - on_disk, "disk": on_disk}
+
+    def _state_in(self, settings: MemorySettings, place: str) -> int:
+        return self.needs.optimizer_state if settings.optimizer_state == place else 0
+
+    def _written_per_step(self, settings: MemorySettings) -> int:
+        splits = (self._split(lengths, settings) for lengths in self.needs.batches[:8])
+        writes = [self._offloading.traffic(settings.on_disk, split, 2)[1] for split in splits]
+        return sum(writes) // len(writes) + self._state_in(settings, "disk")
+
+    def _ram_without_writes(self, candidates: list[MemorySettings]) -> int:
+        frozen, needs = self._offloading.frozen, []
+        for settings in (c for c in candidates if not self._state_in(c, "disk")):
+            # Beside a GPU, as much is offloaded as its own memory requires.
+            count = self._offloading_enough(settings, self.device.min_slack).offloaded
+            settings = self._offloading_of(settings, count if self.budget.vram else frozen, frozen)
+            peaks = self._worst_peaks(settings, self.device.min_slack)
+            if not self.budget.vram or peaks[self.budget.vram] <= self.budget.vram.limit:
+                needs.append(peaks[self.budget.ram])
+        return min_budget(min(needs, default=0))
 
     def _candidates(self) -> Iterator[MemorySettings]:
         needs, layout = self.needs, self.needs.layout
@@ -171,14 +254,18 @@ class Planner:
         overhead = layout.overhead_factor * self.device.micro_batch_overhead
         # Casting every matrix again takes about as long as a micro-batch's other overhead.
         overhead *= 1 if settings.half_copies else 2
-        time = 0.0
+        time, prices = 0.0, self.device.state_overhead
         for lengths in batches:
-            for micro_batch in self._split(lengths, settings):
+            micro_batches = self._split(lengths, settings)
+            time += self._offloading.time(settings, micro_batches, self.needs.passes, prices)
+            for micro_batch in micro_batches:
                 rows = lengths[micro_batch.rows]
                 tokens = int(rows.sum()) if layout.chunk_length else micro_batch.tokens
                 chunks = int(rows[0]) / int(micro_batch.lengths[0])
                 time += tokens * (4 / 3 if micro_batch.checkpointing else 1) + overhead * chunks
-        time = time / len(batches) + self.device.state_overhead[settings.optimizer_state]
+        # The price is for 8 bytes of state a parameter. LoRA has far fewer.
+        state = min(1, self.needs.optimizer_state / 8 / (self._offloading.parameters or 1))
+        time = time / len(batches) + prices[settings.optimizer_state] * state
         trimming = 1 if self._fits(settings, _ROOMY_SLACK) else 1.05
         checkpoints = settings.checkpoint_from is not None
         return round(time * trimming), checkpoints, settings.micro_batch_tokens
@@ -198,8 +285,13 @@ class Planner:
         training = self.needs.cost_of(settings.checkpoints(length)).peak([length])
         return max(training, self.needs.validation)
 
-    def _worst_activations(self, settings: MemorySettings) -> int:
+    def _activations(self, settings: MemorySettings, slack: float) -> int:
         """Of the largest micro-batch that these settings allow."""
+        tokens, start = settings.micro_batch_tokens, settings.checkpoint_from
+        relevant = MemorySettings(tokens, start, retained_tokens=settings.retained_tokens)
+        return int(slack * self._worst_activations(relevant))
+
+    def _largest_micro_batch(self, settings: MemorySettings) -> int:
         length = min(int(self._longest[0]), settings.micro_batch_tokens)
         tokens = min(settings.micro_batch_tokens, int(self._longest.sum()))
         rows, rest = divmod(tokens, length)
@@ -212,6 +304,7 @@ class Planner:
         needs, longest = self.needs, int(self._longest[0])
         if not (shapes := needs.half.onednn_shapes):
             return 0
+        shapes += needs.half.tile_shapes if settings.offloaded else 0
         batch = longest * len(self._longest) if needs.layout.padded else int(self._longest.sum())
         most = max(min(settings.micro_batch_tokens, max(batch, needs.validation_tokens)), longest)
         kernels = onednn.count_kernels(shapes, most, training=needs.training, longest_row=longest)
@@ -221,31 +314,33 @@ class Planner:
         """What the device holds between two micro-batches."""
         needs = self.needs
         optional = needs.buffers | {"kernels": onednn.KERNEL_BYTES * self._count_kernels(settings)}
-        state = needs.optimizer_state if settings.optimizer_state == "device" else 0
+        offloading, count = self._offloading, settings.offloaded
+        optional["streaming"] = needs.streaming_buffers if count else 0
+        copies = (needs.half.copies - offloading.half_copies[count]) * settings.half_copies
         return {
             "process": self._process[self.budget.compute],
-            "weights": needs.weights + needs.half.copies * settings.half_copies,
-            "gradients": needs.gradients,
-            "optimizer": needs.optimizer_scratch + state,
+            "weights": needs.weights - offloading.values[count] + copies,
+            "gradients": needs.gradients - offloading.gradients[count],
+            "optimizer": needs.optimizer_scratch + self._state_in(settings, "device"),
         } | {use: size for use, size in optional.items() if size}
 
     def _peaks(self, settings: MemorySettings, activations: int) -> dict[MemoryPool, int]:
-        budget, needs = self.budget, self.needs
-        # Weights pass through RAM on their way to a GPU, and back to the disk.
-        with_weights = self._process[budget.ram] + needs.weights
-        before_training = max(with_weights + needs.loading, needs.peak_so_far)
-        on_device = sum(self._lasting(settings).values()) + activations
+        budget, needs, lasting = self.budget, self.needs, self._lasting(settings)
+        on_device = sum(lasting.values()) + activations
+        # Offloadable matrices are loaded and saved by tiles. The others may all be in RAM at once.
+        untiled = needs.weights - self._offloading.values[-1]
         if budget.vram is None:
             if self.device.torch.type != "cpu" and needs.training:
-                # Saving copies every weight off the GPU at once.
-                on_device += max(0, needs.weights - activations)
-            return {budget.ram: max(on_device, before_training)}
-        state = needs.optimizer_state if settings.optimizer_state == "ram" else 0
-        ram = max(with_weights + needs.staging + state, before_training)
-        return {budget.ram: ram, budget.vram: on_device}
+                on_device += max(0, untiled - activations)
+            loading = lasting["process"] + lasting["weights"] + needs.loading
+            return {budget.ram: max(on_device, loading, needs.peak_so_far)}
+        ram = self._process[budget.ram] + untiled + self._offloaded_bytes(settings)["ram"]
+        staging = needs.staging + needs.streaming_buffers * bool(settings.on_disk)
+        ram += needs.loading + staging + self._state_in(settings, "ram")
+        return {budget.ram: max(ram, needs.peak_so_far), budget.vram: on_device}
 
     def _worst_peaks(self, settings: MemorySettings, slack: float) -> dict[MemoryPool, int]:
-        return self._peaks(settings, int(slack * self._worst_activations(settings)))
+        return self._peaks(settings, self._activations(settings, slack))
 
     def _fits(self, settings: MemorySettings, slack: float) -> bool:
         return all(need <= pool.limit for pool, need in self._worst_peaks(settings, slack).items())

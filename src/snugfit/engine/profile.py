@@ -34,5 +34,25 @@ class HalfPrecision:
     """Bytes that a layer may take for a moment, such as to cast its matrix."""
     onednn_shapes: int = 0
     """On a CPU, how many shapes of matrix need kernels."""
+    tile_shapes: int = 0
+    """How many more do when matrices are multiplied by tiles."""
     compiled_kernels: int = 0
     """How many of those kernels the process already holds."""
+
+
+@dataclass(frozen=True)
+class Offloadable:
+    """A matrix that can leave the device. Sizes are in bytes."""
+
+    name: str
+    numel: int
+    nbytes: int
+    gradient_bytes: int
+    """0 if it is frozen."""
+    half_copy_bytes: int
+    copied_to_disk: bool
+    """Whether on disk it needs a file of its own, and cannot be read from the model's files."""
+    multiplied: bool
+    """False for an embedding table of which only some rows are read."""
+    chunk_tokens: int | None = None
+    """An LM head is read again for every so many tokens."""

@@ -39,18 +39,20 @@ class Runner:
         context: Callable[[], AbstractContextManager[object]] = nullcontext,
         supports_checkpointing: bool = False,
         move_state: Callable[[str], bool] = lambda place: False,
+        offload_weights: Callable[[], bool] = lambda: False,
         sleep: Callable[[float], None] = time.sleep,
         warn: Callable[[str], None] = lambda message: None,
     ) -> None:
         """All work runs inside `context`. `sleep` may raise, to end a wait for memory.
 
         `move_state` tries to move the optimizer state to a place, and says whether it could.
+        `offload_weights` does the same for the weights that are still on the device.
         """
         self.budget, self.recoveries = budget, 0
         self.before_waiting: Callable[[], object] = lambda: None
         self._model, self._context = model, context
         self._supports_checkpointing, self._move_state = supports_checkpointing, move_state
-        self._sleep, self._warn = sleep, warn
+        self._offload_weights, self._sleep, self._warn = offload_weights, sleep, warn
         self._warned: set[str] = set()
         # The settings that recovery has given up, which are tried again after some good batches.
         self._earlier_settings: list[MemorySettings] = []
@@ -136,6 +138,13 @@ class Runner:
         if tighter := self._tighter_settings(failed):
             self._earlier_settings.append(self.settings)
             self.settings = tighter
+            return True
+        if self._offload_weights():
+            self.budget.release()
+            self.warn_once(
+                "Memory ran short, so the weights have been moved off the device and are streamed "
+                "from now on. That is slower, but gives the same result."
+            )
             return True
         if self.monitor.others_hold_memory():
             self._wait()

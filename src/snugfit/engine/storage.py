@@ -10,7 +10,7 @@ from typing import IO, Any, Protocol
 
 import torch
 
-from snugfit.engine.tensors import allocate
+from snugfit.engine.tensors import PinnedMemory, allocate
 
 
 class Storage(Protocol):
@@ -42,21 +42,13 @@ class PinnedStorage:
     """In RAM, for a GPU. One slice is copied out on a side stream while the next is updated."""
 
     def __init__(self, size: int, staging: torch.Tensor) -> None:
-        self._values = torch.zeros(len(staging), size, dtype=staging.dtype)
+        self._pinned = PinnedMemory(len(staging) * size * staging.itemsize, staging.device)
+        self._values = self._pinned.data.view(staging.dtype).view(len(staging), size)
         self._staging, self._outgoing = staging, torch.empty_like(staging)
-        self._side_stream, self._outgoing_span = torch.cuda.Stream(staging.device), slice(0)
-        # Not pin_memory(), which rounds the size up to a power of two.
-        self._cudart: Any = torch.cuda.cudart()
-        address, size = self._values.data_ptr(), self._values.nbytes
-        self._pinned = size > 0 and not int(self._cudart.cudaHostRegister(address, size, 0))
-        if size and not self._pinned:
-            # The failure stays pending until a kernel launch reports it, and torch has no other way
-            # to clear it. Copies from memory that is not pinned still work, only slower.
-            with suppress(RuntimeError):
-                self._outgoing.fill_(1)
+        self._side_stream, self._outgoing_span = torch.cuda.Stream(staging.device), slice(0, 0)
 
     def read(self, span: slice) -> torch.Tensor:
-        if span == self._outgoing_span:
+        if span.start < self._outgoing_span.stop and self._outgoing_span.start < span.stop:
             torch.cuda.current_stream(self._staging.device).wait_stream(self._side_stream)
         for staged, array in zip(self._staging, self._values[:, span], strict=True):
             staged[: len(array)].copy_(array, non_blocking=True)
@@ -73,10 +65,7 @@ class PinnedStorage:
                 array.copy_(new, non_blocking=True)
 
     def close(self) -> None:
-        torch.cuda.synchronize(self._staging.device)
-        if self._pinned:
-            self._cudart.cudaHostUnregister(self._values.data_ptr())
-        del self._values
+        del self._pinned, self._values
 
 
 class FileStorage:

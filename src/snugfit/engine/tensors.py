@@ -1,7 +1,10 @@
 """Allocating tensors on a device, and copying arrays to it."""
 
 import math
+import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +15,10 @@ from snugfit.units import MIB
 def to_device(
     device: torch.device, values: np.ndarray, dtype: torch.dtype = torch.int64
 ) -> torch.Tensor:
-    tensor = torch.tensor(values, dtype=dtype)
+    return upload(torch.tensor(values, dtype=dtype), device)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type in ("cpu", "mps"):
         return tensor.to(device)
     # A copy from memory that is not pinned would wait for all the work that the GPU has queued.
@@ -42,3 +48,30 @@ def reserve(device: torch.device, sizes: Iterable[int]) -> None:
         # Tensors of up to 1 MiB come from another pool.
         total = sum(-(-size // 512) * 512 for size in sizes if size > MIB)
         torch.empty(total, dtype=torch.uint8, device=device)
+
+
+class PinnedMemory:
+    """Zeroed bytes in RAM that a GPU can copy without blocking, for as long as this object lives.
+
+    `pin_memory()` would round the size up to a power of two.
+    """
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.data = torch.zeros(nbytes, dtype=torch.uint8)
+        cudart: Any = torch.cuda.cudart()
+        marker = torch.empty(1, device=device)
+        pinned = nbytes > 0 and not int(cudart.cudaHostRegister(self.data.data_ptr(), nbytes, 0))
+        if nbytes and not pinned:
+            # The failure stays pending until a kernel launch reports it, and torch has no other way
+            # to clear it. Copies from memory that is not pinned still work, only slower.
+            with suppress(RuntimeError):
+                marker.fill_(1)
+        finalizer = weakref.finalize(self, _unpin, self.data, device, pinned)
+        finalizer.atexit = False
+
+
+def _unpin(data: torch.Tensor, device: torch.device, pinned: bool) -> None:
+    torch.cuda.synchronize(device)
+    if pinned:
+        cudart: Any = torch.cuda.cudart()
+        cudart.cudaHostUnregister(data.data_ptr())

@@ -1,6 +1,5 @@
 """The arithmetic of AdamW, SGD and LAMB, as functions of the tensors that they are given."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,9 @@ import torch
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from snugfit.engine.parameters import Weight
+from snugfit.engine.parameters import Actions, Block, ParameterStore, Weight
 
 Tensors = list[torch.Tensor]
-Actions = Iterator[Callable[[], object]]
 
 
 @dataclass(frozen=True)
@@ -53,13 +51,12 @@ class UpdateRule:
             adamw(values, gradients, state[0], state[1], [], steps, amsgrad=False, **shared)
 
 
-def lamb_step(weight: Weight, lr: float, decay: float, scratch: torch.Tensor) -> Actions:
+def lamb_step(store: ParameterStore, weight: Weight, lr: float, decay: float) -> Actions:
     """LAMB's step (You et al. 2020), once the weight's gradient has been replaced by Adam's step.
 
     The trust ratio makes a matrix move by `lr` times its own norm. Biases and norms have none.
     """
-    values, direction, rows = weight.parameter.detach(), weight.gradient, weight.active_rows
-    assert direction is not None
+    scratch = store.scratch
     measured: dict[str, torch.Tensor] = {}
 
     def dot(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -67,32 +64,45 @@ def lamb_step(weight: Weight, lr: float, decay: float, scratch: torch.Tensor) ->
         parts = (side.view(-1).split(len(scratch)) for side in (left, right))
         return torch.stack(list(map(torch.dot, *parts))).sum()
 
-    def values_dot_direction() -> torch.Tensor:
+    def step_square(block: Block, weight_square: torch.Tensor) -> torch.Tensor:
+        """The squared norm of (direction − decay × values), including the rows that only decay."""
+        values, direction, rows = block
+        square = dot(direction, direction) + decay**2 * weight_square
+        if not decay or not len(direction):
+            return square
         if rows is None:
-            return dot(values, direction)
+            return square - 2 * decay * dot(values, direction)
         at_once, sums = len(scratch) // values.shape[1], []
         for indices, part in zip(rows.split(at_once), direction.split(at_once), strict=True):
             buffer = scratch[: part.numel()].view_as(part)
             sums.append(dot(torch.index_select(values, 0, indices, out=buffer), part))
-        return torch.stack(sums).sum()
+        return square - 2 * decay * torch.stack(sums).sum()
 
     def measure_trust_ratio() -> None:
-        weight_square = dot(values, values)
-        # The squared norm of (direction − decay × values), including the rows that only decay.
-        step_square = dot(direction, direction) + decay**2 * weight_square
-        step_square = step_square - 2 * decay * values_dot_direction() if decay else step_square
-        defined = (weight_square > 0) & (step_square > 0)
-        measured["lr"] = lr * torch.where(defined, (weight_square / step_square).sqrt(), 1.0)
-        measured["shrink"] = 1 - decay * measured["lr"]
+        squares = scratch.new_zeros(2)
+
+        def add(block: Block) -> None:
+            weight_square = dot(block.values, block.values)
+            squares.add_(torch.stack([weight_square, step_square(block, weight_square)]))
+
+        for action in store.for_blocks(weight, add, write=False):
+            action()
+        ratio = torch.where((squares > 0).all(), (squares[0] / squares[1]).sqrt(), 1.0)
+        measured["lr"], measured["shrink"] = lr * ratio, 1 - decay * (lr * ratio)
+
+    def add_direction(block: Block) -> None:
+        if block.active_rows is None:
+            block.values.add_(block.gradient)
+        else:
+            block.values.index_add_(0, block.active_rows, block.gradient)
 
     if not weight.decays:
-        yield lambda: values.add_(direction, alpha=lr)
-    else:
-        yield measure_trust_ratio
-        yield lambda: values.mul_(measured["shrink"])
-        if rows is None:
-            yield lambda: values.addcmul_(direction, measured["lr"])
-        else:
-            yield lambda: direction.mul_(measured["lr"])
-            yield lambda: values.index_add_(0, rows, direction)
-    yield direction.zero_
+        yield from store.for_blocks(weight, lambda b: b.values.add_(b.gradient, alpha=lr))
+        return
+    yield measure_trust_ratio
+    yield from store.for_blocks(
+        weight,
+        lambda block: block.values.mul_(measured["shrink"]),
+        lambda block: block.gradient.mul_(measured["lr"]),
+        add_direction,
+    )

@@ -1,5 +1,6 @@
 """Loading a model inside a budget: plan it without its weights, and read them only if it fits."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,12 +8,14 @@ from typing import Any
 
 import torch
 
+from snugfit.disk import cache_folder, require_space
 from snugfit.engine import onednn
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost, fit_cost, probe_lengths
 from snugfit.engine.devices import DTYPES, find_device, unusable_gpu_warning
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.monitor import is_out_of_memory
+from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.planner import MemoryNeeds, Plan, Planner
 from snugfit.engine.tensors import allocate, reserve
 from snugfit.errors import BudgetError, InputError
@@ -57,12 +60,15 @@ def choose_precision(
 def model_needs(spec: ModelSpec, network: Network, budget: Budget) -> dict[str, Any]:
     """The fields of MemoryNeeds that training and inference share."""
     weights, logits = network.weight_bytes(), network.lm_head.nbytes if network.lm_head else 0
+    casting, streaming = network.streaming_bytes()
     return {
         "layout": network.layout,
+        "offloadable": network.offloadable(),
+        "streaming_buffers": streaming,
         "weights": weights,
         "loading": spec.loading_bytes(weights),
         "half": network.half_precision_needs(),
-        "buffers": {"logits": logits, "embedding": network.embedding_bytes},
+        "buffers": {"logits": logits, "embedding": network.embedding_bytes, "casting": casting},
         "peak_so_far": budget.peak_ram(),
     }
 
@@ -112,6 +118,29 @@ def explaining_oom(doing: str) -> Iterator[None]:
         ) from None
 
 
+def offload_weights(
+    network: Network, budget: Budget, plan: Plan, store: ParameterStore | None = None
+) -> bool:
+    """For recovery: move what is still on the device to RAM or disk. Says whether it did.
+
+    Any gradients are lost.
+    """
+    if (size := network.bytes_to_offload()) <= plan.needs.streaming_buffers:
+        return False
+    ram = budget.ram
+    place = "ram" if budget.vram and ram.used() + size <= ram.usable else "disk"
+    if place == "disk" and shutil.disk_usage(cache_folder()).free < size:
+        return False
+    if store:
+        store.free_gradients()
+    with explaining_oom("moving the weights off the device"):
+        network.offload(place)
+        budget.release()
+        if store:
+            store.allocate_gradients()
+    return True
+
+
 @dataclass(frozen=True)
 class PlannedModel:
     plan: Plan
@@ -126,6 +155,9 @@ def plan_and_load(
     measure: Callable[[Network], MemoryNeeds],
     listener: Listener,
     stored: MemorySettings | None = None,
+    check_disk: Callable[[Plan], None] = lambda plan: require_space(
+        {cache_folder(): plan.cache_bytes}
+    ),
 ) -> PlannedModel:
     """`measure` is given a network without weights. `stored` are a resumed run's settings."""
     device, dtype, fast_paths = budget.device.torch, DTYPES[precision], FastPaths()
@@ -137,12 +169,19 @@ def plan_and_load(
             plan = Planner(needs, budget).plan(stored)
             if not plan.fits:
                 return PlannedModel(plan, None)
+            if (checked := spec.with_files()) is not spec:
+                spec = checked
+                continue
+            check_disk(plan)
             # The seed decides the weights of a new head.
             budget.device.seed(spec.training.recipe.seed if spec.training else 0)
-            network = spec.build(device, dtype, fast_paths)
+            placed = spec.with_places(plan.places, half_copies=plan.settings.half_copies)
+            network = placed.build(device, dtype, fast_paths)
             if network.fast_paths == fast_paths:
                 if plan.settings.half_copies:
-                    reserve(device, [needs.half.copies])
+                    gone = needs.offloadable[: plan.settings.offloaded]
+                    copies = needs.half.copies - sum(matrix.half_copy_bytes for matrix in gone)
+                    reserve(device, [copies * (dtype != torch.float32)])
                     network.keep_half_copies(lambda shape, kind: allocate(shape, device, kind))
                 return PlannedModel(plan, network)
         # The real weights have shown that a fast path is wrong for this model, so plan again.

@@ -96,7 +96,7 @@ class Predictor:
         tags = self.task.labels if self.task.schema.target is Target.TAGS else None
         reader = self._reader(data, options, purpose="predict", keep=keep, known_tags=tags)
         done, cut = skip, 0
-        predictors = [member.row_predictor() for member in self._members]
+        predictors = [member.row_predictor(skip) for member in self._members]
         most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.rows_at_once
         for rows, examples in predictors[0][0].stream(
             itertools.islice(reader, skip, None), most_rows

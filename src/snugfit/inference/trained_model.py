@@ -1,6 +1,7 @@
 """One trained model, loaded inside a budget to predict or to generate."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,8 +24,16 @@ from snugfit.inference import loader
 from snugfit.inference.forward import predict_batch, retry_in_fp32
 from snugfit.models.network import Network
 from snugfit.models.registry import model_name, open_model
-from snugfit.options import UseOptions
-from snugfit.run_files import Record, read_record, record_warning, stored_recipe
+from snugfit.models.sampling import Sampler
+from snugfit.options import UseOptions, flag
+from snugfit.run_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FOLDER,
+    Record,
+    read_record,
+    record_warning,
+    stored_recipe,
+)
 from snugfit.tasks.registry import task_of_kind, task_of_model
 from snugfit.tasks.task import Task, TaskContext
 from snugfit.units import MIB
@@ -38,8 +47,11 @@ PredictRows = Callable[[Batch], list[np.ndarray]]
 
 
 def _record_of(name: str, listener: Listener) -> Record:
-    record = read_record(Path(name)) or {}
-    if warning := record_warning(Path(name)):
+    folder = Path(name)
+    if folder.name == ADAPTER_FOLDER and (folder / ADAPTER_CONFIG).exists():
+        folder = folder.parent
+    record = read_record(folder) or {}
+    if warning := record_warning(folder):
         listener(Notice(warning))
     if record and not record["finished"]:
         step = record["best_step"] or record["step"]
@@ -65,6 +77,9 @@ class TrainedModel:
         base.check_head(head, task.name)
         if options.task not in (None, task.name):
             raise InputError(f"{folder} is a model for --task {task.name}, not {options.task}.")
+        for option in ("temperature", "top_p"):
+            if option in options.given() and not task.generates:
+                raise InputError(f"{flag(option)} applies only to a model that generates text.")
         precision = loader.choose_precision(options, base, budget, listener)
 
         self._recipe = recipe = stored_recipe(record) if record else base.default_recipe(head)
@@ -84,7 +99,17 @@ class TrainedModel:
             raise planned.plan.refusal("It would take less with a lower --max-length.")
         self._plan, self._network = planned.plan, planned.network
         module, context = planned.network.module, planned.network.running
-        self._runner = Runner(module, budget, self._plan, context=context, warn=self._warn)
+        self._offload = functools.partial(
+            loader.offload_weights, planned.network, budget, planned.plan
+        )
+        self._runner = Runner(
+            module,
+            budget,
+            self._plan,
+            context=context,
+            offload_weights=self._offload,
+            warn=self._warn,
+        )
 
     def task_for(self, *, has_answers: bool) -> Task:
         context = TaskContext(list(self._labels), self._recipe, self.tokenizer, has_answers)
@@ -102,6 +127,8 @@ class TrainedModel:
         return MemoryNeeds(
             **loader.model_needs(self._spec, network, self._budget),
             training=False,
+            # A forward pass is a third of training's arithmetic. Generation has one for each token.
+            passes=3 * (_NEW_TOKENS if self.task.generates else 1),
             batches=[lengths],
             longest=lengths,
             cost=cost,
@@ -124,10 +151,10 @@ class TrainedModel:
                 "answer. Its weights are damaged, or its training diverged."
             ) from None
 
-    def row_predictor(self) -> tuple[Encoder, PredictRows]:
+    def row_predictor(self, first_row: int = 0) -> tuple[Encoder, PredictRows]:
         """An encoder for unlabelled rows, and a function that gives each row's predictions."""
         if self.task.generates:
-            return self._generator()
+            return self._generator(first_row)
         return self.task.prediction_encoder(self.tokenizer, self.base, self.long), self._by_row
 
     def _by_row(self, batch: Batch) -> list[np.ndarray]:
@@ -137,7 +164,7 @@ class TrainedModel:
         rows = inputs if len(inputs.ids) == len(batch.ids) else batch
         return np.split(predictions, self.task.output_counts(rows).cumsum()[:-1])
 
-    def _generator(self) -> tuple[Encoder, PredictRows]:
+    def _generator(self, first_row: int) -> tuple[Encoder, PredictRows]:
         tokenizer, options, network = self.tokenizer, self._options, self._network
         if tokenizer.backward:
             raise InputError(
@@ -157,13 +184,26 @@ class TrainedModel:
         needs = replace(self._plan.needs, layout=layout, cost=self._generation_cost)
         context = functools.partial(network.running, generating=True)
         plan = replace(self._plan, needs=needs)
-        runner = Runner(network.module, self._budget, plan, context=context, warn=self._warn)
+        runner = Runner(
+            network.module,
+            self._budget,
+            plan,
+            context=context,
+            offload_weights=self._offload,
+            warn=self._warn,
+        )
+
+        row_numbers = itertools.count(first_row)
 
         def generate(batch: Batch) -> list[np.ndarray]:
+            numbers = np.array([next(row_numbers) for _ in batch.ids])
+
             def work(micro_batch: MicroBatch) -> list[np.ndarray]:
-                prompts = batch.take(micro_batch.rows).ids
+                prompts, rows = batch.take(micro_batch.rows).ids, numbers[micro_batch.rows]
                 return retry_in_fp32(
-                    network, runner, lambda: network.generate(prompts, new_tokens, stops)
+                    network,
+                    runner,
+                    lambda: network.generate(prompts, new_tokens, stops, _sampler(options, rows)),
                 )
 
             with torch.no_grad(), self._refusing_nan():
@@ -172,6 +212,14 @@ class TrainedModel:
             return [by_row[row] for row in sorted(by_row)]
 
         return encoder, generate
+
+
+def _sampler(options: UseOptions, rows: np.ndarray) -> Sampler | None:
+    """None for greedy decoding. A row's draws depend only on the seed and its place in the file."""
+    if options.temperature == 0 or (options.temperature is None and options.top_p is None):
+        return None
+    generators = [np.random.default_rng([options.seed or 0, row]) for row in rows.tolist()]
+    return Sampler(options.temperature or 1.0, options.top_p or 1.0, generators)
 
 
 def _generation_cost(network: Network, max_length: int) -> Cost:

@@ -1,7 +1,9 @@
 """Subclasses of torch's layers that add their gradients straight into the parameter store.
 
 Autograd would build each weight's gradient anew for every micro-batch, and for an embedding table a
-dense one. The classes keep their parents' parameters, so the model saves as a stock one.
+dense one. These layers also stream a weight that is not on the device (`engine/stored.py`).
+
+The classes keep their parents' parameters, so the model saves as a stock one.
 """
 
 from typing import Any
@@ -13,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from snugfit.engine import onednn
 from snugfit.engine.parameters import Weight
+from snugfit.engine.stored import ALL_ROWS, Tiles, adding_to_gradient, stored_of, tiles_of
 from snugfit.models.dropout import Dropout
 
 
@@ -27,12 +30,39 @@ class Linear(torch.nn.Linear):
         input = input.to(self.half_dtype or input.dtype)
         return _LinearFunction.apply(input, self.weight, self.bias, self)
 
-    def matrix(self, dtype: torch.dtype) -> torch.Tensor:
-        """The weight as [out, in]."""
-        cached = self.half_copy is not None and self.half_copy.dtype == dtype
-        matrix = self.half_copy if cached else self.weight.detach().to(dtype)
-        assert matrix is not None
-        return matrix.T if self.transposed else matrix
+    def tiles(self, dtype: torch.dtype) -> Tiles:
+        if self.half_copy is not None and self.half_copy.dtype == dtype:
+            return iter([(ALL_ROWS, self.half_copy)])
+        return tiles_of(self.weight, dtype)
+
+    def times_transpose(self, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`rows @ weight.T + bias`. Each tile gives some of the result's columns."""
+        compiled, output = onednn.is_wide(self.weight), None
+        for span, tile in self.tiles(rows.dtype):
+            if len(tile) == len(self.weight):
+                return onednn.matmul(rows, tile.T, bias, compiled=compiled)
+            output = rows.new_zeros(len(rows), len(self.weight)) if output is None else output
+            onednn.add_product(output[:, span], rows, tile.T, compiled=compiled)
+        assert output is not None
+        return output if bias is None else output.add_(bias)
+
+    def times_weight(self, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`rows @ weight + bias`. Each tile adds to the whole result."""
+        compiled, output = onednn.is_wide(self.weight), None
+        for span, tile in self.tiles(rows.dtype):
+            if output is None:
+                output = onednn.matmul(rows[:, span], tile, bias, compiled=compiled)
+            else:
+                onednn.add_product(output, rows[:, span], tile, compiled=compiled)
+        assert output is not None
+        return output
+
+    def add_to_gradient(self, left: torch.Tensor, right: torch.Tensor) -> None:
+        """`weight.grad += left.T @ right`."""
+        stored, compiled = stored_of(self.weight), onednn.is_wide(self.weight)
+        for span in stored.spans if stored else [ALL_ROWS]:
+            with adding_to_gradient(self.weight, span) as gradient:
+                onednn.add_product(gradient, left[:, span].T, right, compiled=compiled)
 
 
 class TransposedLinear(Linear, Conv1D):  # type: ignore[misc]
@@ -47,14 +77,14 @@ class _LinearFunction(torch.autograd.Function):
         ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, layer: Linear
     ) -> torch.Tensor:
         ctx.layer, ctx.shape, ctx.wide = layer, input.shape, onednn.is_wide(weight)
-        matrix = layer.matrix(layer.half_dtype or weight.dtype)
         flat = input.flatten(0, -2) if input.ndim > 1 else input[None]
         rows = onednn.padded(flat) if ctx.wide else flat
         ctx.save_for_backward(rows if weight.requires_grad else None)
         bias = bias if bias is None else bias.to(input.dtype)
-        output = onednn.matmul(rows, matrix.T, bias, compiled=ctx.wide)[: len(flat)]
+        multiply = layer.times_weight if layer.transposed else layer.times_transpose
+        output = multiply(rows, bias)[: len(flat)]
         # Models change a layer's output in place, which autograd forbids for a view made here.
-        return output.view(*input.shape[:-1], len(matrix)).detach()
+        return output.view(*input.shape[:-1], output.shape[1]).detach()
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -62,15 +92,11 @@ class _LinearFunction(torch.autograd.Function):
         flat = grad_output.reshape(-1, grad_output.shape[-1])
         rows = onednn.padded(flat) if ctx.wide else flat
         if input is not None:
-            left, right = (input.T, rows) if layer.transposed else (rows.T, input)
-            if (grad_weight := layer.weight.grad).dtype == flat.dtype:
-                grad_weight.addmm_(left, right)
-            else:
-                grad_weight.add_(onednn.matmul(left, right, compiled=ctx.wide))
+            layer.add_to_gradient(*((input, rows) if layer.transposed else (rows, input)))
         grad_input = None
         if ctx.needs_input_grad[0]:
-            grad_input = onednn.matmul(rows, layer.matrix(flat.dtype), compiled=ctx.wide)
-            grad_input = grad_input[: len(flat)].view(ctx.shape)
+            multiply = layer.times_transpose if layer.transposed else layer.times_weight
+            grad_input = multiply(rows, None)[: len(flat)].view(ctx.shape)
         grad_bias = flat.sum(0, dtype=layer.bias.dtype) if ctx.needs_input_grad[2] else None
         return grad_input, None, grad_bias, None
 
@@ -94,7 +120,8 @@ class Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: torch.Tensor, table: torch.Tensor, layer: Embedding) -> torch.Tensor:
         ctx.layer, ctx.ids = layer, ids
-        return F.embedding(ids, table).detach()
+        stored = stored_of(layer.weight)
+        return (stored.look_up(ids) if stored else F.embedding(ids, table)).detach()
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[None, None, None]:
@@ -102,16 +129,23 @@ class Lookup(torch.autograd.Function):
         flat = grad_output.reshape(len(rows), -1)
         if layer.padding_idx is not None:
             flat = flat * (rows != layer.padding_idx).unsqueeze(1)
+        gradient = layer.weight.grad
         if layer.active:
             weight, row_of_id = layer.active
-            weight.gradient.index_add_(0, row_of_id[rows], flat)
-        else:
-            layer.weight.grad.index_add_(0, rows, flat)
+            gradient, rows = weight.gradient, row_of_id[rows]
+        if gradient is not None:
+            gradient.index_add_(0, rows, flat)
+        elif (stored := stored_of(layer.weight)) and stored.gradient:
+            stored.gradient.index_add(rows, flat)
         return None, None, None
 
 
 def swap_layers(model: torch.nn.Module) -> None:
-    """Exact types only: a subclass may compute something else."""
+    """Exact types only, since a subclass may compute something else.
+
+    A subclass of Embedding, such as Gemma's scaled one, keeps its own forward. Only its call of
+    `super().forward` comes here.
+    """
     swaps: dict[type, type] = {
         torch.nn.Linear: Linear,
         Conv1D: TransposedLinear,
@@ -120,5 +154,9 @@ def swap_layers(model: torch.nn.Module) -> None:
     }
     for module in model.modules():
         unusual = getattr(module, "max_norm", None) or getattr(module, "scale_grad_by_freq", False)
-        if type(module) in swaps and not unusual:
-            module.__class__ = swaps[type(module)]
+        if unusual or isinstance(module, Embedding):
+            continue
+        if (cls := type(module)) in swaps:
+            module.__class__ = swaps[cls]
+        elif isinstance(module, torch.nn.Embedding):
+            module.__class__ = type(cls.__name__, (cls, Embedding), {})

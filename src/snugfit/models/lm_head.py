@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import torch
 
 from snugfit.engine import onednn
+from snugfit.engine.stored import Tiles, adding_to_gradient, stored_of
+from snugfit.engine.streamer import row_tiles
 from snugfit.models.layers import Linear
 
 _CHUNK_NUMEL = 2**24
 _MAX_CHUNK_TOKENS = 1024
 # Probabilities below e^-50 change no sum, and as subnormal numbers they would slow a CPU greatly.
 _MIN_LOG_PROBABILITY = -50.0
-# A GPU takes larger slices of the weight, since each costs it several kernel launches.
-_SLICE_NUMEL_CPU, _SLICE_NUMEL_GPU = 2**21, 2**24
 
 
 def token_predictions(log_probabilities: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -32,7 +32,7 @@ class ChunkedLMHead:
         self.layer = layer
         vocab_size = len(layer.weight)
         tokens = min(max(1, _CHUNK_NUMEL // vocab_size), _MAX_CHUNK_TOKENS)
-        self._logits = layer.weight.new_empty(tokens, vocab_size)
+        self.chunk_tokens, self._logits = tokens, layer.weight.new_empty(tokens, vocab_size)
         self._half: _HalfProducts | None = None
 
     def multiply_in(self, dtype: torch.dtype) -> None:
@@ -58,7 +58,8 @@ class ChunkedLMHead:
             if half:
                 half.forward(hidden[span], out=logits)
             else:
-                torch.mm(hidden[span], self.layer.weight.detach().T, out=logits)
+                for words, tile in self.layer.tiles(hidden.dtype):
+                    torch.mm(hidden[span], tile.T, out=logits[:, words])
             if self.layer.bias is not None:
                 logits += self.layer.bias.detach()
             yield span, torch.log_softmax(logits, 1, out=logits)
@@ -70,62 +71,67 @@ class ChunkedLMHead:
         weight, bias = self.layer.weight, self.layer.bias
         if bias is not None and bias.requires_grad and bias.grad is not None:
             bias.grad.add_(grad_logits.sum(0), alpha=scale)
-        grad_weight = weight.grad if weight.requires_grad and scale else None
+        trains = weight.requires_grad and bool(scale)
         if self._half and self.layer.half_dtype:
-            return self._half.backward(grad_logits, hidden, scale, grad_weight)
-        if grad_weight is not None:
-            grad_weight.addmm_(grad_logits.T, hidden, alpha=scale)
-        return (grad_logits @ weight.detach()).mul_(scale)
+            return self._half.backward(grad_logits, hidden, scale, trains=trains)
+        grad_hidden = torch.zeros_like(hidden)
+        for words, tile in self.layer.tiles(hidden.dtype):
+            grad_hidden.addmm_(grad_logits[:, words], tile)
+            if trains:
+                with adding_to_gradient(weight, words) as grad_weight:
+                    grad_weight.addmm_(grad_logits[:, words].T, hidden, alpha=scale)
+        return grad_hidden.mul_(scale)
 
 
 class _HalfProducts:
-    """The head's products in half precision, for a slice of the vocabulary at a time.
+    """The head's products in half precision, for one tile of the vocabulary at a time.
 
     So neither the logits, the weight's gradient nor the weight itself is ever needed whole in
-    half precision. Each slice goes through buffers that last.
+    half precision. Each tile goes through buffers that last.
     """
 
     def __init__(self, layer: Linear, max_tokens: int, dtype: torch.dtype) -> None:
-        self._layer, (words, width), on_cpu = layer, layer.weight.shape, layer.weight.is_cpu
-        self.chunk_tokens = max_tokens // 64 * 64 if on_cpu and max_tokens > 64 else max_tokens
-        size = max(1, (_SLICE_NUMEL_CPU if on_cpu else _SLICE_NUMEL_GPU) // width // 64) * 64
-        self._slices = [slice(start, min(start + size, words)) for start in range(0, words, size)]
-        size, tokens = min(size, words), onednn.rounded(self.chunk_tokens)
-        self._logits = layer.weight.new_empty(tokens * size, dtype=dtype)
-        self._matrix = layer.weight.new_empty(size, width, dtype=dtype)
+        self._layer, weight = layer, layer.weight
+        rounds = weight.is_cpu and max_tokens > 64
+        self.chunk_tokens = max_tokens // 64 * 64 if rounds else max_tokens
+        self._spans = row_tiles(weight.shape, weight.device)
+        size, tokens = self._spans[0].stop, onednn.rounded(self.chunk_tokens)
+        self._logits = weight.new_empty(tokens * size, dtype=dtype)
+        self._matrix = weight.new_empty(size, weight.shape[1], dtype=dtype)
         self.nbytes = self._logits.nbytes + self._matrix.nbytes
 
-    def _buffers(self, words: slice, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """A buffer for the logits of these words, and their rows of the weight."""
-        size, layer = words.stop - words.start, self._layer
-        logits = self._logits[: tokens * size].view(tokens, size)
-        if layer.half_copy is not None:
-            return logits, layer.half_copy[words]
-        return logits, self._matrix[:size].copy_(layer.weight.detach()[words])
+    def _tiles(self) -> Tiles:
+        weight, half_copy = self._layer.weight, self._layer.half_copy
+        if half_copy is not None:
+            return ((words, half_copy[words]) for words in self._spans)
+        if stored := stored_of(weight):
+            return stored.tiles(self._matrix.dtype)
+        parts = ((words, weight.detach()[words]) for words in self._spans)
+        return ((words, self._matrix[: len(part)].copy_(part)) for words, part in parts)
+
+    def _logits_buffer(self, tokens: int, words: int) -> torch.Tensor:
+        return self._logits[: tokens * words].view(tokens, words)
 
     def forward(self, hidden: torch.Tensor, *, out: torch.Tensor) -> None:
         rows = onednn.padded(hidden)
-        for words in self._slices:
-            logits, matrix = self._buffers(words, len(rows))
-            out[:, words] = onednn.matmul(rows, matrix.T, out=logits)[: len(hidden)]
+        for words, tile in self._tiles():
+            logits = self._logits_buffer(len(rows), len(tile))
+            out[:, words] = onednn.matmul(rows, tile.T, out=logits)[: len(hidden)]
 
     def backward(
-        self,
-        grad_logits: torch.Tensor,
-        hidden: torch.Tensor,
-        scale: float,
-        grad_weight: torch.Tensor | None,
+        self, grad_logits: torch.Tensor, hidden: torch.Tensor, scale: float, *, trains: bool
     ) -> torch.Tensor:
         rows, tokens = onednn.padded(hidden), len(hidden)
         grad_hidden, product_buffer = grad_logits.new_zeros(rows.shape), torch.empty_like(rows)
-        for words in self._slices:
-            scaled, matrix = self._buffers(words, len(rows))
+        for words, tile in self._tiles():
+            scaled = self._logits_buffer(len(rows), len(tile))
             torch.mul(grad_logits[:, words], scale, out=scaled[:tokens])
             scaled[tokens:].zero_()
-            grad_hidden += onednn.matmul(scaled, matrix, out=product_buffer)
-            if grad_weight is not None:
-                product = onednn.matmul(scaled.T, rows, out=self._matrix[: len(matrix)])
-                grad_weight[words].add_(product)
+            grad_hidden += onednn.matmul(scaled, tile, out=product_buffer)
+            if trains:
+                product = onednn.matmul(scaled.T, rows, out=self._matrix[: len(tile)])
+                with adding_to_gradient(self._layer.weight, words) as grad_weight:
+                    grad_weight.add_(product)
         return grad_hidden[:tokens]
 
 

@@ -11,10 +11,11 @@ import torch
 
 from snugfit.data.batch import Batch, Rows
 from snugfit.engine.parameters import Weight
-from snugfit.engine.profile import HalfPrecision, RowLayout
+from snugfit.engine.profile import HalfPrecision, Offloadable, RowLayout
 from snugfit.engine.strategies import Encoded
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLMHead
+from snugfit.models.sampling import Sampler
 
 Allocate = Callable[[torch.Size, torch.dtype], torch.Tensor]
 
@@ -79,8 +80,10 @@ class Network(ABC):
         Until this call, a step can be abandoned and redone. The call may be repeated.
         """
 
-    def generate(self, prompts: Rows, max_tokens: int, stops: Sequence[int]) -> list[np.ndarray]:
-        """Greedy decoding. Raises FloatingPointError if the logits are not finite."""
+    def generate(
+        self, prompts: Rows, max_tokens: int, stops: Sequence[int], sampler: Sampler | None = None
+    ) -> list[np.ndarray]:
+        """Greedy, without a sampler. Raises FloatingPointError if the logits are not finite."""
         raise NotImplementedError
 
     @abstractmethod
@@ -89,6 +92,21 @@ class Network(ABC):
 
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.module.parameters(), *self.module.buffers()))
+
+    def offloadable(self) -> list[Offloadable]:
+        """The matrices that can leave the device. Ask this of a network without weights."""
+        return []
+
+    def streaming_bytes(self) -> tuple[int, int]:
+        """The buffers that stored matrices always need, and those that offloading adds."""
+        return 0, 0
+
+    def bytes_to_offload(self) -> int:
+        """What `offload` would move."""
+        return 0
+
+    def offload(self, place: str) -> None:
+        """Move every offloadable matrix that is still on the device to `ram` or `disk`."""
 
     def half_precision_needs(self) -> HalfPrecision:
         return HalfPrecision()
@@ -109,6 +127,18 @@ class Network(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
+
+    def saved_bytes(self, *, merged: bool = False) -> int:
+        """About what `save` or `save_merged` writes."""
+        return self.weight_bytes()
+
+    def load_adapter(self, folder: Path) -> None:
+        """With LoRA, `save` writes only the adapter. This reads it back."""
+        raise NotImplementedError
+
+    def save_merged(self, folder: Path) -> None:
+        """With LoRA, write a stock model that has the adapter merged into it."""
+        raise NotImplementedError
 
     def carried_state(self) -> list[torch.Tensor]:
         """State that this step passes to the next. It is zero for rows that another process ran."""

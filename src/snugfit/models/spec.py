@@ -5,10 +5,10 @@ tokenized. After that, it makes a `ModelSpec`, which says exactly what to load. 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -45,6 +45,14 @@ class ModelSpec(ABC):
 
     @abstractmethod
     def save_fixed_files(self, folder: Path) -> None: ...
+
+    def with_files(self) -> Self:
+        """Download the weights. Returns another spec if they differ from what was assumed."""
+        return self
+
+    def with_places(self, places: Mapping[str, str], *, half_copies: bool) -> Self:
+        """A spec that builds each of the network's `offloadable` matrices in the planned place."""
+        return self
 
     @abstractmethod
     def loading_bytes(self, weight_bytes: int) -> int:

@@ -18,7 +18,8 @@ _OPTIMIZER_STATE = {
 }
 _SHOWN_IF_SET = (
     *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
-    *("freeze", "unfreeze_every", "lora", "long", "backward", "hidden_size", "layers", "pool"),
+    *("freeze", "unfreeze_every", "lora", "lora_dropout", "quantize"),
+    *("long", "backward", "hidden_size", "layers", "pool"),
 )
 
 
@@ -101,6 +102,13 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
         "Memory": f"about {peaks} (the least that works is {minimum})",
         "": ", ".join(f"{use} {show_size(size)}" for use, size in forecast.memory.items()),
     }
+    if streamed := {place: size for place, size in forecast.offloaded.items() if size}:
+        places = {"ram": "RAM", "disk": "disk"}
+        sizes = (f"{show_size(size)} from {places[place]}" for place, size in streamed.items())
+        lines["Streamed"] = f"weights and gradients: {', '.join(sizes)}"
+    if forecast.disk_bytes and (streamed or forecast.moments == "disk" or forecast.seconds):
+        space, written = show_size(forecast.disk_bytes), show_size(forecast.written_bytes)
+        lines["Disk"] = f"needs up to {space}, and writes about {written} in all"
     if forecast.seconds is not None:
         lines["Time"] = f"about {show_duration(forecast.seconds)}"
     return lines

@@ -14,7 +14,7 @@ from snugfit.errors import DiskError, InputError
 from snugfit.events import Listener, Notice, Stepped, Validated, log_line
 from snugfit.reporting.card import model_card
 from snugfit.reporting.report import report_page
-from snugfit.run_files import CARDS, REPORT, Record, read_record
+from snugfit.run_files import ADAPTER_FOLDER, CARDS, REPORT, Record, read_record
 from snugfit.tasks.registry import task_of_kind
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
@@ -65,6 +65,7 @@ class Checkpointer:
     def __init__(
         self,
         folder: RunFolder,
+        planned: Planned,
         learner: Learner,
         progress: Progress,
         record: Callable[..., Record],
@@ -74,7 +75,7 @@ class Checkpointer:
         """`record(finished=...)` describes the run as it stands."""
         self._folder, self._learner, self._progress = folder, learner, progress
         self._record, self._seconds_between, self._listener = record, seconds_between, listener
-        self._job, self._saved_at = learner.job, time.monotonic()
+        self._planned, self._job, self._saved_at = planned, learner.job, time.monotonic()
 
     def begin(self, checkpoint: Path | None, *, is_new: bool, rows_corrected: bool) -> None:
         folder, spec = self._folder, self._job.spec
@@ -95,7 +96,7 @@ class Checkpointer:
             # Saving the untrained model shows that saving works, and makes the folder loadable from
             # the start. Nothing has been learnt yet, so there is no need to wait for the disk.
             network = self._learner.network
-            self._saving(lambda: folder.checkpoints.publish_network(network, durable=False))
+            self._saving(lambda: folder.checkpoints.publish_saved(network.save, durable=False))
             self._check_disk_space()
         self._saved_at = time.monotonic()
 
@@ -110,8 +111,8 @@ class Checkpointer:
         return None
 
     def _check_disk_space(self) -> None:
-        needs, path = self._learner.runner.needs, self._folder.path
-        needed, free = 2 * (needs.weights + needs.optimizer_state), shutil.disk_usage(path).free
+        path = self._folder.path
+        needed, free = 2 * self._planned.disk.checkpoint, shutil.disk_usage(path).free
         if free < needed:
             sizes = f"{show_size(needed)} in {path}, which has {show_size(free)} free"
             self._warn(f"Checkpoints may need {sizes}.")
@@ -142,15 +143,21 @@ class Checkpointer:
 
     def finish(self) -> Record:
         folder, progress, network = self._folder, self._progress, self._learner.network
-        if progress.best_step in (None, progress.step):
-            self._learner.check_weights(progress.step)
-            try:
-                self._saving(lambda: folder.checkpoints.publish_network(network))
-            except DiskError:
-                # Perhaps a program only has the old files open. A checkpoint then keeps the work.
-                with suppress(DiskError):
-                    self.save()
-                raise
+        try:
+            if progress.best_step in (None, progress.step):
+                self._learner.check_weights(progress.step)
+                self._saving(lambda: folder.checkpoints.publish_saved(network.save))
+            elif self._planned.merges:
+                # The last adapter is about to be replaced by the best one.
+                self.save()
+                network.load_adapter(folder.path / ADAPTER_FOLDER)
+            if self._planned.merges:
+                self._saving(lambda: folder.checkpoints.publish_saved(network.save_merged))
+        except DiskError:
+            # Perhaps a program only has the old files open. A checkpoint then keeps the work.
+            with suppress(DiskError):
+                self.save()
+            raise
         self._write_report(self._record(finished=True))
         record = self._record(finished=True)
         if not folder.write_card(model_card(record, type(self._job.task))):

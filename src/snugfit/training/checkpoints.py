@@ -2,21 +2,29 @@
 
 import itertools
 import json
-import os
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from snugfit.disk import flush, rename, replacing, writing_to
+from snugfit.disk import flush, link_or_copy, rename, writing_to
 from snugfit.engine.parameters import ParameterStore
 from snugfit.errors import InputError
 from snugfit.models.network import Network
-from snugfit.run_files import CARRIED_STATE, CHECKPOINT_FOLDER, CHECKPOINT_STATE, OPTIMIZER_STATE
+from snugfit.run_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    CARRIED_STATE,
+    CHECKPOINT_FOLDER,
+    CHECKPOINT_STATE,
+    OPTIMIZER_STATE,
+)
 from snugfit.training.progress import Progress
 
 # Version 2 added the best validation's review, and 3 the index of the optimizer state.
 FORMAT_VERSION = 3
+_MODEL_FILES = ("config.json", "model.safetensors")
 
 
 class Checkpoints:
@@ -85,16 +93,23 @@ class Checkpoints:
     def publish(self, source: Path, *, durable: bool = True) -> None:
         """Make the model in `source` the one in the run's folder."""
         with writing_to(self._out):
+            # A folder is either an adapter or a whole model, so the other's files must go.
+            is_adapter = (source / ADAPTER_CONFIG).exists()
+            for name in _MODEL_FILES if is_adapter else ():
+                (self._out / name).unlink(missing_ok=True)
             for name in _files(source):
                 if name not in (OPTIMIZER_STATE, CHECKPOINT_STATE, CARRIED_STATE):
                     (self._out / name).parent.mkdir(exist_ok=True)
-                    _link_or_copy(source / name, self._out / name, durable)
+                    link_or_copy(source / name, self._out / name, durable=durable)
+            for name in () if is_adapter else ADAPTER_FILES:
+                (self._out / name).unlink(missing_ok=True)
 
-    def publish_network(self, network: Network, *, durable: bool = True) -> None:
+    def publish_saved(self, save: Callable[[Path], object], *, durable: bool = True) -> None:
+        """Publish the model that `save` writes into a folder."""
         with writing_to(self._out):
             draft = self._fresh_draft()
             try:
-                network.save(draft)
+                save(draft)
                 self.publish(draft, durable=durable)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -126,12 +141,3 @@ def _index_before_version_3(path: Path, store: ParameterStore) -> dict[str, Any]
 
 def _files(folder: Path) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
-
-
-def _link_or_copy(source: Path, target: Path, durable: bool) -> None:
-    with replacing(target, durable=durable) as draft:
-        try:
-            os.link(source, draft)
-        except OSError:
-            # Memory sticks and cloud drives have no hard links.
-            shutil.copyfile(source, draft)

@@ -12,7 +12,8 @@ from snugfit.tasks.task import Task
 _OPTIMIZER_LR = {"lamb": 5e-4, "sgd": 1e-2}
 _LORA_LR, _HEAD_ONLY_LR = 3e-4, 1e-3
 _FAMILY_OPTIONS = (
-    *("lora", "lora_alpha", "backward", "hidden_size", "layers", "vocabulary_size"),
+    *("lora", "lora_alpha", "lora_dropout", "lora_modules", "quantize"),
+    *("backward", "hidden_size", "layers", "vocabulary_size"),
     *("embeddings", "pool", "pool_capitalised"),
 )
 # With what each needs, for the error.
@@ -31,8 +32,8 @@ def new_recipe(
         default = replace(default, warmup=0.3)
     if default.schedule == "plateau" and given.get("valid_size") == 0:
         default = replace(default, schedule="linear")
-    if options.lora:
-        default = replace(default, lr=_LORA_LR, lora_alpha=2.0 * options.lora)
+    if rank := default.lora or options.lora:
+        default = replace(default, lr=_LORA_LR, lora_alpha=default.lora_alpha or 2.0 * rank)
     elif default.stages and given.get("unfreeze_every") == 0:
         default = replace(default, lr=default.lr / 4)
     elif options.freeze == "all" and default.optimizer == "adamw":
@@ -41,7 +42,9 @@ def new_recipe(
         adam_lr = _HEAD_ONLY_LR if default.optimizer == "sgd" else default.lr
         default = replace(default, lr=_OPTIMIZER_LR.get(options.optimizer, adam_lr), least_lr=0.0)
     recipe = replace(default, **given)
-    _refuse_unused_options({name for name, value in given.items() if value}, recipe, model, task)
+    _refuse_unused_options(
+        {name for name, value in options.given().items() if value}, recipe, model, task
+    )
     model.check_recipe(recipe)
     if not default.lr / 30 <= recipe.lr <= default.lr * 10:
         effect = "often learns nothing" if recipe.lr > default.lr else "learns very slowly"
@@ -73,7 +76,8 @@ def _refuse_unused_options(
             raise InputError(f"{flag(name)} does not apply to a CRF, which scores whole sentences.")
     requirements = {name: (name in task.options, what) for name, what in _TASK_OPTIONS.items()}
     requirements["momentum"] = recipe.optimizer == "sgd", "--optimizer sgd"
-    requirements["lora_alpha"] = bool(recipe.lora), "--lora"
+    for name in ("lora_alpha", "lora_dropout", "lora_modules", "quantize", "no_merge"):
+        requirements[name] = bool(recipe.lora), "--lora"
     requirements["pool_capitalised"] = bool(recipe.pool), "--pool"
     for name, (met, what) in requirements.items():
         if name in given and not met:

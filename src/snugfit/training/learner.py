@@ -1,5 +1,6 @@
 """One training step: the whole batch's gradient from its micro-batches, and then one update."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -83,7 +84,9 @@ class Learner:
         """Leave the whole batch's gradient, times the loss scale, in the parameter store."""
         loss, micro_batches = self.backward(batch, progress.step, progress.loss_scale, position)
         loss = self.group.sum(loss)
-        self.group.all_reduce([*self.store.gradient_buckets(), *self.network.carried_state()])
+        self.group.all_reduce(
+            itertools.chain(self.store.gradient_buckets(), self.network.carried_state())
+        )
         # Use rank 0's norm everywhere: ranks that round differently would clip differently.
         norm = self.runner.retry_on_oom(self.store.gradient_norm) if self.group.is_main else 0.0
         return StepResult(loss, self.group.sum(norm) / progress.loss_scale, micro_batches)
@@ -183,11 +186,7 @@ class Learner:
         return predict_batch(self.network, self.runner, task, batch, check, self.group)
 
     def check_weights(self, step: int) -> None:
-        def are_finite() -> bool:
-            sums = [weight.parameter.detach().sum() for weight in self.network.weights]
-            return bool(torch.stack(sums).isfinite().all())
-
-        if not self.runner.retry_on_oom(are_finite):
+        if not self.runner.retry_on_oom(self.store.values_are_finite):
             raise DivergedError("sum of a layer's weights", step)
 
     def _seed(self, *purpose: int) -> None:

@@ -73,7 +73,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
 
 def training_refusal(job: Job, plan: Plan) -> BudgetError:
     memory, longest = plan.memory, int(plan.needs.longest[0])
-    choices = [f"a smaller model (this one's weights are {memory['weights'] >> 20}MiB)"]
+    choices = [f"a smaller model (this one's weights are {plan.needs.weights >> 20}MiB)"]
     if longest > 64 and not (job.base.carries_state or job.base.has_crf):
         choices.append(f"a --max-length below the longest row's {longest} tokens")
     if not job.recipe.lora and memory["gradients"] > memory["weights"] / 4:

@@ -19,7 +19,7 @@ from snugfit.run_files import (
 )
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
+_ADAPTER = ("generation_config.json", *reversed(run_files.ADAPTER_FILES))
 _TOKENIZER = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     "tokenizer_config.json",
@@ -30,7 +30,7 @@ RESERVED = (
     *("model.safetensors", "model.safetensors.index.json", "adapter_config.json", *_TOKENIZER),
 )
 """What every run writes, or transformers would take for part of its model."""
-LORA_FILES = tuple(f"{ADAPTER_FOLDER}/{name}" for name in _ADAPTER)
+LORA_FILES = (*_ADAPTER, *(f"{ADAPTER_FOLDER}/{name}" for name in _ADAPTER))
 
 
 def _json(path: Path) -> dict[str, Any]:

@@ -60,6 +60,8 @@ class StoredRun:
             optimizer_state=plan["moments"],
             retained_tokens=plan.get("kept_tokens", 0),
             half_copies=plan.get("half_copies", True),
+            offloaded=plan.get("offloaded_matrices", 0),
+            on_disk=plan.get("matrices_on_disk", 0),
         )
 
     @property
@@ -76,8 +78,8 @@ class StoredRun:
         )
         if weights is None:
             return open_model(str(options.model))
-        if options.lora:
-            # A LoRA run saves merged weights, so it resumes from its base model and its adapter.
+        if self.recipe.lora:
+            # A LoRA run resumes from the model that it started with, and its own adapter.
             return open_model(str(options.model), run_folder=run_folder, adapters_from=weights)
         return open_model(str(weights), run_folder=run_folder)
 

@@ -91,7 +91,9 @@ def _train(
     prepared = setup.prepare(data, options, stack, listener, stored, group)
     if correction := stored and stored.check_rows(options, prepared.job.rows):
         listener(Notice(correction))
-    planned = setup.plan_and_load(prepared, listener, stored)
+    planned = setup.plan_and_load(
+        prepared, listener, stored, folder.path if group.is_main else None
+    )
     learner = setup.start_learner(planned, stack, listener, stop, group)
     if checkpoint:
         restore, network = folder.checkpoints.restore, learner.network
@@ -108,7 +110,7 @@ def _train(
     checkpointer = None
     if group.is_main:
         seconds = parse_duration(options.checkpoint_every or "5m", option="--checkpoint-every")
-        checkpointer = Checkpointer(folder, learner, progress, record, seconds, listener)
+        checkpointer = Checkpointer(folder, planned, learner, progress, record, seconds, listener)
         checkpointer.begin(checkpoint, is_new=not stored, rows_corrected=bool(correction))
         # A run that has to wait for memory is the likeliest to be killed.
         learner.runner.before_waiting = checkpointer.save

@@ -5,13 +5,14 @@ The stages are: options → task → data → ModelSpec (all in `job.py`) → pl
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.parameters import ParameterStore
-from snugfit.engine.planner import Plan
+from snugfit.engine.planner import MemoryNeeds, Plan
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Runner
 from snugfit.errors import DiskError, InputError
@@ -21,6 +22,7 @@ from snugfit.models.network import Network
 from snugfit.models.registry import open_model
 from snugfit.options import TrainOptions
 from snugfit.results import Forecast
+from snugfit.training.disk_use import DiskUse
 from snugfit.training.job import Job, open_readers, prepare_job, with_full_names
 from snugfit.training.learner import Learner
 from snugfit.training.memory_needs import training_needs, training_refusal
@@ -36,6 +38,8 @@ class Prepared:
     job: Job
     budget: Budget
     precision: str
+    merges: bool
+    """Whether it ends by merging a LoRA adapter into the model."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Planned(Prepared):
     plan: Plan
     network: Network | None
     """None if the plan does not fit."""
+    disk: DiskUse
 
     def forecast(self, **more: Any) -> Forecast:
         ram, vram, plan, settings = self.budget.ram, self.budget.vram, self.plan, self.plan.settings
@@ -63,6 +68,11 @@ class Planned(Prepared):
             moments=settings.optimizer_state,
             kept_tokens=settings.retained_tokens,
             half_copies=settings.half_copies,
+            offloaded=plan.offloaded,
+            offloaded_matrices=settings.offloaded,
+            matrices_on_disk=settings.on_disk,
+            disk_bytes=self.disk.space,
+            written_bytes=self.disk.written,
             steps=self.job.steps,
             **more,
         )
@@ -94,20 +104,32 @@ def prepare(
         lambda: prepare_job(readers, options, base, recipe, stack, listener)
     )
     group.check_same(rows=job.rows["digests"], recipe=job.recipe, precision=precision)
-    return Prepared(job, budget, precision)
+    return Prepared(job, budget, precision, bool(job.recipe.lora and not options.no_merge))
 
 
 def plan_and_load(
-    prepared: Prepared, listener: Listener, stored: StoredRun | None = None
+    prepared: Prepared, listener: Listener, stored: StoredRun | None = None, out: Path | None = None
 ) -> Planned:
+    """`out` is the folder that the run will write to."""
     job, budget, precision = prepared.job, prepared.budget, prepared.precision
+    saved_bytes = [0, 0]
+
+    def measure(network: Network) -> MemoryNeeds:
+        merged = network.saved_bytes(merged=True) if prepared.merges else 0
+        saved_bytes[:] = network.saved_bytes(), merged
+        return training_needs(job, network, budget)
+
     planned = loader.plan_and_load(
         *(job.spec, budget, precision),
-        measure=lambda network: training_needs(job, network, budget),
+        measure=measure,
         listener=listener,
         stored=stored.memory_settings if stored else None,
+        check_disk=lambda plan: DiskUse(job, plan, *saved_bytes).require_space(out),
     )
-    return Planned(job, budget, precision, planned.plan, planned.network)
+    disk = DiskUse(job, planned.plan, *saved_bytes)
+    if planned.plan.fits and (warning := disk.wear_warning()):
+        listener(Notice(warning))
+    return Planned(job, budget, precision, prepared.merges, planned.plan, planned.network, disk)
 
 
 def start_learner(
@@ -129,6 +151,7 @@ def start_learner(
             state_arrays=update_rule(job.recipe).state_arrays,
             state_place=plan.settings.optimizer_state,
             slice_numel=budget.device.slice_numel,
+            offloadable=plan.places.keys(),
         )
     stack.callback(store.close)
 
@@ -150,6 +173,7 @@ def start_learner(
         context=network.running,
         supports_checkpointing=network.supports_checkpointing,
         move_state=move_state,
+        offload_weights=lambda: loader.offload_weights(network, budget, plan, store),
         sleep=stop.sleep,
         warn=lambda message: listener(Notice(message)),
     )

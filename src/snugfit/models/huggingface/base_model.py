@@ -2,10 +2,11 @@
 
 import copy
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 import transformers
 
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
@@ -14,11 +15,16 @@ from snugfit.disk import cache_folder, writing_to
 from snugfit.errors import InputError
 from snugfit.models import head as heads
 from snugfit.models.head import Head
+from snugfit.models.huggingface import nf4
+from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.hub import load_tokenizer, loading_from
+from snugfit.models.huggingface.placement import Placement
 from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model, with_labels
 from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
+from snugfit.options import flag
 from snugfit.recipe import Recipe
+from snugfit.run_files import ADAPTER_FOLDER
 
 _LENGTH_IF_UNLIMITED = 512
 
@@ -43,20 +49,30 @@ def _saved_head(config: Any) -> Head:
 
 @dataclass(frozen=True, kw_only=True)
 class HuggingFaceModel(BaseModel):
-    options = ("lora", "lora_alpha")
+    options = ("lora", "lora_alpha", "lora_dropout", "lora_modules", "quantize")
     supports_half_precision = True
 
     saved_head: Head
     config: Any
     tokenizer_from: str
+    adapter: Adapter | None
+    """If the name is that of an adapter's folder."""
     adapters_from: Path | None
+    unquantized: tuple[str, ...] | None
+    """None unless the model is in NF4. Then it names the modules that are not."""
 
     @classmethod
     def open(
         cls, name: str, run_folder: Path | None = None, adapters_from: Path | None = None
     ) -> Self:
         with loading_from(name):
-            config: Any = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            if adapter := Adapter.open(Path(name)):
+                config: Any = adapter.model_config()
+            else:
+                config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if (unquantized := nf4.unquantized_modules(config, name)) is not None:
+            # snugfit keeps the 4-bit matrices itself, and transformers must not.
+            del config.quantization_config
         head = _saved_head(config)
         # BERT has a causal class too, but only a model that was configured as a decoder can use it.
         is_decoder = head == heads.CAUSAL_LM or getattr(config, "is_decoder", False)
@@ -66,7 +82,9 @@ class HuggingFaceModel(BaseModel):
             saved_head=head,
             is_encoder=type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder,
             config=config,
-            tokenizer_from=str(run_folder or name),
+            tokenizer_from=str(run_folder or (adapter.tokenizer_folder() if adapter else name)),
+            adapter=adapter,
+            unquantized=unquantized,
             adapters_from=adapters_from,
         )
 
@@ -87,7 +105,29 @@ class HuggingFaceModel(BaseModel):
         return labels if has_head else ()
 
     def default_recipe(self, head: Head) -> Recipe:
-        return family_of(self.family).recipe
+        recipe = family_of(self.family).recipe
+        if self.unquantized is not None:
+            recipe = replace(recipe, quantize="nf4")
+        if not self.adapter:
+            return recipe
+        settings = self.adapter.settings
+        dropout = settings.get("lora_dropout") or 0.0
+        return replace(
+            recipe, lora=settings["r"], lora_alpha=settings["lora_alpha"], lora_dropout=dropout
+        )
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        if self.unquantized is not None and not recipe.lora:
+            raise InputError(
+                f"{self.name} is quantised, so only adapters can train. Add --lora 16."
+            )
+        saved = self.default_recipe(self.saved_head)
+        for name in ("lora", "lora_alpha", "lora_modules", "freeze") if self.adapter else ():
+            if getattr(recipe, name) != getattr(saved, name):
+                raise InputError(
+                    f"{self.name} is an adapter of rank {saved.lora}, and training goes on with "
+                    f"that adapter as it is. Leave {flag(name)} out, or start from a merged model."
+                )
 
     def tokenizer(
         self, head: Head, recipe: Recipe, max_length: int | None, corpus: Corpus | None = None
@@ -135,6 +175,10 @@ class HuggingFaceModel(BaseModel):
         headless = hasattr(transformers, architecture) and not architecture.endswith(
             ("Classification", "MultipleChoice")
         )
+        quantize = training and training.recipe.quantize and self.unquantized is None
+        half = config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.float32
+        placement = Placement(stored_dtype=half, unquantized=() if quantize else self.unquantized)
+        resumed = Adapter.open(self.adapters_from / ADAPTER_FOLDER) if self.adapters_from else None
         return HuggingFaceSpec(
             name=self.name,
             head=head,
@@ -144,7 +188,9 @@ class HuggingFaceModel(BaseModel):
             sample=tokenizer.sample,
             max_length=tokenizer.max_length,
             tokenizer_files=files,
-            adapters_from=self.adapters_from,
+            adapter=self.adapter,
+            resumed_adapter=resumed,
+            placement=placement,
         )
 
 

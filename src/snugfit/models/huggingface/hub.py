@@ -39,7 +39,7 @@ def loading_from(name: str) -> Iterator[None]:
             "Download or copy the model again."
         ) from error
     except (OSError, ValueError, ImportError) as error:
-        if is_full_disk(error):
+        if isinstance(error, InputError) or is_full_disk(error):
             raise
         cause = str(error).strip().partition("\n")[0]
         if os.path.isdir(name):

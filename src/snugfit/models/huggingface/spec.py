@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,17 +12,33 @@ import transformers
 
 from snugfit.data.labels import match_labels
 from snugfit.disk import replacing
-from snugfit.engine import host
-from snugfit.engine.tensors import reserve
+from snugfit.engine.stored import StoredMatrix, stored_of
+from snugfit.engine.streamer import Streamer
 from snugfit.errors import InputError
 from snugfit.models.head import Head
+from snugfit.models.huggingface import nf4
+from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.heads import label_axes, relabel
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.network import TransformerNetwork
-from snugfit.models.huggingface.weights import copy_out_of_file, depths_of
+from snugfit.models.huggingface.placement import Placement, place_weights, tile_size
+from snugfit.models.huggingface.pretrained import Pretrained, Sources, open_pretrained
+from snugfit.models.huggingface.weight_files import (
+    SavedTensor,
+    find_weight_files,
+    is_read_whole,
+    open_tensors,
+    read_whole,
+)
+from snugfit.models.huggingface.weights import depths_of
 from snugfit.models.meta import give_zero_gradients, give_zero_weights, shared_zeros
 from snugfit.models.network import FastPaths, freeze
 from snugfit.models.spec import ModelSpec
+from snugfit.run_files import CHECKPOINT_FOLDER
+from snugfit.units import MIB
+
+# A tile or two, on their way from the file's dtype to another.
+_LOADING_BYTES = 24 * MIB
 
 
 def auto_class(head: Head) -> Any:
@@ -42,28 +58,25 @@ def meta_model(head: Head, config: Any) -> Any:
         return auto_class(head).from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def load_pretrained(auto: Any, name: str, config: Any, *, new_head: bool) -> Any:
-    """In fp32, and still mapped from its file. Only a `new_head` may be missing from that file."""
-    with loading_from(name):
-        model, report = auto.from_pretrained(
-            name,
-            config=copy.deepcopy(config),
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            # By default, a model on a GPU would download kernels from the Hub and run them.
-            use_kernels=False,
-            trust_remote_code=False,
-        )
-    # transformers has filled in any missing weights at random.
-    missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+def _refuse_missing(loaded: Pretrained, name: str, *, new_head: bool) -> None:
+    """Only a `new_head` may be missing from the files."""
+    model, missing = loaded.model, loaded.missing
     if new_head:
         body = "" if model.base_model is model else model.base_model_prefix + "."
         missing = {key for key in missing if key.startswith(body) and "pooler" not in key}
     if missing:
         remedy = "Check the model's files." if new_head else "Train it first: snugfit train."
         raise InputError(f"{name} has no weights that fit {min(missing)}. {remedy}")
-    return model
+
+
+def load_without_head(meta_model: Any, name: str) -> Any:
+    """All of it in RAM, in fp32."""
+    with loading_from(name):
+        loaded = open_pretrained(meta_model, open_tensors(find_weight_files(name)), name)
+    _refuse_missing(loaded, name, new_head=True)
+    for parameter, saved in loaded.sources.items():
+        parameter.data = read_whole(saved)
+    return loaded.model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +88,18 @@ class HuggingFaceSpec(ModelSpec):
     """The token ids of some text, with its special tokens."""
     max_length: int
     tokenizer_files: Mapping[str, bytes]
-    adapters_from: Path | None
+    adapter: Adapter | None
+    """The LoRA adapter that `--model` names."""
+    resumed_adapter: Adapter | None
+    placement: Placement
+    whole_file_bytes: int = 0
+    """Of weight files that cannot be read a part at a time."""
+    places: Mapping[str, str] = field(default_factory=dict)
+    half_copies: bool = False
+
+    @property
+    def _weights_from(self) -> str:
+        return self.adapter.base_name if self.adapter else self.name
 
     @property
     def fixed_files(self) -> list[str]:
@@ -86,70 +110,153 @@ class HuggingFaceSpec(ModelSpec):
             with replacing(folder / name) as draft:
                 draft.write_bytes(content)
 
+    def with_files(self) -> Self:
+        with loading_from(self._weights_from):
+            files = find_weight_files(self._weights_from)
+            if whole := sum(file.stat().st_size for file in files if is_read_whole(file)):
+                dtypes = {torch.float32}
+            else:
+                matrices = (t for t in self._open(files).values() if len(t.shape) == 2)
+                dtypes = {saved.dtype for saved in matrices if saved.dtype.is_floating_point}
+        dtype = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
+        # A run replaces its own checkpoints, which Windows forbids while they are open.
+        lasting = files[0].suffix == ".safetensors" and CHECKPOINT_FOLDER not in files[0].parts
+        placement = replace(self.placement, stored_dtype=dtype, reads_own_files=lasting)
+        if (placement, whole) == (self.placement, self.whole_file_bytes):
+            return self
+        return replace(self, placement=placement, whole_file_bytes=whole)
+
+    def _open(self, files: list[Path]) -> dict[str, SavedTensor]:
+        return nf4.dequantized(open_tensors(files))
+
+    def with_places(self, places: Mapping[str, str], *, half_copies: bool) -> Self:
+        return replace(self, places=places, half_copies=half_copies)
+
     def loading_bytes(self, weight_bytes: int) -> int:
-        if not host.CAN_DISCARD:
-            return weight_bytes
-        return weight_bytes // 2 if self.config.dtype in (torch.float16, torch.bfloat16) else 0
+        return self.whole_file_bytes + min(weight_bytes, _LOADING_BYTES)
 
     def build_without_weights(
         self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths
     ) -> TransformerNetwork:
+        if self.placement.unquantized is not None:
+            # The library takes memory of its own, which the plan must find in the process.
+            nf4.bitsandbytes()
         model = meta_model(self.head, self.config)
-        self._prepare_for_training(model)
-        give_zero_weights(model, device)
-        network = TransformerNetwork(model, self.head, self.sample, self.training, fast_paths)
-        matrices = (m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
+        self._prepare(model)
+        formats = self.placement.formats(model, training=bool(self.training))
+        give_zero_weights(model, device, list(map(model.get_parameter, formats)))
+        network = self._network(model, fast_paths)
+        network.find_streamable(formats)
         network.multiply_in(dtype)
-        network.keep_half_copies(shared_zeros(matrices, device))
+        plain = (m.weight for m in model.modules() if isinstance(m, torch.nn.Linear))
+        sizes = [weight.numel() for weight in plain if not stored_of(weight)]
+        network.keep_half_copies(shared_zeros(sizes, device))
         give_zero_gradients(network)
         return network
 
     def build(
         self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths
     ) -> TransformerNetwork:
-        model = self._load()
-        reserve(device, (parameter.nbytes for parameter in model.parameters()))
-        copy_out_of_file(model, device)
-        self._prepare_for_training(model.to(device))
-        network = TransformerNetwork(model, self.head, self.sample, self.training, fast_paths)
+        model, sources = self._load()
+        self._prepare(model)
+        formats = self.placement.formats(model, training=bool(self.training))
+        formats = {name: formats[name] for name in self.places}
+        streamer = Streamer(device, *tile_size(model, formats, device))
+        if self.half_copies and dtype == torch.float32 and not self.training:
+            # An fp32 copy makes the stored one needless.
+            multiplied = {
+                m.weight
+                for m in model.modules()
+                if not isinstance(m, torch.nn.Embedding) and hasattr(m, "weight")
+            }
+            for name, format in formats.items():
+                kept = self.places[name] == "device" and format.cls is StoredMatrix
+                if kept and model.get_parameter(name) in multiplied:
+                    formats[name] = format._replace(dtype=dtype)
+        frozen = [
+            name
+            for name, format in formats.items()
+            if format.cls is StoredMatrix
+            and not (self.training and model.get_parameter(name).requires_grad)
+        ]
+        in_place = frozen if self.placement.reads_own_files else []
+        place_weights(model, sources, formats, self.places, streamer, in_place=in_place)
+        if adapter := self.resumed_adapter or self.adapter:
+            from snugfit.models.huggingface import lora
+
+            with loading_from(str(adapter.folder)):
+                lora.restore(model, adapter, heads=adapter is self.resumed_adapter)
+        network = self._network(model, fast_paths, streamer, formats)
         network.verify_fast_paths(self.max_length)
         network.multiply_in(dtype)
         return network
 
-    def _load(self) -> Any:
-        head, saved, training = self.head, self.saved_head, self.training
+    def _network(self, model: Any, fast_paths: FastPaths, *streaming: Any) -> TransformerNetwork:
+        return TransformerNetwork(
+            model, self.head, self.sample, self.training, fast_paths, self.placement, *streaming
+        )
+
+    def _load(self) -> tuple[Any, Sources]:
+        """The model on the CPU, with its large matrices still in their files."""
+        head, saved, training, name = self.head, self.saved_head, self.training, self._weights_from
+        reusable = head.can_start_from(saved)
+        relabelled = not (head.is_lm or saved is None or (reusable and saved.labels == head.labels))
+        # Load a head as it was saved, or transformers would reuse its rows by position.
+        config = (
+            with_labels(self.config, saved.labels or head.labels)
+            if saved and relabelled
+            else self.config
+        )
+        with loading_from(name):
+            tensors = self._open(find_weight_files(name))
+            loaded = open_pretrained(meta_model(head, config), tensors, name)
+            if self.adapter:
+                self._take_from_adapter(loaded, self.adapter)
         # Under LoRA a language model's head is frozen, so it cannot be new.
         new_head = bool(training and not (training.recipe.lora and head.is_lm))
-        reusable = head.can_start_from(saved)
-        if head.is_lm or saved is None or (reusable and saved.labels == head.labels):
-            model = load_pretrained(auto_class(head), self.name, self.config, new_head=new_head)
-        else:
-            # Load the head as it was saved, or transformers would reuse its rows by position.
-            as_saved = with_labels(self.config, saved.labels or head.labels)
-            model = load_pretrained(auto_class(head), self.name, as_saved, new_head=new_head)
+        _refuse_missing(loaded, self.name, new_head=new_head)
+        model, sources, _ = loaded
+        if saved and relabelled:
             rows = {0: 0} if head.is_regression else match_labels(saved.labels, head.labels)
-            two, three = (meta_model(head, with_labels(self.config, ls)) for ls in ("ab", "abc"))
-            relabel(model, label_axes(two, three), self.config, rows if reusable else {})
+            axes = label_axes(*(meta_model(head, with_labels(config, ls)) for ls in ("ab", "abc")))
+            for parameter in set(map(model.get_parameter, axes)) & sources.keys():
+                parameter.data = read_whole(sources.pop(parameter))
+            relabel(model, axes, self.config, rows if reusable else {})
         if training and training.stop_ids:
             _add_stops(model.generation_config, training.stop_ids)
-        return model
+        return model, sources
 
-    def _prepare_for_training(self, model: Any) -> None:
-        if not self.training:
-            return
-        recipe = self.training.recipe
-        freeze(depths_of(model), recipe.freeze)
-        # Some heads have a dropout rate that their config does not name.
-        for module in model.modules() if recipe.dropout is not None else ():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = float(recipe.dropout or 0)
-        if recipe.lora:
+    def _take_from_adapter(self, loaded: Pretrained, adapter: Adapter) -> None:
+        """Its generation config and its whole weights, unless they are another task's head."""
+        model = loaded.model
+        if model.can_generate() and (adapter.folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(adapter.folder)
+        whole = adapter.whole_weights()
+        if whole and self.head.is_lm and self.saved_head == self.head:
+            raise InputError(
+                f"The adapter in {adapter.folder} also replaces {min(whole)}. Merge it into its "
+                "model with peft's merge_and_unload(), and name the merged model's folder."
+            )
+        for name, parameter in model.named_parameters():
+            if name in whole and whole[name].shape == parameter.shape:
+                parameter.data = read_whole(whole[name])
+                loaded.sources.pop(parameter, None)
+                loaded.missing.discard(name)
+
+    def _prepare(self, model: Any) -> None:
+        """Freeze layers, set dropout and add adapters."""
+        recipe = self.training.recipe if self.training else None
+        if recipe:
+            freeze(depths_of(model), recipe.freeze)
+            # Some heads have a dropout rate that their config does not name.
+            for module in model.modules() if recipe.dropout is not None else ():
+                if isinstance(module, torch.nn.Dropout):
+                    module.p = float(recipe.dropout or 0)
+        if self.adapter or (recipe and recipe.lora):
             # Imported late, since peft would add to the memory of every run.
             from snugfit.models.huggingface import lora
 
-            lora.add_adapters(model, recipe, self.head, self.name)
-            if self.adapters_from and model.device.type != "meta":
-                lora.restore(model, self.adapters_from)
+            lora.add_adapters(model, self.head, self._weights_from, recipe, self.adapter)
 
 
 def _add_stops(generation_config: Any, stop_ids: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""A transformer's weights: taking them from their file, which of them train, and their depths."""
+"""A transformer's weights: which of them train, and their depths."""
 
 from collections import defaultdict
 from typing import Any
@@ -6,41 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.engine import host
 from snugfit.engine.activation_checkpointing import layers_of
 from snugfit.engine.parameters import Weight
-from snugfit.engine.tensors import allocate
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLogits
-
-_COPY_NUMEL = 2**21
-
-
-def copy_out_of_file(model: torch.nn.Module, device: torch.device) -> None:
-    """Copy the weights out of their mapped file, without ever holding the model twice.
-
-    The file can then be replaced, and a weight's alignment, which can change a matrix product's
-    rounding, no longer depends on the file that it came from.
-    """
-    parameters = list(model.parameters())
-    starts, ends = np.array([_extent(tensor) for tensor in (*parameters, *model.buffers())]).T
-    for number, parameter in enumerate(parameters):
-        # A file may give several tensors one block. Only the last of them may drop its pages.
-        overlaps = (starts < ends[number]) & (ends > starts[number])
-        source = parameter.detach().contiguous()
-        target = allocate(source.shape, device, source.dtype)
-        parts = (tensor.view(-1).split(_COPY_NUMEL) for tensor in (source, target))
-        for old, new in zip(*parts, strict=True):
-            new.copy_(old)
-            if not overlaps[number + 1 :].any():
-                host.discard(old.data_ptr(), old.nbytes)
-        parameter.data = target
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The first address of its memory, and the one after its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def depths_of(model: Any) -> dict[torch.nn.Parameter, int]:
@@ -67,7 +36,7 @@ def trained_weights(
     Also says whether the input table is only ever looked up. One with any other user, such as a
     decoder or a tied head, may have a gradient in every row.
     """
-    users = _users_of_parameters(output.hidden if isinstance(output, ChunkedLogits) else output)
+    users = users_of_parameters(output.hidden if isinstance(output, ChunkedLogits) else output)
     if isinstance(output, ChunkedLogits):
         for parameter in output.head.layer.parameters():
             users[id(parameter)].append("head")
@@ -87,7 +56,7 @@ def check_vocabulary(model: Any, ids: np.ndarray) -> None:
         )
 
 
-def _users_of_parameters(output: torch.Tensor) -> dict[int, list[str]]:
+def users_of_parameters(output: torch.Tensor) -> dict[int, list[str]]:
     """The operations that read each parameter on the way to `output`, by the parameter's id."""
     users: dict[int, list[str]] = defaultdict(list)
     waiting: list[Any] = [output.grad_fn] if output.grad_fn else []

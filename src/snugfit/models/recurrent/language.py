@@ -16,6 +16,7 @@ from snugfit.models.recurrent.body import Body, DropoutRates, locked_dropout
 from snugfit.models.recurrent.cells import State
 from snugfit.models.recurrent.config import Config, save_model
 from snugfit.models.recurrent.network import RecurrentNetwork
+from snugfit.models.sampling import Sampler
 from snugfit.models.spec import TrainingSetup
 from snugfit.run_files import CARRIED_STATE
 
@@ -97,7 +98,9 @@ class LanguageNetwork(RecurrentNetwork):
         parts = iter(flat.split(self._state_sizes, 1))
         return [[next(parts) for _ in cell.state_sizes] for cell in self._body.cells]
 
-    def generate(self, prompts: Rows, max_tokens: int, stops: Sequence[int]) -> list[np.ndarray]:
+    def generate(
+        self, prompts: Rows, max_tokens: int, stops: Sequence[int], sampler: Sampler | None = None
+    ) -> list[np.ndarray]:
         inputs, state = prompts, self._body.initial_state(len(prompts))
         generated = np.empty((len(prompts), 0), int)
         while generated.shape[1] < max_tokens and not np.isin(generated, stops).any(1).all():
@@ -105,6 +108,7 @@ class LanguageNetwork(RecurrentNetwork):
             logits = self.lm_head.layer(outputs[steps.final - steps.num_rows])
             if not logits.isfinite().all():
                 raise FloatingPointError
+            logits = sampler(logits) if sampler else logits
             generated = np.column_stack([generated, logits.argmax(1).cpu().numpy()])
             inputs = list(generated[:, -1:])
         return [row[np.isin(row, stops).cumsum() == 0] for row in generated]

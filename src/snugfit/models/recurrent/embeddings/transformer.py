@@ -17,8 +17,7 @@ from snugfit.engine.profile import RowLayout
 from snugfit.errors import InputError
 from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.hub import loading_from, quiet
-from snugfit.models.huggingface.spec import load_pretrained
-from snugfit.models.huggingface.weights import copy_out_of_file
+from snugfit.models.huggingface.spec import load_without_head
 from snugfit.models.recurrent.embeddings.embedding import FrozenEmbedding, Sentences, model_digest
 from snugfit.recipe import Recipe
 
@@ -30,21 +29,24 @@ class TransformerEmbedding(FrozenEmbedding):
         self._source = source = HuggingFaceModel.open(name)
         if source.config.is_encoder_decoder:
             raise InputError(f"--embeddings {name} is an encoder and a decoder. Choose an encoder.")
+        if source.adapter or source.unquantized is not None:
+            raise InputError(
+                f"--embeddings {name} is an adapter or is quantised. Name a whole model."
+            )
         tokens = source.tokenizer(source.saved_head, Recipe(), None)
         self._tokens = tokens = tokens.limited_to(min(tokens.max_length, _MAX_TOKENS))
         self._encoder = WordEncoder(tokens)
         self._windows = Windows(tokens.max_length, len(tokens.before), len(tokens.after))
         with loading_from(name), torch.device("meta"):
             meta_model = transformers.AutoModel.from_config(source.config, trust_remote_code=False)
-        self.width = source.config.hidden_size
+        self._meta_model, self.width = meta_model, source.config.hidden_size
         self.weight_bytes = 4 * meta_model.num_parameters()
         scores = getattr(source.config, "num_attention_heads", 1) * _MAX_TOKENS
         self.working_bytes = 4 * _MAX_TOKENS * (24 * self.width + 3 * scores)
 
     def load(self, device: torch.device) -> None:
         source = self._source
-        model = load_pretrained(transformers.AutoModel, source.name, source.config, new_head=True)
-        copy_out_of_file(model, torch.device("cpu"))
+        model = load_without_head(self._meta_model, source.name)
         self.identity = model_digest(model, self._tokens.identity())
         self._model: Any = model.requires_grad_(False).eval().to(device)
 

@@ -1,0 +1,116 @@
+"""Runs of bytes on the device, in RAM or in a file, behind one interface."""
+
+import os
+import tempfile
+import threading
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.disk import cache_folder, writing_to
+from snugfit.engine.tensors import PinnedMemory, allocate
+from snugfit.errors import DiskError
+
+_ALIGNMENT = 4096
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+class OpenFile:
+    """Read at any offset, from any thread. It is not mapped, since mapped pages count as RAM."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        """Without a path it is a new, nameless file, so a killed run leaves nothing behind."""
+        self._path, self._lock = path or cache_folder(), threading.Lock()
+        if path:
+            self._file: Any = path.open("rb")
+        else:
+            with writing_to(self._path):
+                self._file = tempfile.TemporaryFile(dir=self._path)  # noqa: SIM115
+        self._version = self._read_version() if path else None
+        weakref.finalize(self, _close, self._file)
+
+    def _read_version(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def read(self, offset: int, out: torch.Tensor) -> None:
+        try:
+            with self._lock:
+                self._file.seek(offset)
+                count = self._file.readinto(as_bytes(out).numpy())
+            if count != out.nbytes or self._version not in (None, self._read_version()):
+                raise OSError("the file was changed while it was in use")
+        except OSError as error:
+            raise DiskError(
+                f"Cannot read weights from {self._path}: {error.strerror or error}.\n"
+                "A run's last checkpoint is whole, and `snugfit train --out DIR` goes on from it."
+            ) from error
+
+    def write(self, offset: int, values: torch.Tensor) -> None:
+        with writing_to(self._path), self._lock:
+            self._file.seek(offset)
+            self._file.write(as_bytes(values).numpy().data)
+            self._file.flush()
+
+
+def _close(file: Any) -> None:
+    # Every write was flushed, so a failure here only repeats one that was reported.
+    with suppress(OSError):
+        file.close()
+
+
+@dataclass(frozen=True, eq=False)
+class FileRegion:
+    file: OpenFile
+    offset: int
+
+    def read(self, start: int, out: torch.Tensor) -> None:
+        in_ram = out if out.is_cpu else torch.empty_like(out, device="cpu")
+        self.file.read(self.offset + start, in_ram)
+        if not out.is_cpu:
+            out.copy_(in_ram)
+
+    def write(self, start: int, values: torch.Tensor) -> None:
+        self.file.write(self.offset + start, values.cpu())
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryRegion:
+    """Copies to and from a GPU are queued on its current stream, and do not block."""
+
+    data: torch.Tensor
+    pinned: PinnedMemory | None = None
+
+    def read(self, start: int, out: torch.Tensor) -> None:
+        as_bytes(out).copy_(self.data[start : start + out.nbytes], non_blocking=out.is_cuda)
+
+    def write(self, start: int, values: torch.Tensor) -> None:
+        target = self.data[start : start + values.nbytes]
+        target.copy_(as_bytes(values), non_blocking=values.is_cuda)
+
+
+Region = FileRegion | MemoryRegion
+
+
+def new_regions(place: str, sizes: list[int], device: torch.device) -> list[Region]:
+    """Regions in RAM share one pinned block, and those on disk one temporary file."""
+    if place == "device" or not sizes:
+        return [MemoryRegion(allocate([size], device, torch.uint8)) for size in sizes]
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + -(-size // _ALIGNMENT) * _ALIGNMENT)
+    if place == "disk":
+        file = OpenFile()
+        return [FileRegion(file, start) for start in starts[:-1]]
+    block = PinnedMemory(starts[-1], device)
+    return [
+        MemoryRegion(block.data[start : start + size], block)
+        for start, size in zip(starts, sizes, strict=False)
+    ]

@@ -1,0 +1,171 @@
+"""Matrices that are not plain fp32 tensors on the device, and reach it a tile of rows at a time.
+
+Such a matrix is offloaded to RAM or disk, or is frozen and kept in a smaller format, or both. Its
+`Parameter` stays in the model for its shape and for autograd, but holds only NaN. So code that
+bypasses the layers in `models/layers.py` fails visibly, and cannot compute with wrong numbers.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from snugfit.engine.regions import MemoryRegion, Region, as_bytes
+from snugfit.engine.streamer import Extent, Streamer, row_tiles
+from snugfit.engine.tensors import upload
+
+ALL_ROWS = slice(None)
+Tiles = Iterator[tuple[slice, torch.Tensor]]
+
+
+class StoredMatrix:
+    def __init__(
+        self, shape: torch.Size, dtype: torch.dtype, region: Region, place: str, streamer: Streamer
+    ) -> None:
+        self.shape, self.dtype, self.streamer = shape, dtype, streamer
+        self.region, self.place = region, place
+        self.spans = row_tiles(shape, streamer.device)
+        self.gradient: StoredGradient | None = None
+
+    @staticmethod
+    def size(shape: torch.Size, dtype: torch.dtype) -> int:
+        """The bytes that a matrix of this shape takes."""
+        return shape.numel() * dtype.itemsize
+
+    def attach(self, parameter: torch.nn.Parameter, filler: float = torch.nan) -> None:
+        """Take the place of the parameter's own values."""
+        parameter.grad = None
+        parameter.data = torch.full((), filler, device=self.streamer.device).expand(self.shape)
+        vars(parameter)["stored"] = self
+
+    def _extent(self, rows: slice) -> Extent:
+        start, stop = (
+            self.size(torch.Size([count, self.shape[1]]), self.dtype)
+            for count in (rows.start, rows.stop)
+        )
+        return Extent(self.region, start, stop - start)
+
+    def _encode(self, values: torch.Tensor) -> torch.Tensor:
+        return as_bytes(values.to(self.dtype).contiguous())
+
+    def _decode(self, data: torch.Tensor, rows: int, dtype: torch.dtype) -> torch.Tensor:
+        tile = data.view(self.dtype).view(rows, self.shape[1])
+        if dtype == self.dtype:
+            return tile
+        return self.streamer.buffer("values", tile.shape, dtype).copy_(tile)
+
+    def tiles(self, dtype: torch.dtype) -> Tiles:
+        """Each span of rows with its values on the device, which the next tile may overwrite."""
+        for rows in self.spans:
+            data = self.streamer.fetch(self._extent(rows))
+            yield rows, self._decode(data, rows.stop - rows.start, dtype)
+
+    def view(self, dtype: torch.dtype) -> torch.Tensor | None:
+        """The whole matrix, if it is on the device in this dtype."""
+        if self.place != "device" or type(self) is not StoredMatrix or dtype != self.dtype:
+            return None
+        assert isinstance(self.region, MemoryRegion)
+        return self.region.data.view(dtype).view(self.shape)
+
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        """These rows, in fp32. Only they are read."""
+        if (table := self.view(self.dtype)) is not None:
+            return table[ids].float()
+        distinct, positions = ids.cpu().unique(return_inverse=True)
+        rows = _read_rows(self.region, distinct, self.shape[1], self.dtype)[positions].float()
+        return upload(rows, ids.device)
+
+    def fill(self, read: Callable[[int, int], torch.Tensor]) -> None:
+        """`read(start, stop)` gives those elements of the flattened matrix."""
+        for rows in self.spans:
+            values = read(rows.start * self.shape[1], rows.stop * self.shape[1])
+            self.region.write(self._extent(rows).start, self._encode(values).cpu())
+
+    def move_to(self, region: Region, place: str) -> None:
+        """From the device."""
+        for extent in map(self._extent, self.spans):
+            region.write(extent.start, self.streamer.fetch(extent))
+        self.region, self.place = region, place
+        self.streamer.values_changed()
+
+    # The optimizer's side. A matrix that trains is stored in fp32.
+
+    def read(self, rows: slice) -> torch.Tensor:
+        tile = self.streamer.buffer("values", (rows.stop - rows.start, self.shape[1]), self.dtype)
+        self.region.read(self._extent(rows).start, tile)
+        return tile
+
+    def write(self, rows: slice, tile: torch.Tensor) -> None:
+        self.streamer.values_changed()
+        self.region.write(self._extent(rows).start, tile)
+
+
+class StoredGradient:
+    """An offloaded matrix's gradient. Zeroing it only sets flags, so it costs no write."""
+
+    def __init__(self, shape: tuple[int, ...], region: Region, streamer: Streamer) -> None:
+        self._region, self._streamer, self._width = region, streamer, shape[1]
+        self._is_zero = np.ones(shape[0], dtype=bool)
+        self.spans = row_tiles(torch.Size(shape), streamer.device)
+
+    def zero(self, rows: slice = ALL_ROWS) -> None:
+        self._is_zero[rows] = True
+
+    def read(self, rows: slice) -> torch.Tensor:
+        tile = self._streamer.buffer(
+            "gradient", (rows.stop - rows.start, self._width), torch.float32
+        )
+        # Every pass covers all the rows, so those of one span are either all zero or all written.
+        if self._is_zero[rows].all():
+            return tile.zero_()
+        self._region.read(4 * self._width * rows.start, tile)
+        return tile
+
+    def write(self, rows: slice, tile: torch.Tensor) -> None:
+        self._region.write(4 * self._width * rows.start, tile)
+        self._is_zero[rows] = False
+
+    def index_add(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+        """In RAM, so that only these rows are read and written."""
+        distinct, positions = ids.cpu().unique(return_inverse=True)
+        for rows in self.spans:
+            if self._is_zero[rows].all():
+                self.write(rows, torch.zeros(rows.stop - rows.start, self._width))
+        sums = _read_rows(self._region, distinct, self._width, torch.float32)
+        sums.index_add_(0, positions, values.cpu())
+        for row, new in zip(distinct.tolist(), sums, strict=True):
+            self._region.write(row * new.nbytes, new)
+
+
+def _read_rows(region: Region, ids: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:
+    """Into RAM. On a GPU, copying the ids has just waited for any queued write to the region."""
+    if isinstance(region, MemoryRegion):
+        return region.data.view(dtype).view(-1, width)[ids]
+    rows = torch.empty(len(ids), width, dtype=dtype)
+    for row, out in zip(ids.tolist(), rows, strict=True):
+        region.read(row * out.nbytes, out)
+    return rows
+
+
+def stored_of(parameter: torch.Tensor) -> StoredMatrix | None:
+    return vars(parameter).get("stored")
+
+
+def tiles_of(parameter: torch.Tensor, dtype: torch.dtype) -> Tiles:
+    """Any parameter's values. A plain one is a single tile."""
+    if not (stored := stored_of(parameter)):
+        return iter([(ALL_ROWS, parameter.detach().to(dtype))])
+    whole = stored.view(dtype)
+    return stored.tiles(dtype) if whole is None else iter([(ALL_ROWS, whole)])
+
+
+@contextmanager
+def adding_to_gradient(parameter: torch.Tensor, rows: slice) -> Iterator[torch.Tensor]:
+    """Give these rows of any matrix's gradient on the device, to be changed in place."""
+    if (stored := stored_of(parameter)) and stored.gradient:
+        yield (tile := stored.gradient.read(rows))
+        stored.gradient.write(rows, tile)
+    else:
+        assert parameter.grad is not None
+        yield parameter.grad[rows]

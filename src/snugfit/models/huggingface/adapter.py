@@ -1,0 +1,82 @@
+"""A folder that holds a LoRA adapter in peft's format, and names the model that it belongs to."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import transformers
+
+from snugfit.errors import InputError
+from snugfit.models.huggingface.weight_files import SavedTensor, open_tensors
+from snugfit.run_files import ADAPTER_CONFIG, ADAPTER_MODEL_CONFIG, ADAPTER_WEIGHTS
+
+KEY_PREFIX = "base_model.model."
+"""In peft's files, every key starts with this."""
+TASK_TYPES = {
+    "CausalLM": "CAUSAL_LM",
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+}
+# These compute more than B·A, or have changed the base model's weights.
+_UNSUPPORTED = ("use_dora", "lora_bias", "layer_replication", "target_parameters", "use_qalora")
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    settings: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> Self | None:
+        """None if the folder holds no adapter."""
+        if not (folder / ADAPTER_CONFIG).is_file():
+            return None
+        settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        plain = settings.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS
+        if settings.get("peft_type") != "LORA" or any(map(settings.get, _UNSUPPORTED)) or not plain:
+            raise InputError(
+                f"The adapter in {folder} is not plain LoRA. Merge it into its model with peft's "
+                "merge_and_unload(), and name the merged model's folder."
+            )
+        if not settings.get("base_model_name_or_path"):
+            raise InputError(f"{folder / ADAPTER_CONFIG} does not name its base model.")
+        return cls(folder, settings)
+
+    @property
+    def base_name(self) -> str:
+        return self.settings["base_model_name_or_path"]
+
+    def tensors(self) -> dict[str, SavedTensor]:
+        """By their names in the model."""
+        paths = (self.folder / name for name in (ADAPTER_WEIGHTS, "adapter_model.bin"))
+        path = next((path for path in paths if path.exists()), self.folder / ADAPTER_WEIGHTS)
+        return {key.removeprefix(KEY_PREFIX): saved for key, saved in open_tensors([path]).items()}
+
+    def whole_weights(self) -> dict[str, SavedTensor]:
+        """Those that replace the base model's, such as a classifier's head."""
+        return {key: saved for key, saved in self.tensors().items() if ".lora_" not in key}
+
+    def model_config(self) -> Any:
+        """peft does not store a head's labels, so snugfit saves the model's config beside it."""
+        own = self.folder / ADAPTER_MODEL_CONFIG
+        name = str(own) if own.is_file() else self.base_name
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        heads = {task: head for head, task in TASK_TYPES.items()}
+        if own.is_file() or not (head := heads.get(self.settings.get("task_type") or "")):
+            return config
+        config.architectures = [f"AdaptedFor{head}"]
+        sizes = [t.shape[0] for t in self.whole_weights().values() if len(t.shape) == 2]
+        if head != "CausalLM" and sizes and min(sizes) != config.num_labels:
+            config.num_labels = min(sizes)
+        return config
+
+    def tokenizer_folder(self) -> str:
+        """In a run's folder, the tokenizer lies one level above `adapter/`."""
+        folders = [
+            self.folder,
+            *[self.folder.parent] * (self.folder / ADAPTER_MODEL_CONFIG).exists(),
+        ]
+        found = (folder for folder in folders if (folder / "tokenizer_config.json").is_file())
+        return str(next(found, self.base_name))
