@@ -64,9 +64,10 @@ def measure(
 
 
 def drop_cached_pages(process: psutil.Process) -> None:
-    """Evict the process's unlinked files, which hold its optimizer state, from the page cache."""
+    """Evict the files that the process streams from the page cache: unlinked ones, and weights."""
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
-        if str(link.readlink()).endswith("(deleted)"):
+        target = str(link.readlink())
+        if target.endswith(("(deleted)", ".safetensors")) or "/blobs/" in target:
             with link.open("rb") as file:
                 os.fdatasync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -14,6 +14,8 @@ from benchmarks.workloads import WORKLOADS, snugfit_arguments
 from snugfit.reporting.chart import Line, chart
 
 TUNED = ("group_by_length", "batch_rebalance")
+MARKS = {"default": "default Trainer", "leanest": "leanest Trainer", "peft": "peft"}
+MARKS |= {"peft_checkpointing": "peft with checkpointing"}
 
 
 def run_side(side: str, name: str, data: Path) -> dict:
@@ -33,7 +35,8 @@ def run_side(side: str, name: str, data: Path) -> dict:
             command += ["--max-steps", workload.steps, "--valid-size", workload.batch_size]
             command += ["--ram", settings[0]] if settings else []
         else:
-            command = [sys.executable, "-m", "benchmarks.trainer_peer", name, tool]
+            peer = "peft_peer" if tool.startswith("peft") else "trainer_peer"
+            command = [sys.executable, "-m", f"benchmarks.{peer}", name, tool]
             command += ["--data", data, "--out", out]
         rate = limit.matrix_rate()
         began, first_step = time.perf_counter(), []
@@ -68,7 +71,7 @@ def report(results: dict[str, list[dict]], operations_a_token: float) -> None:
     best_rate = max(run["matrix_rate"] for runs in results.values() for run in runs)
     print(f"The best matrix rate was {best_rate / 1e9:.0f} GFLOP/s.\n")
     speeds = {side: [run["tokens_a_second"] for run in runs] for side, runs in results.items()}
-    marks = {"default Trainer": "default"} if "default" in speeds else {}
+    marks = {name: side for side, name in MARKS.items() if side in speeds}
     if tuned := [side for side in TUNED if side in speeds]:
         marks["tuned Trainer"] = max(tuned, key=lambda side: statistics.median(speeds[side]))
     header = [
@@ -87,6 +90,7 @@ def report(results: dict[str, list[dict]], operations_a_token: float) -> None:
             for m in marks.values()
         ]
         share = f"{statistics.median(speeds[side]) * operations_a_token / best_rate:.0%}"
+        share = share if operations_a_token else ""
         peak = f"{max(run['peak_mib'] for run in runs):.0f}"
         times = [
             f"{statistics.median(run[moment] for run in runs):.1f}"
@@ -125,7 +129,9 @@ def main() -> None:
         # The slower sampler is not the mark, so one round of it is enough.
         tuned = sorted((results[s][0]["tokens_a_second"], s) for s in TUNED if s in args.sides)
         sides = [side for side in args.sides if side not in [slow for _, slow in tuned[:-1]]]
-    report(results, limit.operations_a_token(WORKLOADS[args.workload], args.data))
+    # The limit is worked out only for training every weight.
+    workload = WORKLOADS[args.workload]
+    report(results, 0 if workload.lora else limit.operations_a_token(workload, args.data))
     if args.plot:
         args.plot.write_text(plot(results), encoding="utf-8")
 

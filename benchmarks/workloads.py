@@ -22,6 +22,7 @@ class Workload:
     lr: float = 3e-5
     timed_steps: int = 20
     untimed_steps: int = 2
+    lora: int | None = None
 
     @property
     def steps(self) -> int:
@@ -40,6 +41,7 @@ class Trial:
 
 
 _LONG = {"timed_steps": 6, "untimed_steps": 1}
+_LARGE = {"timed_steps": 3, "untimed_steps": 1}
 _MASKED = {"task": "lm", "long": "start"}
 WORKLOADS = {
     "tweets": Workload("tweet_sentiment/train.csv", 32, 144),
@@ -52,6 +54,16 @@ WORKLOADS = {
         "wikitext2/valid.txt", 8, 256, "distilbert/distilgpt2", "causal", {"task": "lm"}, **_LONG
     ),
     "ner": Workload("wnut17/wnut17train.conll", 32, 128, "distilbert/distilbert-base-cased", "tag"),
+    "lora-large": Workload(
+        *("wikitext2/valid.txt", 2, 256, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "causal"),
+        {"task": "lm"},
+        lr=3e-4,
+        lora=8,
+        **_LARGE,
+    ),
+    "full-large": Workload(
+        "tweet_sentiment/train.csv", 32, 144, "FacebookAI/roberta-large", **_LARGE
+    ),
 }
 
 _PAIRS = {"task": "regress", "text": 0, "text_pair": 1, "label": 2}
@@ -89,4 +101,5 @@ def flags(options: dict) -> list:
 
 def snugfit_arguments(workload: Workload, file: Path) -> list:
     own = {name: getattr(workload, name) for name in ("model", "batch_size", "max_length", "lr")}
+    own |= {"lora": workload.lora} if workload.lora else {}
     return [file, *flags(RECIPE | own | workload.options), "--betas", *BETAS]

@@ -1,15 +1,17 @@
-"""One process of a team: runs the jobs in a JSON file, with the faults that each asks for."""
+"""One process of a group: runs the jobs in a JSON file, with the faults that each asks for."""
 
 import json
 import os
 import signal
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
 import snugfit
 from snugfit import launch
+from snugfit.engine.microbatch import MemorySettings
+from snugfit.engine.planner import Planner
 from snugfit.models.recurrent.classifier import _ChunkedPass
 from snugfit.training.learner import Learner
 from tests import faults
@@ -17,33 +19,45 @@ from tests import faults
 
 def short_on_the_way_back():
     """Once, after the processes have exchanged what they encoded."""
-    send_back, failures = _ChunkedPass.backward, [MemoryError()]
+    backward, failures = _ChunkedPass.backward, [MemoryError()]
 
     def failing(reading, gradient):
         if failures:
             raise failures.pop()
-        send_back(reading, gradient)
+        backward(reading, gradient)
 
     return mock.patch.object(_ChunkedPass, "backward", failing)
 
 
-SHORTAGES = {"memory": lambda: faults.FailingOperation(100), "way back": short_on_the_way_back}
+OUT_OF_MEMORY = {"memory": lambda: faults.FailingOperation(100), "way back": short_on_the_way_back}
+
+
+@contextmanager
+def offloading(count):
+    settings = MemorySettings(64, offloaded=count)
+    with (
+        mock.patch("snugfit.models.huggingface.pretrained.MIN_MATRIX_NUMEL", 1),
+        mock.patch.object(Planner, "_candidates", lambda self: iter([settings])),
+    ):
+        yield
 
 
 def main():
     step = Learner.step
     for job in json.loads(Path(sys.argv[1]).read_text()):
         fault, rank = job.pop("fault", None), job.pop("rank", 1)
+        offloaded = job.pop("offloaded", None)
 
         def faulty(self, batch, lr, progress, position, fault=fault, rank=rank):
             due = launch.rank() == rank and progress.step == 2
             if due and fault in ("SIGKILL", "SIGTERM"):
                 os.kill(os.getpid(), getattr(signal, fault))
-            with SHORTAGES[fault]() if due and fault in SHORTAGES else nullcontext():
+            with OUT_OF_MEMORY[fault]() if due and fault in OUT_OF_MEMORY else nullcontext():
                 return step(self, batch, lr, progress, position)
 
         Learner.step = faulty
-        run = snugfit.train(**job)
+        with offloading(offloaded[launch.rank()]) if offloaded else nullcontext():
+            run = snugfit.train(**job)
         print(json.dumps({"step": run.step, "recoveries": run.recoveries}), flush=True)
 
 

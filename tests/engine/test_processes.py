@@ -22,7 +22,7 @@ CHARACTERS = Path(__file__).parents[1] / "models/recurrent/foreign/flair/forward
 
 
 @pytest.fixture
-def team(tmp_path):
+def launch_two(tmp_path):
     def run(jobs):
         """Each process's exit status and its jobs' results. One that hangs fails the test."""
         (file := tmp_path / "jobs.json").write_text(json.dumps(jobs, default=str))
@@ -51,7 +51,7 @@ def team(tmp_path):
 
 def assert_as_if_alone(job):
     out = Path(job["out"])
-    own = {key: value for key, value in job.items() if key not in ("fault", "rank")}
+    own = {key: value for key, value in job.items() if key not in ("fault", "rank", "offloaded")}
     alone = snugfit.train(**own | {"out": out.with_name(out.name + " alone")})
     found, expected = tiny.weights(out), tiny.weights(alone.out)
     if Path(job["model"], "model.safetensors").exists():
@@ -61,7 +61,7 @@ def assert_as_if_alone(job):
     assert (loss or 0) == pytest.approx(alone.scores["loss"] or 0, rel=1e-3)
 
 
-def test_two_processes_end_with_one_processs_weights(team, model_folder, tmp_path):
+def test_two_processes_end_with_one_processs_weights(launch_two, model_folder, tmp_path):
     def job(kind, model, **changes):
         rows = tiny.rows_for(kind, 40)
         return RECIPE | tiny.options_for(kind) | {"data": rows, "model": model} | changes
@@ -77,9 +77,12 @@ def test_two_processes_end_with_one_processs_weights(team, model_folder, tmp_pat
         job("classify", "qrnn", task="lm", max_length=8, **sgd),
         job("classify", "qrnn", batch_size=1, **sgd | {"lr": 0.05}),
         job("tag", "bilstm-crf", embeddings=CHARACTERS, pool="max", **sgd),
+        # Each process streams a different number of its matrices.
+        job("classify", model_folder(), offloaded=[99, 4]),
+        job("masked", masked, offloaded=[0, 99], batch_size=1, mask_rate=0.5),
     ]
     jobs = [own | {"out": tmp_path / str(number)} for number, own in enumerate(jobs)]
-    statuses, results = team(jobs)
+    statuses, results = launch_two(jobs)
     assert statuses == [0, 0]
     assert [[run["recoveries"] for run in own[:3]] for own in results] == [[0, 1, 0], [1, 0, 1]]
     for own in jobs:
@@ -88,14 +91,14 @@ def test_two_processes_end_with_one_processs_weights(team, model_folder, tmp_pat
 
 @pytest.mark.parametrize(("fault", "rank"), [("SIGKILL", 1), ("SIGKILL", 0), ("SIGTERM", 1)])
 def test_when_one_is_killed_the_other_stops_and_the_run_resumes_alone(
-    team, model_folder, write_csv, tmp_path, fault, rank
+    launch_two, model_folder, write_csv, tmp_path, fault, rank
 ):
     job = RECIPE | {
         "data": write_csv(tiny.records(40)),
         "model": model_folder(),
         "out": tmp_path / "out",
     }
-    statuses, results = team([job | {"fault": fault, "rank": rank, "checkpoint_every": "0s"}])
+    statuses, results = launch_two([job | {"fault": fault, "rank": rank, "checkpoint_every": "0s"}])
     assert statuses[rank] < 0 and statuses[1 - rank] == 0
     assert results[1 - rank][0]["step"] == 2
     assert json.loads((job["out"] / "run.json").read_text())["step"] == 2

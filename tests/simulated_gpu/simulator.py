@@ -1,9 +1,11 @@
 """The simulated GPU as tests see it, and its installation in a process."""
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
+import warnings
 
 import torch
 
@@ -57,6 +59,9 @@ class Simulator:
 
 def install(architecture):
     """Give this process a simulated GPU. This changes torch, and cannot be undone."""
+    # peft imports it, and by then it would look for CUDA's own functions in torch.
+    with warnings.catch_warnings(action="ignore"):
+        importlib.import_module("bitsandbytes")
     simulator = Simulator(architecture)
     cuda.impersonate(simulator, DEVICE_TYPE)
     fused.register()

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import random
+import re
 import signal
 import sys
 import time
@@ -162,14 +163,23 @@ def test_a_damaged_checkpoint_is_named(command, job, tmp_path):
 
 
 @posix_only
-def test_kills_lose_nothing(job, tmp_path):
+@pytest.mark.parametrize("streamed", [False, True], ids=["resident", "streamed"])
+def test_kills_lose_nothing(job, model_folder, tmp_path, streamed):
     """Every other kill lands in a save. SNUGFIT_KILLS sets their number."""
     kills, draw = int(os.environ.get("SNUGFIT_KILLS", 3)), random.Random(0)
-    steps, out = 25 * kills, tmp_path / "out"
-    job = [*SNUGFIT, *job[:-1], steps]
+    stride, out = 4 if streamed else 20, tmp_path / "out"
+    job = [*SNUGFIT, *job[:-1], steps := (stride + stride // 4) * kills]
+    if streamed:
+        job[job.index("--model") + 1] = model_folder(
+            hidden_size=256, intermediate_size=4096, num_hidden_layers=3
+        )
+        least = re.search(
+            r"works is --ram (\w+)", measure([*job, "--ram", "1MiB", "--out", out]).stderr
+        )[1]
+        job += ["--ram", least]
     measure([*job, "--out", tmp_path / "calm"]).checked()
     for turn in range(kills):
-        goal = 20 * turn + draw.randint(1, 10)
+        goal = stride * turn + draw.randint(1, stride // 2)
 
         def kill(process, goal=goal, in_a_save=turn % 2 == 0):
             while (out / "metrics.jsonl").read_text().count('"tokens"') < goal:
@@ -184,5 +194,6 @@ def test_kills_lose_nothing(job, tmp_path):
         killed = measure([*job, "--out", out, "--checkpoint-every", "0.05s"], meanwhile=kill)
         assert killed.status == -signal.SIGKILL
     measure([*job, "--out", out]).checked()
+    assert bool(json.loads((out / "run.json").read_text())["plan"]["offloaded"]["disk"]) == streamed
     assert [line["step"] for line in logged_steps(out)] == list(range(1, steps + 1))
     assert_same_run(out, tmp_path / "calm")

@@ -8,6 +8,7 @@ read the process's size, so they give the same result on every run.
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,10 @@ _FIXED, _ROWS, _TOKENS, _SQUARES = range(4)
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
 
 
+class _Block:
+    """An allocation counts as held for as long as its block is referred to."""
+
+
 class AllocationCounter(TorchDispatchMode):
     """Counts the tensor memory that operations allocate, between calls of `mark`."""
 
@@ -30,7 +35,8 @@ class AllocationCounter(TorchDispatchMode):
         """Give `seen_products` if all weights are zero. Products of a seen shape are skipped."""
         super().__init__()
         self._seen_products = seen_products
-        self._live = 0
+        self._blocks: dict[int, _Block] = {}
+        self._live, self._paused = 0, False
         self.held = [0]
         self.allocated = [0]
 
@@ -42,12 +48,40 @@ class AllocationCounter(TorchDispatchMode):
         result = self._skipped(func, args, kwargs or {})
         result = func(*args, **(kwargs or {})) if result is None else result
         known = _storages((*args, *(kwargs or {}).values()))
-        for key, storage in _storages([result]).items():
-            if key not in known:
+        for address, storage in _storages([result]).items():
+            if address not in known and not self._paused:
                 self._live += storage.nbytes()
                 self.allocated[-1] += storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
+                self._blocks[address] = block = _Block()
+                weakref.finalize(block, self._free, storage.nbytes())
+                weakref.finalize(storage, self._blocks.pop, address, None)
         return result
+
+    def dropping_activations(self) -> AbstractContextManager[Any]:
+        """Count what autograd saves, but free it and give the backward pass zeros in its place.
+
+        A large model's probes then need the memory of one layer, and not that of all of them.
+        """
+        if self._seen_products is None:
+            return nullcontext()
+
+        def pack(tensor: torch.Tensor) -> Any:
+            block = self._blocks.get(tensor.untyped_storage().data_ptr())
+            if block is None or not tensor.is_floating_point():
+                return tensor.detach()
+            return block, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+        def unpack(packed: Any) -> torch.Tensor:
+            if isinstance(packed, torch.Tensor):
+                return packed
+            _, shape, stride, dtype, device = packed
+            self._paused = True
+            try:
+                return torch.empty_strided(shape, stride, dtype=dtype, device=device).fill_(0)
+            finally:
+                self._paused = False
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
     def _skipped(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
         if self._seen_products is None or func.overloadpacket not in _PRODUCTS:
@@ -133,12 +167,14 @@ def fit_cost(
     """
     if not next(model.parameters()).is_cpu:
         # A GPU's first run tries kernels out and allocates lasting buffers, unlike later ones.
-        work(probes[0])
+        with AllocationCounter(seen_products) as counter, counter.dropping_activations():
+            work(probes[0])
     counters = []
     for probe in probes:
         # Inside a caller's autocast, only the first probe would pay for casting the weights.
         torch.clear_autocast_cache()
-        with AllocationCounter(seen_products) as counter, between_layers(model, counter.mark):
+        counter = AllocationCounter(seen_products)
+        with counter, counter.dropping_activations(), between_layers(model, counter.mark):
             work(probe)
         counters.append(counter)
     fitted = [_TOKENS, _FIXED, _ROWS, _SQUARES][: len(probes)]

@@ -21,6 +21,7 @@ from snugfit.units import MIB, show_size
 # Allocators hold more than the live tensors. With this much to spare they rarely need trimming.
 _ROOMY_SLACK = 1.25
 _RETAINED_STEP = 512
+_PROCESS_STEP = 16 * MIB
 
 
 def library_bytes() -> int:
@@ -183,7 +184,10 @@ class Planner:
 
         def fits(pool: MemoryPool, count: int, on_disk: int) -> bool:
             peaks = self._worst_peaks(self._offloading_of(settings, count, on_disk), slack)
-            return peaks[pool] <= pool.limit
+            # The process's size varies a little between runs. With it rounded up, the same command
+            # nearly always offloads the same matrices, and a resumed run's settings fit again.
+            margin = -self._process[pool] % _PROCESS_STEP + _PROCESS_STEP // 2
+            return peaks[pool] + margin <= pool.limit
 
         if not (most := self._offloading.count) or self._fits(settings, slack):
             return settings
