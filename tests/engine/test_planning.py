@@ -11,7 +11,8 @@ from snugfit.engine.cost import AllocationCounter, Cost, fit_cost, probe_lengths
 from snugfit.engine.devices import Cpu, Cuda
 from snugfit.engine.microbatch import MemorySettings, split
 from snugfit.engine.monitor import between_layers
-from snugfit.engine.planner import MemoryNeeds, Planner
+from snugfit.engine.plan import MemoryNeeds
+from snugfit.engine.planner import Planner
 from snugfit.engine.profile import RowLayout
 from snugfit.errors import InputError
 from snugfit.models.network import FastPaths

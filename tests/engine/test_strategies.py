@@ -9,10 +9,12 @@ from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.devices import Cpu
 from snugfit.engine.microbatch import MemorySettings
-from snugfit.engine.parameters import ParameterStore, Weight
-from snugfit.engine.planner import MemoryNeeds, Planner
+from snugfit.engine.parameters import ParameterStore
+from snugfit.engine.plan import MemoryNeeds
+from snugfit.engine.planner import Planner
 from snugfit.engine.profile import RowLayout
 from snugfit.engine.runner import Runner
+from snugfit.engine.slices import Weight
 from snugfit.engine.strategies import Encoded, GradientCaching, Step
 from tests import oracle, tiny
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from snugfit.engine.parameters import Actions, Block, ParameterStore, Slice, Staged
+from snugfit.engine.parameters import Actions, Block, ParameterStore, Staged
+from snugfit.engine.slices import Slice
 from snugfit.engine.update_rules import UpdateRule, lamb_step
 
 # Before torch 2.13, MPS's fused Adam ignores `grad_scale` and its fused SGD refuses it.

@@ -10,7 +10,6 @@ import math
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,12 +18,11 @@ import torch
 
 from snugfit.disk import cache_folder, writing_to
 from snugfit.engine.regions import new_regions
+from snugfit.engine.slices import Slice, Weight, add_slices, offloaded_slices
 from snugfit.engine.storage import DeviceStorage, FileStorage, PinnedStorage, Storage
 from snugfit.engine.stored import (
     StoredGradient,
-    StoredMatrix,
     adding_to_gradient,
-    stored_of,
     tiles_of,
 )
 from snugfit.engine.streamer import row_tiles
@@ -32,76 +30,6 @@ from snugfit.engine.tensors import allocate
 
 _ALIGNMENT = 16
 Actions = Iterator[Callable[[], object]]
-
-
-@dataclass(eq=False)
-class Weight:
-    """A parameter that is trained."""
-
-    name: str
-    parameter: torch.nn.Parameter
-    depth: int = 0
-    """How many layers below the head it lies. Weights of one depth share a learning rate."""
-    active_rows: torch.Tensor | None = None
-    """For an embedding table, the only rows that can get a gradient. The others only decay."""
-    gradient: torch.Tensor | None = None
-    """None if the weight is offloaded, since its gradient then is too."""
-
-    @property
-    def stored(self) -> StoredMatrix | None:
-        return stored_of(self.parameter)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of the part that needs a gradient and optimizer state."""
-        shape = tuple(self.parameter.shape)
-        return shape if self.active_rows is None else (len(self.active_rows), *shape[1:])
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def decays(self) -> bool:
-        return self.parameter.ndim > 1
-
-    def accumulate_in(self, buffer: torch.Tensor) -> None:
-        self.gradient = buffer.view(self.shape)
-        if self.active_rows is None:
-            self.parameter.grad = self.gradient
-
-
-class _Segment(NamedTuple):
-    weight: Weight
-    within_weight: slice
-    within_slice: slice
-
-
-@dataclass
-class Slice:
-    """Parts of neighbouring weights that share their learning rate and weight decay."""
-
-    span: slice
-    """Where it lies in the flat arrays of optimizer state."""
-    depth: int
-    decays: bool
-    segments: list[_Segment] = field(default_factory=list)
-    rows: torch.Tensor | None = None
-    """If the slice is some of an embedding table's active rows, which ones."""
-    shift: int | None = None
-    """How much earlier it lies among the gradients on the device. None if it is offloaded."""
-    stored_rows: slice | None = None
-    """An offloaded slice is these rows of one matrix. `rows` then counts from the first of them."""
-
-    @property
-    def weight(self) -> Weight:
-        return self.segments[0].weight
-
-    @property
-    def gradient_rows(self) -> slice:
-        """Of an offloaded slice."""
-        within, width = self.segments[0].within_weight, self.weight.shape[1]
-        return slice(within.start // width, within.stop // width)
 
 
 class Staged(NamedTuple):
@@ -185,55 +113,14 @@ class ParameterStore:
         self._gradients = allocate([size], self.scratch.device, self.scratch.dtype)
         self.slices, position = [], 0
         for weight in self._ordered:
+            offset, longest = self._offsets[weight.name], len(self.scratch)
             if weight.stored:
-                self._add_offloaded(weight, weight.stored)
+                self.slices += offloaded_slices(weight, weight.stored, offset, longest)
             else:
-                self._add(weight, position)
+                weight.accumulate_in(self._gradients[position : position + weight.size])
+                add_slices(self.slices, weight, offset, offset - position, longest)
                 position += _aligned(weight.size)
         self.zero_gradients()
-
-    def _add(self, weight: Weight, position: int) -> None:
-        weight.accumulate_in(self._gradients[position : position + weight.size])
-        offset, longest = self._offsets[weight.name], len(self.scratch)
-        width = 1 if weight.active_rows is None else weight.shape[1]
-        for start in range(0, weight.size, step := longest // width * width):
-            stop = min(start + step, weight.size)
-            last = self.slices[-1] if self.slices else None
-            if (
-                last is None
-                or last.rows is not None
-                or weight.active_rows is not None
-                or (last.depth, last.decays) != (weight.depth, weight.decays)
-                or last.shift != offset - position
-                or offset + stop - last.span.start > longest
-            ):
-                last = Slice(slice(offset + start, None), weight.depth, weight.decays)
-                last.shift = offset - position
-                self.slices.append(last)
-            if weight.active_rows is not None:
-                last.rows = weight.active_rows[start // width : stop // width]
-            last.span = slice(last.span.start, offset + stop)
-            inside = offset - last.span.start
-            last.segments.append(
-                _Segment(weight, slice(start, stop), slice(inside + start, inside + stop))
-            )
-
-    def _add_offloaded(self, weight: Weight, stored: StoredMatrix) -> None:
-        (count, width), offset = stored.shape, self._offsets[weight.name]
-        step = min(len(self.scratch) // width, stored.spans[0].stop)
-        active = (
-            np.arange(count) if weight.active_rows is None else weight.active_rows.cpu().numpy()
-        )
-        for start in range(0, count, step):
-            rows = slice(start, min(start + step, count))
-            first, last = active.searchsorted([rows.start, rows.stop]).tolist()
-            span = slice(offset + first * width, offset + last * width)
-            within = slice(first * width, last * width)
-            segment = _Segment(weight, within, slice(0, within.stop - within.start))
-            self.slices.append(part := Slice(span, weight.depth, weight.decays, [segment]))
-            part.stored_rows = rows
-            if weight.active_rows is not None:
-                part.rows = weight.active_rows[first:last] - start
 
     @property
     def slices_with_state(self) -> list[Slice]:

@@ -13,7 +13,7 @@ import torch
 from snugfit.engine.budget import Budget
 from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
 from snugfit.engine.monitor import MemoryMonitor, is_out_of_memory
-from snugfit.engine.planner import Plan
+from snugfit.engine.plan import Plan
 from snugfit.errors import BudgetError
 from snugfit.units import MIB, show_size
 

@@ -7,7 +7,8 @@ import torch
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from snugfit.engine.parameters import Actions, Block, ParameterStore, Weight
+from snugfit.engine.parameters import Actions, Block, ParameterStore
+from snugfit.engine.slices import Weight
 
 Tensors = list[torch.Tensor]
 

@@ -16,7 +16,8 @@ from snugfit.engine.devices import DTYPES, find_device, unusable_gpu_warning
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.parameters import ParameterStore
-from snugfit.engine.planner import MemoryNeeds, Plan, Planner
+from snugfit.engine.plan import MemoryNeeds, Plan
+from snugfit.engine.planner import Planner
 from snugfit.engine.tensors import allocate, reserve
 from snugfit.errors import BudgetError, InputError
 from snugfit.events import Listener, Notice

@@ -16,7 +16,7 @@ from snugfit.data.encoders.encoder import Encoder
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.microbatch import MicroBatch
-from snugfit.engine.planner import MemoryNeeds
+from snugfit.engine.plan import MemoryNeeds
 from snugfit.engine.runner import Runner
 from snugfit.errors import InputError
 from snugfit.events import Listener, Notice

@@ -16,7 +16,8 @@ from snugfit.engine.cost import Cost, fit_cost, probe_lengths
 from snugfit.engine.devices import find_device
 from snugfit.engine.microbatch import MicroBatch
 from snugfit.engine.monitor import MemoryMonitor, is_out_of_memory
-from snugfit.engine.planner import MemoryNeeds, Plan, Planner, library_bytes
+from snugfit.engine.plan import MemoryNeeds, Plan
+from snugfit.engine.planner import Planner, library_bytes
 from snugfit.engine.profile import HalfPrecision, RowLayout
 from snugfit.engine.runner import Runner
 from snugfit.engine.strategies import Accumulation, Step

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.engine import onednn
-from snugfit.engine.parameters import Weight
+from snugfit.engine.slices import Weight
 from snugfit.engine.stored import ALL_ROWS, Tiles, adding_to_gradient, stored_of, tiles_of
 from snugfit.models.dropout import Dropout
 

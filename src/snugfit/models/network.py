@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Batch, Rows
-from snugfit.engine.parameters import Weight
 from snugfit.engine.profile import HalfPrecision, Offloadable, RowLayout
+from snugfit.engine.slices import Weight
 from snugfit.engine.strategies import Encoded
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLMHead

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.disk import cache_folder, require_space
-from snugfit.engine.planner import Plan
+from snugfit.engine.plan import Plan
 from snugfit.training.job import Job
 from snugfit.units import MIB, show_size
 

@@ -8,7 +8,7 @@ import torch
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.parameters import store_bytes
-from snugfit.engine.planner import MemoryNeeds, Plan
+from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.errors import BudgetError, InputError
 from snugfit.inference.loader import inference_cost, measure_cost, model_needs
 from snugfit.models.network import Network

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from snugfit.engine.optimizer import LayerStep
-from snugfit.engine.parameters import Weight
+from snugfit.engine.slices import Weight
 from snugfit.engine.update_rules import UpdateRule
 from snugfit.recipe import Recipe, fraction_or_count
 

@@ -12,7 +12,7 @@ from snugfit.engine import host
 from snugfit.engine.budget import Budget
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.parameters import ParameterStore
-from snugfit.engine.planner import MemoryNeeds, Plan
+from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Runner
 from snugfit.errors import DiskError, InputError

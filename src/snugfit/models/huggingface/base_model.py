@@ -19,7 +19,7 @@ from snugfit.models.huggingface import nf4
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.hub import load_tokenizer, loading_from
-from snugfit.models.huggingface.placement import Placement
+from snugfit.models.huggingface.matrices import FrozenFormat
 from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model, with_labels
 from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
 from snugfit.options import flag
@@ -176,8 +176,9 @@ class HuggingFaceModel(BaseModel):
             ("Classification", "MultipleChoice")
         )
         quantize = training and training.recipe.quantize and self.unquantized is None
-        half = config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.float32
-        placement = Placement(stored_dtype=half, unquantized=() if quantize else self.unquantized)
+        # `with_files` corrects this if the config is wrong about its files.
+        stored = config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.float32
+        frozen_format = FrozenFormat(dtype=stored, unquantized=() if quantize else self.unquantized)
         resumed = Adapter.open(self.adapters_from / ADAPTER_FOLDER) if self.adapters_from else None
         return HuggingFaceSpec(
             name=self.name,
@@ -190,7 +191,7 @@ class HuggingFaceModel(BaseModel):
             tokenizer_files=files,
             adapter=self.adapter,
             resumed_adapter=resumed,
-            placement=placement,
+            frozen_format=frozen_format,
         )
 
 

@@ -1,7 +1,7 @@
 """A Hugging Face model, made ready to run micro-batches."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,16 @@ from snugfit.data.batch import Batch, Rows
 from snugfit.engine import onednn
 from snugfit.engine.activation_checkpointing import checkpointed, layers_of
 from snugfit.engine.profile import HalfPrecision, Offloadable, RowLayout
-from snugfit.engine.stored import StoredMatrix, stored_of, tiles_of
-from snugfit.engine.streamer import Streamer, row_tiles
+from snugfit.engine.stored import stored_of
 from snugfit.engine.tensors import to_device
 from snugfit.models import layers
 from snugfit.models.head import Head
-from snugfit.models.huggingface import nf4, placement
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.hub import quiet
+from snugfit.models.huggingface.matrices import FrozenFormat, Matrix
 from snugfit.models.huggingface.packing import PackedBatch
-from snugfit.models.huggingface.placement import Format, Placement
+from snugfit.models.huggingface.placement import Placement
 from snugfit.models.huggingface.pretrained import save_pretrained
 from snugfit.models.huggingface.weights import (
     check_vocabulary,
@@ -45,13 +44,9 @@ class TransformerNetwork(Network):
         sample: np.ndarray,
         training: TrainingSetup | None,
         fast_paths: FastPaths,
-        formats_from: Placement | None = None,
-        streamer: Streamer | None = None,
-        formats: Mapping[str, Format] | None = None,
+        placement: Placement | None = None,
     ) -> None:
-        """`formats` has the matrices that can be streamed, through `streamer`."""
-        self._placement, self._streamer = formats_from or Placement(), streamer
-        self._formats = formats or {}
+        self._placement = placement or Placement([], FrozenFormat(), model.device)
         self.module: Any = model.eval()
         self.device, self.dtype = model.device, model.dtype
         self._head, self._sample = head, sample
@@ -83,8 +78,7 @@ class TransformerNetwork(Network):
     def __call__(
         self, batch: Batch, *, checkpointing: bool = False
     ) -> torch.Tensor | ChunkedLogits:
-        if self._streamer:
-            self._streamer.begin_pass()
+        self._placement.streamer.begin_pass()
         with self._autocast():
             if not (self.packed and self._packed_forward):
                 return self._padded_forward(batch, checkpointing, self.lm_head)
@@ -235,101 +229,64 @@ class TransformerNetwork(Network):
         finally:
             self._switch_to(before)
 
-    def find_streamable(self, candidates: Mapping[str, Format]) -> None:
+    def find_streamable(self, matrices: Sequence[Matrix]) -> None:
         """Trace the stock forward, to see which of these matrices only their own layers read."""
-        parameters = [self.module.get_parameter(name) for name in candidates]
-        frozen = [
-            parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad
-        ]
-        if parameters:
-            with torch.enable_grad():
-                output: Any = self._padded_forward(self._dummy_batch([3]), False, None)
-            self._formats = placement.streamable(
-                self.module, candidates, users_of_parameters(output)
-            )
+        frozen = [matrix.parameter for matrix in matrices if not matrix.parameter.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        with torch.enable_grad():
+            output: Any = self._padded_forward(self._dummy_batch([3]), False, None)
+        users = users_of_parameters(output)
         for parameter in frozen:
             parameter.requires_grad_(False)
+        streamable = [matrix for matrix in matrices if matrix.is_streamed_in(users)]
+        self._placement = Placement(streamable, self._placement.frozen_format, self.device)
 
     def offloadable(self) -> list[Offloadable]:
-        sizes = {weight.name: weight.size for weight in self.weights}
-        head = (self.lm_head.layer.weight, self.lm_head.chunk_tokens) if self.lm_head else None
-        return placement.describe(
-            self.module, self._formats, self._placement, self.dtype, sizes, head
-        )
-
-    def _compact(self) -> dict[torch.Tensor, Format]:
-        """The frozen matrices that are smaller than they would be in fp32."""
-        return {self.module.get_parameter(n): f for n, f in self._formats.items() if not f.is_plain}
-
-    def _needs_decoding(self) -> bool:
-        same = Format(StoredMatrix, self.dtype)
-        return any(format != same for format in self._compact().values())
+        return self._placement.offloadable(self.dtype, self.weights, self.lm_head)
 
     def weight_bytes(self) -> int:
-        saved = sum(p.nbytes - format.size(p.shape) for p, format in self._compact().items())
+        saved = sum(m.parameter.nbytes - m.nbytes for m in self._placement.matrices)
         return super().weight_bytes() - saved
 
     def streaming_bytes(self) -> tuple[int, int]:
-        numel, itemsize = placement.tile_size(self.module, self._formats, self.device)
-        # Saving, and redoing an overflow in fp32, cast even what is in the products' precision.
-        casting = 4 * numel * bool(self._compact())
-        # bitsandbytes gives a new tensor for each tile, while the one before is still in use.
-        casting *= 1 if self._placement.unquantized is None else 2
-        trained = any(weight.name in self._formats for weight in self.weights)
-        return casting, numel * (2 * itemsize + (0 if casting else 4) + 4 * trained)
+        return self._placement.buffer_bytes(self.weights)
 
     def bytes_to_offload(self) -> int:
-        resident = set(placement.on_device(self.module, self._formats))
-        sizes = (
-            (self.module.get_parameter(name), format) for name, format in self._formats.items()
-        )
-        gradients = sum(4 * weight.size for weight in self.weights if weight.parameter in resident)
-        return gradients + sum(format.size(p.shape) for p, format in sizes if p in resident)
+        gradients = {weight.name: 4 * weight.size for weight in self.weights}
+        return sum(m.nbytes + gradients.get(m.name, 0) for m in self._placement.on_device())
 
     def offload(self, place: str) -> None:
-        assert self._streamer
-        resident = placement.on_device(self.module, self._formats)
         for layer in self._linears:
             layer.half_copy = None
-        placement.offload(resident, place, self._streamer)
+        self._placement.offload(place)
 
     def half_precision_needs(self) -> HalfPrecision:
-        streamable = {self.module.get_parameter(name) for name in self._formats}
-        sizes = {layer: layer.weight.numel() * self.dtype.itemsize for layer in self._linears}
-        copies = sum(size for layer, size in sizes.items() if layer.weight not in streamable)
-        copies += sum(matrix.half_copy_bytes for matrix in self.offloadable())
+        matrices = self._placement.matrices
+        sizes = {
+            layer.weight: layer.weight.numel() * self.dtype.itemsize for layer in self._linears
+        }
+        copies = sum(matrix.half_copy_bytes for matrix in self.offloadable())
+        copies += sum(map(sizes.__getitem__, sizes.keys() - {m.parameter for m in matrices}))
         # The LM head and the compact matrices are cast by tiles, in buffers of their own.
-        by_tiles = {*self._compact(), self.lm_head.layer.weight if self.lm_head else None}
-        casts = [size for layer, size in sizes.items() if layer.weight not in by_tiles]
-        needs = HalfPrecision(copies=copies, workspace=max(casts, default=0))
+        by_tiles: set[torch.Tensor] = {m.parameter for m in matrices if m.is_compact}
+        by_tiles |= {self.lm_head.layer.weight} if self.lm_head else set()
+        workspace = max(map(sizes.__getitem__, sizes.keys() - by_tiles), default=0)
         if not onednn.is_half_on_cpu(self.device, self.dtype):
-            return needs
+            return HalfPrecision(copies, workspace)
         # The head has two shapes, since its last tile is shorter.
         shapes = onednn.count_wide_shapes(self.module) + bool(self.lm_head)
-        tiled = {
-            (weight.shape, rows.stop - rows.start)
-            for weight in streamable & {layer.weight for layer in self._linears}
-            for rows in row_tiles(weight.shape, self.device)
-            if rows.stop - rows.start < len(weight)
-            and not (self.lm_head and weight is self.lm_head.layer.weight)
-        }
-        always = len(tiled) if self._needs_decoding() else 0
-        workspace = needs.workspace + onednn.WORKSPACE_BYTES
-        return HalfPrecision(needs.copies, workspace, shapes + always, len(tiled) - always)
+        tiles = self._placement.count_tile_shapes(self.lm_head)
+        if any(m.quantized or (m.is_compact and m.dtype != self.dtype) for m in matrices):
+            shapes, tiles = shapes + tiles, 0
+        return HalfPrecision(copies, workspace + onednn.WORKSPACE_BYTES, shapes, tiles)
 
     def keep_half_copies(self, allocate: Allocate) -> None:
         for layer in self._linears:
-            if (stored := stored_of(layer.weight)) and (
-                stored.place != "device"
-                or stored.dtype == self.dtype
-                or type(stored) is not StoredMatrix
-            ):
-                continue
-            layer.half_copy = allocate(layer.weight.shape, self.dtype)
-            for rows, tile in tiles_of(
-                layer.weight, stored.dtype if stored else layer.weight.dtype
-            ):
-                layer.half_copy[rows].copy_(tile)
+            stored = stored_of(layer.weight)
+            values = stored.view(stored.dtype) if stored else layer.weight.detach()
+            if values is not None and values.dtype != self.dtype:
+                layer.half_copy = allocate(values.shape, self.dtype).copy_(values)
 
     def weights_changed(self) -> None:
         for layer in self._linears:
@@ -353,16 +310,14 @@ class TransformerNetwork(Network):
                 return
             from snugfit.models.huggingface import lora
 
-            skipped = self._placement.unquantized
-            quantization = (
-                None if skipped is None else nf4.CONFIG | {"llm_int8_skip_modules": skipped}
+            lora.save_adapter(
+                self.module, folder, self._placement.frozen_format.quantization_config
             )
-            lora.save_adapter(self.module, folder, quantization)
 
     def saved_bytes(self, *, merged: bool = False) -> int:
         if self._has_adapter and not merged:
             return sum(4 * weight.size for weight in self.weights)
-        itemsize = self._placement.stored_dtype.itemsize if merged else 4
+        itemsize = self._placement.frozen_format.dtype.itemsize if merged else 4
         return itemsize * sum(parameter.numel() for parameter in self.module.parameters())
 
     def load_adapter(self, folder: Path) -> None:
@@ -376,4 +331,4 @@ class TransformerNetwork(Network):
         from snugfit.models.huggingface import lora
 
         with quiet():
-            lora.save_merged(self.module, folder, self._placement.stored_dtype)
+            lora.save_merged(self.module, folder, self._placement.frozen_format.dtype)

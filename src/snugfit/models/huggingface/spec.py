@@ -12,16 +12,16 @@ import transformers
 
 from snugfit.data.labels import match_labels
 from snugfit.disk import replacing
-from snugfit.engine.stored import StoredMatrix, stored_of
-from snugfit.engine.streamer import Streamer
+from snugfit.engine.stored import stored_of
 from snugfit.errors import InputError
 from snugfit.models.head import Head
 from snugfit.models.huggingface import nf4
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.heads import label_axes, relabel
 from snugfit.models.huggingface.hub import loading_from, quiet
+from snugfit.models.huggingface.matrices import FrozenFormat, find_matrices
 from snugfit.models.huggingface.network import TransformerNetwork
-from snugfit.models.huggingface.placement import Placement, place_weights, tile_size
+from snugfit.models.huggingface.placement import Placement
 from snugfit.models.huggingface.pretrained import Pretrained, Sources, open_pretrained
 from snugfit.models.huggingface.weight_files import (
     SavedTensor,
@@ -91,7 +91,7 @@ class HuggingFaceSpec(ModelSpec):
     adapter: Adapter | None
     """The LoRA adapter that `--model` names."""
     resumed_adapter: Adapter | None
-    placement: Placement
+    frozen_format: FrozenFormat
     whole_file_bytes: int = 0
     """Of weight files that cannot be read a part at a time."""
     places: Mapping[str, str] = field(default_factory=dict)
@@ -121,10 +121,10 @@ class HuggingFaceSpec(ModelSpec):
         dtype = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
         # A run replaces its own checkpoints, which Windows forbids while they are open.
         lasting = files[0].suffix == ".safetensors" and CHECKPOINT_FOLDER not in files[0].parts
-        placement = replace(self.placement, stored_dtype=dtype, reads_own_files=lasting)
-        if (placement, whole) == (self.placement, self.whole_file_bytes):
+        found = replace(self.frozen_format, dtype=dtype, in_own_files=lasting)
+        if (found, whole) == (self.frozen_format, self.whole_file_bytes):
             return self
-        return replace(self, placement=placement, whole_file_bytes=whole)
+        return replace(self, frozen_format=found, whole_file_bytes=whole)
 
     def _open(self, files: list[Path]) -> dict[str, SavedTensor]:
         return nf4.dequantized(open_tensors(files))
@@ -138,15 +138,16 @@ class HuggingFaceSpec(ModelSpec):
     def build_without_weights(
         self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths
     ) -> TransformerNetwork:
-        if self.placement.unquantized is not None:
+        if self.frozen_format.unquantized is not None:
             # The library takes memory of its own, which the plan must find in the process.
             nf4.bitsandbytes()
         model = meta_model(self.head, self.config)
         self._prepare(model)
-        formats = self.placement.formats(model, training=bool(self.training))
-        give_zero_weights(model, device, list(map(model.get_parameter, formats)))
-        network = self._network(model, fast_paths)
-        network.find_streamable(formats)
+        matrices = find_matrices(model, self.frozen_format, training=bool(self.training))
+        give_zero_weights(model, device, [matrix.parameter for matrix in matrices])
+        network = self._network(model, fast_paths, Placement([], self.frozen_format, device))
+        if matrices:
+            network.find_streamable(matrices)
         network.multiply_in(dtype)
         plain = (m.weight for m in model.modules() if isinstance(m, torch.nn.Linear))
         sizes = [weight.numel() for weight in plain if not stored_of(weight)]
@@ -159,41 +160,26 @@ class HuggingFaceSpec(ModelSpec):
     ) -> TransformerNetwork:
         model, sources = self._load()
         self._prepare(model)
-        formats = self.placement.formats(model, training=bool(self.training))
-        formats = {name: formats[name] for name in self.places}
-        streamer = Streamer(device, *tile_size(model, formats, device))
-        if self.half_copies and dtype == torch.float32 and not self.training:
-            # An fp32 copy makes the stored one needless.
-            multiplied = {
-                m.weight
-                for m in model.modules()
-                if not isinstance(m, torch.nn.Embedding) and hasattr(m, "weight")
-            }
-            for name, format in formats.items():
-                kept = self.places[name] == "device" and format.cls is StoredMatrix
-                if kept and model.get_parameter(name) in multiplied:
-                    formats[name] = format._replace(dtype=dtype)
-        frozen = [
-            name
-            for name, format in formats.items()
-            if format.cls is StoredMatrix
-            and not (self.training and model.get_parameter(name).requires_grad)
-        ]
-        in_place = frozen if self.placement.reads_own_files else []
-        place_weights(model, sources, formats, self.places, streamer, in_place=in_place)
+        matrices = find_matrices(model, self.frozen_format, training=bool(self.training))
+        streamable = [matrix for matrix in matrices if matrix.name in self.places]
+        placement = Placement(streamable, self.frozen_format, device)
+        upcast = self.half_copies and dtype == torch.float32 and not self.training
+        placement.load(model, sources, self.places, upcast=upcast)
         if adapter := self.resumed_adapter or self.adapter:
             from snugfit.models.huggingface import lora
 
             with loading_from(str(adapter.folder)):
                 lora.restore(model, adapter, heads=adapter is self.resumed_adapter)
-        network = self._network(model, fast_paths, streamer, formats)
+        network = self._network(model, fast_paths, placement)
         network.verify_fast_paths(self.max_length)
         network.multiply_in(dtype)
         return network
 
-    def _network(self, model: Any, fast_paths: FastPaths, *streaming: Any) -> TransformerNetwork:
+    def _network(
+        self, model: Any, fast_paths: FastPaths, placement: Placement
+    ) -> TransformerNetwork:
         return TransformerNetwork(
-            model, self.head, self.sample, self.training, fast_paths, self.placement, *streaming
+            model, self.head, self.sample, self.training, fast_paths, placement
         )
 
     def _load(self) -> tuple[Any, Sources]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from snugfit.engine.activation_checkpointing import layers_of
-from snugfit.engine.parameters import Weight
+from snugfit.engine.slices import Weight
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLogits
 

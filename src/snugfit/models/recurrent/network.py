@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.engine.parameters import Weight
 from snugfit.engine.profile import RowLayout
+from snugfit.engine.slices import Weight
 from snugfit.models.network import Network, freeze
 from snugfit.models.recurrent.cells import Lstm
 from snugfit.models.recurrent.config import Config, save_model

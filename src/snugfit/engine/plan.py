@@ -1,0 +1,109 @@
+"""What the planner is told about a job, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from snugfit.engine.budget import MemoryPool
+from snugfit.engine.cost import Cost
+from snugfit.engine.microbatch import MemorySettings, MicroBatch
+from snugfit.engine.profile import HalfPrecision, Offloadable, RowLayout
+from snugfit.errors import BudgetError
+from snugfit.units import MIB, show_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryNeeds:
+    """What a job needs beyond what the process already holds. Sizes are in bytes."""
+
+    layout: RowLayout
+    training: bool
+    batches: list[np.ndarray]
+    """The row lengths of the first few batches."""
+    longest: np.ndarray
+    """The row lengths of the largest batch that could be drawn, longest first."""
+    cost: Cost
+    checkpointed_cost: Cost | None = None
+    """None if the model has no activation checkpointing."""
+    inference_cost: Cost | None = None
+    """Of a micro-batch without gradients, if that differs from `cost`."""
+    bytes_per_retained_token: int = 0
+    """For gradient caching."""
+
+    weights: int = 0
+    half: HalfPrecision = field(default_factory=HalfPrecision)
+    gradients: int = 0
+    optimizer_state: int = 0
+    """Only what can be moved off the device."""
+    optimizer_scratch: int = 0
+    buffers: dict[str, int] = field(default_factory=dict)
+    """Any other lasting memory on the device, by its name in the plan."""
+    offloadable: Sequence[Offloadable] = ()
+    """Those of the weights that can leave the device, in the order in which they should."""
+    streaming_buffers: int = 0
+    """What the device needs to stream them."""
+    passes: int = 2
+    """How often a micro-batch reads each matrix, for as much arithmetic as training does."""
+    validation: int = 0
+    """The activations of the longest validation row."""
+    validation_tokens: int = 0
+    """In all the validation rows together."""
+
+    # These are always in RAM.
+    loading: int = 0
+    """Held beside the weights while they are read."""
+    bookkeeping: int = 0
+    """For the order of rows and for scoring."""
+    staging: int = 0
+    """Buffers through which data passes to and from a GPU."""
+    peak_so_far: int = 0
+
+    def cost_of(self, checkpointing: bool) -> Cost:
+        return self.checkpointed_cost if checkpointing and self.checkpointed_cost else self.cost
+
+    def headroom(self, micro_batch: MicroBatch) -> int:
+        without_gradients = None if torch.is_grad_enabled() else self.inference_cost
+        cost = without_gradients or self.cost_of(micro_batch.checkpointing)
+        return cost.headroom(micro_batch.lengths)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    fits: bool
+    needs: MemoryNeeds
+    settings: MemorySettings
+    memory: dict[str, int]
+    """Bytes by use on the device that computes. They add up to its forecast peak."""
+    peaks: dict[MemoryPool, int]
+    minimums: dict[MemoryPool, int]
+    places: dict[str, str]
+    """For each offloadable matrix by name: device, ram or disk."""
+    offloaded: dict[str, int]
+    """The bytes of weights and gradients in each place off the device."""
+    cache_bytes: int
+    """The disk space for temporary files."""
+    written_per_step: int
+    ram_without_writes: int
+    """The least RAM budget in which a step writes nothing to disk."""
+
+    def refusal(self, advice: str) -> BudgetError:
+        lines = []
+        for pool, least in self.minimums.items():
+            if self.peaks[pool] <= pool.limit:
+                continue
+            option = pool.device.option
+            free = " (all that is free)" if pool.limit >= 0.94 * pool.attainable else ""
+            lines.append(
+                f"This job does not fit in {option} {show_size(pool.limit)}{free}. The least "
+                f"that works is {option} {least // MIB}MiB, counting the "
+                f"{show_size(pool.held_at_start)} that the process held at the start."
+            )
+        uses = ", ".join(f"{use} {show_size(size)}" for use, size in self.memory.items() if size)
+        ram, *vram = self.minimums.values()
+        return BudgetError(
+            "\n".join([*lines, f"Where it goes: {uses}.", advice]),
+            min_ram_bytes=ram,
+            min_vram_bytes=vram[0] if vram else None,
+        )

@@ -1,0 +1,124 @@
+"""Trained weights, and how they are cut into the slices that the optimizer works through."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from snugfit.engine.stored import StoredMatrix, stored_of
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter that is trained."""
+
+    name: str
+    parameter: torch.nn.Parameter
+    depth: int = 0
+    """How many layers below the head it lies. Weights of one depth share a learning rate."""
+    active_rows: torch.Tensor | None = None
+    """For an embedding table, the only rows that can get a gradient. The others only decay."""
+    gradient: torch.Tensor | None = None
+    """None if the weight is offloaded, since its gradient then is too."""
+
+    @property
+    def stored(self) -> StoredMatrix | None:
+        return stored_of(self.parameter)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the part that needs a gradient and optimizer state."""
+        shape = tuple(self.parameter.shape)
+        return shape if self.active_rows is None else (len(self.active_rows), *shape[1:])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def decays(self) -> bool:
+        return self.parameter.ndim > 1
+
+    def accumulate_in(self, buffer: torch.Tensor) -> None:
+        self.gradient = buffer.view(self.shape)
+        if self.active_rows is None:
+            self.parameter.grad = self.gradient
+
+
+class _Segment(NamedTuple):
+    weight: Weight
+    within_weight: slice
+    within_slice: slice
+
+
+@dataclass
+class Slice:
+    """Parts of neighbouring weights that share their learning rate and weight decay."""
+
+    span: slice
+    """Where it lies in the flat arrays of optimizer state."""
+    depth: int
+    decays: bool
+    segments: list[_Segment] = field(default_factory=list)
+    rows: torch.Tensor | None = None
+    """If the slice is some of an embedding table's active rows, which ones."""
+    shift: int | None = None
+    """How much earlier it lies among the gradients on the device. None if it is offloaded."""
+    stored_rows: slice | None = None
+    """An offloaded slice is these rows of one matrix. `rows` then counts from the first of them."""
+
+    @property
+    def weight(self) -> Weight:
+        return self.segments[0].weight
+
+    @property
+    def gradient_rows(self) -> slice:
+        """Of an offloaded slice."""
+        within, width = self.segments[0].within_weight, self.weight.shape[1]
+        return slice(within.start // width, within.stop // width)
+
+
+def add_slices(slices: list[Slice], weight: Weight, offset: int, shift: int, longest: int) -> None:
+    """For a weight on the device, whose state starts at `offset`. It may join the last slice."""
+    width = 1 if weight.active_rows is None else weight.shape[1]
+    for start in range(0, weight.size, step := longest // width * width):
+        stop = min(start + step, weight.size)
+        last = slices[-1] if slices else None
+        if (
+            last is None
+            or last.rows is not None
+            or weight.active_rows is not None
+            or (last.depth, last.decays, last.shift) != (weight.depth, weight.decays, shift)
+            or offset + stop - last.span.start > longest
+        ):
+            last = Slice(slice(offset + start, None), weight.depth, weight.decays, shift=shift)
+            slices.append(last)
+        if weight.active_rows is not None:
+            last.rows = weight.active_rows[start // width : stop // width]
+        last.span = slice(last.span.start, offset + stop)
+        inside = offset - last.span.start
+        last.segments.append(
+            _Segment(weight, slice(start, stop), slice(inside + start, inside + stop))
+        )
+
+
+def offloaded_slices(
+    weight: Weight, stored: StoredMatrix, offset: int, longest: int
+) -> list[Slice]:
+    """Each is some whole rows of the matrix, and has state for the active ones among them."""
+    (count, width), slices = stored.shape, []
+    step = min(longest // width, stored.spans[0].stop)
+    active = np.arange(count) if weight.active_rows is None else weight.active_rows.cpu().numpy()
+    for start in range(0, count, step):
+        rows = slice(start, min(start + step, count))
+        first, last = active.searchsorted([rows.start, rows.stop]).tolist()
+        segment = _Segment(
+            weight, slice(first * width, last * width), slice(0, (last - first) * width)
+        )
+        span = slice(offset + first * width, offset + last * width)
+        slices.append(part := Slice(span, weight.depth, weight.decays, [segment], stored_rows=rows))
+        if weight.active_rows is not None:
+            part.rows = weight.active_rows[first:last] - start
+    return slices
