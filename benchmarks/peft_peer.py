@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--steps", type=int, required=True)
     args = parser.parse_args()
     workload, device = WORKLOADS[args.workload], find_device(None)
     dtype = DTYPES[device.best_precision()]
@@ -44,7 +45,7 @@ def main() -> None:
 
     args.out.mkdir(parents=True)
     began = time.perf_counter()
-    for step, ids in enumerate(blocks.split(workload.batch_size)[: workload.steps], start=1):
+    for step, ids in enumerate(blocks.split(workload.batch_size)[: args.steps], start=1):
         ids = ids.to(device.torch)
         with torch.autocast(device.torch.type, dtype, enabled=dtype != torch.float32):
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss

@@ -18,7 +18,7 @@ MARKS = {"default": "default Trainer", "leanest": "leanest Trainer", "peft": "pe
 MARKS |= {"peft_checkpointing": "peft with checkpointing"}
 
 
-def run_side(side: str, name: str, data: Path) -> dict:
+def run_side(side: str, name: str, data: Path, steps: int) -> dict:
     """A side is a peer's name, `snugfit`, `snugfit:RAM` or `snugfit:RAM:uncached`."""
     workload = WORKLOADS[name]
     tool, *settings = side.split(":")
@@ -32,12 +32,12 @@ def run_side(side: str, name: str, data: Path) -> dict:
                 "--out",
                 out,
             ]
-            command += ["--max-steps", workload.steps, "--valid-size", workload.batch_size]
+            command += ["--max-steps", steps, "--valid-size", workload.batch_size]
             command += ["--ram", settings[0]] if settings else []
         else:
             peer = "peft_peer" if tool.startswith("peft") else "trainer_peer"
             command = [sys.executable, "-m", f"benchmarks.{peer}", name, tool]
-            command += ["--data", data, "--out", out]
+            command += ["--data", data, "--out", out, "--steps", steps]
         rate = limit.matrix_rate()
         began, first_step = time.perf_counter(), []
 
@@ -48,16 +48,16 @@ def run_side(side: str, name: str, data: Path) -> dict:
                 drop_cached_pages(process)
 
         measured = measure(command, meanwhile=meanwhile).checked()
-        steps = logged_steps(out)
-    timed = steps[workload.untimed_steps :]
-    seconds = timed[-1]["seconds"] - steps[workload.untimed_steps - 1]["seconds"]
+        logged = logged_steps(out)
+    timed = logged[workload.untimed_steps :]
+    seconds = timed[-1]["seconds"] - logged[workload.untimed_steps - 1]["seconds"]
     speed = sum(step["tokens"] for step in timed) / seconds
     return {
         "side": side,
         "tokens_a_second": speed,
         "matrix_rate": max(rate, limit.matrix_rate()),
         "peak_mib": measured.peak_bytes / 2**20,
-        "start_seconds": first_step[0] - steps[0]["seconds"],
+        "start_seconds": first_step[0] - logged[0]["seconds"],
         "first_step_seconds": first_step[0],
     }
 
@@ -118,19 +118,21 @@ def main() -> None:
     )
     parser.add_argument("--once", nargs="+", default=[], help="sides for the first round only")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--timed-steps", type=int, help="default: the workload's")
     parser.add_argument("--plot", type=Path, help="draw speed against memory in this .svg file")
     args = parser.parse_args()
+    workload = WORKLOADS[args.workload]
+    steps = workload.untimed_steps + (args.timed_steps or workload.timed_steps)
     results: dict[str, list[dict]] = {side: [] for side in args.sides + args.once}
     sides = args.sides + args.once
     for _ in range(args.rounds):
         for side in sides:
-            results[side].append(run_side(side, args.workload, args.data))
+            results[side].append(run_side(side, args.workload, args.data, steps))
             print(json.dumps(results[side][-1]), file=sys.stderr, flush=True)
         # The slower sampler is not the mark, so one round of it is enough.
         tuned = sorted((results[s][0]["tokens_a_second"], s) for s in TUNED if s in args.sides)
         sides = [side for side in args.sides if side not in [slow for _, slow in tuned[:-1]]]
     # The limit is worked out only for training every weight.
-    workload = WORKLOADS[args.workload]
     report(results, 0 if workload.lora else limit.operations_a_token(workload, args.data))
     if args.plot:
         args.plot.write_text(plot(results), encoding="utf-8")

@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     trial = TRIALS.get(args.workload)
@@ -84,7 +85,7 @@ def main() -> None:
     settings = transformers.TrainingArguments(
         output_dir=args.out,
         use_cpu=not torch.accelerator.is_available(),
-        max_steps=(trial or workload).steps,
+        max_steps=args.steps or (trial or workload).steps,
         learning_rate=workload.lr,
         warmup_steps=RECIPE["warmup"],
         weight_decay=RECIPE["weight_decay"],

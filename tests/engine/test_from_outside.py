@@ -103,16 +103,26 @@ def test_each_task_stays_in_its_least_budget(model_folder, tmp_path, kind, famil
 def test_a_model_larger_than_its_budget_stays_in_it(tmp_path, lora, precision):
     sizes = {"hidden_size": 512, "intermediate_size": 8192, "num_hidden_layers": 8}
     model = tiny.model(
-        "llama", tiny.auto_class("causal"), vocab_size=40_000, initializer_range=0.02, **sizes
+        "llama", tiny.auto_class("causal"), vocab_size=4000, initializer_range=0.02, **sizes
     )
     model.bfloat16().save_pretrained(tmp_path / "base", max_shard_size="100MB")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
     data = write_rows(tmp_path / "rows.jsonl", tiny.rows_for("answers", 4, longest=6))
-    options = ["--model", tmp_path / "base", "--batch-size", 2, "--valid-size", 1, *lora]
+    options = [
+        "--model",
+        tmp_path / "base",
+        "--batch-size",
+        2,
+        "--valid-size",
+        1,
+        "--task",
+        "lm",
+        *lora,
+    ]
     using = ["--device", "cpu", "--precision", precision, "--max-length", 16]
     hold_every_command_to_its_least(data, tmp_path / "out", options, using)
     plan = json.loads((tmp_path / "out/run.json").read_text())["plan"]
-    assert plan["offloaded"]["disk"] > 200 * MIB
+    assert plan["offloaded"]["disk"] > 150 * MIB
 
 
 @pytest.mark.parametrize(

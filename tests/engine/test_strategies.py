@@ -15,7 +15,7 @@ from snugfit.engine.planner import Planner
 from snugfit.engine.profile import RowLayout
 from snugfit.engine.runner import Runner
 from snugfit.engine.slices import Weight
-from snugfit.engine.strategies import Encoded, GradientCaching, Step
+from snugfit.engine.strategies import BatchContext, Encoded, GradientCaching
 from tests import oracle, tiny
 
 
@@ -55,7 +55,9 @@ def test_gradient_caching_gives_a_contrastive_losss_gradient_under_dropout(
     layout = RowLayout(padded=False)
     needs = MemoryNeeds(layout=layout, training=True, batches=[lengths], longest=lengths, cost=free)
     runner = Runner(model, budget, Planner(needs, budget).plan())
-    step = Step(runner, lengths, model.zero_grad, lambda number: torch.manual_seed(number or 0))
+    step = BatchContext(
+        runner, lengths, model.zero_grad, lambda number: torch.manual_seed(number or 0)
+    )
     (loss,), micro_batches = GradientCaching(encode, loss_backward).backward(step)
     found = oracle.gradients(model)
 

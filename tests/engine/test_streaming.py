@@ -147,6 +147,28 @@ def test_recovery_moves_the_weights_off_the_device(
     assert tiny.update_error(found, expected, tiny.weights(folder)) < 1e-3
 
 
+def test_a_failure_to_move_the_weights_ends_with_a_checkpoint(train, model_folder, monkeypatch):
+    folder, step = model_folder(), Learner.step
+    expected = train(folder, "classify", MemorySettings(64), "calm")
+
+    def out_of_memory(*arguments, **options):
+        raise MemoryError
+
+    def failing_in_step_4(self, batch, lr, progress, position):
+        if progress.step == 3:
+            patch.setattr("snugfit.tasks.classify.Classify.backward", out_of_memory)
+            patch.setattr("snugfit.engine.parameters.allocate", out_of_memory)
+        return step(self, batch, lr, progress, position)
+
+    with monkeypatch.context() as patch, pytest.raises(snugfit.BudgetError, match="be moved"):
+        patch.setattr(Learner, "step", failing_in_step_4)
+        train(folder, "classify", MemorySettings(64))
+    steps = []
+    monkeypatch.setattr(Learner, "step", lambda *given: steps.append(1) or step(*given))
+    assert tiny.same_bits(train(folder, "classify", MemorySettings(64)), expected)
+    assert len(steps) == 3
+
+
 @pytest.mark.parametrize(
     ("method", "message"), [("read", "Cannot read"), ("write", "Cannot write")]
 )

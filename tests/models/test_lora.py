@@ -118,17 +118,57 @@ def test_an_unmerged_folder_predicts_and_trains_on(train, model_folder, tmp_path
     assert not list(apart.glob("adapte*"))
 
 
-def test_an_adapter_that_peft_wrote_predicts(model_folder, tmp_path):
-    base = model_folder("roberta", "masked")
+def written_by_peft(base, folder, **settings):
     model = tiny.auto_class("classify").from_pretrained(base, num_labels=3)
-    config = peft.LoraConfig(r=2, task_type="SEQ_CLS", init_lora_weights=False, use_rslora=True)
-    (model := peft.get_peft_model(model, config)).save_pretrained(tmp_path / "adapter")
-    assert scores(tmp_path / "adapter") == stock_scores(model)
+    config = peft.LoraConfig(r=2, task_type="SEQ_CLS", init_lora_weights=False, **settings)
+    (model := peft.get_peft_model(model, config)).save_pretrained(folder)
+    return model
 
-    config = peft.LoraConfig(r=2, task_type="SEQ_CLS", use_dora=True)
-    config.save_pretrained(tmp_path / "adapter")
-    with pytest.raises(snugfit.InputError, match="not plain LoRA"):
-        snugfit.load(tmp_path / "adapter")
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"use_rslora": True}, {"target_modules": "all-linear"}, {"layers_to_transform": [1]}],
+    ids=str,
+)
+def test_an_adapter_that_peft_wrote_predicts(model_folder, tmp_path, settings):
+    model = written_by_peft(model_folder("roberta", "masked"), tmp_path, **settings)
+    assert scores(tmp_path) == stock_scores(model)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"use_dora": True}, {"bias": "all"}, {"modules_to_save": ["LayerNorm"]}], ids=str
+)
+def test_an_adapter_that_is_more_than_lora_is_refused(model_folder, tmp_path, settings):
+    written_by_peft(model_folder("roberta", "masked"), tmp_path, **settings)
+    with pytest.raises(snugfit.InputError, match="merge_and_unload"):
+        snugfit.load(tmp_path)
+
+
+def test_an_adapter_as_the_first_release_saved_it_keeps_its_own_labels(model_folder, tmp_path):
+    rows = [row for row in tiny.records() if row["label"] != "bird"]
+    out = snugfit.train(
+        rows, model=model_folder(), out=tmp_path / "out", lora=2, **oracle.RECIPE
+    ).out
+    (out / "adapter/adapted_model_config.json").unlink()
+    config = peft.LoraConfig.from_pretrained(out / "adapter")
+    config.task_type = None
+    config.save_pretrained(out / "adapter")
+    found, expected = (snugfit.load(f, **CPU).predict([TEXT])[0] for f in (out / "adapter", out))
+    assert found.scores == pytest.approx(expected.scores, abs=1e-4)
+    with pytest.raises(snugfit.InputError, match="head that does not fit"):
+        snugfit.load(shutil.copytree(out / "adapter", tmp_path / "alone"))
+
+
+def test_an_adapters_base_is_neither_overwritten_nor_mistaken(train, model_folder, tmp_path):
+    base = shutil.copytree(model_folder(), tmp_path / "base")
+    first = train(base, "classify", "first", time_limit=0).out
+    with pytest.raises(snugfit.InputError, match="adapter of the model in"):
+        train(first, "classify", "base", overwrite=True)
+    assert (base / "model.safetensors").exists()
+    train(first, "classify", "second", time_limit=0)
+    assert train(base, "classify", "first").finished
+    with pytest.raises(snugfit.InputError, match="is now another model"):
+        train(first, "classify", "second")
 
 
 def test_modules_and_dropout_can_be_chosen(train, model_folder):

@@ -110,10 +110,10 @@ def matmul(
     bias: torch.Tensor | None = None,
     *,
     out: torch.Tensor | None = None,
-    compiled: bool = True,
+    use_onednn: bool = True,
 ) -> torch.Tensor:
-    """`left @ right + bias`, on any device. With `compiled`, the operands must be `padded`."""
-    with choosing_kernel(left, compiled=compiled) as in_fp32:
+    """`left @ right + bias`, on any device. With `use_onednn`, the operands must be `padded`."""
+    with choosing_kernel(left, use_onednn=use_onednn) as in_fp32:
         # Products into a reused buffer follow one another, and a probe would add up their copies.
         if not in_fp32 or (out is not None and _probing.get()):
             how: dict[str, Any] = {} if out is None else {"out": out}
@@ -125,24 +125,24 @@ def matmul(
 
 
 def add_product(
-    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, compiled: bool = True
+    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, use_onednn: bool = True
 ) -> None:
     """`total += left @ right`, where `total` may be more precise than the operands."""
     if total.dtype == left.dtype and not is_half_on_cpu(left.device, left.dtype):
         total.addmm_(left, right)
     else:
-        total.add_(matmul(left, right, compiled=compiled))
+        total.add_(matmul(left, right, use_onednn=use_onednn))
 
 
 @contextmanager
-def choosing_kernel(operand: torch.Tensor, *, compiled: bool) -> Iterator[bool]:
+def choosing_kernel(operand: torch.Tensor, *, use_onednn: bool) -> Iterator[bool]:
     """Switch oneDNN on for a product, or yield True if the caller must multiply in fp32.
 
     Without oneDNN, torch's own half-precision product is up to 60 times slower than that.
     """
     if not is_half_on_cpu(operand.device, operand.dtype):
         yield False
-    elif (compiled or _probing.get()) and is_supported(operand.dtype):
+    elif (use_onednn or _probing.get()) and is_supported(operand.dtype):
         with switched(on=not _probing.get()):
             yield False
     else:

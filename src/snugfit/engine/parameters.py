@@ -86,6 +86,7 @@ class ParameterStore:
         *starts, self._size = np.cumsum([0, *(_aligned(w.size) for w in self._ordered)]).tolist()
         self._offsets = {w.name: start for w, start in zip(self._ordered, starts, strict=True)}
         self._cache = cache_folder()
+        # Up to two rows stage the optimizer state, and the third is for anything else.
         scratch = weights[0].parameter.new_zeros(3, min(self._size, slice_numel))
         self._staging, self.scratch = scratch[:state_arrays], scratch[2]
         self.slices: list[Slice] = []
@@ -128,50 +129,55 @@ class ParameterStore:
         return [part for part in self.slices if part.span.stop > part.span.start]
 
     def _read_gradients(self, part: Slice) -> torch.Tensor:
-        if part.shift is not None:
-            return self._gradients[part.span.start - part.shift : part.span.stop - part.shift]
+        if not part.is_offloaded:
+            start, stop = part.span.start, part.span.stop
+            return self._gradients[start - part.gradient_shift : stop - part.gradient_shift]
         return _stored_gradient(part.weight).read(part.gradient_rows).view(-1)
 
     def _read_matrix(self, part: Slice) -> torch.Tensor:
-        if part.stored_rows and (stored := part.weight.stored):
-            return stored.read(part.stored_rows)
+        if part.matrix_rows and (stored := part.weight.stored):
+            return stored.read(part.matrix_rows)
         return part.weight.parameter.detach()
 
     def _write_matrix(self, part: Slice, matrix: torch.Tensor) -> None:
-        if part.stored_rows and (stored := part.weight.stored):
-            stored.write(part.stored_rows, matrix)
+        if part.matrix_rows and (stored := part.weight.stored):
+            stored.write(part.matrix_rows, matrix)
 
     def read(self, part: Slice) -> Staged:
         gradients, state = self._read_gradients(part), self._state.read(part.span)
-        if part.rows is None and not part.stored_rows:
+        if part.active_rows is None and not part.is_offloaded:
             values = [w.parameter.detach().view(-1)[within] for w, within, _ in part.segments]
             return Staged(values, gradients, state)
         matrix = self._read_matrix(part)
-        if part.rows is None:
+        if part.active_rows is None:
             return Staged([matrix.view(-1)], gradients, state, matrix)
         rows = self.scratch[: len(gradients)]
-        torch.index_select(matrix, 0, part.rows, out=rows.view(len(part.rows), -1))
+        torch.index_select(matrix, 0, part.active_rows, out=rows.view(len(part.active_rows), -1))
         return Staged([rows], gradients, state, matrix)
 
-    def write(self, part: Slice, staged: Staged, *, as_gradients: bool = False) -> None:
-        """Put back the state and the values, and zero the gradients.
-
-        With `as_gradients`, the staged values replace the gradients and no weight changes.
-        """
+    def _write_state(self, part: Slice, staged: Staged) -> None:
         # A copy-on-write file system can fill up even under a file that is already written.
         with writing_to(self._cache):
             self._state.write(part.span, staged.state)
-        if as_gradients:
-            if part.stored_rows:
-                _stored_gradient(part.weight).write(part.gradient_rows, staged.values[0])
-            else:
-                staged.gradients.copy_(staged.values[0])
-            return
+
+    def write_as_gradients(self, part: Slice, staged: Staged) -> None:
+        """Put back the state, and let the staged values replace the gradients. For LAMB."""
+        self._write_state(part, staged)
+        if part.is_offloaded:
+            _stored_gradient(part.weight).write(part.gradient_rows, staged.values[0])
+        else:
+            staged.gradients.copy_(staged.values[0])
+
+    def write(self, part: Slice, staged: Staged) -> None:
+        """Put back the state and the values, and zero the gradients."""
+        self._write_state(part, staged)
         if staged.matrix is not None:
-            if part.rows is not None:
-                staged.matrix.index_copy_(0, part.rows, staged.values[0].view(len(part.rows), -1))
+            if part.active_rows is not None:
+                staged.matrix.index_copy_(
+                    0, part.active_rows, staged.values[0].view(len(part.active_rows), -1)
+                )
             self._write_matrix(part, staged.matrix)
-        if part.stored_rows:
+        if part.is_offloaded:
             _stored_gradient(part.weight).zero(part.gradient_rows)
         else:
             staged.gradients.zero_()
@@ -187,7 +193,7 @@ class ParameterStore:
 
         def run(part: Slice) -> None:
             gradient = self._read_gradients(part).view(-1, weight.shape[1])
-            block = Block(self._read_matrix(part), gradient, part.rows)
+            block = Block(self._read_matrix(part), gradient, part.active_rows)
             for operation in operations:
                 operation(block)
             if write:
@@ -207,7 +213,8 @@ class ParameterStore:
         They do not depend on what is offloaded, since that may differ between processes.
         """
         fixed = sum(_aligned(w.size) for w in self._ordered if w.name not in self._offloadable)
-        yield from self._gradients[:fixed].split(4 * len(self.scratch)) if fixed else ()
+        if fixed:
+            yield from self._gradients[:fixed].split(4 * len(self.scratch))
         for weight in (w for w in self._ordered if w.name in self._offloadable):
             for rows in row_tiles(torch.Size(weight.shape), self.scratch.device):
                 if weight.gradient is not None:

@@ -242,7 +242,9 @@ class Planner:
             loading = lasting["process"] + lasting["weights"] + needs.loading
             return {budget.ram: max(on_device, loading, needs.peak_so_far)}
         ram = self._process[budget.ram] + untiled + self._offloaded_bytes(settings)["ram"]
-        staging = needs.staging + needs.streaming_buffers * bool(settings.on_disk)
+        # Tiles pass through RAM as they are loaded and saved, and at every step if from disk.
+        tiles = needs.streaming_buffers * (bool(settings.offloaded) + bool(settings.on_disk))
+        staging = needs.staging + tiles
         ram += needs.loading + staging + self._state_in(settings, "ram")
         return {budget.ram: max(ram, needs.peak_so_far), budget.vram: on_device}
 

@@ -83,7 +83,7 @@ class Runner:
         if not len(lengths):
             return []
         self._relax()
-        monitor, hopeless_tries = self.monitor, 0
+        monitor, failures_at_leanest = self.monitor, 0
         for attempt in itertools.count():
             micro_batches = split(lengths, self.settings, self.needs.layout, self.budget.device)
             done: list[tuple[MicroBatch, T]] = []
@@ -102,10 +102,12 @@ class Runner:
                 if not is_out_of_memory(error):
                     raise
             # Recover outside the except block, whose traceback still holds the tensors.
+            # If it was `finish` that failed, the first micro-batch is blamed.
             failed = micro_batches[len(done) % len(micro_batches)]
             done.clear()
-            hopeless_tries += not self._recover(failed)
-            if hopeless_tries == _TRIES_AT_LEANEST:
+            if not self._recover(failed):
+                failures_at_leanest += 1
+            if failures_at_leanest == _TRIES_AT_LEANEST:
                 raise RecoveryFailedError(self._explain(failed))
         self._good_batches, self._waiting = self._good_batches + 1, False
         return done

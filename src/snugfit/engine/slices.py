@@ -62,12 +62,16 @@ class Slice:
     depth: int
     decays: bool
     segments: list[_Segment] = field(default_factory=list)
-    rows: torch.Tensor | None = None
+    active_rows: torch.Tensor | None = None
     """If the slice is some of an embedding table's active rows, which ones."""
-    shift: int | None = None
-    """How much earlier it lies among the gradients on the device. None if it is offloaded."""
-    stored_rows: slice | None = None
-    """An offloaded slice is these rows of one matrix. `rows` then counts from the first of them."""
+    gradient_shift: int = 0
+    """`span` less this is its place among the gradients on the device, if it is there."""
+    matrix_rows: slice | None = None
+    """An offloaded slice is these rows of one matrix. `active_rows` counts from the first."""
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.matrix_rows is not None
 
     @property
     def weight(self) -> Weight:
@@ -88,15 +92,19 @@ def add_slices(slices: list[Slice], weight: Weight, offset: int, shift: int, lon
         last = slices[-1] if slices else None
         if (
             last is None
-            or last.rows is not None
+            or last.is_offloaded
+            or last.active_rows is not None
             or weight.active_rows is not None
-            or (last.depth, last.decays, last.shift) != (weight.depth, weight.decays, shift)
+            or (last.depth, last.decays, last.gradient_shift)
+            != (weight.depth, weight.decays, shift)
             or offset + stop - last.span.start > longest
         ):
-            last = Slice(slice(offset + start, None), weight.depth, weight.decays, shift=shift)
+            last = Slice(
+                slice(offset + start, None), weight.depth, weight.decays, gradient_shift=shift
+            )
             slices.append(last)
         if weight.active_rows is not None:
-            last.rows = weight.active_rows[start // width : stop // width]
+            last.active_rows = weight.active_rows[start // width : stop // width]
         last.span = slice(last.span.start, offset + stop)
         inside = offset - last.span.start
         last.segments.append(
@@ -118,7 +126,7 @@ def offloaded_slices(
             weight, slice(first * width, last * width), slice(0, (last - first) * width)
         )
         span = slice(offset + first * width, offset + last * width)
-        slices.append(part := Slice(span, weight.depth, weight.decays, [segment], stored_rows=rows))
+        slices.append(part := Slice(span, weight.depth, weight.decays, [segment], matrix_rows=rows))
         if weight.active_rows is not None:
-            part.rows = weight.active_rows[first:last] - start
+            part.active_rows = weight.active_rows[first:last] - start
     return slices

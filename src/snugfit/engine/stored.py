@@ -13,9 +13,10 @@ import torch
 
 from snugfit.engine.regions import MemoryRegion, Region, as_bytes
 from snugfit.engine.streamer import Extent, Streamer, row_tiles
-from snugfit.engine.tensors import upload
 
 ALL_ROWS = slice(None)
+# An offloaded embedding table is looked up in RAM, for this many tokens at a time.
+_ROWS_IN_RAM = 512
 Tiles = Iterator[tuple[slice, torch.Tensor]]
 
 
@@ -72,9 +73,12 @@ class StoredMatrix:
         """These rows, in fp32. Only they are read."""
         if (table := self.view(self.dtype)) is not None:
             return table[ids].float()
-        distinct, positions = ids.cpu().unique(return_inverse=True)
-        rows = _read_rows(self.region, distinct, self.shape[1], self.dtype)[positions].float()
-        return upload(rows, ids.device)
+        rows = torch.empty(*ids.shape, self.shape[1], device=ids.device)
+        outs = rows.view(-1, self.shape[1]).split(_ROWS_IN_RAM)
+        for part, out in zip(ids.cpu().reshape(-1).split(_ROWS_IN_RAM), outs, strict=True):
+            distinct, positions = part.unique(return_inverse=True)
+            out.copy_(_read_rows(self.region, distinct, self.shape[1], self.dtype)[positions])
+        return rows
 
     def fill(self, read: Callable[[int, int], torch.Tensor]) -> None:
         """`read(start, stop)` gives those elements of the flattened matrix."""
@@ -107,7 +111,6 @@ class StoredGradient:
     def __init__(self, shape: tuple[int, ...], region: Region, streamer: Streamer) -> None:
         self._region, self._streamer, self._width = region, streamer, shape[1]
         self._is_zero = np.ones(shape[0], dtype=bool)
-        self.spans = row_tiles(torch.Size(shape), streamer.device)
 
     def zero(self, rows: slice = ALL_ROWS) -> None:
         self._is_zero[rows] = True
@@ -128,14 +131,16 @@ class StoredGradient:
 
     def index_add(self, ids: torch.Tensor, values: torch.Tensor) -> None:
         """In RAM, so that only these rows are read and written."""
-        distinct, positions = ids.cpu().unique(return_inverse=True)
-        for rows in self.spans:
-            if self._is_zero[rows].all():
-                self.write(rows, torch.zeros(rows.stop - rows.start, self._width))
-        sums = _read_rows(self._region, distinct, self._width, torch.float32)
-        sums.index_add_(0, positions, values.cpu())
-        for row, new in zip(distinct.tolist(), sums, strict=True):
-            self._region.write(row * new.nbytes, new)
+        parts = ids.cpu().split(_ROWS_IN_RAM)
+        for start in range(0, count := len(self._is_zero), _ROWS_IN_RAM):
+            if self._is_zero[rows := slice(start, min(start + _ROWS_IN_RAM, count))].all():
+                self.write(rows, torch.zeros(rows.stop - start, self._width))
+        for part, addends in zip(parts, values.split(_ROWS_IN_RAM), strict=True):
+            distinct, positions = part.unique(return_inverse=True)
+            sums = _read_rows(self._region, distinct, self._width, torch.float32)
+            sums.index_add_(0, positions, addends.cpu())
+            for row, new in zip(distinct.tolist(), sums, strict=True):
+                self._region.write(row * new.nbytes, new)
 
 
 def _read_rows(region: Region, ids: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:

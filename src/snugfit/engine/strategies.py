@@ -17,7 +17,7 @@ from snugfit.engine.runner import Runner
 
 
 @dataclass(frozen=True)
-class Step:
+class BatchContext:
     """What a strategy needs to know about one batch."""
 
     runner: Runner
@@ -38,7 +38,7 @@ class Losses(NamedTuple):
 
 
 class StepStrategy(Protocol):
-    def backward(self, step: Step) -> Losses:
+    def backward(self, context: BatchContext) -> Losses:
         """Add this process's share of the batch's gradient to the gradients."""
 
 
@@ -49,14 +49,14 @@ class Accumulation:
     forward_backward: Callable[[np.ndarray, MicroBatch], torch.Tensor | None]
     """Runs these rows of the batch, and returns their summed loss or None if they have none."""
 
-    def backward(self, step: Step) -> Losses:
-        shard = step.group.shard(step.lengths)
+    def backward(self, context: BatchContext) -> Losses:
+        shard = context.group.shard(context.lengths)
 
         def work(micro_batch: MicroBatch) -> torch.Tensor | None:
-            step.seed_for(micro_batch)
+            context.seed_for(micro_batch)
             return self.forward_backward(shard[micro_batch.rows], micro_batch)
 
-        done = step.runner.run(step.lengths[shard], work, reset=step.zero_gradients)
+        done = context.runner.run(context.lengths[shard], work, reset=context.zero_gradients)
         return Losses([loss for _, loss in done if loss is not None], len(done))
 
 
@@ -80,12 +80,12 @@ class GradientCaching:
     """Takes the vectors, their rows and a factor. It backpropagates the summed loss times that
     factor, and returns the summed loss."""
 
-    def backward(self, step: Step) -> Losses:
-        group, runner, shard = step.group, step.runner, step.group.shard(step.lengths)
+    def backward(self, context: BatchContext) -> Losses:
+        group, runner, shard = context.group, context.runner, context.group.shard(context.lengths)
         losses: list[torch.Tensor] = []
 
         def encode(micro_batch: MicroBatch) -> Encoded:
-            step.seed_for(micro_batch)
+            context.seed_for(micro_batch)
             return self.encode(shard[micro_batch.rows], micro_batch)
 
         def finish(done: list[tuple[MicroBatch, Encoded]]) -> None:
@@ -97,25 +97,27 @@ class GradientCaching:
             gathered[group.rank] = local
             rows, parts = zip(*itertools.chain(*gathered), strict=True)
             vectors = torch.cat([part.to(runner.budget.device.torch) for part in parts])
-            step.seed(None)
+            context.seed(None)
             # Every process runs the whole loss, so each takes an equal part of it.
             loss = self.loss_backward(vectors, np.concatenate(rows), 1 / group.size)
             losses[:] = [loss / group.size]
             for micro_batch, (encodings, backward) in done:
                 if backward and encodings.grad is not None:
-                    step.seed_for(micro_batch)
+                    context.seed_for(micro_batch)
                     # Only this process runs the encoder on these rows, so it takes all of that.
                     backward(encodings.grad * group.size)
 
         def finish_without_rows() -> None:
-            step.zero_gradients()
+            context.zero_gradients()
             finish([])
 
         while True:
-            done = runner.run(step.lengths[shard], encode, reset=step.zero_gradients, finish=finish)
+            done = runner.run(
+                context.lengths[shard], encode, reset=context.zero_gradients, finish=finish
+            )
             if not done:
                 runner.retry_on_oom(finish_without_rows)
             if group.all_finished():
                 return Losses(losses, len(done))
             # Another process ran out of memory and encoded its rows again, with other dropout.
-            runner.retry_on_oom(step.zero_gradients)
+            runner.retry_on_oom(context.zero_gradients)

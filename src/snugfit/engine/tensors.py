@@ -15,10 +15,7 @@ from snugfit.units import MIB
 def to_device(
     device: torch.device, values: np.ndarray, dtype: torch.dtype = torch.int64
 ) -> torch.Tensor:
-    return upload(torch.tensor(values, dtype=dtype), device)
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    tensor = torch.tensor(values, dtype=dtype)
     if device.type in ("cpu", "mps"):
         return tensor.to(device)
     # A copy from memory that is not pinned would wait for all the work that the GPU has queued.

@@ -18,8 +18,9 @@ from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.planner import Planner
+from snugfit.engine.runner import RecoveryFailedError
 from snugfit.engine.tensors import allocate, reserve
-from snugfit.errors import BudgetError, InputError
+from snugfit.errors import BudgetError, DiskError, InputError
 from snugfit.events import Listener, Notice
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.spec import BaseModel, ModelSpec
@@ -67,7 +68,8 @@ def model_needs(spec: ModelSpec, network: Network, budget: Budget) -> dict[str, 
         "offloadable": network.offloadable(),
         "streaming_buffers": streaming,
         "weights": weights,
-        "loading": spec.loading_bytes(weights),
+        # On their way to a GPU, compact matrices are converted in RAM.
+        "loading": spec.loading_bytes(weights) + (casting if budget.vram else 0),
         "half": network.half_precision_needs(),
         "buffers": {"logits": logits, "embedding": network.embedding_bytes, "casting": casting},
         "peak_so_far": budget.peak_ram(),
@@ -134,11 +136,21 @@ def offload_weights(
         return False
     if store:
         store.free_gradients()
-    with explaining_oom("moving the weights off the device"):
-        network.offload(place)
-        budget.release()
-        if store:
-            store.allocate_gradients()
+    moved = attempt(lambda: network.offload(place))
+    budget.release()
+    if store and not attempt(store.allocate_gradients):
+        raise RecoveryFailedError("Memory ran out, and the weights could not be moved elsewhere.")
+    return moved
+
+
+def attempt(action: Callable[[], object]) -> bool:
+    """False if it ran out of memory or disk space."""
+    try:
+        action()
+    except Exception as error:
+        if not (isinstance(error, DiskError) or is_out_of_memory(error)):
+            raise
+        return False
     return True
 
 

@@ -20,7 +20,7 @@ from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.planner import Planner, library_bytes
 from snugfit.engine.profile import HalfPrecision, RowLayout
 from snugfit.engine.runner import Runner
-from snugfit.engine.strategies import Accumulation, Step
+from snugfit.engine.strategies import Accumulation, BatchContext
 from snugfit.errors import BudgetError, InputError
 from snugfit.integrations import user_model
 from snugfit.integrations.user_batch import UserBatch
@@ -116,7 +116,7 @@ class Guard:
             with torch.enable_grad(), self._running():
                 runner = self._runner(rows, work, state, can_shorten=loss_fn is None)
                 zero_gradients()
-                step = Step(runner, rows.lengths, zero_gradients)
+                step = BatchContext(runner, rows.lengths, zero_gradients)
                 losses, _ = Accumulation(forward_backward).backward(step)
         except BaseException:
             for parameter, gradient in zip(trained, earlier, strict=True):

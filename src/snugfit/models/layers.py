@@ -35,34 +35,34 @@ class Linear(torch.nn.Linear):
             return iter([(ALL_ROWS, self.half_copy)])
         return tiles_of(self.weight, dtype)
 
-    def times_transpose(self, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """`rows @ weight.T + bias`. Each tile gives some of the result's columns."""
-        compiled, output = onednn.is_wide(self.weight), None
-        for span, tile in self.tiles(rows.dtype):
+    def times_transpose(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`x @ weight.T + bias`. Each tile gives some of the result's columns."""
+        use_onednn, output = onednn.is_wide(self.weight), None
+        for span, tile in self.tiles(x.dtype):
             if len(tile) == len(self.weight):
-                return onednn.matmul(rows, tile.T, bias, compiled=compiled)
-            output = rows.new_zeros(len(rows), len(self.weight)) if output is None else output
-            onednn.add_product(output[:, span], rows, tile.T, compiled=compiled)
+                return onednn.matmul(x, tile.T, bias, use_onednn=use_onednn)
+            output = x.new_zeros(len(x), len(self.weight)) if output is None else output
+            onednn.add_product(output[:, span], x, tile.T, use_onednn=use_onednn)
         assert output is not None
         return output if bias is None else output.add_(bias)
 
-    def times_weight(self, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """`rows @ weight + bias`. Each tile adds to the whole result."""
-        compiled, output = onednn.is_wide(self.weight), None
-        for span, tile in self.tiles(rows.dtype):
+    def times_weight(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`x @ weight + bias`. Each tile adds to the whole result."""
+        use_onednn, output = onednn.is_wide(self.weight), None
+        for span, tile in self.tiles(x.dtype):
             if output is None:
-                output = onednn.matmul(rows[:, span], tile, bias, compiled=compiled)
+                output = onednn.matmul(x[:, span], tile, bias, use_onednn=use_onednn)
             else:
-                onednn.add_product(output, rows[:, span], tile, compiled=compiled)
+                onednn.add_product(output, x[:, span], tile, use_onednn=use_onednn)
         assert output is not None
         return output
 
     def add_to_gradient(self, left: torch.Tensor, right: torch.Tensor) -> None:
         """`weight.grad += left.T @ right`."""
-        stored, compiled = stored_of(self.weight), onednn.is_wide(self.weight)
+        stored, use_onednn = stored_of(self.weight), onednn.is_wide(self.weight)
         for span in stored.spans if stored else [ALL_ROWS]:
             with adding_to_gradient(self.weight, span) as gradient:
-                onednn.add_product(gradient, left[:, span].T, right, compiled=compiled)
+                onednn.add_product(gradient, left[:, span].T, right, use_onednn=use_onednn)
 
 
 class TransposedLinear(Linear, Conv1D):  # type: ignore[misc]
@@ -76,13 +76,14 @@ class _LinearFunction(torch.autograd.Function):
     def forward(
         ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, layer: Linear
     ) -> torch.Tensor:
-        ctx.layer, ctx.shape, ctx.wide = layer, input.shape, onednn.is_wide(weight)
+        ctx.layer, ctx.shape, ctx.pads = layer, input.shape, onednn.is_wide(weight)
         flat = input.flatten(0, -2) if input.ndim > 1 else input[None]
-        rows = onednn.padded(flat) if ctx.wide else flat
-        ctx.save_for_backward(rows if weight.requires_grad else None)
+        # In half precision on a CPU, the token count is rounded up so that oneDNN reuses kernels.
+        padded = onednn.padded(flat) if ctx.pads else flat
+        ctx.save_for_backward(padded if weight.requires_grad else None)
         bias = bias if bias is None else bias.to(input.dtype)
         multiply = layer.times_weight if layer.transposed else layer.times_transpose
-        output = multiply(rows, bias)[: len(flat)]
+        output = multiply(padded, bias)[: len(flat)]
         # Models change a layer's output in place, which autograd forbids for a view made here.
         return output.view(*input.shape[:-1], output.shape[1]).detach()
 
@@ -90,14 +91,15 @@ class _LinearFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer, (input,) = ctx.layer, ctx.saved_tensors
         flat = grad_output.reshape(-1, grad_output.shape[-1])
-        rows = onednn.padded(flat) if ctx.wide else flat
+        padded = onednn.padded(flat) if ctx.pads else flat
         if input is not None:
-            layer.add_to_gradient(*((input, rows) if layer.transposed else (rows, input)))
+            layer.add_to_gradient(*((input, padded) if layer.transposed else (padded, input)))
         grad_input = None
         if ctx.needs_input_grad[0]:
             multiply = layer.times_transpose if layer.transposed else layer.times_weight
-            grad_input = multiply(rows, None)[: len(flat)].view(ctx.shape)
+            grad_input = multiply(padded, None)[: len(flat)].view(ctx.shape)
         grad_bias = flat.sum(0, dtype=layer.bias.dtype) if ctx.needs_input_grad[2] else None
+        # The weight's gradient has been added to the store already, so autograd gets None.
         return grad_input, None, grad_bias, None
 
 

@@ -164,7 +164,7 @@ class ChunkedLogits:
         )
 
     def backward(self, targets: torch.Tensor, smoothing: float, scale: float) -> torch.Tensor:
-        """Backpropagate `scale` times the gradient of the summed cross-entropy, and return it."""
+        """Backpropagate `scale` times the summed cross-entropy. Returns that sum, unscaled."""
         hidden, grad_hidden = self._detached(), torch.empty_like(self.hidden)
         loss = self.head.layer.weight.new_zeros(())
         for span, log_probs in self.head.log_probabilities(hidden):

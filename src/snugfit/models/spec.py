@@ -92,6 +92,11 @@ class BaseModel(ABC):
     """Whether, as a language model, it reads each block of text on from the one before."""
     has_crf: ClassVar[bool] = False
 
+    @property
+    def base_name(self) -> str:
+        """Where its weights are. An adapter has them in another model."""
+        return self.name
+
     @abstractmethod
     def check_head(self, head: Head, task: str) -> None:
         """Raise InputError if the model cannot have this head, which `--task task` needs."""

@@ -14,7 +14,13 @@ from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Runner
-from snugfit.engine.strategies import Accumulation, Encoded, GradientCaching, Step, StepStrategy
+from snugfit.engine.strategies import (
+    Accumulation,
+    BatchContext,
+    Encoded,
+    GradientCaching,
+    StepStrategy,
+)
 from snugfit.errors import DivergedError
 from snugfit.inference.forward import OVERFLOW_WARNING, predict_batch
 from snugfit.models.network import CoupledNetwork, EpochPosition, Network
@@ -52,7 +58,7 @@ class Learner:
         self.job, self.network, self.store, self.runner = job, network, store, runner
         self.group, self._before_micro_batch = ProcessGroup(), before_micro_batch
         self._optimizer = Optimizer(store)
-        self._first_steps = schedule.unfreezing_steps(job.recipe, job.steps, network.weights)
+        self._unfreezing_steps = schedule.unfreezing_steps(job.recipe, job.steps, network.weights)
         # In fp16 the loss is multiplied by a large scale, so that small gradients do not vanish.
         self._scales_loss = network.dtype == torch.float16
 
@@ -63,8 +69,9 @@ class Learner:
         self, batch: Batch, lr: float, progress: Progress, position: EpochPosition
     ) -> StepResult:
         """Train on one batch, and advance `progress`."""
+        # Under gradual unfreezing, each depth starts to train at a step of its own.
         for weight in self.network.weights:
-            weight.parameter.requires_grad_(progress.step >= self._first_steps[weight.depth])
+            weight.parameter.requires_grad_(progress.step >= self._unfreezing_steps[weight.depth])
         gradient = self._gradient_in_fp16 if self._scales_loss else self._gradient
         result = gradient(batch, progress, position)
         if not result.is_finite:
@@ -138,7 +145,9 @@ class Learner:
         self.runner.retry_on_oom(begin)
         with torch.enable_grad():
             losses, micro_batches = self._strategy(batch, loss_scale / count).backward(
-                Step(self.runner, batch.lengths, self.store.zero_gradients, seed, self.group)
+                BatchContext(
+                    self.runner, batch.lengths, self.store.zero_gradients, seed, self.group
+                )
             )
         loss = self.runner.retry_on_oom(
             lambda: sum(torch.stack(losses).tolist()) if losses else 0.0
@@ -175,8 +184,8 @@ class Learner:
         """Update the weights from `scale` times their gradients. `step` counts from 0."""
         recipe = self.job.recipe
         rule = schedule.update_rule(recipe, step, self.job.steps)
-        layers = schedule.layer_steps(recipe, step, lr, self._first_steps)
-        for action in self._optimizer.update(rule, layers, scale):
+        by_depth = schedule.layer_steps(recipe, step, lr, self._unfreezing_steps)
+        for action in self._optimizer.update_actions(rule, by_depth, scale):
             self.runner.retry_on_oom(action)
         self.runner.retry_on_oom(self.network.weights_changed)
 

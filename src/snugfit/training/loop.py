@@ -21,7 +21,7 @@ def train_steps(
     validate: bool = True,
     lr_at: Callable[[int], float] | None = None,
 ) -> Iterator[Stepped | Validated]:
-    """Go on from `progress`. At every yield, it and the weights can be saved as a checkpoint."""
+    """Resume from `progress`. At every yield, the progress and the weights can be checkpointed."""
     job, budget = learner.job, learner.runner.budget
     recipe, train, steps = job.recipe, job.train, job.steps
     order = train.order(recipe.batch_size, recipe.seed)
@@ -40,8 +40,8 @@ def train_steps(
         batch = order.batch(train, step)
         lr = lr_at(step) if lr_at else learning_rate(recipe, step, steps, progress.halvings)
         epoch, step_in_epoch = divmod(step, order.steps_per_epoch)
-        later = range(step + 1, min((epoch + 1) * order.steps_per_epoch, steps))
-        position = EpochPosition(step_in_epoch == 0, (order.batch(train, n) for n in later))
+        remaining = range(step + 1, min((epoch + 1) * order.steps_per_epoch, steps))
+        position = EpochPosition(step_in_epoch == 0, (order.batch(train, n) for n in remaining))
         result = learner.step(batch, lr, progress, position)
         progress.seconds = time.perf_counter() - began
         yield Stepped(

@@ -89,6 +89,11 @@ def _train(
     progress = folder.checkpoints.progress(checkpoint) if checkpoint else None
     group.check_same(checkpoint=checkpoint and checkpoint.name)
     prepared = setup.prepare(data, options, stack, listener, stored, group)
+    base = prepared.job.base
+    if base.base_name != base.name and Path(base.base_name).resolve() == folder.path.resolve():
+        raise InputError(
+            f"--model is an adapter of the model in {folder.path}. Name another --out."
+        )
     if correction := stored and stored.check_rows(options, prepared.job.rows):
         listener(Notice(correction))
     planned = setup.plan_and_load(

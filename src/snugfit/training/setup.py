@@ -10,12 +10,11 @@ from typing import Any
 
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
-from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Runner
-from snugfit.errors import DiskError, InputError
+from snugfit.errors import InputError
 from snugfit.events import Listener, Notice, Started
 from snugfit.inference import loader
 from snugfit.models.network import Network
@@ -160,13 +159,7 @@ def start_learner(
         budget.release()
         if pool and pool.used() + plan.needs.optimizer_state > pool.usable:
             return False
-        try:
-            store.move_state(place)
-        except Exception as error:
-            if not (isinstance(error, DiskError) or is_out_of_memory(error)):
-                raise
-            return False
-        return True
+        return loader.attempt(lambda: store.move_state(place))
 
     runner = Runner(
         *(network.module, budget, plan),

@@ -9,7 +9,13 @@ import transformers
 
 from snugfit.errors import InputError
 from snugfit.models.huggingface.weight_files import SavedTensor, open_tensors
-from snugfit.run_files import ADAPTER_CONFIG, ADAPTER_MODEL_CONFIG, ADAPTER_WEIGHTS
+from snugfit.run_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FOLDER,
+    ADAPTER_MODEL_CONFIG,
+    ADAPTER_WEIGHTS,
+    holds_a_run,
+)
 
 KEY_PREFIX = "base_model.model."
 """In peft's files, every key starts with this."""
@@ -18,8 +24,12 @@ TASK_TYPES = {
     "SequenceClassification": "SEQ_CLS",
     "TokenClassification": "TOKEN_CLS",
 }
+MERGE_IT = "Merge it into its model with peft's merge_and_unload(), and name the merged folder."
 # These compute more than B·A, or have changed the base model's weights.
-_UNSUPPORTED = ("use_dora", "lora_bias", "layer_replication", "target_parameters", "use_qalora")
+_UNSUPPORTED = (
+    *("use_dora", "lora_bias", "layer_replication", "target_parameters", "use_qalora"),
+    *("trainable_token_indices", "alora_invocation_tokens"),
+)
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -35,11 +45,9 @@ class Adapter:
             return None
         settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         plain = settings.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS
+        plain = plain and settings.get("bias", "none") == "none"
         if settings.get("peft_type") != "LORA" or any(map(settings.get, _UNSUPPORTED)) or not plain:
-            raise InputError(
-                f"The adapter in {folder} is not plain LoRA. Merge it into its model with peft's "
-                "merge_and_unload(), and name the merged model's folder."
-            )
+            raise InputError(f"The adapter in {folder} is not plain LoRA. {MERGE_IT}")
         if not settings.get("base_model_name_or_path"):
             raise InputError(f"{folder / ADAPTER_CONFIG} does not name its base model.")
         return cls(folder, settings)
@@ -47,6 +55,10 @@ class Adapter:
     @property
     def base_name(self) -> str:
         return self.settings["base_model_name_or_path"]
+
+    @property
+    def _is_in_a_run(self) -> bool:
+        return self.folder.name == ADAPTER_FOLDER and holds_a_run(self.folder.parent)
 
     def tensors(self) -> dict[str, SavedTensor]:
         """By their names in the model."""
@@ -61,6 +73,9 @@ class Adapter:
     def model_config(self) -> Any:
         """peft does not store a head's labels, so snugfit saves the model's config beside it."""
         own = self.folder / ADAPTER_MODEL_CONFIG
+        if not own.is_file() and self._is_in_a_run:
+            # The first release did not, but it always had the merged model one level up.
+            own = self.folder.parent / "config.json"
         name = str(own) if own.is_file() else self.base_name
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         heads = {task: head for head, task in TASK_TYPES.items()}
@@ -74,9 +89,6 @@ class Adapter:
 
     def tokenizer_folder(self) -> str:
         """In a run's folder, the tokenizer lies one level above `adapter/`."""
-        folders = [
-            self.folder,
-            *[self.folder.parent] * (self.folder / ADAPTER_MODEL_CONFIG).exists(),
-        ]
+        folders = [self.folder, self.folder.parent] if self._is_in_a_run else [self.folder]
         found = (folder for folder in folders if (folder / "tokenizer_config.json").is_file())
         return str(next(found, self.base_name))

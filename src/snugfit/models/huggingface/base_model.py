@@ -88,6 +88,10 @@ class HuggingFaceModel(BaseModel):
             adapters_from=adapters_from,
         )
 
+    @property
+    def base_name(self) -> str:
+        return self.adapter.base_name if self.adapter else self.name
+
     def check_head(self, head: Head, task: str) -> None:
         seq2seq = head.is_lm and self.config.is_encoder_decoder
         if seq2seq or type(self.config) not in auto_class(head)._model_mapping:

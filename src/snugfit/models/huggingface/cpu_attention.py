@@ -26,7 +26,7 @@ def _groups(batch: PackedBatch, heads: int, *tensors: torch.Tensor) -> Iterator[
 def _product(left: torch.Tensor, right: torch.Tensor, factor: float, out: torch.Tensor) -> Any:
     # A wide group is one row of a rounded width. The others come in too many shapes for oneDNN.
     wide = out.shape[1] > onednn.WIDE_ATTENTION
-    with onednn.choosing_kernel(left, compiled=wide) as in_fp32:
+    with onednn.choosing_kernel(left, use_onednn=wide) as in_fp32:
         if in_fp32:
             return torch.mul(left.float() @ right.float(), factor, out=out)
         return out.baddbmm_(left, right, beta=0, alpha=factor)

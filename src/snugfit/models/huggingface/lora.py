@@ -35,7 +35,10 @@ def add_adapters(
     if saved:
         config: Any = peft.LoraConfig.from_pretrained(str(saved.folder))
         config.inference_mode, config.init_lora_weights = False, True
-        config.modules_to_save = None
+        config.modules_to_save = config.layers_to_transform = config.layers_pattern = None
+        # By their full names, since a short one such as "dense" could also match inside a head.
+        adapted = [key.partition(".lora_")[0] for key in saved.tensors() if ".lora_" in key]
+        config.target_modules = set(adapted)
     else:
         assert recipe
         targets = _targets(model, recipe, base_name)

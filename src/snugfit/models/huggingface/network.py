@@ -49,16 +49,16 @@ class TransformerNetwork(Network):
         self._placement = placement or Placement([], FrozenFormat(), model.device)
         self.module: Any = model.eval()
         self.device, self.dtype = model.device, model.dtype
-        self._head, self._sample = head, sample
+        self._head_spec, self._sample = head, sample
         self._linears: list[layers.Linear] = []
         self._packed_forward = family_of(model.config.model_type).packed_forward
         self._blocks = layers_of(model) if model.supports_gradient_checkpointing else []
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         layers.swap_layers(model)
         self.lm_head = None
-        decoder = model.get_output_embeddings() if head.is_lm else None
-        if fast_paths.chunked_logits and type(decoder) is layers.Linear:
-            self.lm_head = ChunkedLMHead(decoder)
+        output_layer = model.get_output_embeddings() if head.is_lm else None
+        if fast_paths.chunked_logits and type(output_layer) is layers.Linear:
+            self.lm_head = ChunkedLMHead(output_layer)
         self.packed = fast_paths.packed and self._packed_forward is not None
         self.packed = self.packed and self._packed_forward_runs()
         self.layout = RowLayout(padded=not self.packed)
@@ -82,13 +82,13 @@ class TransformerNetwork(Network):
         with self._autocast():
             if not (self.packed and self._packed_forward):
                 return self._padded_forward(batch, checkpointing, self.lm_head)
-            micro_batch = PackedBatch(
-                batch, self.device, self.dtype, checkpointing, self._head.per_token
+            packed = PackedBatch(
+                batch, self.device, self.dtype, checkpointing, self._head_spec.per_token
             )
-            outputs = self._packed_forward(self.module, micro_batch, self._head)
+            outputs = self._packed_forward(self.module, packed, self._head_spec)
             if self.lm_head:
                 return ChunkedLogits(outputs, self.lm_head)
-            if self._head.is_lm:
+            if self._head_spec.is_lm:
                 outputs = self.module.get_output_embeddings()(outputs)
             return outputs.to(self.module.dtype)
 
@@ -113,7 +113,7 @@ class TransformerNetwork(Network):
         if getattr(self.module.config, "use_cache", False):
             inputs["use_cache"] = False
 
-        def skip_logits(decoder: torch.nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
+        def skip_logits(output_layer: torch.nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
             # Keep the head's input, and let the head itself run on no tokens.
             hidden.append(given[0])
             return given[0][:, :0]
@@ -122,11 +122,10 @@ class TransformerNetwork(Network):
             if head:
                 hooks.enter_context(head.layer.register_forward_pre_hook(skip_logits))
             outputs = self.module(**inputs, return_dict=True).logits
-        if self._head.per_token:
+        if self._head_spec.per_token:
             rows = np.repeat(np.arange(len(batch.ids)), list(map(len, batch.positions)))
-            outputs = (hidden or [outputs])[0][
-                tuple(to_device(self.device, np.stack([rows, np.concatenate(batch.positions)])))
-            ]
+            indices = to_device(self.device, np.stack([rows, np.concatenate(batch.positions)]))
+            outputs = (hidden[0] if hidden else outputs)[indices[0], indices[1]]
         return ChunkedLogits(outputs, head) if head and hidden else outputs.to(self.module.dtype)
 
     def generate(
@@ -201,7 +200,7 @@ class TransformerNetwork(Network):
         self.weights, only_looked_up = trained_weights(self.module, output, depths_of(self.module))
         table = self.module.get_input_embeddings()
         # Masking puts random tokens into rows, and SGD's momentum accumulates every row's decay.
-        needs_all_rows = self._head.type == "MaskedLM" or training.recipe.couples_decay
+        needs_all_rows = self._head_spec.type == "MaskedLM" or training.recipe.couples_decay
         if type(table) is layers.Embedding and only_looked_up and not needs_all_rows:
             (weight,) = (weight for weight in self.weights if weight.parameter is table.weight)
             probed = [self.module.config.pad_token_id, *self._sample]

@@ -6,6 +6,7 @@ The parameter that ends up with a placeholder's address is the one that the matr
 """
 
 import copy
+import gc
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +17,7 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
+from snugfit.engine import host
 from snugfit.engine.regions import as_bytes
 from snugfit.engine.stored import stored_of
 from snugfit.models.huggingface.weight_files import (
@@ -71,6 +73,8 @@ def open_pretrained(meta_model: Any, tensors: Mapping[str, SavedTensor], name: s
         # transformers has split, joined or transposed some matrices, so it needs their values.
         lazy = set(found.values())
         del model, state, found, others
+        gc.collect()
+        host.trim()
     if model.can_generate():
         with suppress(OSError):
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)

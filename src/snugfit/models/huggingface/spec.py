@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import transformers
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from snugfit.data.labels import match_labels
 from snugfit.disk import replacing
@@ -16,7 +17,7 @@ from snugfit.engine.stored import stored_of
 from snugfit.errors import InputError
 from snugfit.models.head import Head
 from snugfit.models.huggingface import nf4
-from snugfit.models.huggingface.adapter import Adapter
+from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
 from snugfit.models.huggingface.heads import label_axes, relabel
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.matrices import FrozenFormat, find_matrices
@@ -34,7 +35,7 @@ from snugfit.models.huggingface.weights import depths_of
 from snugfit.models.meta import give_zero_gradients, give_zero_weights, shared_zeros
 from snugfit.models.network import FastPaths, freeze
 from snugfit.models.spec import ModelSpec
-from snugfit.run_files import CHECKPOINT_FOLDER
+from snugfit.run_files import ADAPTER_MODEL_CONFIG, CHECKPOINT_FOLDER
 from snugfit.units import MIB
 
 # A tile or two, on their way from the file's dtype to another.
@@ -93,7 +94,7 @@ class HuggingFaceSpec(ModelSpec):
     resumed_adapter: Adapter | None
     frozen_format: FrozenFormat
     whole_file_bytes: int = 0
-    """Of weight files that cannot be read a part at a time."""
+    """The RAM for weights that cannot be read a part at a time."""
     places: Mapping[str, str] = field(default_factory=dict)
     half_copies: bool = False
 
@@ -113,11 +114,10 @@ class HuggingFaceSpec(ModelSpec):
     def with_files(self) -> Self:
         with loading_from(self._weights_from):
             files = find_weight_files(self._weights_from)
-            if whole := sum(file.stat().st_size for file in files if is_read_whole(file)):
-                dtypes = {torch.float32}
-            else:
-                matrices = (t for t in self._open(files).values() if len(t.shape) == 2)
-                dtypes = {saved.dtype for saved in matrices if saved.dtype.is_floating_point}
+            whole = sum(file.stat().st_size for file in files if is_read_whole(file))
+            tensors = {} if whole else self._open(files)
+        matrices = [t for t in tensors.values() if len(t.shape) == 2 and t.dtype.is_floating_point]
+        dtypes, whole = {saved.dtype for saved in matrices}, whole + self._converted_bytes(matrices)
         dtype = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
         # A run replaces its own checkpoints, which Windows forbids while they are open.
         lasting = files[0].suffix == ".safetensors" and CHECKPOINT_FOLDER not in files[0].parts
@@ -125,6 +125,16 @@ class HuggingFaceSpec(ModelSpec):
         if (found, whole) == (self.frozen_format, self.whole_file_bytes):
             return self
         return replace(self, frozen_format=found, whole_file_bytes=whole)
+
+    def _converted_bytes(self, matrices: list[SavedTensor]) -> int:
+        """transformers joins or splits some families' matrices, and holds both forms meanwhile.
+
+        Those are known by a shape that no parameter has.
+        """
+        if not get_checkpoint_conversion_mapping(self.config.model_type):
+            return 0
+        shapes = {parameter.shape for parameter in meta_model(self.head, self.config).parameters()}
+        return sum(2 * 4 * saved.shape.numel() for saved in matrices if saved.shape not in shapes)
 
     def _open(self, files: list[Path]) -> dict[str, SavedTensor]:
         return nf4.dequantized(open_tensors(files))
@@ -158,6 +168,7 @@ class HuggingFaceSpec(ModelSpec):
     def build(
         self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths
     ) -> TransformerNetwork:
+        self._check_resumed_base()
         model, sources = self._load()
         self._prepare(model)
         matrices = find_matrices(model, self.frozen_format, training=bool(self.training))
@@ -174,6 +185,17 @@ class HuggingFaceSpec(ModelSpec):
         network.verify_fast_paths(self.max_length)
         network.multiply_in(dtype)
         return network
+
+    def _check_resumed_base(self) -> None:
+        """If `--model` was an unfinished run's adapter, it may have become a merged model since."""
+        resumed = self.resumed_adapter
+        is_recent = resumed and (resumed.folder / ADAPTER_MODEL_CONFIG).exists()
+        if resumed and is_recent and resumed.base_name != self._weights_from:
+            raise InputError(
+                f"This run's adapter belongs to {resumed.base_name}, but {self.name} is now "
+                "another model. Train on from the adapter: give the run's folder as --model, with "
+                "another --out."
+            )
 
     def _network(
         self, model: Any, fast_paths: FastPaths, placement: Placement
@@ -217,17 +239,24 @@ class HuggingFaceSpec(ModelSpec):
         model = loaded.model
         if model.can_generate() and (adapter.folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(adapter.folder)
-        whole = adapter.whole_weights()
-        if whole and self.head.is_lm and self.saved_head == self.head:
-            raise InputError(
-                f"The adapter in {adapter.folder} also replaces {min(whole)}. Merge it into its "
-                "model with peft's merge_and_unload(), and name the merged model's folder."
-            )
+        whole, body = adapter.whole_weights(), model.base_model_prefix + "."
+        is_same_lm = self.head.is_lm and self.saved_head == self.head
+        # Only a head for labels is saved again with the adapter. Anything else would be lost.
+        for name in whole:
+            if is_same_lm or (name.startswith(body) and "pooler" not in name):
+                raise InputError(
+                    f"The adapter in {adapter.folder} also replaces {name}. {MERGE_IT}"
+                )
         for name, parameter in model.named_parameters():
             if name in whole and whole[name].shape == parameter.shape:
-                parameter.data = read_whole(whole[name])
+                parameter.data = read_whole(whole.pop(name))
                 loaded.sources.pop(parameter, None)
                 loaded.missing.discard(name)
+        if whole and not self.training:
+            raise InputError(
+                f"The adapter in {adapter.folder} has a head that does not fit "
+                f"{adapter.base_name}: see {min(whole)}. {MERGE_IT}"
+            )
 
     def _prepare(self, model: Any) -> None:
         """Freeze layers, set dropout and add adapters."""
