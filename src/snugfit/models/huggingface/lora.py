@@ -28,6 +28,22 @@ from snugfit.recipe import Recipe
 from snugfit.run_files import ADAPTER_FOLDER, ADAPTER_MODEL_CONFIG, ADAPTER_WEIGHTS
 
 
+class _LoraLinear(peft.tuners.lora.Linear):
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """peft's result, with the adapter computed first.
+
+        Activation checkpointing stops recomputing at the last tensor that backward needs. The
+        frozen product saves none, so in this order a block's last one is not computed twice.
+        """
+        down, up, dropout = (
+            self.lora_A["default"],
+            self.lora_B["default"],
+            self.lora_dropout["default"],
+        )
+        update = up(down(dropout(x)))
+        return self.base_layer(x).add_(update, alpha=self.scaling["default"])
+
+
 def add_adapters(
     model: Any, head: Head, base_name: str, recipe: Recipe | None, saved: Adapter | None
 ) -> None:
@@ -48,6 +64,9 @@ def add_adapters(
     config.lora_dropout = recipe.lora_dropout if recipe else 0.0
     config.task_type = TASK_TYPES.get(head.type)
     peft.inject_adapter_in_model(config, model)
+    for module in model.modules():
+        if type(module) is peft.tuners.lora.Linear:
+            module.__class__ = _LoraLinear
     heads = {} if head.is_lm else _heads(model)
     # Named only now, or peft would train a copy of each head and save the model under other keys.
     config.modules_to_save = list(heads) or None
