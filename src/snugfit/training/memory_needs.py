@@ -35,10 +35,8 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
         network.module.train()
         return measure_cost(network, work, recipe.max_length, seen_products)
 
-    inference, cost = (
-        inference_cost(network, task, recipe.max_length),
-        training_cost(checkpointing=False),
-    )
+    cost = training_cost(checkpointing=False)
+    inference = inference_cost(network, task, recipe.max_length)
     checkpointed = training_cost(checkpointing=True) if network.supports_checkpointing else None
     # What one more row adds to a chunk is what retaining that many tokens takes.
     chunk = layout.chunk_length
