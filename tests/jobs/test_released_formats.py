@@ -70,7 +70,7 @@ def test_the_other_weights_keep_their_optimizer_state_when_the_tokens_change(cop
     def keep_a_copy(self, *given, **options):
         load(self, *given, **options)
         restored.append(self._state.read(slice(None)).clone())
-        restored.append(max(part.span.stop for part in self.slices if part.rows is not None))
+        restored.append(max(part.span.stop for part in self.slices if part.active_rows is not None))
 
     monkeypatch.setattr(ParameterStore, "load_state", keep_a_copy)
     snugfit.train(out=out)
