@@ -9,6 +9,7 @@ import torch
 
 from snugfit.cli.main import run
 from snugfit.engine.planner import Planner
+from snugfit.training.learner import Learner
 from tests import tiny
 from tests.simulated_gpu import library
 from tests.simulated_gpu.simulator import ARCHITECTURES, Simulator, install
@@ -63,6 +64,21 @@ def simulator(request):
     if SIMULATOR not in request.config.stash:
         pytest.skip("needs the simulated GPU")
     return request.config.stash[SIMULATOR]
+
+
+@pytest.fixture
+def waits(simulator, monkeypatch):
+    """How many blocking copies each training step has made on the simulated GPU."""
+    step, waits = Learner.step, []
+
+    def counted(self, *given):
+        simulator.reset_copies()
+        outcome = step(self, *given)
+        waits.append(simulator.copies.blocking_to_host + simulator.copies.blocking_to_device)
+        return outcome
+
+    monkeypatch.setattr(Learner, "step", counted)
+    return waits
 
 
 @pytest.fixture(autouse=True)

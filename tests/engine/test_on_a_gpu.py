@@ -12,7 +12,6 @@ from snugfit.engine.microbatch import MemorySettings
 from snugfit.errors import InputError
 from snugfit.models.huggingface import attention
 from snugfit.models.network import FastPaths
-from snugfit.training.learner import Learner
 from snugfit.units import MIB
 from tests import oracle, tiny
 
@@ -111,19 +110,10 @@ def test_a_failure_to_pin_the_optimizer_state_leaves_no_error_pending(
 
 @pytest.mark.parametrize(("kind", "family"), [("classify", "gpt2"), ("masked", "bert")])
 def test_the_host_waits_for_the_gpu_twice_a_step(
-    simulator, model_folder, force_settings, monkeypatch, tmp_path, kind, family
+    waits, model_folder, force_settings, tmp_path, kind, family
 ):
     """For the loss and for the gradient's norm, however many micro-batches there are."""
     force_settings(MemorySettings(64, optimizer_state="ram"))
-    step, waits = Learner.step, []
-
-    def counted(self, *given):
-        simulator.reset_copies()
-        outcome = step(self, *given)
-        waits.append(simulator.copies.blocking_to_host + simulator.copies.blocking_to_device)
-        return outcome
-
-    monkeypatch.setattr(Learner, "step", counted)
     options = oracle.RECIPE | tiny.options_for(kind) | {"device": "cuda", "precision": "auto"}
     snugfit.train(tiny.rows_for(kind), model=model_folder(family, kind), out=tmp_path, **options)
     assert waits[-1] == 2

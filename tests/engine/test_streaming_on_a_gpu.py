@@ -7,7 +7,6 @@ import torch
 
 import snugfit
 from snugfit.engine.microbatch import MemorySettings
-from snugfit.training.learner import Learner
 from snugfit.units import GIB, MIB
 from tests import oracle, tiny
 
@@ -55,7 +54,7 @@ def test_lora_over_a_streamed_base_ends_as_on_the_cpu(
 
 
 def test_a_model_several_times_the_gpus_size_trains_without_waiting_for_each_layer(
-    simulator, model_folder, monkeypatch, tmp_path
+    simulator, waits, model_folder, monkeypatch, tmp_path
 ):
     monkeypatch.setattr("snugfit.engine.streamer._TILE_NUMEL_GPU", 2**19)
     monkeypatch.setattr("snugfit.engine.devices.Cuda.slice_numel", 2**19)
@@ -63,15 +62,6 @@ def test_a_model_several_times_the_gpus_size_trains_without_waiting_for_each_lay
     simulator.memory.context, simulator.memory.capacity = 0, 128 * MIB
     sizes = {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 14}
     folder = model_folder("llama", "causal", initializer_range=0.02, **sizes)
-    step, waits = Learner.step, []
-
-    def counted(self, *given):
-        simulator.reset_copies()
-        outcome = step(self, *given)
-        waits.append(simulator.copies.blocking_to_host + simulator.copies.blocking_to_device)
-        return outcome
-
-    monkeypatch.setattr(Learner, "step", counted)
     options = ON_GPU | {"batch_size": 2, "max_steps": 2, "warmup": 0, "task": "lm"}
     run = snugfit.train(
         tiny.rows_for("answers", 4, longest=4), model=folder, out=tmp_path, **options

@@ -123,9 +123,11 @@ class Planner:
     def _ram_without_writes(self, candidates: list[MemorySettings]) -> int:
         frozen, needs = self._offloading.frozen, []
         for settings in (c for c in candidates if not self._state_in(c, "disk")):
-            # Beside a GPU, as much is offloaded as its own memory requires.
-            count = self._offloading_enough(settings, self.device.min_slack).offloaded
-            settings = self._offloading_of(settings, count if self.budget.vram else frozen, frozen)
+            count = frozen
+            if self.budget.vram:
+                # Beside a GPU, as much is offloaded as its own memory requires.
+                count = self._offloading_enough(settings, self.device.min_slack).offloaded
+            settings = self._offloading_of(settings, count, frozen)
             peaks = self._worst_peaks(settings, self.device.min_slack)
             if not self.budget.vram or peaks[self.budget.vram] <= self.budget.vram.limit:
                 needs.append(peaks[self.budget.ram])

@@ -148,8 +148,8 @@ def to_save(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> TensorToS
             return (tile for _, tile in stored.tiles(torch.float32))
         return tensor.detach().reshape(-1).split(_PART_NUMEL)
 
-    keeps_dtype = dtype is None or not tensor.is_floating_point()
-    return TensorToSave(tensor.shape, tensor.dtype if keeps_dtype or not dtype else dtype, parts)
+    saved_dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+    return TensorToSave(tensor.shape, saved_dtype, parts)
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, TensorToSave]) -> None:
