@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import limit
+from benchmarks import limit, stock
 from benchmarks.outside import SNUGFIT, drop_cached_pages, logged_steps, measure
 from benchmarks.workloads import WORKLOADS, snugfit_arguments
 from snugfit.reporting.chart import Line, chart
@@ -25,23 +25,24 @@ def run_side(side: str, name: str, data: Path, steps: int) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out")
         if tool == "snugfit":
-            command = [
-                *SNUGFIT,
-                "train",
-                *snugfit_arguments(workload, data / workload.file),
-                "--out",
-                out,
-            ]
-            command += ["--max-steps", steps, "--valid-size", workload.batch_size]
+            file = data / workload.file
+            if workload.kind == "preference":
+                rows = map(json.dumps, stock.preferences(file))
+                (file := Path(folder, "rows.jsonl")).write_text("\n".join(rows))
+            command = [*SNUGFIT, "train", *snugfit_arguments(workload, file), "--out", out]
+            command += ["--max-steps", steps, "--valid-size", min(workload.batch_size, 32)]
             command += ["--ram", settings[0]] if settings else []
         else:
             peer = "peft_peer" if tool.startswith("peft") else "trainer_peer"
-            command = [sys.executable, "-m", f"benchmarks.{peer}", name, tool]
+            peer = "library_peers" if tool in ("cached", "trl") else peer
+            command = [sys.executable, "-m", f"benchmarks.{peer}", name, side]
             command += ["--data", data, "--out", out, "--steps", steps]
         rate = limit.matrix_rate()
-        began, first_step = time.perf_counter(), []
+        began, first_step, log_created = time.perf_counter(), [], []
 
         def meanwhile(process) -> None:
+            if not log_created and (out / "metrics.jsonl").exists():
+                log_created.append(time.perf_counter() - began)
             if not first_step and (out / "metrics.jsonl").stat().st_size:
                 first_step.append(time.perf_counter() - began)
             if "uncached" in settings:
@@ -52,6 +53,11 @@ def run_side(side: str, name: str, data: Path, steps: int) -> dict:
     timed = logged[workload.untimed_steps :]
     seconds = timed[-1]["seconds"] - logged[workload.untimed_steps - 1]["seconds"]
     speed = sum(step["tokens"] for step in timed) / seconds
+    if workload.kind == "preference" and tool == "snugfit":
+        # TRL runs the reference in every step, so our pass before step 1 counts too. It begins
+        # when the log is created, and covers every step's rows and the validation's.
+        before_step_1 = first_step[0] - logged[0]["seconds"] - log_created[0]
+        speed *= seconds / (seconds + before_step_1 * len(timed) / (steps + 1))
     return {
         "side": side,
         "tokens_a_second": speed,
@@ -72,6 +78,7 @@ def report(results: dict[str, list[dict]], operations_a_token: float) -> None:
     print(f"The best matrix rate was {best_rate / 1e9:.0f} GFLOP/s.\n")
     speeds = {side: [run["tokens_a_second"] for run in runs] for side, runs in results.items()}
     marks = {name: side for side, name in MARKS.items() if side in speeds}
+    marks |= {side: side for side in speeds if side.startswith(("cached", "trl"))}
     if tuned := [side for side in TUNED if side in speeds]:
         marks["tuned Trainer"] = max(tuned, key=lambda side: statistics.median(speeds[side]))
     header = [
@@ -132,8 +139,9 @@ def main() -> None:
         # The slower sampler is not the mark, so one round of it is enough.
         tuned = sorted((results[s][0]["tokens_a_second"], s) for s in TUNED if s in args.sides)
         sides = [side for side in args.sides if side not in [slow for _, slow in tuned[:-1]]]
-    # The limit is worked out only for training every weight.
-    report(results, 0 if workload.lora else limit.operations_a_token(workload, args.data))
+    # The limit is worked out only for training every weight of one stack of layers.
+    unknown = workload.lora or workload.kind in ("seq2seq", "embed", "preference")
+    report(results, 0 if unknown else limit.operations_a_token(workload, args.data))
     if args.plot:
         args.plot.write_text(plot(results), encoding="utf-8")
 

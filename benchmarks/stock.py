@@ -13,6 +13,7 @@ AUTO_CLASSES = {
     "tag": transformers.AutoModelForTokenClassification,
     "masked": transformers.AutoModelForMaskedLM,
     "causal": transformers.AutoModelForCausalLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
 }
 PROBLEM_TYPES = {"regress": "regression", "multi-label": "multi_label_classification"}
 
@@ -31,7 +32,9 @@ def read_rows(workload: Workload, path: Path) -> list[tuple]:
         case "classify":
             frame = read_frame(path)
             return list(zip(frame["text"], map(str, frame["label"]), strict=True))
-        case "regress":
+        case "seq2seq":
+            return list(read_frame(path).itertuples(index=False))
+        case "regress" | "embed":
             return [((first, second), float(score)) for first, second, score in csv.reader(lines)]
         case "multi-label":
             return [(cells[0], cells[1].split(",")) for cells in (x.split("\t") for x in lines)]
@@ -40,6 +43,21 @@ def read_rows(workload: Workload, path: Path) -> list[tuple]:
             pairs = ([line.split("\t") for line in part if line.strip()] for part in parts)
             return [tuple(map(list, zip(*pair, strict=True))) for pair in pairs if pair]
     return [(line.split("\t")[0] if "text" in workload.options else line, None) for line in lines]
+
+
+def preferences(path: Path) -> list[dict]:
+    """From E2E: a restaurant's own description is chosen, and another one's rejected."""
+    frame = read_frame(path)
+    others = frame["ref"].sample(frac=1, random_state=0)
+    return [
+        {
+            "prompt": [{"role": "user", "content": f"Describe this restaurant: {facts}"}],
+            "chosen": [{"role": "assistant", "content": own}],
+            "rejected": [{"role": "assistant", "content": other}],
+        }
+        for facts, own, other in zip(frame["mr"], frame["ref"], others, strict=True)
+        if own != other
+    ]
 
 
 def labels_of(workload: Workload, rows: list[tuple]) -> list[str]:
@@ -65,6 +83,10 @@ def features(workload: Workload, rows: list[tuple], tokenizer, labels: list[str]
                 -100 if word in (None, before) else labels.index(target[word])
                 for before, word in zip([None, *words], words, strict=False)
             ]
+        elif kind == "seq2seq":
+            row["labels"] = tokenizer(
+                text_target=target, truncation=True, max_length=size
+            ).input_ids
         elif kind == "multi-label":
             row["labels"] = [float(label in target) for label in labels]
         elif kind != "masked":
@@ -77,13 +99,14 @@ def collator(workload: Workload, tokenizer):
     return {
         "tag": transformers.DataCollatorForTokenClassification,
         "masked": transformers.DataCollatorForLanguageModeling,
+        "seq2seq": transformers.DataCollatorForSeq2Seq,
         "causal": lambda tokenizer: transformers.default_data_collator,
     }.get(workload.kind, transformers.DataCollatorWithPadding)(tokenizer)
 
 
 def new_model(workload: Workload, labels: list[str]):
     auto = AUTO_CLASSES.get(workload.kind, transformers.AutoModelForSequenceClassification)
-    if workload.kind in ("masked", "causal"):
+    if workload.kind in ("masked", "causal", "seq2seq"):
         return auto.from_pretrained(workload.model)
     return auto.from_pretrained(
         workload.model,

@@ -10,9 +10,16 @@ import torch
 import transformers
 
 from benchmarks import stock
-from benchmarks.workloads import BETAS, RECIPE, TRIALS, WORKLOADS
+from benchmarks.workloads import BETAS, RECIPE, TRIALS, WORKLOADS, Workload
 
 PEERS = ("default", "group_by_length", "batch_rebalance", "leanest")
+
+
+def has_bf16() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    cpu = Path("/proc/cpuinfo")
+    return cpu.exists() and "bf16" in cpu.read_text()
 
 
 def peer_settings(peer: str, batch_size: int) -> dict:
@@ -24,11 +31,6 @@ def peer_settings(peer: str, batch_size: int) -> dict:
             "gradient_accumulation_steps": batch_size,
             "gradient_checkpointing": True,
         }
-    if torch.cuda.is_available():
-        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        cpu = Path("/proc/cpuinfo")
-        bf16 = cpu.exists() and "bf16" in cpu.read_text()
     # batch_rebalance sorts rows among a step's micro-batches, so it needs several to do anything.
     parts = math.gcd(batch_size, 4) if peer == "batch_rebalance" else 1
     return {
@@ -36,21 +38,50 @@ def peer_settings(peer: str, batch_size: int) -> dict:
         "gradient_accumulation_steps": parts,
         "train_sampling_strategy": peer,
         "optim": "adamw_torch_fused",
-        "bf16": bf16,
+        "bf16": has_bf16(),
     }
 
 
-class LoggingTrainer(transformers.Trainer):
+class CountingTokens:
+    """A mixin for any Trainer."""
+
     tokens = 0
 
     def training_step(self, model, inputs, *args, **kwargs):
-        mask = inputs.get("attention_mask")
-        self.tokens += inputs["input_ids"].numel() if mask is None else int(mask.sum())
+        masks = [value for key, value in inputs.items() if key.endswith("attention_mask")]
+        self.tokens += sum(int(mask.sum()) for mask in masks) or inputs["input_ids"].numel()
+        if isinstance(self, transformers.Seq2SeqTrainer):
+            self.tokens += int((inputs["labels"] >= 0).sum())
         return super().training_step(model, inputs, *args, **kwargs)
 
 
+def logging_trainer(base: type, *arguments, **keywords):
+    trainer = type(base.__name__, (CountingTokens, base), {})(*arguments, **keywords)
+    trainer.add_callback(StepLog(trainer, Path(trainer.args.output_dir, "metrics.jsonl")))
+    return trainer
+
+
+def recipe_settings(workload: Workload, out: Path, steps: int, seed: int = 0) -> dict:
+    return {
+        "output_dir": str(out),
+        "use_cpu": not torch.accelerator.is_available(),
+        "max_steps": steps,
+        "learning_rate": workload.lr,
+        "warmup_steps": RECIPE["warmup"],
+        "weight_decay": RECIPE["weight_decay"],
+        "max_grad_norm": RECIPE["clip"],
+        "adam_epsilon": RECIPE["eps"],
+        "adam_beta1": BETAS[0],
+        "adam_beta2": BETAS[1],
+        "seed": seed,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 class StepLog(transformers.TrainerCallback):
-    def __init__(self, trainer: LoggingTrainer, path: Path):
+    def __init__(self, trainer: CountingTokens, path: Path):
         self.trainer, self.path = trainer, path
 
     def on_train_begin(self, args, state, control, **kwargs):
@@ -82,27 +113,16 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     features = stock.features(workload, rows, tokenizer, labels)
     model = stock.new_model(workload, labels)
-    settings = transformers.TrainingArguments(
-        output_dir=args.out,
-        use_cpu=not torch.accelerator.is_available(),
-        max_steps=args.steps or (trial or workload).steps,
-        learning_rate=workload.lr,
-        warmup_steps=RECIPE["warmup"],
-        weight_decay=RECIPE["weight_decay"],
-        max_grad_norm=RECIPE["clip"],
-        adam_epsilon=RECIPE["eps"],
-        adam_beta1=BETAS[0],
-        adam_beta2=BETAS[1],
-        seed=args.seed,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+    prefix = "Seq2Seq" * (workload.kind == "seq2seq")
+    settings = getattr(transformers, f"{prefix}TrainingArguments")(
+        **recipe_settings(workload, args.out, args.steps or (trial or workload).steps, args.seed),
         **peer_settings(args.peer, workload.batch_size),
     )
-    trainer = LoggingTrainer(
-        model, settings, stock.collator(workload, tokenizer), features, processing_class=tokenizer
+    trainer = logging_trainer(
+        *(getattr(transformers, f"{prefix}Trainer"), model, settings),
+        *(stock.collator(workload, tokenizer), features),
+        processing_class=tokenizer,
     )
-    trainer.add_callback(StepLog(trainer, args.out / "metrics.jsonl"))
     trainer.train()
     if trial:
         trainer.save_model()

@@ -43,6 +43,7 @@ class Trial:
 _LONG = {"timed_steps": 6, "untimed_steps": 1}
 _LARGE = {"timed_steps": 3, "untimed_steps": 1}
 _MASKED = {"task": "lm", "long": "start"}
+_E2E = {"text": "mr", "label": "ref", "max_target_length": 128}
 WORKLOADS = {
     "tweets": Workload("tweet_sentiment/train.csv", 32, 144),
     "reviews": Workload("movie_reviews/train.jsonl", 16, 512, **_LONG),
@@ -63,6 +64,17 @@ WORKLOADS = {
     ),
     "full-large": Workload(
         "tweet_sentiment/train.csv", 32, 144, "FacebookAI/roberta-large", **_LARGE
+    ),
+    "seq2seq": Workload("e2e/devset.csv", 32, 128, "google-t5/t5-small", "seq2seq", _E2E, lr=3e-4),
+    "contrastive": Workload(
+        *("stsb/stsb-en-train.csv", 1024, 128, MINILM, "embed"),
+        {"task": "embed", "text": 0, "text_pair": 1},
+        **_LARGE,
+    ),
+    "dpo": Workload(
+        *("e2e/devset.csv", 8, 256, "HuggingFaceTB/SmolLM2-135M-Instruct", "preference"),
+        lr=1e-6,
+        **_LONG,
     ),
 }
 

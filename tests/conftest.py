@@ -96,7 +96,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 def model_folder(tmp_path_factory):
     @functools.cache
     def save(family="roberta", kind="classify", **changes):
-        labels = {"tag": tiny.TAGS, "regress": ["value"]}.get(kind, tiny.LABELS)
+        labels = {"tag": tiny.TAGS, "regress": ["value"], "qa": ["0", "1"]}.get(kind, tiny.LABELS)
         changes["id2label"] = dict(enumerate(labels))
         folder = tmp_path_factory.mktemp("model")
         tiny.model(family, tiny.auto_class(kind), **changes).save_pretrained(folder)

@@ -17,6 +17,7 @@ SETTINGS = {
     "recomputed": MemorySettings(64, checkpoint_from=0),
     "optimizer state on disk": MemorySettings(32, checkpoint_from=33, optimizer_state="disk"),
 }
+STREAMED = MemorySettings(64, optimizer_state="disk", offloaded=10**6)
 RECIPE = {
     "batch_size": 12,
     "max_steps": 6,
@@ -45,6 +46,10 @@ def gradients(model):
 
 def stock_batch(kind, rows, tokenizer, step, mask_rate=0.15):
     """Inputs and `labels`, as the stock model of that kind takes them."""
+    if kind == "seq2seq":
+        batch = tokenizer([row["source"] for row in rows], padding=True, return_tensors="pt")
+        targets = tokenizer([row["target"] for row in rows], padding=True, return_tensors="pt")
+        return dict(batch, labels=targets.input_ids.masked_fill(targets.attention_mask == 0, -100))
     if kind == "tag":
         texts = [[" ".join(row["words"]) for row in rows]]
     elif kind == "answers":
@@ -81,7 +86,7 @@ def stock_loss(model, batch, kind, recipe):
     weights, smoothing = recipe.get("class_weights"), recipe.get("label_smoothing", 0.0)
     if not weights and not smoothing:
         return model(**batch).loss
-    labels = batch.pop("labels")
+    labels = batch["labels"] if kind == "seq2seq" else batch.pop("labels")
     logits = model(**batch).logits
     if weights:
         names = tiny.TAGS if kind == "tag" else tiny.LABELS
@@ -124,8 +129,13 @@ def depth_of(name):
     return 2 if ".0." in name else 1 if ".1." in name else 0
 
 
-def plain_loop(folder, rows, out, kind="classify", prepare=lambda model: model, **changes):
-    """Train in float64 by RECIPE and `changes`, and return the weights as they are saved."""
+def plain_loop(
+    folder, rows, out, kind="classify", prepare=lambda model: model, loss=None, **changes
+):
+    """Train in float64 by RECIPE and `changes`, and return the weights as they are saved.
+
+    `loss(model, rows, step)` replaces the stock model's own loss.
+    """
     recipe = RECIPE | changes
     problem = {"multi-label": "multi_label_classification"}.get(kind)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -152,8 +162,11 @@ def plain_loop(folder, rows, out, kind="classify", prepare=lambda model: model, 
         for name, p in trained.items():
             p.requires_grad_(depth_of(name) <= min(deepest, thawed))
         own = [rows[position] for position in order.indices(step)]
-        batch = stock_batch(kind, own, tokenizer, step, recipe.get("mask_rate", 0.15))
-        stock_loss(model, batch, kind, recipe).backward()
+        if loss:
+            loss(model, own, step).backward()
+        else:
+            batch = stock_batch(kind, own, tokenizer, step, recipe.get("mask_rate", 0.15))
+            stock_loss(model, batch, kind, recipe).backward()
         clipped |= (
             torch.nn.utils.clip_grad_norm_(model.parameters(), recipe["clip"]) > recipe["clip"]
         )

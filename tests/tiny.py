@@ -60,6 +60,19 @@ PADDED = {
     | {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.2},
 }
 FAMILIES = PACKED | PADDED
+_T5 = {"d_ff": 64, "d_kv": 12, "decoder_start_token_id": 1}
+_BART = PADDED["bart"] | {"decoder_layers": 2, "forced_eos_token_id": None}
+ENCODER_DECODERS = {
+    "t5": _T5
+    | {
+        "num_decoder_layers": 2,
+        "relative_attention_num_buckets": 8,
+        "relative_attention_max_distance": 16,
+    },
+    "mt5": _T5 | {"num_decoder_layers": 3},
+    "bart deep": _BART,
+    "marian": _BART | {"decoder_start_token_id": 1, "decoder_vocab_size": 200},
+}
 DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gpt_neox"]
 ENCODERS = [family for family in FAMILIES if family not in [*DECODERS, "bart", "modernbert mean"]]
 TAGS = ["B-X", "I-X", "O"]
@@ -68,6 +81,10 @@ AUTO = {
     "masked": transformers.AutoModelForMaskedLM,
     "causal": transformers.AutoModelForCausalLM,
     "answers": transformers.AutoModelForCausalLM,
+    "preference": transformers.AutoModelForCausalLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "qa": transformers.AutoModelForQuestionAnswering,
+    "embed": transformers.AutoModel,
 }
 
 
@@ -76,7 +93,8 @@ def auto_class(kind):
 
 
 def config(family, **changes):
-    settings = _SHARED | FAMILIES[family] | {"id2label": dict(enumerate(LABELS))} | changes
+    own = (FAMILIES | ENCODER_DECODERS)[family]
+    settings = _SHARED | own | {"id2label": dict(enumerate(LABELS))} | changes
     return transformers.AutoConfig.for_model(family.split()[0], **settings)
 
 
@@ -86,6 +104,8 @@ def model(family, auto=transformers.AutoModelForSequenceClassification, **change
     for parameter in built.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
+    if family == "marian":
+        built.final_logits_bias.normal_()
     return built.eval()
 
 
@@ -125,6 +145,7 @@ def rows_for(kind, count=48, seed=0, longest=40):
     for number, row in enumerate(records(count, seed, longest)):
         words = row["text"].split()
         numbers = [int(word[1:]) for word in words]
+        ending, own = WORDS[100 + 10 * (number % 3) :][:10], WORDS[130 + number % 64]
         rows.append(
             {
                 "classify": row,
@@ -133,6 +154,27 @@ def rows_for(kind, count=48, seed=0, longest=40):
                 "regress": row | {"label": number % 3 / 2},
                 "tag": {"words": words, "tags": [TAGS[n % 3] for n in numbers]},
                 "answers": {"prompt": row["text"], "completion": f"w{100 + number % 3} w110"},
+                "seq2seq": {
+                    "source": row["text"],
+                    "target": " ".join(ending[: 1 + numbers[0] % 9]),
+                },
+                "embed": {
+                    "anchor": f"{row['text']} {own}",
+                    "positive": f"{own} {' '.join(words[::2])}",
+                },
+                "qa": {
+                    "question": " ".join(words[:4]),
+                    "context": " ".join([*words[::2], *ending[:2], *words[1::2]]),
+                    "answers": {
+                        "text": [" ".join(ending[:2])],
+                        "answer_start": [len(" ".join(words[::2])) + 1],
+                    },
+                },
+                "preference": {
+                    "prompt": row["text"],
+                    "chosen": " " + " ".join(ending[: 1 + number % 5]),
+                    "rejected": " " + " ".join(words[: 1 + number % 7]),
+                },
             }.get(kind, {"text": row["text"]})
         )
     return rows
@@ -145,6 +187,7 @@ def options_for(kind):
         "masked": {"task": "lm"},
         "causal": {"task": "lm", "long": "start"},
         "answers": {"task": "lm"},
+        "seq2seq": {"max_target_length": 12},
     }.get(kind, {})
 
 

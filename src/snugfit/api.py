@@ -12,7 +12,14 @@ from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.events import Event, Listener, Notice
-from snugfit.options import CheckOptions, ReadOptions, TrainOptions, UseOptions, model_text
+from snugfit.options import (
+    TASK_OPTIONS,
+    CheckOptions,
+    ReadOptions,
+    TrainOptions,
+    UseOptions,
+    model_text,
+)
 from snugfit.reporting.notebook import Notebook, in_notebook
 from snugfit.results import Findings, Forecast, Prediction, Run, Scores, Sweep
 from snugfit.training.signals import StopRequest
@@ -104,7 +111,7 @@ class Model:
     def _reading(self, reading: dict[str, Any]) -> ReadOptions:
         for name in reading.keys() & {"max_length", "long", "max_new_tokens", "ensemble"}:
             raise InputError(f"Give {name} to snugfit.load, since the plan depends on it.")
-        for name in reading.keys() & {"temperature", "top_p"}:
+        for name in reading.keys() & {"temperature", "top_p", *TASK_OPTIONS}:
             raise InputError(f"Give {name} to snugfit.load.")
         return self._options.updated(**ReadOptions.of(reading).given())
 

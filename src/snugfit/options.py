@@ -35,16 +35,26 @@ _POSITIVE = {
     *("batch_size", "epochs", "max_steps", "lr", "eps"),
     *("layer_decay", "lora", "lora_alpha", "mask_rate", "top_p"),
     *("hidden_size", "layers", "vocabulary_size"),
+    *("max_target_length", "beams", "max_answer_length", "beta"),
 }
 _BELOW = {
     **{"seed": 2**63, "max_length": 2**31, "vocabulary_size": 2**22, "layers": 100},
     **dict.fromkeys(("lora", "hidden_size"), 2**15),
     **dict.fromkeys(("dropout", "betas", "momentum", "label_smoothing", "mask_rate"), 1),
-    "lora_dropout": 1,
+    **{"lora_dropout": 1, "beams": 256, "max_target_length": 2**31},
 }
+TASK_OPTIONS = (
+    "prefix",
+    "max_target_length",
+    "beams",
+    "prompt_name",
+    "max_answer_length",
+    "allow_no_answer",
+)
+"""A run stores these, and `evaluate` and `predict` may overrule them."""
 # Python callers may give a DataFrame or records here.
 _ANY_DATA = {"valid"}
-_MODELS = {"model", "embeddings", "ensemble"}
+_MODELS = {"model", "embeddings", "ensemble", "reference"}
 _LONGEST_NAME = 255
 
 
@@ -104,6 +114,20 @@ class RowOptions(Options):
     long: Annotated[Long | None, READING] = None
     """Which part to keep of a row that is longer than --max-length. By default a classifier keeps
     the start, while taggers and language models split the row and lose nothing."""
+    prefix: Annotated[str | None, READING] = None
+    """For seq2seq: a text to put in front of every source, such as "summarize: "."""
+    max_target_length: Annotated[int | None, READING] = None
+    """For seq2seq: the most tokens of a target. Default: 256, or the model's limit if lower."""
+    beams: Annotated[int | None, READING] = None
+    """For seq2seq: the width of the beam search, or 1 to take the likeliest token each time.
+    Default: as in the model's generation_config.json."""
+    prompt_name: Annotated[str | None, READING] = None
+    """For embed: which of the model's prompts goes in front of a text, such as query. Default: the
+    model's default prompt, if it has one."""
+    max_answer_length: Annotated[int | None, READING] = None
+    """For qa: the most tokens of an answer. Default: 30, or more if training answers are longer."""
+    allow_no_answer: Annotated[bool | None, READING] = None
+    """For qa: the model may say that there is no answer. Default: if a training row has none."""
     seed: Annotated[int | None, RECIPE] = None
     """Seeds the sample, the validation split, the order of rows and dropout. Default: 0."""
 
@@ -111,14 +135,16 @@ class RowOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions(RowOptions):
     task: Annotated[str | None, READING] = None
-    """classify, regress, tag or lm. Default: classify, unless the file holds tagged words or
-    chats."""
+    """classify, regress, tag, lm, seq2seq, embed, qa or preference. Default: classify, unless the
+    columns plainly belong to another."""
     text: Annotated[str | None, READING] = None
     """The text's column, by name or by number from 0. Default: found by name or content."""
     text_pair: Annotated[str | None, READING] = None
     """The column of a second text, for a model that reads pairs."""
     label: Annotated[tuple[str, ...] | None, READING] = None
     """The column of the label, score, tags or answer. Repeat it for several 0/1 columns."""
+    negative: Annotated[tuple[str, ...] | None, READING] = None
+    """The column of a hard negative, which may be repeated, or of a rejected answer."""
     label_separator: Annotated[str | None, READING] = None
     """Split a cell into several labels at this text, such as a comma."""
     format: Annotated[Format | None, READING] = None
@@ -166,7 +192,10 @@ class UseOptions(BudgetOptions, ReadOptions):
     """For evaluating and predicting with a trained model."""
 
     max_new_tokens: Annotated[int | None, READING] = None
-    """The longest completion that a causal language model writes. Default: 128."""
+    """The longest completion that a model writes. Default: 128, or for seq2seq the run's
+    --max-target-length."""
+    reference: Annotated[str | None, READING] = None
+    """For preference: the model that `evaluate` compares with. Default: the run's --model."""
     temperature: Annotated[float | None, READING] = None
     """Sample completions at this temperature, by --seed. Default: take the likeliest token."""
     top_p: Annotated[float | None, READING] = None
@@ -222,6 +251,8 @@ class RecipeOptions(RowOptions):
     """The part of each target's probability that is spread over all labels. Default: 0."""
     mask_rate: Annotated[float, RECIPE] = 0.15
     """The fraction of tokens that a masked language model must predict. Default: 0.15."""
+    beta: Annotated[float, RECIPE] = 0.1
+    """For preference: the higher, the closer the model stays to its start. Default: 0.1."""
     layer_decay: Annotated[float, RECIPE] = 1.0
     """Each layer's learning rate is this times that of the layer above. Default: 1."""
     freeze: Annotated[str | None, RECIPE] = None

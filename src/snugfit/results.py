@@ -131,6 +131,14 @@ class Scores:
     spearman: float | None = None
     mae: float | None = None
     perplexity: float | None = None
+    rouge_l: float | None = None
+    chrf: float | None = None
+    mrr: float | None = None
+    recall_at_1: float | None = None
+    recall_at_10: float | None = None
+    exact_match: float | None = None
+    f1: float | None = None
+    margin: float | None = None
     other: dict[str, float | None] = field(default_factory=dict)
     """Any score that has no field above, by name."""
 
@@ -160,3 +168,9 @@ class Prediction:
     completion: str | None = None
     skipped: str | None = None
     kept: dict[str, Any] = field(default_factory=dict)
+    embedding: list[float] | None = None
+    answer: str | None = None
+    """Empty if the context holds no answer."""
+    start: int | None = None
+    """Where the answer starts and ends in the context, in characters."""
+    end: int | None = None

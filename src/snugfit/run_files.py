@@ -13,11 +13,15 @@ ADAPTER_FOLDER = "adapter"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 ADAPTER_MODEL_CONFIG = "adapted_model_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_MODEL_CONFIG)
+SENTENCE_FILES = (
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    "1_Pooling/config.json",
+)
 VOCABULARY, SENTENCEPIECE = "vocabulary.json", "spm.model"
 EMBEDDINGS_FOLDER, POOLED_VECTORS = "snugfit-embeddings", "pooled.sqlite"
 CHECKPOINT_FOLDER = "snugfit-checkpoint"
 CHECKPOINT_STATE, OPTIMIZER_STATE = "state.json", "moments.bin"
-CARRIED_STATE = "carried.safetensors"
+CARRIED_STATE, REFERENCE_OUTPUTS = "carried.safetensors", "reference.npz"
 
 # Each version only adds keys: 2 those of tasks other than classifying, and 3 more of
 # `plan`, `rows` and `recipe`.

@@ -1,8 +1,10 @@
 """A batch of tokenized rows, not yet padded or packed."""
 
 import functools
+import hashlib
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -34,11 +36,29 @@ class Batch:
             for name in ("ids", "type_ids", "positions", "characters")
         )
         extras = {"characters": characters} if unless_empty(characters) else {}
+        for name in examples[0].fields if examples else ():
+            extras[name] = [np.array(example.fields[name], dtype=np.int64) for example in examples]
         return cls(ids, unless_empty(type_ids), positions, extras=extras)
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
         return np.array([len(row) for row in self.ids], dtype=np.int64)
+
+    def with_extras(self, **extras: Rows) -> "Batch":
+        return replace(self, extras={**self.extras, **extras})
+
+    def sequences(self) -> "Batch":
+        """A row for each sequence, if `extras["lengths"]` says that rows hold several."""
+        if "lengths" not in self.extras:
+            return self
+        ends = [lengths.cumsum() for lengths in self.extras["lengths"]]
+        ids = [p for row, own in zip(self.ids, ends, strict=True) for p in np.split(row, own[:-1])]
+        positions = [
+            row[(start <= row) & (row < end)] - start
+            for row, own in zip(self.positions, ends, strict=False)
+            for start, end in itertools.pairwise([0, *own])
+        ]
+        return Batch(ids, positions=positions)
 
     def take(self, rows: np.ndarray) -> "Batch":
         def taken(values: Rows) -> Rows:
@@ -51,3 +71,19 @@ class Batch:
 
 def unless_empty(rows: Rows) -> Rows:
     return rows if any(len(row) for row in rows) else ()
+
+
+def text_as_field(text: str) -> list[int]:
+    """Fields hold 32-bit numbers. 0xff, which UTF-8 never has, fills up the last one."""
+    content = text.encode()
+    return np.frombuffer(content + b"\xff" * (-len(content) % 4), dtype="<i4").tolist()
+
+
+def text_of_field(numbers: np.ndarray) -> str:
+    return numbers.astype("<i4").tobytes().rstrip(b"\xff").decode()
+
+
+def keys_of(sequences: Rows) -> np.ndarray:
+    """A number for each, which only equal sequences share."""
+    digests = (hashlib.blake2b(ids.astype(np.int32).tobytes(), digest_size=8) for ids in sequences)
+    return np.frombuffer(b"".join(digest.digest() for digest in digests), dtype=np.int64)

@@ -1,7 +1,7 @@
 """Finding the columns that hold the text and its target."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from snugfit.data.annotations import VERDICT_COLUMN, holds_spans, holds_verdicts
@@ -19,19 +19,19 @@ from snugfit.data.table import Cells, Table
 from snugfit.errors import InputError, did_you_mean, listing
 
 # Names in the first set take priority. The second set is tried only if none of them is present.
-_TEXT_NAMES = (
+TEXT_NAMES = (
     {"text", "texts"},
     {"sentence", "review", "content", "tweet", "comment", "message", "body", "document"}
     | {"utterance", "comment_text", "review_text", "tweet_text", "full_text"},
 )
-_LABEL_NAMES = (
+LABEL_NAMES = (
     {"label", "labels"},
     {"category", "class", "target", "sentiment", "polarity", "intent", "topic", "emotion", "y"},
 )
 WORD_NAMES, _TAG_NAMES = set(TAGGED_WORDS.text_names), set(TAGGED_WORDS.label_names)
 _CHAT_NAMES = set(TEXTS_OR_CHATS.text_names)
 _SCHEMA_NAMES = (WORD_NAMES, _TAG_NAMES, _CHAT_NAMES, set(SCORED_TEXTS.label_names))
-_PAIR_NAMES = (
+PAIR_NAMES = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
     *(("text_a", "text_b"), ("text1", "text2")),
 )
@@ -39,7 +39,7 @@ _PROMPT_NAMES = {"prompt", "instruction", "question"}
 _ANSWER_NAMES = {"completion", "response", "answer", "output"}
 _INDEX_NAME = re.compile(r"|unnamed:_\d+|index|idx|(.*_)?id")
 USUAL_NAMES = set().union(
-    *(*_TEXT_NAMES, *_LABEL_NAMES, *_PAIR_NAMES, *_SCHEMA_NAMES),
+    *(*TEXT_NAMES, *LABEL_NAMES, *PAIR_NAMES, *_SCHEMA_NAMES),
     # Not "question" or "answer", which are often labels.
     {"prompt", "completion", "instruction", "response"},
 )
@@ -68,6 +68,14 @@ def named_column(table: Table, wanted: str, option: str) -> int:
     raise InputError(f"There is no column {wanted!r} for {option}. {known}")
 
 
+def named_pair(
+    table: Table, pairs: Sequence[tuple[str, str]], taken: Collection[int] = ()
+) -> tuple[int, int] | None:
+    """The columns of the first pair of names that the table has both of."""
+    numbers = {plain_name(name): n for n, name in enumerate(table.columns) if n not in taken}
+    return next(((numbers[a], numbers[b]) for a, b in pairs if {a, b} <= numbers.keys()), None)
+
+
 def label_columns(table: Table, wanted: Sequence[str]) -> list[int]:
     """Find the --label columns, which may also be given as one string: "a,b"."""
     if len(wanted) == 1 and plain_name(wanted[0]) not in map(plain_name, table.columns):
@@ -76,19 +84,19 @@ def label_columns(table: Table, wanted: Sequence[str]) -> list[int]:
 
 
 def guess_schema(table: Table, sample: Sequence[Cells]) -> Schema:
-    """Guess the kind of data when no --task is given."""
+    """Tell labelled texts from tagged words and from chats."""
     if table.schema != LABELLED_TEXTS:
         return table.schema
-    free = _free_columns(table, set())
+    free = free_columns(table, set())
 
     def holds_lists(names: set[str]) -> bool:
-        named = _by_name(table, free, [names])
+        named = by_name(table, free, [names])
         return any(as_list(cells[n]) is not None for n in named for cells in sample[:20])
 
     spans = span_column(table, sample)
     if spans is not None and not _has_classes(table, sample, spans):
         return TAGGED_WORDS
-    if not _by_name(table, free, _LABEL_NAMES):
+    if not by_name(table, free, LABEL_NAMES):
         if holds_lists(WORD_NAMES) and holds_lists(_TAG_NAMES):
             return TAGGED_WORDS
         if holds_lists(_CHAT_NAMES):
@@ -99,13 +107,13 @@ def guess_schema(table: Table, sample: Sequence[Cells]) -> Schema:
 def span_column(table: Table, sample: Sequence[Cells]) -> int | None:
     """The column of an annotation tool's character spans, if there is just one."""
     columns = range(len(table.columns))
-    found = [n for n in columns if any(map(holds_spans, _values(sample, n)[:200]))]
+    found = [n for n in columns if any(map(holds_spans, values_of(sample, n)[:200]))]
     return found[0] if len(found) == 1 else None
 
 
 def _has_classes(table: Table, sample: Sequence[Cells], spans: int) -> bool:
-    named = _by_name(table, _free_columns(table, {spans}), _LABEL_NAMES)
-    return any(_values(sample, n) for n in named)
+    named = by_name(table, free_columns(table, {spans}), LABEL_NAMES)
+    return any(values_of(sample, n) for n in named)
 
 
 def verdict_column(table: Table, sample: Sequence[Cells], taken: set[int]) -> int | None:
@@ -113,17 +121,17 @@ def verdict_column(table: Table, sample: Sequence[Cells], taken: set[int]) -> in
 
     None if there is no other label or Prodigy column: "accept" and "reject" are then the labels.
     """
-    free = _free_columns(table, taken)
-    for column in _by_name(table, free, [{VERDICT_COLUMN}]):
-        others = [*_LABEL_NAMES, *_SCHEMA_NAMES, {"_task_hash", "_input_hash", "spans"}]
-        labelled = _by_name(table, list(range(len(table.columns))), others)
-        if labelled and holds_verdicts(_values(sample, column)):
+    free = free_columns(table, taken)
+    for column in by_name(table, free, [{VERDICT_COLUMN}]):
+        others = [*LABEL_NAMES, *_SCHEMA_NAMES, {"_task_hash", "_input_hash", "spans"}]
+        labelled = by_name(table, list(range(len(table.columns))), others)
+        if labelled and holds_verdicts(values_of(sample, column)):
             return column
     return None
 
 
 def has_tags(table: Table) -> bool:
-    return bool(_by_name(table, _free_columns(table, set()), [_TAG_NAMES]))
+    return bool(by_name(table, free_columns(table, set()), [_TAG_NAMES]))
 
 
 def is_tagged_corpus(table: Table, sample: Sequence[Cells], schema: Schema) -> bool:
@@ -138,8 +146,8 @@ def is_tagged_corpus(table: Table, sample: Sequence[Cells], schema: Schema) -> b
 def usual_pair(table: Table) -> dict[str, int]:
     """Find a pair by standard names, such as premise and hypothesis, if no other text exists."""
     names = list(map(plain_name, table.columns))
-    if _TEXT_NAMES[0].union(_TEXT_NAMES[1]).isdisjoint(names):
-        for first, second in _PAIR_NAMES:
+    if TEXT_NAMES[0].union(TEXT_NAMES[1]).isdisjoint(names):
+        for first, second in PAIR_NAMES:
             if first in names and second in names:
                 return {"text": names.index(first), "text-pair": names.index(second)}
     return {}
@@ -147,11 +155,11 @@ def usual_pair(table: Table) -> dict[str, int]:
 
 def usual_prompt_and_answer(table: Table, taken: set[int], *, needs_answer: bool) -> dict[str, int]:
     """Find the prompt, answer and optional context columns by their standard names."""
-    free = _free_columns(table, taken)
-    if _by_name(table, free, [_CHAT_NAMES]):
+    free = free_columns(table, taken)
+    if by_name(table, free, [_CHAT_NAMES]):
         return {}
     names = {"text": _PROMPT_NAMES, "label": _ANSWER_NAMES, "text-pair": {"input", "context"}}
-    matches = {role: _by_name(table, free, [group]) for role, group in names.items()}
+    matches = {role: by_name(table, free, [group]) for role, group in names.items()}
     found = {role: numbers[0] for role, numbers in matches.items() if len(numbers) == 1}
     return found if "text" in found and ("label" in found or not needs_answer) else {}
 
@@ -166,10 +174,10 @@ def find_pair(
     table: Table, sample: Sequence[Cells], first: int | None, taken: set[int]
 ) -> dict[str, int]:
     """Find the two text columns for a model that takes a pair. Raise if they are ambiguous."""
-    free = _free_columns(table, taken)
-    free = [n for n in free if n not in _by_name(table, free, _LABEL_NAMES)]
+    free = free_columns(table, taken)
+    free = [n for n in free if n not in by_name(table, free, LABEL_NAMES)]
     known = [] if first is None else [first]
-    prose = [n for n in free if _is_prose(_values(sample, n))]
+    prose = prose_columns(sample, free)
     found = known + (free if len(known + free) == 2 else prose)
     if len(found) != 2:
         raise InputError(
@@ -185,54 +193,62 @@ def find_column(
     """Find the text or label column by name, else by content. Raise if it is ambiguous."""
     if role in table.roles and table.roles[role] not in taken:
         return table.roles[role]
-    free = _free_columns(table, taken)
+    free = free_columns(table, taken)
     schema = TAGGED_WORDS if is_tagged_corpus(table, sample, schema) else schema
-    names = _LABEL_NAMES if role == "label" else _TEXT_NAMES
+    names = LABEL_NAMES if role == "label" else TEXT_NAMES
     preferred = schema.label_names if role == "label" else schema.text_names
-    found = _by_name(table, free, (set(preferred), *names))
+    found = by_name(table, free, (set(preferred), *names))
     if not found and role != "label":
-        free = [n for n in free if n not in _by_name(table, free, _LABEL_NAMES)]
-        found = [n for n in free if _is_prose(_values(sample, n))] or free
+        free = [n for n in free if n not in by_name(table, free, LABEL_NAMES)]
+        found = prose_columns(sample, free) or free
     elif not found:
-        free = [n for n in free if _values(sample, n)]
-        fits = _are_scores if schema.target is Target.NUMBER else _repeats
-        found = [n for n in free if fits(_values(sample, n))] or free
-    return _only_match(table, sample, found, role)
+        free = [n for n in free if values_of(sample, n)]
+        fits = are_scores if schema.target is Target.NUMBER else repeats
+        found = [n for n in free if fits(values_of(sample, n))] or free
+    return only_match(table, sample, found, role)
 
 
-def _free_columns(table: Table, taken: set[int]) -> list[int]:
+def free_columns(table: Table, taken: set[int]) -> list[int]:
     names = enumerate(map(plain_name, table.columns))
     return [n for n, name in names if n not in taken and not _INDEX_NAME.fullmatch(name)]
 
 
-def _by_name(table: Table, free: list[int], tiers: Sequence[set[str]]) -> list[int]:
+def by_name(table: Table, free: list[int], tiers: Sequence[set[str]]) -> list[int]:
     matches = ([n for n in free if plain_name(table.columns[n]) in names] for names in tiers)
     return next(filter(None, matches), [])
 
 
-def _values(sample: Sequence[Cells], column: int) -> list[Any]:
+def values_of(sample: Sequence[Cells], column: int) -> list[Any]:
     return [cells[column] for cells in sample if cells[column] is not None and str(cells[column])]
 
 
-def _repeats(values: list[Any]) -> bool:
+def prose_columns(sample: Sequence[Cells], among: Sequence[int]) -> list[int]:
+    return [n for n in among if is_prose(values_of(sample, n))]
+
+
+def repeats(values: list[Any]) -> bool:
     return len(set(map(str, values))) <= 0.75 * len(values)
 
 
-def _are_scores(values: list[Any]) -> bool:
+def are_scores(values: list[Any]) -> bool:
     return sum(bool(re.fullmatch(r"[-+.,eE\d ]+", str(v))) for v in values) > len(values) / 2
 
 
-def _is_prose(values: list[Any]) -> bool:
+def count_words(text: str) -> float:
+    # Chinese and Japanese are written without spaces.
+    return len(text.split()) + sum(character >= "\u2e80" for character in text) / 2
+
+
+def is_prose(values: list[Any]) -> bool:
     """Whether cells hold several words, mostly letters, unlike dates, names, links or labels."""
     texts = [value[:200] for value in values if isinstance(value, str)]
     joined = "".join(texts)
-    # Chinese and Japanese are written without spaces.
-    words = sum(len(text.split()) for text in texts) + sum(c >= "\u2e80" for c in joined) / 2
+    words = sum(map(count_words, texts))
     mostly_letters = sum(map(str.isalpha, joined)) > 0.5 * len(joined)
     return mostly_letters and words >= 2.5 * len(texts) and len(set(texts)) > 0.2 * len(texts)
 
 
-def _only_match(table: Table, sample: Sequence[Cells], found: list[int], role: str) -> int:
+def only_match(table: Table, sample: Sequence[Cells], found: list[int], role: str) -> int:
     if len(found) == 1:
         return found[0]
     if not found:
@@ -240,10 +256,13 @@ def _only_match(table: Table, sample: Sequence[Cells], found: list[int], role: s
             f"Cannot find a column for the {role}. Read as {table.format}, it has the columns "
             f"{listing(table.columns)}. Name one with --{role}, or give another --format."
         )
-    lines = [f"  {table.columns[n][:40]!r}: {listing(_values(sample, n)[:2])}" for n in found[:8]]
+    lines = [f"  {table.columns[n][:40]!r}: {listing(values_of(sample, n)[:2])}" for n in found[:8]]
     if role == "text" and len(found) == 2:
         lines.append("To read both, name the second with --text-pair.")
-    elif role == "label" and all(str(v) in "01" for n in found for v in _values(sample, n)):
+        lines.append("To learn to write the second from the first, give --task seq2seq.")
+    if role == "text" and len(found) in (2, 3):
+        lines.append("To learn which texts belong together, give --task embed.")
+    elif role == "label" and all(str(v) in "01" for n in found for v in values_of(sample, n)):
         lines.append("For multi-label data, give --label for each column.")
     raise InputError(
         "\n".join([f"Several columns could be the {role}. Choose one with --{role}:", *lines])

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 from snugfit.errors import listing
 
-OTHER_TASKS = "To generate text, give --task lm. To predict numbers, give --task regress."
+OTHER_TASKS = (
+    "To generate text, give --task seq2seq or --task lm. To predict numbers, give --task regress."
+)
 _SEPARATORS = ",;|#/+& "
 
 

@@ -36,10 +36,8 @@ class PromptColumns:
     def read(
         self, cells: Cells, messages: list[Message]
     ) -> tuple[list[Message], list[dict[str, Any]] | None, list[str]]:
-        """Return the turns with system prompt and history added, the tools, and unused columns."""
-        found = {name: cells[column] for name, column in self._free.items()}
-        found |= {plain_name(key): cell for key, cell in getattr(cells, "extra_keys", {}).items()}
-        found = {name: cell for name, cell in found.items() if _is_filled(cell)}
+        """The turns with system prompt and history added, the tools, and any `Row.notes`."""
+        found = self._filled(cells)
         system, history, tools = (_take(found, names) for names in _NAMES.values())
         opening = [messages[0]] if messages and messages[0]["role"] in _SYSTEM_ROLES else []
         turns = [*as_history(history), *messages[len(opening) :]]
@@ -47,12 +45,24 @@ class PromptColumns:
             turn = opening[0] if opening else {"role": "system", "content": ""}
             opening = [turn | {"content": "\n\n".join(filter(None, (text, turn["content"])))}]
         turns = opening + turns
-        unused = [
-            name
-            for name, cell in found.items()
-            if name in _LIKE_A_PROMPT and not _repeats_a_turn(cell, turns)
-        ]
-        return turns, as_tools(tools) or None, unused
+        return turns, as_tools(tools) or None, _unused(found, turns)
+
+    def unused(self, cells: Cells, text: str) -> list[str]:
+        """The `Row.notes` for a model that reads only this text."""
+        return _unused(self._filled(cells), [{"content": text}])
+
+    def _filled(self, cells: Cells) -> dict[str, Any]:
+        found = {name: cells[column] for name, column in self._free.items()}
+        found |= {plain_name(key): cell for key, cell in getattr(cells, "extra_keys", {}).items()}
+        return {name: cell for name, cell in found.items() if _is_filled(cell)}
+
+
+def _unused(found: dict[str, Any], turns: list[Message]) -> list[str]:
+    return [
+        f"{name!r} looks like part of the prompt, but is not used"
+        for name, cell in found.items()
+        if name in _LIKE_A_PROMPT and not _repeats_a_turn(cell, turns)
+    ]
 
 
 def _is_filled(cell: Any) -> bool:

@@ -11,14 +11,16 @@ from typing import Any, Literal
 from snugfit.data.account import Account
 from snugfit.data.annotations import unwrap_label_studio
 from snugfit.data.cells import LeftOut, Malformed, Unusable
-from snugfit.data.columns import guess_schema, plain_name
+from snugfit.data.columns import plain_name
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.formats.objects import read_objects
-from snugfit.data.roles import Roles
+from snugfit.data.roles.base import Request, Roles
+from snugfit.data.roles.choice import find_roles, guess_schema
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
-from snugfit.data.schema import TAGGED_WORDS, Schema, Target
+from snugfit.data.schema import LABELLED_TEXTS, TAGGED_WORDS, Schema, Target
 from snugfit.data.sources import open_table, paths_in
 from snugfit.data.spool import Spool, sample_of
+from snugfit.data.squad import flatten_squad
 from snugfit.data.table import Cells, Table, Unreadable, peek
 from snugfit.errors import InputError
 from snugfit.options import ReadOptions
@@ -37,6 +39,7 @@ class Reader:
         trained_on: dict[str, Any] | None = None,
         one_label: bool = False,
         known_tags: Collection[str] | None = None,
+        can_write: bool = False,
         on_long_row: Callable[[Row, str], None] = lambda row, location: None,
     ) -> None:
         """With `purpose="predict"`, unusable rows are yielded too, since each needs an output.
@@ -44,7 +47,8 @@ class Reader:
         `trained_on` records how the model's training file was read. Its column names are reused.
         With `one_label`, a row that has a list of labels is skipped. `on_long_row` is called with
         each long row and its location before tokenizing, and may raise. A tagger's `known_tags`
-        help to tell a file of tagged words from a file of sentences.
+        help to tell a file of tagged words from a file of sentences. `can_write` says that the
+        model is an encoder-decoder, for which free text is a target and not a label.
         """
         self.options, self.valid_column = options, valid_column
         self.paths = paths_in(data, strings_are_texts=purpose == "predict")
@@ -53,7 +57,7 @@ class Reader:
         self.account, self._known_tags = Account(), known_tags
         self._data, self._purpose, self._keep = data, purpose, keep
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
-        self._given_schema = schema
+        self._given_schema, self._can_write = schema, can_write
         self._tables: list[Table] = []
         self._opened: tuple[Table, list[Cells]] | None = None
         self._spool: Spool | None = None
@@ -70,19 +74,24 @@ class Reader:
                 f"{self.name}: It was read as plain text, which has no labels. To train a "
                 "language model on it, give --task lm. If it is a table, give --format."
             )
-        return guess_schema(table, sample)
+        request = self._request(table, LABELLED_TEXTS)
+        return guess_schema(table, sample, request, can_write=self._can_write)
 
-    @functools.cached_property
+    @property
     def has_answers(self) -> bool:
         """Whether the rows are chats or prompt-answer pairs, with loss only on the answers."""
-        roles = self._first_roles() if self.schema.target is Target.ANSWER else None
-        return roles is not None and roles.has_answers
+        return self._first_roles[1]
 
-    @functools.cached_property
+    @property
     def has_pairs(self) -> bool:
-        takes_pairs = self.schema.target in (Target.LABELS, Target.NUMBER)
-        roles = self._first_roles() if takes_pairs else None
-        return roles is not None and "text-pair" in roles.names
+        """Whether the model reads two texts as one sequence."""
+        takes_pairs = self.schema.target in (Target.LABELS, Target.NUMBER, Target.SPAN)
+        return takes_pairs and "text-pair" in self.roles
+
+    @property
+    def roles(self) -> Collection[str]:
+        """Which of text, text-pair, label and negative the first table has a column for."""
+        return self._first_roles[0]
 
     def close(self) -> None:
         """Release the table that was opened to guess the schema and columns."""
@@ -137,7 +146,8 @@ class Reader:
         """A table, and a sample of its rows."""
         options = self.options
         named = [options.text, options.text_pair, self.valid_column, *self._keep]
-        named += [*(options.label or ()), *self.trained_on["columns"].values()]
+        named += [*(options.label or ()), *(options.negative or ())]
+        named += [*self.trained_on["columns"].values()]
         expected = {plain_name(n) for n in named if isinstance(n, str) and not n.isdecimal()}
         target = self._given_schema.target if self._given_schema else None
         with _reading(path):
@@ -146,7 +156,7 @@ class Reader:
             else:
                 # Only prediction accepts bare word lists, or a single bare chat.
                 table = read_objects(self._data, target if self._purpose == "predict" else None)
-            table = unwrap_label_studio(table)
+            table = flatten_squad(unwrap_label_studio(table))
             first, table.records = peek(table.records)
         return table, [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
 
@@ -154,10 +164,12 @@ class Reader:
         self._opened = self._opened or self._open(self.paths[0] if self.paths else None)
         return self._opened
 
-    def _first_roles(self) -> Roles | None:
+    @functools.cached_property
+    def _first_roles(self) -> tuple[Collection[str], bool]:
         table, sample = self._first()
         with _reading(self.paths[0] if self.paths else None):
-            return self._roles(table, sample) if sample else None
+            roles = self._roles(table, sample) if sample else None
+        return (set(roles.names), roles.has_answers) if roles else ((), False)
 
     def _all_rows(self) -> Iterator[Row]:
         takes_words = self.schema.target in (Target.TAGS, Target.ANSWER)
@@ -209,7 +221,7 @@ class Reader:
                 account.kept += 1
                 for note in row.notes:
                     account.note(note, self.place(source, number))
-                if len(row.text) > LONG_ROW_CHARACTERS:
+                if row.size > LONG_ROW_CHARACTERS:
                     self._on_long_row(row, self.place(source, number))
                 yield row
 
@@ -220,23 +232,28 @@ class Reader:
             raise InputError(f"On {self.place(source, number)}: {error}") from error
 
     def _roles(self, table: Table, sample: list[Cells]) -> Roles:
+        return find_roles(table, sample, self._request(table, self.schema))
+
+    def _request(self, table: Table, schema: Schema) -> Request:
         named = {
             "text": self.options.text,
             "text-pair": self.options.text_pair,
             "label": self.options.label,
+            "negative": self.options.negative,
             "valid-column": self.valid_column,
         }
         trained = self.trained_on["columns"]
         # Without a header, reuse the training file's column numbers only if the widths match.
         if table.named or len(table.columns) == self.trained_on.get("width"):
-            for role in trained.keys() - {"valid-column"}:
+            for role in trained.keys() & named.keys() - {"valid-column"}:
                 names = [trained[role]] if isinstance(trained[role], str) else trained[role]
                 if named[role] is None and set(names) <= set(table.columns):
                     named[role] = trained[role]
-        return Roles(
-            *(table, sample, self.schema, named),
+        return Request(
+            schema=schema,
+            named=named,
             predicting=self._purpose == "predict",
-            paired="text-pair" in trained and self.schema.target is not Target.ANSWER,
+            paired="text-pair" in trained and schema.target is not Target.ANSWER,
             separator=self.options.label_separator,
             one_label=self.one_label,
             keep=self._keep,

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from snugfit.data.messages import Message, is_trained
 
 LONG_ROW_CHARACTERS = 100_000
 """Rows up to this length fit in the memory that every plan reserves for reading."""
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int | None
+    """Where it is in the context, in characters."""
 
 
 @dataclass(slots=True)
@@ -26,6 +32,14 @@ class Row:
     prompt_messages: int = 0
     """How many leading messages are excluded from the loss, even if they are the assistant's."""
     tools: list[dict[str, Any]] | None = None
+    target: str | None = None
+    """The text to generate. For a preference, the chosen one."""
+    negatives: Sequence[str] = ()
+    """Texts that do not belong with `text`. For a preference, the rejected answer."""
+    rejected_messages: list[Message] | None = None
+    """For a preference: the whole conversation again, with the rejected answer."""
+    answers: list[Answer] | None = None
+    """To the question in `text`, from the context in `pair`. The first is trained on."""
     is_line: bool = False
     """Whether this is one line of continuous text, rather than a whole document."""
     held_out: bool = False
@@ -33,6 +47,13 @@ class Row:
     skipped: str | None = None
     notes: Sequence[str] = ()
     """What was changed or dropped while reading. Each follows "A row whose" in a warning."""
+
+    @property
+    def size(self) -> int:
+        """The characters of all its texts."""
+        return sum(
+            len(text) for text in (self.text, self.pair, self.target, *self.negatives) if text
+        )
 
     @property
     def trained_turns(self) -> list[int]:

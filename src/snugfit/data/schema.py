@@ -12,6 +12,14 @@ class Target(Enum):
     """A tag for each word, or spans of characters. The text is then a list of words."""
     ANSWER = auto()
     """An optional text to generate. The input may then be a chat."""
+    TEXT = auto()
+    """A text to generate, which every row has."""
+    MATCH = auto()
+    """Another text that belongs with this one, how alike the two are, or a label."""
+    SPAN = auto()
+    """The part of a context that answers a question."""
+    PREFERENCE = auto()
+    """A better and a worse answer."""
 
 
 @dataclass(frozen=True)
@@ -26,3 +34,30 @@ LABELLED_TEXTS = Schema(Target.LABELS)
 SCORED_TEXTS = Schema(Target.NUMBER, label_names=("score", "value", "rating", "similarity"))
 TAGGED_WORDS = Schema(Target.TAGS, ("tokens", "words"), ("tags", "ner_tags"))
 TEXTS_OR_CHATS = Schema(Target.ANSWER, ("messages", "conversations", "conversation"))
+SOURCES_AND_TARGETS = Schema(Target.TEXT)
+MATCHING_TEXTS = Schema(Target.MATCH)
+QUESTIONS = Schema(Target.SPAN)
+PREFERENCES = Schema(Target.PREFERENCE)
+
+# Column names that mean something only together. Alone, "positive" is more often a label.
+SOURCE_AND_TARGET_NAMES = (
+    *(("source", "target"), ("src", "tgt"), ("source_text", "target_text")),
+    *(("input_text", "target_text"), ("inputs", "targets"), ("input", "target"), ("mr", "ref")),
+    *((text, "summary") for text in ("text", "document", "article", "dialogue")),
+    *(("article", "highlights"), ("article", "abstract"), ("text", "translation")),
+)
+ANCHOR_AND_POSITIVE_NAMES = (
+    *((anchor, "positive") for anchor in ("anchor", "query", "question", "sentence")),
+    ("query", "pos"),
+)
+QUESTION_AND_CONTEXT_NAMES = (("question", "context"), ("question", "passage"))
+CHOSEN_AND_REJECTED_NAMES = (
+    *(("chosen", "rejected"), ("chosen_response", "rejected_response")),
+    ("preferred_output", "non_preferred_output"),
+)
+NAMES_IN_PAIRS = (
+    *SOURCE_AND_TARGET_NAMES,
+    *ANCHOR_AND_POSITIVE_NAMES,
+    *QUESTION_AND_CONTEXT_NAMES,
+    *CHOSEN_AND_REJECTED_NAMES,
+)

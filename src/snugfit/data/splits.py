@@ -15,11 +15,17 @@ class Split:
     def __init__(
         self, store: Store, rows: np.ndarray, labels: Sequence[str], *, streamed: bool = False
     ) -> None:
-        """If `streamed`, each row continues the one before, so the rows are never shuffled."""
+        """If `streamed`, each row continues the one before, so the rows are never shuffled.
+
+        Without `labels`, a row's label keeps the number that the store gave it.
+        """
         self.store, self.rows, self._streamed = store, rows.astype(np.int32), streamed
         self.lengths = store.lengths[rows]
         label_ids = {label: number for number, label in enumerate(labels)}
         self._label_ids = np.array([label_ids.get(label, -1) for label in store.label_places])
+        self._has_labels = bool(labels and store.label_places)
+        self.computed: dict[str, np.ndarray] = {}
+        """More `Batch.extras`, with an entry for each row, that are known only after loading."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -27,11 +33,14 @@ class Split:
     def batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
         store, rows = self.store, self.rows[indices]
         type_ids, positions, targets = zip(*map(store.extras, rows), strict=True)
-        if len(self._label_ids):
+        if self._has_labels:
             targets = tuple(self._label_ids[row.astype(np.int64)] for row in targets)
         ids, extras = [store.ids(row, row + 1) for row in rows], {}
         if store.characters:
             extras["characters"] = [store.characters(row, row + 1) for row in rows]
+        fields = list(map(store.fields, rows))
+        extras |= {name: [own[name] for own in fields] for name in fields[0]}
+        extras |= {name: list(values[indices]) for name, values in self.computed.items()}
         return Batch(ids, unless_empty(type_ids), positions, targets, extras)
 
     def order(self, batch_size: int, seed: int) -> "Order":

@@ -24,11 +24,15 @@ from snugfit.disk import build_once, flush, new_draft, stores_folder, writing_to
 from snugfit.options import ReadOptions
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 # These are file names, so they cannot change. "letters" holds `Example.characters`.
-_OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths"}
-_DTYPES = _COLUMNS | dict.fromkeys(("ids", "letters", *_OPTIONAL.values()), "i") | {"extras": "f"}
+_OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths", "fields": "field_lengths"}
+_DTYPES = (
+    _COLUMNS
+    | dict.fromkeys(("ids", "letters", "fields", *_OPTIONAL.values()), "i")
+    | {"extras": "f"}
+)
 _EXCERPT_CHARACTERS = 400
 
 OnProgress = Callable[[int, float | None], None]
@@ -65,7 +69,9 @@ class Store:
             np.fromfile(folder / name, dtype=dtype) for name, dtype in _COLUMNS.items()
         )
         self.ids = _Ragged(folder / "ids", self.lengths)
-        self._extras, self.characters = (
+        self.field_ranges: dict[str, list[int]] = about["field_ranges"]
+        """For each of the `Example.fields`, the lowest and highest of the rows' first values."""
+        self._extras, self.characters, self._fields = (
             _Ragged(folder / name, np.fromfile(folder / lengths, dtype="i"))
             if (folder / name).exists()
             else None
@@ -83,6 +89,13 @@ class Store:
         if self.labels[row] >= 0:
             targets = self.labels[row : row + 1]
         return type_ids.astype(np.int64), positions.astype(np.int64), targets
+
+    def fields(self, row: int) -> dict[str, np.ndarray]:
+        """A row's `Example.fields`."""
+        if not self._fields:
+            return {}
+        lengths, values = np.split(self._fields(row, row + 1), [len(self.field_ranges)])
+        return dict(zip(self.field_ranges, np.split(values, lengths.cumsum()), strict=False))
 
     def excerpts(self, rows: Iterable[int]) -> dict[int, str]:
         """The start of each row's text, for the report. A tagged row's words are tab-separated."""
@@ -103,7 +116,7 @@ class Store:
         return distinct
 
     def close(self) -> None:
-        for rows in filter(None, (self.ids, self._extras, self.characters)):
+        for rows in filter(None, (self.ids, self._extras, self.characters, self._fields)):
             rows.file.close()
 
 
@@ -155,6 +168,11 @@ def _extras(example: Example, label_ids: dict[str, int]) -> list[float]:
     return [len(example.type_ids), len(example.positions), *parts] if parts else []
 
 
+def _fields(example: Example) -> list[int]:
+    """Each field's length, and then their values."""
+    return [*map(len, example.fields.values()), *itertools.chain(*example.fields.values())]
+
+
 def _excerpt(row: Row) -> str:
     if row.tags and row.words:
         text = "\t".join(word.replace("\t", " ") for word in row.words[:_EXCERPT_CHARACTERS])
@@ -171,6 +189,7 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
     locations: dict[str, str] = {}
     digests = {name: hashlib.sha256() for name in _DTYPES}
     counts = {"read": 0, "cut": 0, "several_labels": False}
+    ranges: dict[str, list[int]] = {}
     for rows, encoded in encoder.stream(reader):
         examples = reader.account_for(encoded)
         for row in rows:
@@ -180,6 +199,10 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
                     locations[name] = reader.place(row.source, row.number)
         limits.check_labels(len(label_ids), reader.name)
         extras = [_extras(example, label_ids) for example in examples]
+        fields = list(map(_fields, examples))
+        for name in examples[0].fields if examples else ():
+            firsts = [*ranges.get(name, ()), *(n for e in examples for n in e.fields[name][:1])]
+            ranges[name] = [min(firsts), max(firsts)] if firsts else []
         columns: dict[str, Iterable[Any]] = {
             "ids": itertools.chain.from_iterable(example.ids for example in examples),
             "lengths": (len(example.ids) for example in examples),
@@ -189,6 +212,8 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             "extra_lengths": map(len, extras),
             "letters": itertools.chain.from_iterable(example.characters for example in examples),
             "letter_lengths": (len(example.characters) for example in examples),
+            "fields": itertools.chain.from_iterable(fields),
+            "field_lengths": map(len, fields),
         }
         for name, values in columns.items():
             content = array(_DTYPES[name], list(values)).tobytes()
@@ -215,6 +240,7 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
     summary = repr(([digests[name].hexdigest() for name in hashed], list(locations)))
     about = counts | {
         "label_places": locations,
+        "field_ranges": ranges,
         "account": asdict(reader.account),
         "digest": hashlib.sha256(summary.encode()).hexdigest(),
     }

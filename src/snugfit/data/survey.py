@@ -29,7 +29,7 @@ class Survey:
         self.labels: Counter[str] = Counter()
         self.lengths: Counter[int] = Counter()
         self.examples: list[dict[str, Any]] = []
-        self.several_labels = False
+        self.several_labels, self.cut = False, 0
         self.held_out = array("b")
         self._longest_rows: list[tuple[int, int, str]] = []
         self._longest_words: list[tuple[int, int, str]] = []
@@ -43,14 +43,15 @@ class Survey:
         """Without `token_counts`, lengths are in words."""
         for position, row in enumerate(rows):
             words = row.words or row.text.split()
-            length = len(words) + len((row.pair or "").split())
+            others = [row.pair or "", row.target or "", *row.negatives]
+            length = len(words) + sum(len(text.split()) for text in others)
             length = length if token_counts is None else token_counts[position]
             self.lengths[length] += 1
             word = max(words, key=len, default="")
             self._rank(self._longest_rows, length, row.text)
             self._rank(self._longest_words, len(word), word)
             self._texts.append(hash(" ".join(words + (row.pair or "").split())))
-            self._targets.append(hash((row.label, row.value, *row.names)) % 2**31)
+            self._targets.append(hash((row.label, row.value, *row.names, *others[1:])) % 2**31)
             self._numbers.append(row.number)
             self._sources.append(row.source)
             self.held_out.append(row.held_out)
@@ -129,5 +130,6 @@ def _as_example(row: Row) -> dict[str, Any]:
     if row.tags:
         return {"words": row.words, "tags": row.tags}
     more = {key: getattr(row, key) for key in ("label", "labels", "value", "messages", "tools")}
-    more["text_pair"] = row.pair
+    more |= {"text_pair": row.pair, "target": row.target, "negatives": list(row.negatives) or None}
+    more["answers"] = row.answers and [answer._asdict() for answer in row.answers]
     return {"text": row.text} | {key: value for key, value in more.items() if value is not None}

@@ -140,6 +140,14 @@ class Cost:
     def peak(self, lengths: Lengths) -> int:
         return self.retained(lengths) + self.headroom(lengths)
 
+    def at_least(self, other: "Cost") -> "Cost":
+        """A bound for any mix of two kinds of row that run through the same layers."""
+        held, allocated = (
+            np.maximum(self.held, other.held),
+            np.maximum(self.allocated, other.allocated),
+        )
+        return replace(self, held=held, allocated=allocated)
+
     def with_workspace(self, size: int) -> "Cost":
         """Add bytes that any layer may take for a moment, and that the probes could not see."""
         return replace(self, allocated=self.allocated + size * np.eye(4)[_FIXED])

@@ -29,6 +29,8 @@ class MemoryNeeds:
     """None if the model has no activation checkpointing."""
     inference_cost: Cost | None = None
     """Of a micro-batch without gradients, if that differs from `cost`."""
+    generation_cost: Cost | None = None
+    """Of a padded micro-batch that is extended one token at a time."""
     bytes_per_retained_token: int = 0
     """For gradient caching."""
 

@@ -3,6 +3,7 @@
 A strategy sees rows only as indices and lengths. Its caller supplies the functions that run them.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -67,6 +68,29 @@ class Encoded(NamedTuple):
     """Runs the encoder again, and backpropagates the vectors' gradient. None if it is frozen."""
 
 
+class Replaying:
+    """`GradientCaching.encode` for any forward function, which must give a vector for each row."""
+
+    def __init__(self, forward: Callable[[np.ndarray, MicroBatch], torch.Tensor]) -> None:
+        self._forward, self._allowance = forward, 0
+
+    def __call__(self, rows: np.ndarray, micro_batch: MicroBatch) -> Encoded:
+        def backward(vectors: torch.Tensor, gradient: torch.Tensor) -> None:
+            if vectors.requires_grad:
+                vectors.backward(gradient)
+
+        # Each micro-batch brings its share of the retained tokens. Once the shares add up to a
+        # whole micro-batch, that one keeps its activations and needs no second pass.
+        self._allowance = micro_batch.retained_tokens + self._allowance * bool(micro_batch.number)
+        if self._allowance >= (tokens := int(micro_batch.lengths.sum())):
+            self._allowance -= tokens
+            kept = self._forward(rows, micro_batch)
+            return Encoded(kept.detach(), functools.partial(backward, kept))
+        with torch.no_grad():
+            vectors = self._forward(rows, micro_batch)
+        return Encoded(vectors, lambda grad: backward(self._forward(rows, micro_batch), grad))
+
+
 @dataclass(frozen=True)
 class GradientCaching:
     """For a loss that couples rows, as BatchNorm or a contrastive loss does (Gao et al. 2021).
@@ -93,7 +117,8 @@ class GradientCaching:
                 (shard[micro_batch.rows], encoded.vectors.requires_grad_(bool(encoded.backward)))
                 for micro_batch, encoded in done
             ]
-            gathered = group.gather_until_agreed([(rows, v.detach().cpu()) for rows, v in local])
+            sent = [(rows, v.detach().cpu()) for rows, v in local if group.size > 1]
+            gathered = group.gather_until_agreed(sent)
             gathered[group.rank] = local
             rows, parts = zip(*itertools.chain(*gathered), strict=True)
             vectors = torch.cat([part.to(runner.budget.device.torch) for part in parts])

@@ -1,5 +1,6 @@
 """Loading a model inside a budget: plan it without its weights, and read them only if it fits."""
 
+import functools
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from snugfit.data.batch import Batch, Rows
 from snugfit.disk import cache_folder, require_space
 from snugfit.engine import onednn
 from snugfit.engine.budget import Budget
@@ -99,14 +101,32 @@ def measure_cost(
     return cost.with_workspace(network.half_precision_needs().workspace)
 
 
+def task_cost(
+    network: Network,
+    task: Task,
+    work: Callable[[Batch], None],
+    max_length: int,
+    seen_products: set[Any],
+) -> Cost:
+    """The cost of `work` on the costliest of the task's dummy batches."""
+
+    def probe(dummy_batch: Callable[[Rows], Batch], lengths: list[int]) -> None:
+        work(dummy_batch(network.dummy_rows(lengths)))
+
+    costs = (
+        measure_cost(network, functools.partial(probe, dummy_batch), max_length, seen_products)
+        for dummy_batch in task.dummy_batches()
+    )
+    return functools.reduce(Cost.at_least, costs)
+
+
 def inference_cost(network: Network, task: Task, max_length: int) -> Cost:
     @torch.no_grad()
-    def work(lengths: list[int]) -> None:
-        batch = task.dummy_batch(network.dummy_rows(lengths))
+    def work(batch: Batch) -> None:
         task.predict(network(batch), batch)
 
     network.module.eval()
-    return measure_cost(network, work, max_length, set())
+    return task_cost(network, task, work, max_length, set())
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.reader import Reader
+from snugfit.data.roles.choice import check_same_roles
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
 from snugfit.data.schema import Target
 from snugfit.data.splits import Split
@@ -22,11 +23,12 @@ from snugfit.inference.loader import open_budget, report_overruns
 from snugfit.inference.trained_model import TrainedModel
 from snugfit.options import ReadOptions, UseOptions
 from snugfit.results import Prediction, Scores
+from snugfit.tasks.task import Task
 
 _PROMPTS_AT_ONCE = 64
 _WEIGHT_FILES = ("*.safetensors", "*.bin")
-# What encoding a long row takes: for each word to tag, for each character that a language model
-# reads whole, and for each character of a text that is cut.
+# What encoding a long row takes: for each word to tag, for each character of a text that is
+# read whole, and for each character of a text that is cut.
 _WORD_BYTES, _WHOLE_TEXT_BYTES, _CUT_TEXT_BYTES = 160, 32, 4
 # And the most that a word can come to by the time that its answer is written.
 _ANSWERED_WORD_BYTES = 800
@@ -38,7 +40,7 @@ class Predictor:
         self._first = first = TrainedModel(folder, options, self._budget, listener)
         self.task, self._members = first.task, [first]
         for name in options.ensemble or ():
-            if self.task.head.per_token:
+            if self.task.head.type != "SequenceClassification":
                 raise InputError("--ensemble averages classifiers and regression models only.")
             self._members.append(other := TrainedModel(name, options, self._budget, listener))
             if (other.task.kind, other.task.labels) != (self.task.kind, self.task.labels):
@@ -63,12 +65,13 @@ class Predictor:
         one_label = task.schema.target is Target.LABELS and not task.several_labels
         how["trained_on"] = record["rows"]["sources"][0] if record else None
         how |= {"one_label": one_label, "on_long_row": self._on_long_row}
-        return Reader(data, options, task.schema, **how)
+        schema = task.prediction_schema() if how.get("purpose") == "predict" else task.schema
+        return Reader(data, options, schema, **how)
 
     def _on_long_row(self, row: Row, place: str) -> None:
         """The plan was made before any row was read."""
-        words, whole = len(row.words or ()), self.task.head.is_lm
-        of_text = len(row.text) * (_WHOLE_TEXT_BYTES if whole else _CUT_TEXT_BYTES)
+        words, whole = len(row.words or ()), not (self.task.cuts_rows or row.words)
+        of_text = row.size * (_WHOLE_TEXT_BYTES if whole else _CUT_TEXT_BYTES)
         self._budget.require(
             of_text + _WORD_BYTES * words,
             f"The long row on {place}",
@@ -121,7 +124,7 @@ class Predictor:
         row, averaged = example.row, self._averaged(predictions)
         if row.skipped:
             return Prediction(skipped=row.skipped, kept=row.kept or {})
-        if len(row.text) > LONG_ROW_CHARACTERS:
+        if row.size > LONG_ROW_CHARACTERS:
             use = f"The answer to {reader.place(row.source, row.number)}"
             self._budget.require(self.task.answer_bytes(averaged), use)
         answer = self.task.decode(averaged, example, self._first.tokenizer.decode)
@@ -134,16 +137,19 @@ class Predictor:
     def evaluate(self, data: Any, options: ReadOptions) -> Scores:
         reader, done = self._reader(data, options), 0
         answers = reader.has_answers
-        task = self._first.task_for(has_answers=answers)
+        task = self._first.task_for(has_answers=answers, roles=reader.roles)
         if len(self._members) > 1:
             reader.read_ahead()
         with ExitStack() as stack:
             splits = [self._split(member, reader, answers, stack) for member in self._members]
             store, scorer = splits[0].store, task.scorer()
             self._report(reader, store.account.warnings(), store.cut, store.read)
+            check_same_roles(store.account.sources, reader.schema)
             self._check_labels(store, reader.name)
             scoring = f"Scoring the {len(store):,} rows of {reader.name}"
             self._budget.require(task.scoring_bytes(store.lengths), scoring)
+            if task.needs_reference:
+                self._add_reference(task, splits[0])
             in_order = (split.in_order(task.rows_at_once, like=splits[0]) for split in splits)
             for batches in zip(*in_order, strict=True):
                 predictions = []
@@ -151,20 +157,30 @@ class Predictor:
                     with self._computing():
                         inputs = task.with_targets(batch, None)
                         predictions.append(member.predict_batch(task, inputs))
-                scorer.add(self._averaged(predictions), batches[0])
+                with self._computing():
+                    scored = self._first.with_generated(task, batches[0])
+                scorer.add(self._averaged(predictions), scored)
                 done += len(batches[0].ids)
                 self._listener(Reading(done, done / len(store)))
         scores = scorer.scores()
         report_overruns(self._budget, self._listener)
         if scores["loss"] is None:
-            raise InputError(f"{reader.name} has too few tokens for the model to guess any.")
+            raise InputError(f"{reader.name} {task.nothing_to_score}.")
         return Scores.of(scores, rows=store.read, skipped=store.account.skipped)
+
+    def _add_reference(self, task: Task, split: Split) -> None:
+        reference, parts = self._first.reference(), []
+        for batch in split.in_order(task.rows_at_once):
+            with self._computing():
+                inputs = task.with_targets(batch, None)
+                parts.append(self._first.predict_batch(task, inputs, reference))
+        split.computed["reference"] = np.concatenate(parts)
 
     def _split(
         self, member: TrainedModel, reader: Reader, answers: bool, stack: ExitStack
     ) -> Split:
         encoder = member.task.encoder(
-            member.tokenizer, member.base, member.long, has_answers=answers
+            member.tokenizer, member.base, member.recipe, has_answers=answers
         )
         opened = open_store(reader, encoder, lambda *done: self._listener(Reading(*done)))
         store, labels = stack.enter_context(opened), list(self.task.labels)
@@ -172,7 +188,7 @@ class Predictor:
 
     def _check_labels(self, store: Store, name: str) -> None:
         known = set(self.task.labels)
-        for label, place in store.label_places.items():
+        for label, place in store.label_places.items() if known else ():
             if label not in known:
                 raise InputError(
                     f"{name}, {place}: the model does not know the label {label!r}. It knows "

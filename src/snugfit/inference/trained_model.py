@@ -2,30 +2,30 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.chats import PromptEncoder
 from snugfit.data.encoders.encoder import Encoder
 from snugfit.engine.budget import Budget
-from snugfit.engine.cost import Cost
-from snugfit.engine.microbatch import MicroBatch
 from snugfit.engine.plan import MemoryNeeds
 from snugfit.engine.runner import Runner
 from snugfit.errors import InputError
 from snugfit.events import Listener, Notice
 from snugfit.inference import loader
-from snugfit.inference.forward import predict_batch, retry_in_fp32
+from snugfit.inference.forward import predict_batch
+from snugfit.inference.generation import Generator, generation_cost
 from snugfit.models.network import Network
 from snugfit.models.registry import model_name, open_model
-from snugfit.models.sampling import Sampler
-from snugfit.options import UseOptions, flag
+from snugfit.models.sampling import Decoding, Sampler
+from snugfit.models.spec import BaseModel, ModelSpec
+from snugfit.options import TASK_OPTIONS, UseOptions, flag
 from snugfit.run_files import (
     ADAPTER_CONFIG,
     ADAPTER_FOLDER,
@@ -63,8 +63,7 @@ class TrainedModel:
     def __init__(
         self, folder: str, options: UseOptions, budget: Budget, listener: Listener
     ) -> None:
-        self._options, self._budget = options, budget
-        self._warn = lambda message: listener(Notice(message))
+        self._options, self._budget, self._listener = options, budget, listener
         self.stop_strings: list[str] = []
         """Texts that end a generated answer and are not single tokens."""
         self.record = record = _record_of(name := model_name(folder), listener)
@@ -77,69 +76,103 @@ class TrainedModel:
         base.check_head(head, task.name)
         if options.task not in (None, task.name):
             raise InputError(f"{folder} is a model for --task {task.name}, not {options.task}.")
-        for option in ("temperature", "top_p"):
-            if option in options.given() and not task.generates:
-                raise InputError(f"{flag(option)} applies only to a model that generates text.")
-        precision = loader.choose_precision(options, base, budget, listener)
+        _refuse_unused_options(options, task)
+        self._precision = loader.choose_precision(options, base, budget, listener)
 
-        self._recipe = recipe = stored_recipe(record) if record else base.default_recipe(head)
-        self.long = options.long or recipe.long
+        recipe = stored_recipe(record) if record else base.default_recipe(head)
+        own = {k: v for k, v in options.given().items() if k in ("long", *TASK_OPTIONS)}
+        self.recipe = replace(recipe, **own)
         length = options.max_length or (recipe.max_length if record else None)
         tokenizer = base.tokenizer(head, recipe, length)
         default = task.default_max_length(tokenizer.max_length, has_answers=False)
         self.tokenizer = tokenizer.limited_to(length or default)
         chats = record["rows"].get("answers") if record else tokenizer.has_chat_template
-        self._labels, self._is_chat_model = head.labels, bool(chats)
+        self._head, self._is_chat_model = head, bool(chats)
         self.task = self.task_for(has_answers=self._is_chat_model)
+        self._loaded: _Loaded | None = None
+        self._load(base)
 
-        self._spec = base.spec(head, self.tokenizer, None)
-        with budget.device.computing():
-            planned = loader.plan_and_load(self._spec, budget, precision, self._needs, listener)
-        if planned.network is None:
-            raise planned.plan.refusal("It would take less with a lower --max-length.")
-        self._plan, self._network = planned.plan, planned.network
-        module, context = planned.network.module, planned.network.running
-        self._offload = functools.partial(
-            loader.offload_weights, planned.network, budget, planned.plan
-        )
-        self._runner = Runner(
-            module,
-            budget,
-            self._plan,
-            context=context,
-            offload_weights=self._offload,
-            warn=self._warn,
-        )
-
-    def task_for(self, *, has_answers: bool) -> Task:
-        context = TaskContext(list(self._labels), self._recipe, self.tokenizer, has_answers)
+    def task_for(self, *, has_answers: bool, roles: Collection[str] = ()) -> Task:
+        labels = list(self._head.labels)
+        context = TaskContext(labels, self.recipe, self.tokenizer, self.base, has_answers, roles)
         return self._task_class.create(context)
 
-    def _needs(self, network: Network) -> MemoryNeeds:
+    def _load(self, base: BaseModel) -> "_Loaded":
+        """In place of whatever is loaded now."""
+        if self._loaded and self._loaded.base is base:
+            return self._loaded
+        self._loaded, budget = None, self._budget
+        spec = base.spec(self._head, self.tokenizer, None)
+        needs = functools.partial(self._needs, spec)
+        with budget.device.computing():
+            planned = loader.plan_and_load(spec, budget, self._precision, needs, self._listener)
+        if (network := planned.network) is None:
+            raise planned.plan.refusal("It would take less with a lower --max-length.")
+        recovery: dict[str, Any] = {
+            "offload_weights": functools.partial(
+                loader.offload_weights, network, budget, planned.plan
+            ),
+            "warn": lambda message: self._listener(Notice(message)),
+        }
+        runner = Runner(network.module, budget, planned.plan, context=network.running, **recovery)
+        generator = Generator(network, budget, planned.plan, **recovery)
+        self._loaded = _Loaded(base, network, runner, generator)
+        return self._loaded
+
+    def _needs(self, spec: ModelSpec, network: Network) -> MemoryNeeds:
         layout, max_length = network.layout, self.tokenizer.max_length
         cost = loader.inference_cost(network, self.task, max_length)
         has_cache = self.task.generates and not self.base.carries_state
-        self._generation_cost = _generation_cost(network, max_length) if has_cache else cost
+        generation = generation_cost(network, max_length, self._beams) if has_cache else cost
         # The rows are not known yet. One that is longer than planned runs alone, and is monitored.
         length = min(max_length, layout.chunk_length or _PLANNED_LENGTH)
         tokens = layout.size_factor * self._budget.device.max_micro_batch_tokens
         lengths = np.full(tokens // length, length)
         return MemoryNeeds(
-            **loader.model_needs(self._spec, network, self._budget),
+            **loader.model_needs(spec, network, self._budget),
             training=False,
             # A forward pass is a third of training's arithmetic. Generation has one for each token.
             passes=3 * (_NEW_TOKENS if self.task.generates else 1),
             batches=[lengths],
             longest=lengths,
             cost=cost,
-            validation=self._generation_cost.peak([length]),
+            generation_cost=generation,
+            validation=generation.peak([length + (self.recipe.max_target_length or 0)]),
             bookkeeping=_STREAMING_BYTES,
             staging=network.embedding_bytes,
         )
 
-    def predict_batch(self, task: Task, batch: Batch) -> np.ndarray:
+    @property
+    def _beams(self) -> int:
+        return 1 if _samples(self._options) else self.recipe.beams or 1
+
+    def predict_batch(self, task: Task, batch: Batch, base: BaseModel | None = None) -> np.ndarray:
+        """With another `base`, that model runs in place of this one."""
+        loaded = self._load(base or self.base)
         with self._refusing_nan():
-            return predict_batch(self._network, self._runner, task, batch)
+            return predict_batch(loaded.network, loaded.runner, task, batch)
+
+    def reference(self) -> BaseModel:
+        """The model that a preference model's scores are relative to."""
+        name = self._options.reference or self.record["options"]["model"]
+        try:
+            reference = open_model(model_name(name))
+        except InputError as error:
+            raise InputError(
+                f"{error}\nThe scores compare with the model that the run started from. If it has "
+                "moved, name it with --reference."
+            ) from error
+        reference.check_head(self._head, self.task.name)
+        return reference
+
+    def with_generated(self, task: Task, batch: Batch) -> Batch:
+        """For a task whose scores need the text that the model writes."""
+        if not (prompts := task.prompts_to_score(batch)):
+            return batch
+        _, decoding = self._prompting()
+        with self._refusing_nan():
+            texts = self._load(self.base).generator.each_once(prompts, decoding)
+        return batch.with_extras(generated=texts)
 
     @contextmanager
     def _refusing_nan(self) -> Iterator[None]:
@@ -153,19 +186,35 @@ class TrainedModel:
 
     def row_predictor(self, first_row: int = 0) -> tuple[Encoder, PredictRows]:
         """An encoder for unlabelled rows, and a function that gives each row's predictions."""
-        if self.task.generates:
-            return self._generator(first_row)
-        return self.task.prediction_encoder(self.tokenizer, self.base, self.long), self._by_row
+        if not self.task.generates:
+            encoder = self.task.prediction_encoder(self.tokenizer, self.base, self.recipe)
+            return encoder, self._by_row
+        encoder, decoding = self._prompting()
+        row_numbers = itertools.count(first_row)
+
+        def generate(batch: Batch) -> list[np.ndarray]:
+            numbers = np.array([next(row_numbers) for _ in batch.ids])
+            with self._refusing_nan():
+                return self._load(self.base).generator(
+                    batch.ids, decoding, sampler_for=lambda n: _sampler(self._options, numbers[n])
+                )
+
+        return encoder, generate
 
     def _by_row(self, batch: Batch) -> list[np.ndarray]:
         inputs = self.task.without_targets(batch)
-        predictions = self.predict_batch(self.task, inputs)
-        # If a row became several windows, their outputs follow one another.
-        rows = inputs if len(inputs.ids) == len(batch.ids) else batch
-        return np.split(predictions, self.task.output_counts(rows).cumsum()[:-1])
+        counts = self.task.outputs_of_rows(batch, inputs)
+        return np.split(self.predict_batch(self.task, inputs), counts.cumsum()[:-1])
 
-    def _generator(self, first_row: int) -> tuple[Encoder, PredictRows]:
-        tokenizer, options, network = self.tokenizer, self._options, self._network
+    def _prompting(self) -> tuple[Encoder, Decoding]:
+        tokenizer, options = self.tokenizer, self._options
+        if self.base.is_encoder_decoder:
+            length = options.max_new_tokens or self.recipe.max_target_length or _NEW_TOKENS
+            self.base.check_recipe(
+                replace(self.base.default_recipe(self._head), max_target_length=length)
+            )
+            encoder = self.task.prediction_encoder(tokenizer, self.base, self.recipe)
+            return encoder, Decoding(length, beams=self._beams)
         if tokenizer.backward:
             raise InputError(
                 "A backward model reads from right to left, so it cannot go on writing."
@@ -176,58 +225,39 @@ class TrainedModel:
             raise InputError(
                 f"--max-new-tokens {new_tokens} leaves no room in {limit} tokens for a prompt."
             )
-        encoder = PromptEncoder(
+        prompts = PromptEncoder(
             tokenizer.limited_to(limit - new_tokens), as_chat=self._is_chat_model
         )
-        self.stop_strings, stops = encoder.stop_strings, [*tokenizer.end, *encoder.stop_ids]
-        layout = replace(network.layout, padded=True)
-        needs = replace(self._plan.needs, layout=layout, cost=self._generation_cost)
-        context = functools.partial(network.running, generating=True)
-        plan = replace(self._plan, needs=needs)
-        runner = Runner(
-            network.module,
-            self._budget,
-            plan,
-            context=context,
-            offload_weights=self._offload,
-            warn=self._warn,
-        )
+        self.stop_strings = prompts.stop_strings
+        return prompts, Decoding(new_tokens, [*tokenizer.end, *prompts.stop_ids])
 
-        row_numbers = itertools.count(first_row)
 
-        def generate(batch: Batch) -> list[np.ndarray]:
-            numbers = np.array([next(row_numbers) for _ in batch.ids])
+class _Loaded(NamedTuple):
+    base: BaseModel
+    network: Network
+    runner: Runner
+    generator: Generator
 
-            def work(micro_batch: MicroBatch) -> list[np.ndarray]:
-                prompts, rows = batch.take(micro_batch.rows).ids, numbers[micro_batch.rows]
-                return retry_in_fp32(
-                    network,
-                    runner,
-                    lambda: network.generate(prompts, new_tokens, stops, _sampler(options, rows)),
-                )
 
-            with torch.no_grad(), self._refusing_nan():
-                done = runner.run(batch.lengths + new_tokens, work)
-            by_row = dict(pair for m, ids in done for pair in zip(m.rows, ids, strict=True))
-            return [by_row[row] for row in sorted(by_row)]
+def _refuse_unused_options(options: UseOptions, task: type[Task]) -> None:
+    given = options.given()
+    for name in ("temperature", "top_p"):
+        if name in given and not task.generates:
+            raise InputError(f"{flag(name)} applies only to a model that generates text.")
+    for name in (*TASK_OPTIONS, "reference"):
+        if name in given and name not in task.options:
+            raise InputError(f"{flag(name)} does not apply to a model for --task {task.name}.")
+    if _samples(options) and given.get("beams", 1) > 1:
+        raise InputError("Give --beams or --temperature and --top-p, not both.")
 
-        return encoder, generate
+
+def _samples(options: UseOptions) -> bool:
+    return options.temperature != 0 and (options.temperature, options.top_p) != (None, None)
 
 
 def _sampler(options: UseOptions, rows: np.ndarray) -> Sampler | None:
     """None for greedy decoding. A row's draws depend only on the seed and its place in the file."""
-    if options.temperature == 0 or (options.temperature is None and options.top_p is None):
+    if not _samples(options):
         return None
     generators = [np.random.default_rng([options.seed or 0, row]) for row in rows.tolist()]
     return Sampler(options.temperature or 1.0, options.top_p or 1.0, generators)
-
-
-def _generation_cost(network: Network, max_length: int) -> Cost:
-    """Unlike a plain forward pass, generation keeps every layer's keys and values."""
-
-    @torch.no_grad()
-    def work(lengths: list[int]) -> None:
-        network.generate(network.dummy_rows(lengths), 1, ())
-
-    network.module.eval()
-    return loader.measure_cost(network, work, max_length, set(), generating=True)

@@ -44,8 +44,12 @@ class _Drop(torch.autograd.Function):
         return _apply(gradient, ctx.saved_tensors[0], ctx.scale), None
 
 
+def dropout(values: torch.Tensor, rate: float, training: bool) -> torch.Tensor:
+    if training and 0 < rate < 1 and values.is_cpu:
+        return _Drop.apply(values, rate)
+    return torch.nn.functional.dropout(values, rate, training)
+
+
 class Dropout(torch.nn.Dropout):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.training and 0 < self.p < 1 and input.is_cpu:
-            return _Drop.apply(input, self.p)
-        return super().forward(input)
+        return dropout(input, self.p, self.training)

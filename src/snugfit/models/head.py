@@ -7,17 +7,30 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Head:
-    type: Literal["SequenceClassification", "TokenClassification", "MaskedLM", "CausalLM"]
+    type: Literal[
+        "SequenceClassification",
+        "TokenClassification",
+        "QuestionAnswering",
+        "MaskedLM",
+        "CausalLM",
+        "Seq2SeqLM",
+        "Embedding",
+    ]
+    """As in `AutoModelFor…`. An embedding model is an `AutoModel` whose outputs are pooled."""
     problem_type: str | None = None
     labels: tuple[str, ...] = ()
 
     @property
     def is_lm(self) -> bool:
-        return self.type in ("MaskedLM", "CausalLM")
+        return self.type.endswith("LM")
+
+    @property
+    def has_labels(self) -> bool:
+        return self.type.endswith("Classification")
 
     @property
     def per_token(self) -> bool:
-        return self.type != "SequenceClassification"
+        return self.type not in ("SequenceClassification", "Embedding")
 
     @property
     def is_regression(self) -> bool:
@@ -39,3 +52,4 @@ MULTI_LABEL = Head("SequenceClassification", "multi_label_classification")
 REGRESSION = Head("SequenceClassification", "regression", ("value",))
 TOKEN_LABELS = Head("TokenClassification")
 MASKED_LM, CAUSAL_LM = Head("MaskedLM"), Head("CausalLM")
+SEQ2SEQ_LM, SPANS, EMBEDDING = Head("Seq2SeqLM"), Head("QuestionAnswering"), Head("Embedding")

@@ -28,8 +28,8 @@ def token_predictions(log_probabilities: torch.Tensor, targets: torch.Tensor) ->
 
 
 class ChunkedLMHead:
-    def __init__(self, layer: Linear) -> None:
-        self.layer = layer
+    def __init__(self, layer: Linear, constant_bias: torch.Tensor | None = None) -> None:
+        self.layer, self._constant_bias = layer, constant_bias
         vocab_size = len(layer.weight)
         tokens = min(max(1, _CHUNK_NUMEL // vocab_size), _MAX_CHUNK_TOKENS)
         self.chunk_tokens, self._logits = tokens, layer.weight.new_empty(tokens, vocab_size)
@@ -60,8 +60,9 @@ class ChunkedLMHead:
             else:
                 for words, tile in self.layer.tiles(hidden.dtype):
                     torch.mm(hidden[span], tile.T, out=logits[:, words])
-            if self.layer.bias is not None:
-                logits += self.layer.bias.detach()
+            for bias in (self.layer.bias, self._constant_bias):
+                if bias is not None:
+                    logits += bias.detach()
             yield span, torch.log_softmax(logits, 1, out=logits)
 
     def backward(
@@ -163,8 +164,17 @@ class ChunkedLogits:
             [log_probs.clone() for _, log_probs in self.head.log_probabilities(self._detached())]
         )
 
-    def backward(self, targets: torch.Tensor, smoothing: float, scale: float) -> torch.Tensor:
-        """Backpropagate `scale` times the summed cross-entropy. Returns that sum, unscaled."""
+    def backward(
+        self,
+        targets: torch.Tensor,
+        smoothing: float,
+        scale: float,
+        weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Backpropagate `scale` times the summed cross-entropy. Returns that sum, unscaled.
+
+        Each token's gradient is also multiplied by its entry in `weights`.
+        """
         hidden, grad_hidden = self._detached(), torch.empty_like(self.hidden)
         loss = self.head.layer.weight.new_zeros(())
         for span, log_probs in self.head.log_probabilities(hidden):
@@ -176,6 +186,8 @@ class ChunkedLogits:
             grad_logits[at_targets] -= 1 - smoothing
             if smoothing:
                 grad_logits -= smoothing / log_probs.shape[1]
+            if weights is not None:
+                grad_logits *= weights[span, None]
             grad_hidden[span] = self.head.backward(grad_logits, hidden[span], scale)
         if self.penalty is not None and self.penalty.requires_grad:
             torch.autograd.backward(

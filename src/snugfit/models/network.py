@@ -15,7 +15,7 @@ from snugfit.engine.slices import Weight
 from snugfit.engine.strategies import Encoded
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLMHead
-from snugfit.models.sampling import Sampler
+from snugfit.models.sampling import Decoding
 
 Allocate = Callable[[torch.Size, torch.dtype], torch.Tensor]
 
@@ -72,7 +72,7 @@ class Network(ABC):
 
     @abstractmethod
     def __call__(self, batch: Batch, *, checkpointing: bool = False) -> Any:
-        """The outputs for rows that are sorted longest first: usually fp32 logits."""
+        """The outputs for rows that are sorted longest first: usually logits, in fp32."""
 
     def commit(self) -> None:
         """Keep what the batch changed besides the weights, such as BatchNorm's statistics.
@@ -80,10 +80,8 @@ class Network(ABC):
         Until this call, a step can be abandoned and redone. The call may be repeated.
         """
 
-    def generate(
-        self, prompts: Rows, max_tokens: int, stops: Sequence[int], sampler: Sampler | None = None
-    ) -> list[np.ndarray]:
-        """Greedy, without a sampler. Raises FloatingPointError if the logits are not finite."""
+    def generate(self, prompts: Rows, decoding: Decoding) -> list[np.ndarray]:
+        """Raises FloatingPointError if the logits are not finite."""
         raise NotImplementedError
 
     @abstractmethod

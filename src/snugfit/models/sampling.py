@@ -1,4 +1,4 @@
-"""Drawing a generated text's next token at random."""
+"""How a generated text's next token is chosen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,3 +26,13 @@ class Sampler:
             kept = cumulative[: cumulative.searchsorted(self.top_p * cumulative[-1]) + 1]
             out[ids[int(kept.searchsorted(generator.random() * kept[-1]))]] = 0
         return chosen
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_tokens: int
+    stops: Sequence[int] = ()
+    """Tokens that end a text, besides the model's own."""
+    beams: int = 1
+    sampler: Sampler | None = None
+    """Without one, the likeliest token or beam is taken."""

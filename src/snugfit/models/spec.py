@@ -16,6 +16,7 @@ import torch
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.models.head import Head
 from snugfit.models.network import FastPaths, Network
+from snugfit.models.sentences import SentenceSettings
 from snugfit.recipe import Recipe
 
 Corpus = Callable[[], Iterable[str]]
@@ -84,6 +85,7 @@ class BaseModel(ABC):
     """None for a new model."""
     is_encoder: bool = False
     """Whether, as a language model, it predicts masked tokens and not the next one."""
+    is_encoder_decoder: bool = False
 
     options: ClassVar[tuple[str, ...]] = ()
     """Which of the options that only some families have it accepts."""
@@ -100,6 +102,11 @@ class BaseModel(ABC):
     @abstractmethod
     def check_head(self, head: Head, task: str) -> None:
         """Raise InputError if the model cannot have this head, which `--task task` needs."""
+
+    @property
+    def sentence_settings(self) -> SentenceSettings:
+        """Only for a model that can have an embedding head."""
+        raise NotImplementedError
 
     def learnt_labels(self, head: Head) -> tuple[str, ...]:
         """The saved head's labels, if `head` can start from it."""

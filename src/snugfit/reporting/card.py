@@ -9,6 +9,8 @@ from snugfit.options import NEW_MODELS
 from snugfit.reporting.summaries import effective_recipe
 from snugfit.reporting.task_info import TaskInfo
 
+_LIBRARIES = {"sentence-similarity": "sentence-transformers"}
+
 
 def model_card(record: dict[str, Any], task: type[TaskInfo]) -> str:
     base, rows, recipe = record["options"]["model"], record["rows"], record["recipe"]
@@ -24,12 +26,15 @@ def model_card(record: dict[str, Any], task: type[TaskInfo]) -> str:
         f'model = pipeline("{pipeline}", model="path/to/this/folder")',
         "model(" + call.format(length=f"max_length={recipe['max_length']}") + ")",
     ]
+    if task.usage:
+        prefix = repr(recipe["prefix"]) + " + " if recipe.get("prefix") else ""
+        usage = [task.usage.format(**recipe | {"prefix": prefix})]
     if recurrent:
         usage = ["import snugfit", "", 'snugfit.load("path/to/this/folder").predict(["some text"])']
     origin = "trained as a new" if base in NEW_MODELS else "fine-tuned from"
     metadata = ModelCardData(
         base_model=None if local or recurrent else base,
-        library_name="snugfit" if recurrent else "transformers",
+        library_name="snugfit" if recurrent else _LIBRARIES.get(pipeline, "transformers"),
         pipeline_tag=pipeline,
         tags=["snugfit"],
     )

@@ -58,12 +58,14 @@ def _example(example: dict[str, Any]) -> str:
         tagged = zip(example["words"], example["tags"], strict=True)
         return _short(" ".join(f"{word}/{tag}" for word, tag in tagged), 76)
     target = next((example[key] for key in ("label", "labels", "value") if key in example), None)
+    if "answers" in example:
+        target = [answer["text"] for answer in example["answers"][:1]] or "no answer"
     target = ", ".join(target) if isinstance(target, list) else target
     label = "" if target is None else f"[{_short(str(target), 30)}] "
-    if "text_pair" in example:
-        half = (73 - len(label)) // 2
-        return f"{label}{_short(example['text'], half)} | {_short(example['text_pair'], half)}"
-    return label + _short(example["text"], 76 - len(label))
+    texts = [example[key] for key in ("text", "text_pair", "target") if key in example]
+    texts += example.get("negatives", [])[:1]
+    width = (79 - len(label)) // len(texts) - 3
+    return label + " | ".join(_short(text, width) for text in texts)
 
 
 def _bars(counts: list[tuple[str, int]]) -> list[str]:

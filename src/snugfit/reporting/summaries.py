@@ -19,6 +19,7 @@ _OPTIMIZER_STATE = {
 _SHOWN_IF_SET = (
     *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
     *("freeze", "unfreeze_every", "lora", "lora_dropout", "quantize"),
+    *("prefix", "max_target_length", "beams", "prompt_name", "allow_no_answer", "beta"),
     *("long", "backward", "hidden_size", "layers", "pool"),
 )
 
@@ -34,7 +35,7 @@ def scores_line(scores: dict[str, Any]) -> str:
 def effective_recipe(record: dict[str, Any], task: type[TaskInfo]) -> dict[str, Any]:
     """The recipe without unset or unused options, and without local paths."""
     recipe, unused = record["recipe"], {"usual_epochs", "embeddings"}
-    unused |= {"mask_rate"} - set(task.options)
+    unused |= {"mask_rate", "beta"} - set(task.options)
     unused |= {"betas", "eps"} if recipe["optimizer"] == "sgd" else set()
     return {k: v for k, v in recipe.items() if (v or k == "seed") and k not in unused}
 

@@ -10,6 +10,7 @@ class TaskInfo(Protocol):
     title: ClassVar[str]
     pipeline: ClassVar[str]
     pipeline_arguments: ClassVar[str]
+    usage: ClassVar[str]
     options: ClassVar[Sequence[str]]
     error_metrics: ClassVar[Sequence[str]]
     several_labels: ClassVar[bool]

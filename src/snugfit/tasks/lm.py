@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -19,10 +20,10 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import TEXTS_OR_CHATS
 from snugfit.errors import InputError
 from snugfit.models.head import CAUSAL_LM, MASKED_LM
-from snugfit.options import Long
+from snugfit.recipe import Recipe
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
-from snugfit.tasks.task import Decode, Task, TaskContext, as_tensor
+from snugfit.tasks.task import Decode, Scorer, Task, TaskContext, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,7 +47,8 @@ class LanguageModel(Task):
     """The outputs are ChunkedLogits, or plain logits if the model cannot use those."""
 
     name, schema, cuts_rows = "lm", TEXTS_OR_CHATS, False
-    metrics, error_metrics = ("perplexity", "accuracy", "loss"), ("perplexity",)
+    metrics: ClassVar[Sequence[str]] = ("perplexity", "accuracy", "loss")
+    error_metrics = ("perplexity",)
     labels = ()
 
     smoothing: float
@@ -69,14 +71,15 @@ class LanguageModel(Task):
             return outputs.predict(targets)
         return token_predictions(outputs.log_softmax(1), targets)
 
-    def scorer(self) -> TokenScorer:
+    def scorer(self) -> Scorer:
         return TokenScorer()
 
 
 @dataclass
 class CausalLM(LanguageModel):
     kind, head, generates = "causal", CAUSAL_LM, True
-    options, prediction_keys = ("label_smoothing",), ("completion",)
+    options: ClassVar[Sequence[str]] = ("label_smoothing",)
+    prediction_keys = ("completion",)
     title, pipeline, pipeline_arguments = "causal language model", "text-generation", '"some text"'
 
     answers_only: bool
@@ -95,15 +98,19 @@ class CausalLM(LanguageModel):
 
     @classmethod
     def encoder(
-        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None, *, has_answers: bool
+        cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe, *, has_answers: bool
     ) -> Encoder:
-        if model.carries_state and long:
+        if model.carries_state and recipe.long:
             raise InputError("--long does not apply to this job, which never cuts a row.")
         if has_answers and isinstance(tokenizer, HubTokenizer):
-            return ChatEncoder(tokenizer, long)
+            return ChatEncoder(tokenizer, recipe.long)
         if has_answers:
             raise _cannot_learn_answers("recurrent")
-        return StreamEncoder(tokenizer) if model.carries_state else BlockEncoder(tokenizer, long)
+        return (
+            StreamEncoder(tokenizer)
+            if model.carries_state
+            else BlockEncoder(tokenizer, recipe.long)
+        )
 
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         trained = batch.positions if self.answers_only else [np.arange(1, n) for n in batch.lengths]
@@ -147,17 +154,15 @@ class MaskedLM(LanguageModel):
 
     @classmethod
     def encoder(
-        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None, *, has_answers: bool
+        cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe, *, has_answers: bool
     ) -> Encoder:
         if has_answers:
             raise _cannot_learn_answers("masked")
-        return TextEncoder(tokenizer, long) if long else PassageEncoder(tokenizer)
+        return TextEncoder(tokenizer, recipe.long) if recipe.long else PassageEncoder(tokenizer)
 
     @classmethod
-    def prediction_encoder(
-        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None
-    ) -> Encoder:
-        return TextEncoder(tokenizer, long)
+    def prediction_encoder(cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe) -> Encoder:
+        return TextEncoder(tokenizer, recipe.long)
 
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         ids, masked = zip(*(self._masked(row, step) for row in batch.ids), strict=True)

@@ -5,9 +5,13 @@ from typing import TYPE_CHECKING
 from snugfit.data.schema import Schema
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.tasks.classify import Classify
+from snugfit.tasks.embed import Embed
 from snugfit.tasks.lm import CausalLM, MaskedLM
 from snugfit.tasks.multilabel import MultiLabel
+from snugfit.tasks.preference import Preference
+from snugfit.tasks.qa import QuestionAnswering
 from snugfit.tasks.regress import Regress
+from snugfit.tasks.seq2seq import Seq2Seq
 from snugfit.tasks.tag import CrfTag, Tag
 from snugfit.tasks.task import Task
 
@@ -22,6 +26,10 @@ TASKS: list[type[Task]] = [
     CrfTag,
     CausalLM,
     MaskedLM,
+    Seq2Seq,
+    Embed,
+    QuestionAnswering,
+    Preference,
 ]
 """Several classes may share a `--task` name. The model and the rows then decide between them."""
 

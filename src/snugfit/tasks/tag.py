@@ -19,7 +19,7 @@ from snugfit.data.schema import TAGGED_WORDS
 from snugfit.data.spans import Scheme
 from snugfit.errors import InputError
 from snugfit.models.head import TOKEN_LABELS
-from snugfit.options import Long
+from snugfit.recipe import Recipe
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.review import Outcomes, review_bytes
@@ -37,7 +37,7 @@ _SCORED_SPAN_BYTES, _WORD_BYTES, _SPAN_BYTES = 400, 80, 440
 class Tagging(Task):
     """What all taggers share: spans, answers and scores.
 
-    A word's readings are its tag, that tag's probability, and its share of the loss.
+    A word's predictions are its tag, that tag's probability, and its share of the loss.
     """
 
     name = kind = "tag"
@@ -52,9 +52,9 @@ class Tagging(Task):
 
     @classmethod
     def encoder(
-        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None, *, has_answers: bool
+        cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe, *, has_answers: bool
     ) -> Encoder:
-        if long:
+        if recipe.long:
             raise InputError("--long does not apply to this job, which never cuts a row.")
         return WordEncoder(tokenizer) if isinstance(tokenizer, HubTokenizer) else SpellingEncoder()
 
@@ -132,6 +132,9 @@ class Tag(Tagging):
         most = self._windows.max_length
         windows = np.where(lengths > most, lengths // max(most // 2, 1), 1)
         return np.repeat(lengths.clip(max=most), windows)
+
+    def outputs_of_rows(self, rows: Batch, inputs: Batch) -> np.ndarray:
+        return self.output_counts(rows)
 
     def count(self, batch: Batch) -> float:
         return self._loss.count(batch)

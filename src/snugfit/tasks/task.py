@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -16,7 +16,6 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import Schema
 from snugfit.data.splits import Split
 from snugfit.models.head import Head
-from snugfit.options import Long
 from snugfit.recipe import Recipe
 from snugfit.results import Prediction
 from snugfit.tasks.review import Outcomes
@@ -47,9 +46,12 @@ class TaskContext:
     labels: Sequence[str]
     recipe: Recipe
     tokenizer: Tokenizer
-    """A task must not keep it, so that it can be freed before training."""
+    """Only a task that scores text should keep it. Otherwise it is freed before training."""
+    model: BaseModel
     has_answers: bool = False
     """Whether the rows are chats, or prompts with their completions."""
+    roles: Collection[str] = ()
+    """Which of text, text-pair, label and negative the rows have."""
     train: Split | None = None
     """None when a model is only scored or used."""
 
@@ -62,23 +64,30 @@ class Task(ABC):
     schema: ClassVar[Schema]
     head: ClassVar[Head]
     metrics: ClassVar[Sequence[str]]
-    """The first is the default `--metric`."""
     prediction_keys: ClassVar[Sequence[str]]
     """The fields of a Prediction that `predict` writes out."""
     error_metrics: ClassVar[Sequence[str]] = ()
     """The metrics besides `loss` for which lower is better."""
     options: ClassVar[Sequence[str]] = ()
-    """Which of class_weights, label_smoothing and mask_rate it accepts."""
+    """Which of the options that only some tasks have it accepts, such as class_weights."""
     several_labels: ClassVar[bool] = False
     cuts_rows: ClassVar[bool] = True
     """Whether a row longer than `--max-length` loses tokens by default."""
     generates: ClassVar[bool] = False
     """Whether `predict` generates text, in which case `decode` is given the new token ids."""
+    couples_rows: ClassVar[bool] = False
+    """Whether a row's loss depends on the other rows. It then gets a whole batch's outputs."""
+    needs_reference: ClassVar[bool] = False
+    """Whether `extras["reference"]` must hold what `predict` gives for the untrained model."""
+    nothing_to_score: ClassVar[str] = "has too few tokens for the model to guess any"
+    """Why a file's loss can be undefined."""
 
     # For the model card and the report.
     title: ClassVar[str] = "model"
     pipeline: ClassVar[str] = "text-classification"
     pipeline_arguments: ClassVar[str] = '"some text", truncation=True, {length}'
+    usage: ClassVar[str] = ""
+    """Python that uses the saved model, if no pipeline does. It is formatted with the recipe."""
     scores_words: ClassVar[bool] = False
 
     def __init__(self, labels: Sequence[str] = ()) -> None:
@@ -93,7 +102,28 @@ class Task(ABC):
         """Decides between the tasks that share a name."""
         return True
 
+    @classmethod
+    def default_recipe(cls, family_default: Recipe, *, lora: bool) -> Recipe:
+        return family_default
+
+    @classmethod
+    def recipe_for_rows(cls, recipe: Recipe, train: Split) -> Recipe:
+        """Fill in the defaults that depend on the data."""
+        return recipe
+
+    @property
+    def own_metrics(self) -> Sequence[str]:
+        """Those of the `metrics` that its kind of rows has. The first is the default `--metric`."""
+        return self.metrics
+
+    def warnings(self) -> list[str]:
+        return []
+
     # From rows to token ids.
+
+    @classmethod
+    def prediction_schema(cls) -> Schema:
+        return cls.schema
 
     @classmethod
     def default_max_length(cls, model_default: int, *, has_answers: bool) -> int:
@@ -101,16 +131,14 @@ class Task(ABC):
 
     @classmethod
     def encoder(
-        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None, *, has_answers: bool
+        cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe, *, has_answers: bool
     ) -> Encoder:
-        return (BackwardEncoder if tokenizer.backward else TextEncoder)(tokenizer, long)
+        return (BackwardEncoder if tokenizer.backward else TextEncoder)(tokenizer, recipe.long)
 
     @classmethod
-    def prediction_encoder(
-        cls, tokenizer: Tokenizer, model: BaseModel, long: Long | None
-    ) -> Encoder:
+    def prediction_encoder(cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe) -> Encoder:
         """It must give exactly one example for each row."""
-        return cls.encoder(tokenizer, model, long, has_answers=False)
+        return cls.encoder(tokenizer, model, recipe, has_answers=False)
 
     # From token ids to the model's inputs and targets.
 
@@ -134,6 +162,14 @@ class Task(ABC):
         if self.head.per_token:
             return np.array([len(positions) for positions in batch.positions])
         return np.ones(len(batch.ids), dtype=np.int64)
+
+    def outputs_of_rows(self, rows: Batch, inputs: Batch) -> np.ndarray:
+        """As `output_counts`, for the `rows` that `without_targets` turned into `inputs`."""
+        return self.output_counts(inputs)
+
+    def dummy_batches(self) -> list[Callable[[Rows], Batch]]:
+        """Several, if no single one is the costliest for every model."""
+        return [self.dummy_batch]
 
     def dummy_batch(self, rows: Rows) -> Batch:
         """For the memory probes: as costly as any batch with rows of these lengths."""
@@ -162,6 +198,10 @@ class Task(ABC):
         """Reduce each output to what `scorer` and `decode` need, before it leaves the device."""
         return outputs
 
+    def prompts_to_score(self, batch: Batch) -> Rows:
+        """If any, the model writes a text for each. The scorer gets `extras["generated"]`."""
+        return ()
+
     @abstractmethod
     def scorer(self) -> Scorer: ...
 
@@ -177,7 +217,11 @@ class Task(ABC):
         """For the report's confusion matrix and its list of mistakes."""
         return None
 
-    # The RAM that scoring takes outside the model, for the planner.
+    # The memory that is taken outside the model, for the planner.
+
+    def loss_bytes(self, rows: int) -> int:
+        """What a loss that couples so many rows takes on the device."""
+        return 0
 
     @property
     def row_bytes(self) -> int:

@@ -1,7 +1,8 @@
 """`snugfit check`: how data is read, and what in it would harm a run."""
 
 import itertools
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from snugfit.data.encoders.chats import ChatEncoder
 from snugfit.data.encoders.encoder import Encoder, chunks
@@ -13,34 +14,39 @@ from snugfit.data.schema import Target
 from snugfit.data.survey import Repeats, Survey
 from snugfit.errors import listing
 from snugfit.events import Listener, Reading
-from snugfit.options import CheckOptions
+from snugfit.options import CheckOptions, RowOptions
 from snugfit.results import Findings
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
+from snugfit.tasks.task import Task
+
+if TYPE_CHECKING:
+    from snugfit.models.spec import BaseModel
 
 _LONG_WORD = 200
+_SEVERAL_SEQUENCES = (Target.TEXT, Target.MATCH, Target.SPAN, Target.PREFERENCE)
 
 
 def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
-    schema = schema_of(options.task)
-    readers = [Reader(data, options, schema, purpose="check", valid_column=options.valid_column)]
+    model, schema = _model(options), schema_of(options.task)
+    how: dict[str, Any] = {
+        "purpose": "check",
+        "can_write": bool(model and model.is_encoder_decoder),
+    }
+    readers = [Reader(data, options, schema, valid_column=options.valid_column, **how)]
     if options.valid is not None:
-        readers.append(
-            Reader(options.valid, options.updated(max_rows=None), schema, purpose="check")
-        )
-    task = find_task(options.task or default_task_name(readers[0].schema))
-    cuts = task.cuts_rows or bool(options.long) or readers[0].has_answers
-    tokenizer, encoder = (
-        _encoding(options, task.name, readers[0]) if options.model else (None, None)
-    )
+        readers.append(Reader(options.valid, options.updated(max_rows=None), schema, **how))
+    task = find_task(options.task or default_task_name(readers[0].schema), model)
+    tokenizer, encoder = _encoding(options, model, task, readers[0]) if model else (None, None)
     show = 3 if options.show is None else options.show
     survey, *valid = (_surveyed(reader, encoder, show, listener) for reader in readers)
 
-    max_length = tokenizer.max_length if tokenizer else options.max_length
-    cut = (
-        sum(n for length, n in survey.lengths.items() if cuts and length > max_length)
-        if max_length
-        else None
-    )
+    max_length, cut = tokenizer.max_length if tokenizer else options.max_length, None
+    if task.schema.target in _SEVERAL_SEQUENCES:
+        # The limit is for each of a row's sequences, so only an encoder can count the cuts.
+        cut = survey.cut if encoder else None
+    elif max_length:
+        cuts = task.cuts_rows or bool(options.long) or readers[0].has_answers
+        cut = sum(n for length, n in survey.lengths.items() if cuts and length > max_length)
     duplicates, conflicts = survey.repeats()
     overlap = survey.overlap((valid or [survey])[0]) if valid or options.valid_column else None
     account = readers[0].account
@@ -69,7 +75,9 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     classes = task.schema.target is Target.LABELS
     findings.problems.extend(_problems(findings, classes=classes, several=survey.several_labels))
     findings.problems.extend(_pairs("Duplicate rows", duplicates))
-    findings.problems.extend(_pairs("Rows whose text has another label elsewhere", conflicts))
+    # A source may well have several good targets, and a prompt several pairs of answers.
+    if task.schema.target not in (Target.TEXT, Target.PREFERENCE):
+        findings.problems.extend(_pairs("Rows whose text has another label elsewhere", conflicts))
     findings.problems.extend(_pairs("Validation rows whose text is trained on", overlap))
     for other in valid:
         findings.problems.extend(f"Validation: {note}" for note in other.reader.account.warnings())
@@ -78,18 +86,26 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     return findings
 
 
-def _encoding(options: CheckOptions, name: str, reader: Reader) -> tuple[Tokenizer, Encoder]:
+def _model(options: CheckOptions) -> "BaseModel | None":
+    if not options.model:
+        return None
     # Imported late, since without --model a check needs no torch.
     from snugfit.models.registry import model_name, open_model
 
-    model = open_model(model_name(str(options.model)))
-    task = find_task(name, model)
-    model.check_head(task.head, name)
-    recipe = model.default_recipe(task.head)
+    return open_model(model_name(options.model))
+
+
+def _encoding(
+    options: CheckOptions, model: "BaseModel", task: type[Task], reader: Reader
+) -> tuple[Tokenizer, Encoder]:
+    model.check_head(task.head, task.name)
+    recipe = replace(model.default_recipe(task.head), **options.given(RowOptions))
     tokenizer = model.tokenizer(task.head, recipe, options.max_length, reader.training_texts)
-    if reader.has_answers:
-        return tokenizer, task.encoder(tokenizer, model, options.long, has_answers=True)
-    return tokenizer, TextEncoder(tokenizer)
+    if not (reader.has_answers or task.schema.target in _SEVERAL_SEQUENCES):
+        return tokenizer, TextEncoder(tokenizer)
+    default = task.default_max_length(tokenizer.max_length, has_answers=reader.has_answers)
+    tokenizer = tokenizer.limited_to(options.max_length or default)
+    return tokenizer, task.encoder(tokenizer, model, recipe, has_answers=reader.has_answers)
 
 
 def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: Listener) -> Survey:
@@ -101,6 +117,7 @@ def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: List
         else:
             kept, shown = reader.account_for(examples), len(survey.examples)
             survey.add([example.row for example in kept], [example.full_length for example in kept])
+            survey.cut += sum(example.full_length > len(example.ids) for example in kept)
             for sample, example in zip(survey.examples[shown:], kept, strict=False):
                 if isinstance(encoder, ChatEncoder):
                     sample |= _as_the_model_sees(encoder.stretches(example))

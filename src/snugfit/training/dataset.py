@@ -8,6 +8,7 @@ import numpy as np
 from snugfit.data.encoders.encoder import Encoder
 from snugfit.data.labels import describe_match, label_order, label_warnings, match_labels
 from snugfit.data.reader import Reader
+from snugfit.data.roles.choice import check_same_roles
 from snugfit.data.schema import Target
 from snugfit.data.splits import Split, hold_out, hold_out_contiguous
 from snugfit.data.store import Store, open_store
@@ -36,10 +37,7 @@ def open_stores(
         if not len(store):
             raise InputError(f"{reader.name} has no tokens.")
     sources = [source for store in stores for source in store.account.sources]
-    paired = {"text-pair" in source["columns"] for source in sources if "columns" in source}
-    # A prompt's second text is only added to it, so prompts may differ in that.
-    if len(paired) > 1 and readers[0].schema.target is not Target.ANSWER:
-        raise InputError("Some files hold pairs of texts and others single ones. Give --text-pair.")
+    check_same_roles(sources, readers[0].schema)
     if stores[-1].several_labels and not stores[0].several_labels:
         raise InputError(
             f"{readers[-1].name} has lists of labels, but the training rows have none."
@@ -122,7 +120,7 @@ def check_validation(valid: Split | None, labels: list[str], name: str, recipe: 
             )
         return
     known = set(labels)
-    for label, place in valid.store.label_places.items():
+    for label, place in valid.store.label_places.items() if labels else ():
         if label not in known:
             raise InputError(
                 f"{name}, {place}: the label {label!r} is in the validation rows but in no "

@@ -21,6 +21,10 @@ _TASK_OPTIONS = {
     "class_weights": "--task classify or tag",
     "label_smoothing": "labels, not scores",
     "mask_rate": "--task lm and a masked model",
+    **dict.fromkeys(("prefix", "max_target_length", "beams"), "--task seq2seq"),
+    **dict.fromkeys(("max_answer_length", "allow_no_answer"), "--task qa"),
+    "prompt_name": "--task embed",
+    "beta": "--task preference",
 }
 
 
@@ -38,6 +42,7 @@ def new_recipe(
         default = replace(default, lr=default.lr / 4)
     elif options.freeze == "all" and default.optimizer == "adamw":
         default = replace(default, lr=max(default.lr, _HEAD_ONLY_LR))
+    default = task.default_recipe(default, lora=bool(rank))
     if given.get("optimizer", default.optimizer) != default.optimizer:
         adam_lr = _HEAD_ONLY_LR if default.optimizer == "sgd" else default.lr
         default = replace(default, lr=_OPTIMIZER_LR.get(options.optimizer, adam_lr), least_lr=0.0)
@@ -56,11 +61,11 @@ def new_recipe(
 
 
 def with_metric(recipe: Recipe, options: TrainOptions, task: Task) -> Recipe:
-    metric = options.given().get("metric", task.metrics[0])
-    if metric not in task.metrics:
+    metric = options.given().get("metric", task.own_metrics[0])
+    if metric not in task.own_metrics:
         raise InputError(
-            f"--metric {metric} is not one of {listing(task.metrics)}."
-            + did_you_mean(metric, task.metrics)
+            f"--metric {metric} is not one of {listing(task.own_metrics)}."
+            + did_you_mean(metric, task.own_metrics)
         )
     return replace(recipe, metric=metric)
 

@@ -20,6 +20,7 @@ from snugfit.run_files import (
     RECORD,
     RECORD_VERSION,
     REPORT,
+    SENTENCE_FILES,
     holds_a_run,
     read_record,
 )
@@ -107,8 +108,9 @@ class RunFolder:
                     shutil.rmtree(path)
                 else:
                     path.unlink()
-            with suppress(OSError):
-                (self.path / ADAPTER_FOLDER).rmdir()
+            for emptied in (ADAPTER_FOLDER, Path(SENTENCE_FILES[-1]).parent):
+                with suppress(OSError):
+                    (self.path / emptied).rmdir()
 
     def _says(self, name: str, text: str | None) -> bool:
         path = self.path / name

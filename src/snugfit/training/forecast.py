@@ -69,10 +69,15 @@ def _seconds(learner: Learner) -> float:
     first = range(len(runner.needs.batches))
     batch_tokens = statistics.fmean(int(train.lengths[order.indices(n)].sum()) for n in first)
     seconds = job.steps * (batch_tokens * sum(backwards) / sum(tokens) + statistics.fmean(updates))
+    if job.task.needs_reference:
+        # A forward pass over each row that is used, at a third of a step's arithmetic.
+        steps_once = min(job.steps, order.steps_per_epoch)
+        seconds += steps_once * batch_tokens * sum(backwards) / sum(tokens) / 3
     if valid:
         first_rows = np.arange(min(len(valid), job.task.rows_at_once))
         rows = valid.batch(a_few_micro_batches(first_rows, valid.lengths))
-        per_token = time_rows(lambda: learner.predict(rows)) / rows.lengths.sum()
+        per_token = time_rows(lambda: learner.predict(learner.with_generated(rows)))
+        per_token /= rows.lengths.sum()
         validations = -(-job.steps // (recipe.valid_every or order.steps_per_epoch))
         seconds += validations * valid.lengths.sum() * per_token
     return float(seconds)

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.reader import Reader
@@ -44,16 +46,18 @@ def with_full_names(options: TrainOptions) -> TrainOptions:
     return options.updated(model=options.model and model_name(options.model), embeddings=embeddings)
 
 
-def open_readers(data: Any, options: TrainOptions, *, one_label: bool = False) -> list[Reader]:
+def open_readers(
+    data: Any, options: TrainOptions, base: BaseModel, task: str | None, *, one_label: bool
+) -> list[Reader]:
     """A reader for the training data, and one for the validation file if there is one."""
     if len(options.given().keys() & {"valid", "valid_column", "valid_size"}) > 1:
         raise InputError("Give only one of --valid, --valid-column and --valid-size.")
-    schema, column = schema_of(options.task), options.valid_column
-    train = Reader(data, options, schema, valid_column=column, one_label=one_label)
+    how: dict[str, Any] = {"one_label": one_label, "can_write": base.is_encoder_decoder}
+    train = Reader(data, options, schema_of(task), valid_column=options.valid_column, **how)
     if options.valid is None:
         return [train]
     unsampled = options.updated(max_rows=None)
-    return [train, Reader(options.valid, unsampled, train.schema, one_label=one_label)]
+    return [train, Reader(options.valid, unsampled, train.schema, **how)]
 
 
 def prepare_job(
@@ -81,7 +85,7 @@ def prepare_job(
     # A resumed run must go on reading pairs as its weights have learnt them.
     if reader.has_pairs and not stored:
         _separate_pairs(tokenizer, warn)
-    encoder = task_class.encoder(tokenizer, base, recipe.long, has_answers=has_answers)
+    encoder = task_class.encoder(tokenizer, base, recipe, has_answers=has_answers)
     stores = dataset.open_stores(readers, encoder, stack, listener)
 
     # Only the rows show whether a classifier has several labels a row.
@@ -92,7 +96,14 @@ def prepare_job(
     train, valid = dataset.splits(stores, held_out, labels, streamed=encoder.streamed)
     dataset.check_validation(valid, labels, readers[-1].name, recipe)
 
-    task = task_class.create(TaskContext(labels, recipe, tokenizer, has_answers, train))
+    for split in filter(None, (train, valid)) if task_class.needs_reference else ():
+        # Filled in before step 1, by `training/reference.py`.
+        split.computed["reference"] = np.zeros((len(split), 2), dtype=np.float32)
+    recipe = stored or task_class.recipe_for_rows(recipe, train)
+    context = TaskContext(labels, recipe, tokenizer, base, has_answers, reader.roles, train)
+    task = task_class.create(context)
+    for message in task.warnings():
+        warn(message)
     recipe = stored or defaults.with_metric(recipe, options, task)
     training = TrainingSetup(recipe, train.store.distinct_ids(train.rows), encoder.stop_ids)
     spec = base.spec(task.head.with_labels(labels or task.head.labels), tokenizer, training)

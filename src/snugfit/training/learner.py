@@ -19,11 +19,14 @@ from snugfit.engine.strategies import (
     BatchContext,
     Encoded,
     GradientCaching,
+    Replaying,
     StepStrategy,
 )
 from snugfit.errors import DivergedError
 from snugfit.inference.forward import OVERFLOW_WARNING, predict_batch
+from snugfit.inference.generation import Generator
 from snugfit.models.network import CoupledNetwork, EpochPosition, Network
+from snugfit.models.sampling import Decoding
 from snugfit.training import schedule
 from snugfit.training.job import Job
 from snugfit.training.progress import Progress
@@ -52,12 +55,13 @@ class Learner:
         network: Network,
         store: ParameterStore,
         runner: Runner,
+        generator: Generator,
         before_micro_batch: Callable[[], None],
     ) -> None:
         """`before_micro_batch` may raise, to abandon the step."""
         self.job, self.network, self.store, self.runner = job, network, store, runner
         self.group, self._before_micro_batch = ProcessGroup(), before_micro_batch
-        self._optimizer = Optimizer(store)
+        self._optimizer, self._generator = Optimizer(store), generator
         self._unfreezing_steps = schedule.unfreezing_steps(job.recipe, job.steps, network.weights)
         # In fp16 the loss is multiplied by a large scale, so that small gradients do not vanish.
         self._scales_loss = network.dtype == torch.float16
@@ -166,19 +170,26 @@ class Learner:
                 network(rows, checkpointing=micro_batch.checkpointing), rows, scale
             )
 
-        if not isinstance(network, CoupledNetwork):
-            return Accumulation(forward_backward)
-
-        def encode(indices: np.ndarray, micro_batch: MicroBatch) -> Encoded:
+        def forward(indices: np.ndarray, micro_batch: MicroBatch) -> torch.Tensor:
             self._before_micro_batch()
-            return network.encode(batch.take(indices), micro_batch.retained_tokens)
+            return network(batch.take(indices), checkpointing=micro_batch.checkpointing)
 
         def loss_backward(
             vectors: torch.Tensor, indices: np.ndarray, factor: float
         ) -> torch.Tensor:
-            return task.backward(network.head(vectors), batch.take(indices), scale * factor)
+            outputs = network.head(vectors) if isinstance(network, CoupledNetwork) else vectors
+            return task.backward(outputs, batch.take(indices), scale * factor)
 
-        return GradientCaching(encode, loss_backward)
+        if isinstance(network, CoupledNetwork):
+
+            def encode(indices: np.ndarray, micro_batch: MicroBatch) -> Encoded:
+                self._before_micro_batch()
+                return network.encode(batch.take(indices), micro_batch.retained_tokens)
+
+            return GradientCaching(encode, loss_backward)
+        if task.couples_rows:
+            return GradientCaching(Replaying(forward), loss_backward)
+        return Accumulation(forward_backward)
 
     def update(self, step: int, lr: float, scale: float) -> None:
         """Update the weights from `scale` times their gradients. `step` counts from 0."""
@@ -193,6 +204,15 @@ class Learner:
         task, check = self.job.task, self._before_micro_batch
         batch = task.with_targets(batch, None)
         return predict_batch(self.network, self.runner, task, batch, check, self.group)
+
+    def with_generated(self, batch: Batch, max_tokens: int | None = None) -> Batch:
+        """For a task whose scores need the text that the model writes."""
+        if not (prompts := self.job.task.prompts_to_score(batch)):
+            return batch
+        recipe = self.job.recipe
+        decoding = Decoding(max_tokens or recipe.max_target_length or 1, beams=recipe.beams or 1)
+        how = {"before_micro_batch": self._before_micro_batch, "group": self.group}
+        return batch.with_extras(generated=self._generator.each_once(prompts, decoding, **how))
 
     def check_weights(self, step: int) -> None:
         if not self.runner.retry_on_oom(self.store.values_are_finite):

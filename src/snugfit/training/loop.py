@@ -64,7 +64,7 @@ def _validate(
     scorer, review = task.scorer(), Review()
     for batch in valid.in_order(task.rows_at_once):
         try:
-            predictions = learner.predict(batch)
+            predictions, batch = learner.predict(batch), learner.with_generated(batch)
         except FloatingPointError:
             raise DivergedError("validation loss", step) from None
         scorer.add(predictions, batch)

@@ -13,6 +13,7 @@ from snugfit.reporting.chart import Line, chart
 from snugfit.results import Sweep
 from snugfit.training import setup
 from snugfit.training.loop import train_steps
+from snugfit.training.reference import ReferenceOutputs
 from snugfit.training.signals import StopRequest
 
 _STEPS = 100
@@ -31,6 +32,9 @@ def find_lr(data: Any, options: TrainOptions, listener: Listener) -> Sweep:
         learner = setup.start_learner(planned, stack, listener, stop)
         rates = (job.recipe.lr * np.geomspace(_LOWEST, _HIGHEST, steps)).tolist()
         listener(planned.started())
+        if job.task.needs_reference:
+            for reading in ReferenceOutputs(learner, None).compute(is_trained=False):
+                listener(reading)
         events = train_steps(
             learner, learner.new_progress(), validate=False, lr_at=rates.__getitem__
         )

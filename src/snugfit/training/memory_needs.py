@@ -1,16 +1,19 @@
 """Measuring what a training job needs, and advising when it does not fit."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from snugfit.data.batch import Batch
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.parameters import store_bytes
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.errors import BudgetError, InputError
-from snugfit.inference.loader import inference_cost, measure_cost, model_needs
+from snugfit.inference.generation import generation_cost
+from snugfit.inference.loader import inference_cost, model_needs, task_cost
 from snugfit.models.network import Network
 from snugfit.tasks.task import TOKEN_BYTES
 from snugfit.training.job import Job
@@ -27,25 +30,32 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
 
     def training_cost(*, checkpointing: bool) -> Cost:
         @torch.enable_grad()
-        def work(lengths: list[int]) -> None:
-            batch = task.dummy_batch(network.dummy_rows(lengths))
+        def work(batch: Batch) -> None:
             # At a scale of 0, the LM head's large gradient is never written to, and takes no RAM.
             task.backward(network(batch, checkpointing=checkpointing), batch, 0.0)
 
         network.module.train()
-        return measure_cost(network, work, recipe.max_length, seen_products)
+        return task_cost(network, task, work, recipe.max_length, seen_products)
 
     cost = training_cost(checkpointing=False)
     inference = inference_cost(network, task, recipe.max_length)
     checkpointed = training_cost(checkpointing=True) if network.supports_checkpointing else None
-    # What one more row adds to a chunk is what retaining that many tokens takes.
-    chunk = layout.chunk_length
-    retained = (cost.retained([chunk, chunk]) - cost.retained([chunk])) // chunk if chunk else 0
 
     order = train.order(recipe.batch_size, recipe.seed)
     steps = range(min(job.steps, _BATCHES_PLANNED, max(1, 20_000 // recipe.batch_size)))
     longest = np.sort(train.lengths)[-recipe.batch_size :]
-    longest_valid = layout.in_memory(task.input_lengths(valid.lengths)).max() if valid else 0
+    batches = [task.input_lengths(train.lengths[order.indices(step)]) for step in steps]
+    longest_inputs = np.sort(task.input_lengths(longest))[::-1]
+    validation, generation = 0, None
+    if valid:
+        longest_valid = int(layout.in_memory(task.input_lengths(valid.lengths)).max())
+        validation = inference.peak([longest_valid])
+        if task.prompts_to_score(valid.batch([0])):
+            generation = generation_cost(network, recipe.max_length, recipe.beams or 1)
+            length = min(longest_valid, recipe.max_length) + (recipe.max_target_length or 0)
+            validation = max(validation, generation.peak([length]))
+    needs = model_needs(job.spec, network, budget)
+    needs["buffers"]["loss"] = task.loss_bytes(len(longest_inputs))
     # A training batch and a validation batch are never in RAM together.
     batch_bytes = max(
         task.scoring_bytes(valid.lengths) if valid else 0, TOKEN_BYTES * longest.sum()
@@ -53,20 +63,31 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     state_arrays = update_rule(recipe).state_arrays
     store = store_bytes(network.weights, state_arrays, budget.device.slice_numel)
     return MemoryNeeds(
-        **model_needs(job.spec, network, budget),
+        **needs,
         **store,
         training=True,
-        batches=[task.input_lengths(train.lengths[order.indices(step)]) for step in steps],
-        longest=np.sort(task.input_lengths(longest))[::-1],
+        batches=batches,
+        longest=longest_inputs,
         cost=cost,
         checkpointed_cost=checkpointed,
         inference_cost=inference,
-        bytes_per_retained_token=retained,
-        validation=inference.peak([int(longest_valid)]) if valid else 0,
+        generation_cost=generation,
+        bytes_per_retained_token=_retained_bytes(cost, network, batches * task.couples_rows),
+        validation=validation,
         validation_tokens=int(valid.lengths.sum()) if valid else 0,
         bookkeeping=8 * len(train) + int(batch_bytes),
         staging=store["optimizer_scratch"] + network.embedding_bytes,
     )
+
+
+def _retained_bytes(cost: Cost, network: Network, batches: list[np.ndarray]) -> int:
+    """What gradient caching pays to keep one token's activations, or 0 if it is not used."""
+    if chunk := network.layout.chunk_length:
+        # What one more row adds to a chunk is what retaining that many tokens takes.
+        return (cost.retained([chunk, chunk]) - cost.retained([chunk])) // chunk
+    # Micro-batches hold rows of similar length, so they are padded far less than a whole batch.
+    unpadded = replace(cost, padded=False)
+    return max((unpadded.retained(rows) // int(rows.sum()) for rows in batches), default=0)
 
 
 def training_refusal(job: Job, plan: Plan) -> BudgetError:

@@ -13,6 +13,7 @@ from snugfit.run_files import (
     CHECKPOINT_FOLDER,
     LOG,
     RECORD,
+    REFERENCE_OUTPUTS,
     REPORT,
     holds_a_run,
     start_of,
@@ -53,7 +54,9 @@ def earlier_files(folder: Path) -> list[Path]:
     is_run, config = holds_a_run(folder), _json(folder / "config.json")
     names = [RECORD] if is_run else []
     inside = folder.glob(f"{CHECKPOINT_FOLDER}/*")
-    if all(own.name.startswith(("step-", "draft", RECORD, ".")) for own in inside):
+    if all(
+        own.name.startswith(("step-", "draft", ".", RECORD, REFERENCE_OUTPUTS)) for own in inside
+    ):
         names.append(CHECKPOINT_FOLDER)
     if is_run or all(key in start_of(folder / LOG, 300) for key in (b'"grad_norm"', b'"pieces"')):
         names.append(LOG)
@@ -62,6 +65,8 @@ def earlier_files(folder: Path) -> list[Path]:
     for place in ("", f"{ADAPTER_FOLDER}/"):
         if "peft_type" in _json(folder / place / "adapter_config.json"):
             names += [place + name for name in ("adapter_model.bin", *_ADAPTER)]
+    if b'"sentence_transformers.' in start_of(folder / run_files.SENTENCE_FILES[0]):
+        names += reversed(run_files.SENTENCE_FILES)
     names += _tokenizer_files(folder)
     # A run writes its fixed files before its config.
     recurrent = config.get("made_by") == "snugfit" or (is_run and not config)

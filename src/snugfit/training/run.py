@@ -15,7 +15,13 @@ from snugfit.inference.loader import report_overruns
 from snugfit.options import TrainOptions
 from snugfit.reporting.trackers import Trackers
 from snugfit.results import Run
-from snugfit.run_files import EMBEDDINGS_FOLDER, Record, record_warning
+from snugfit.run_files import (
+    CHECKPOINT_FOLDER,
+    EMBEDDINGS_FOLDER,
+    REFERENCE_OUTPUTS,
+    Record,
+    record_warning,
+)
 from snugfit.training import setup
 from snugfit.training.checkpointer import Checkpointer, run_record
 from snugfit.training.folder import RunFolder
@@ -23,6 +29,7 @@ from snugfit.training.job import with_full_names
 from snugfit.training.learner import Learner
 from snugfit.training.loop import train_steps
 from snugfit.training.progress import Progress
+from snugfit.training.reference import ReferenceOutputs
 from snugfit.training.resume import StoredRun, command_to_store
 from snugfit.training.signals import StopRequest
 from snugfit.units import parse_duration
@@ -121,12 +128,13 @@ def _train(
         learner.runner.before_waiting = checkpointer.save
     listener(planned.started(options.model, progress.step))
     with stop.deferring_signals():
-        return _run_to_the_end(learner, progress, checkpointer, record, listener, stop)
+        return _run_to_the_end(learner, progress, folder, checkpointer, record, listener, stop)
 
 
 def _run_to_the_end(
     learner: Learner,
     progress: Progress,
+    folder: RunFolder,
     checkpointer: Checkpointer | None,
     record: Callable[..., Record],
     listener: Listener,
@@ -135,6 +143,8 @@ def _run_to_the_end(
     job, budget = learner.job, learner.runner.budget
     try:
         with learner.group.stopping_together():
+            if job.task.needs_reference:
+                _compute_reference(learner, progress, folder, listener, stop)
             for event in train_steps(learner, progress):
                 if checkpointer:
                     checkpointer.log(event)
@@ -154,6 +164,17 @@ def _run_to_the_end(
         return stopped
     finally:
         report_overruns(budget, listener)
+
+
+def _compute_reference(
+    learner: Learner, progress: Progress, folder: RunFolder, listener: Listener, stop: StopRequest
+) -> None:
+    reference = ReferenceOutputs(learner, folder.path / CHECKPOINT_FOLDER / REFERENCE_OUTPUTS)
+    with closing(reference.compute(is_trained=progress.step > 0)) as events:
+        for event in events:
+            listener(event)
+            if stop.due and event.fraction != 1:
+                raise Interrupted
 
 
 def _result(folder: RunFolder, record: Record) -> Run:

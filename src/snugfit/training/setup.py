@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from snugfit.data.sources import paths_in
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
 from snugfit.engine.parameters import ParameterStore
@@ -17,6 +18,7 @@ from snugfit.engine.runner import Runner
 from snugfit.errors import InputError
 from snugfit.events import Listener, Notice, Started
 from snugfit.inference import loader
+from snugfit.inference.generation import Generator
 from snugfit.models.network import Network
 from snugfit.models.registry import open_model
 from snugfit.options import TrainOptions
@@ -93,9 +95,14 @@ def prepare(
     if data is None or options.model is None:
         raise InputError("Name the data and --model.")
     options, group = with_full_names(options), group or ProcessGroup()
-    readers = open_readers(data, options, one_label=bool(stored and stored.skipped_label_lists))
+    # Before the model is fetched, so that a mistyped name fails at once.
+    paths_in(data)
     budget = loader.open_budget(options, listener)
     base = stored.open_model(options) if stored else open_model(str(options.model))
+    # A resumed run keeps its task, even if a later release would guess another.
+    task = stored.record["task"] if stored else options.task
+    one_label = bool(stored and stored.skipped_label_lists)
+    readers = open_readers(data, options, base, task, one_label=one_label)
     precision = loader.choose_precision(options, base, budget, listener)
     stack.enter_context(budget.device.computing())
     recipe = stored.recipe if stored else None
@@ -161,16 +168,22 @@ def start_learner(
             return False
         return loader.attempt(lambda: store.move_state(place))
 
+    recovery: dict[str, Any] = {
+        "offload_weights": lambda: loader.offload_weights(network, budget, plan, store),
+        "sleep": stop.sleep,
+        "warn": lambda message: listener(Notice(message)),
+    }
     runner = Runner(
         *(network.module, budget, plan),
         context=network.running,
         supports_checkpointing=network.supports_checkpointing,
         move_state=move_state,
-        offload_weights=lambda: loader.offload_weights(network, budget, plan, store),
-        sleep=stop.sleep,
-        warn=lambda message: listener(Notice(message)),
+        **recovery,
     )
-    learner = Learner(job, network, store, runner, before_micro_batch=stop.raise_if_signalled)
+    generator = Generator(network, budget, plan, **recovery)
+    learner = Learner(
+        job, network, store, runner, generator, before_micro_batch=stop.raise_if_signalled
+    )
     _dry_run(job, learner)
     # Each process makes its dry run alone.
     learner.group = group or learner.group
@@ -188,4 +201,6 @@ def _dry_run(job: Job, learner: Learner) -> None:
     if job.valid:
         # If the weights give no finite output, step 1 will report it.
         with suppress(FloatingPointError):
-            learner.predict(job.valid.batch([int(job.valid.lengths.argmax())]))
+            longest = job.valid.batch([int(job.valid.lengths.argmax())])
+            learner.predict(longest)
+            learner.with_generated(longest, max_tokens=2)

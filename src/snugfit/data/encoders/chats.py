@@ -51,21 +51,26 @@ class ChatEncoder(Encoder):
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         return [self._example(row) for row in rows]
 
+    def masked(self, row: Row) -> tuple[list[int], list[bool], list[str]]:
+        """A whole chat's tokens, whether each is trained on, and any `Example.notes`."""
+        assert row.messages
+        rendered = mask_answers(self._template, row.messages, row.tools, row.trained_turns)
+        return *self._tokens.encode_with_mask(rendered.text, rendered.spans), rendered.notes
+
     def _example(self, row: Row) -> Example:
         if row.messages is None:
             raise InputError("Some files hold chats and others plain text. Train on one kind.")
         try:
-            rendered = mask_answers(self._template, row.messages, row.tools, row.trained_turns)
+            ids, mask, notes = self.masked(row)
         except Unusable as reason:
             return Example(row, [], left_out=str(reason))
-        ids, mask = self._tokens.encode_with_mask(rendered.text, rendered.spans)
         size = self._tokens.max_length
         mask = truncate(mask, size, self._long)
         positions = [n for n, trained in enumerate(mask) if trained and n > 0]
         example = Example(
             row, truncate(ids, size, self._long), positions=positions, full_length=len(ids)
         )
-        example.notes = rendered.notes
+        example.notes = notes
         if not positions:
             remedy = "raise it" if self._long == "end" else "raise it, or give --long end"
             example.left_out = f"has no answer within --max-length {size} ({remedy})"

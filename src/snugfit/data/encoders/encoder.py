@@ -1,9 +1,9 @@
 """The base class of encoders, which tokenize a stream of rows into examples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
 
@@ -23,6 +23,8 @@ class Example:
     """The positions with a target: one token for each word to tag, or an answer's tokens."""
     characters: Sequence[int] = ()
     """The words' code points, for a model without a vocabulary. `ids` then holds word lengths."""
+    fields: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Anything else that the task needs, by name. It becomes `Batch.extras`."""
     full_length: int = 0
     """The length before truncation. A lower bound for a huge text, which is partly tokenized."""
     left_out: str | None = None
@@ -64,7 +66,7 @@ class Encoder(ABC):
                     yield pending[0], pending[1].result()
                 pending = started
                 # Finish a huge row before reading on, so that two are never in memory together.
-                if len(chunk[-1].text) > LONG_ROW_CHARACTERS:
+                if chunk[-1].size > LONG_ROW_CHARACTERS:
                     yield pending[0], pending[1].result()
                     pending = None
             if pending:
@@ -77,7 +79,7 @@ def chunks(rows: Iterable[Row], most_rows: int = _CHUNK_ROWS) -> Iterator[list[R
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
-        size += len(row.text) + len(row.pair or "")
+        size += row.size
         if size >= _CHUNK_CHARACTERS or len(chunk) == most_rows:
             yield chunk
             chunk, size = [], 0

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from snugfit.data import limits
-from snugfit.data.columns import USUAL_NAMES, plain_name
+from snugfit.data.columns import USUAL_NAMES, is_prose, plain_name
+from snugfit.data.schema import NAMES_IN_PAIRS
 from snugfit.data.table import Cells, Record, Table, Unreadable, peek
 
 _MAX_TITLE_ROWS = 20
@@ -15,8 +16,14 @@ def filled(cells: Cells) -> int:
     return sum(1 for cell in cells if cell is not None and str(cell).strip())
 
 
+def is_blank(cells: Cells) -> bool:
+    return not any(cell is not None and str(cell).strip() for cell in cells)
+
+
 def count_names(cells: Cells, expected: set[str]) -> int:
-    return sum(plain_name(cell) in expected or plain_name(cell) in USUAL_NAMES for cell in cells)
+    names = list(map(plain_name, cells))
+    paired = {name for pair in NAMES_IN_PAIRS if set(pair).issubset(names) for name in pair}
+    return sum(name in expected or name in USUAL_NAMES or name in paired for name in names)
 
 
 def table_of_grid(format: str, records: Iterable[Record], expected: set[str]) -> Table:
@@ -63,6 +70,10 @@ def _reads_as_header(cells: Cells, below: list[Cells], expected: set[str]) -> bo
         return len(names) > 1
     if any(re.fullmatch(r"[-+.,\d]+", name) for name in names):
         return False
+    # Single words above several columns of sentences, such as "english,french".
+    sentences = [column for column in columns if column and is_prose(column)]
+    if len(sentences) > 1 and all(re.fullmatch(r"\w*", name) for name in names):
+        return True
     # Unknown words are a header if a column below repeats its values, as labels do.
     return any(len(set(column)) <= 0.75 * len(column) for column in columns if column)
 

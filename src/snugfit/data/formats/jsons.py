@@ -16,7 +16,14 @@ from snugfit.data.text import TextFile
 from snugfit.errors import InputError, listing
 
 _PART = 2**16
+_INPUT_NAMES = ("text", "prompt", "instruction", "context", "anchor", "query")
 _GAP = re.compile(r"[\s,]*")
+# SQuAD is one object, too large to parse whole, whose "data" is an array of articles.
+_VERSION = r'(?:"version"\s*:\s*(?:"[^"]*"|[\d.]+)[\s,]*)?'
+_BEFORE_ARTICLES = re.compile(
+    rf'\{{\s*{_VERSION}"data"\s*:\s*\[(?=\s*\{{\s*("title"\s*:\s*"[^"]*"\s*,\s*)?"paragraphs")'
+)
+_AFTER_ARTICLES = re.compile(rf"{_VERSION}\}}")
 # Not strict, so that tabs and line ends that were pasted into a string are read as they stand.
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -62,6 +69,8 @@ def read_json(file: TextFile, target: Target | None) -> Table:
     values = _Values(file)
     if values.enter_array():
         return table_of_objects("json", values.until("]"))
+    if values.enter_articles():
+        return table_of_objects("json", values.until("]", _AFTER_ARTICLES))
     stream = values.until("")
     first = list(itertools.islice(stream, 2))
     if len(first) == 1 and isinstance(first[0][1], dict) and not _is_one_row(first[0][1], target):
@@ -83,7 +92,7 @@ def _is_one_row(whole: dict[str, Any], target: Target | None) -> bool:
             len(flat) > 1 or flat[0] in WORD_NAMES
         )
     # A wrapper may have a description, but no text to learn from.
-    return any(isinstance(named.get(key), str) for key in ("text", "prompt", "instruction"))
+    return any(isinstance(named.get(key), str) for key in _INPUT_NAMES)
 
 
 def _rows_in(whole: dict[str, Any]) -> list[Any]:
@@ -152,12 +161,24 @@ class _Values:
         self._at += inside
         return inside
 
-    def until(self, closing: str) -> Iterator[tuple[int, Any]]:
+    def enter_articles(self) -> bool:
+        if opening := _BEFORE_ARTICLES.match(self._buffer, self._at):
+            self._move_to(opening.end())
+        return bool(opening)
+
+    def until(
+        self, closing: str, ending: re.Pattern[str] | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        """The values up to `closing`, which only `ending` may follow."""
         while (character := self._next_character()) != closing:
             if not character:
                 raise InputError(f"It ends on line {self._line}, before its array does.")
             yield self._line, self._value()
         self._at += len(closing)
+        if ending and self._next_character():
+            self._read_more()
+            if found := ending.match(self._buffer, self._at):
+                self._move_to(found.end())
         if self._next_character():
             raise InputError(f"More follows the array, on line {self._line}. Try --format jsonl.")
 

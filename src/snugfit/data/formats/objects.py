@@ -16,6 +16,9 @@ def read_objects(data: Any, target: Target | None) -> Table:
         data = [data]
     if hasattr(data, "itertuples"):
         return _read_frame(data)
+    if isinstance(data, Mapping) and data.keys() == {"version", "data"}:
+        # SQuAD's file, after json.load.
+        data = data["data"]
     if isinstance(data, Mapping):
         data = _rows_of_columns(data)
     if not isinstance(data, Iterable) or isinstance(data, bytes):

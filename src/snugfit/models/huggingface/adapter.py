@@ -23,6 +23,9 @@ TASK_TYPES = {
     "CausalLM": "CAUSAL_LM",
     "SequenceClassification": "SEQ_CLS",
     "TokenClassification": "TOKEN_CLS",
+    "QuestionAnswering": "QUESTION_ANS",
+    "Seq2SeqLM": "SEQ_2_SEQ_LM",
+    "Embedding": "FEATURE_EXTRACTION",
 }
 MERGE_IT = "Merge it into its model with peft's merge_and_unload(), and name the merged folder."
 # These compute more than B·A, or have changed the base model's weights.
@@ -81,9 +84,10 @@ class Adapter:
         heads = {task: head for head, task in TASK_TYPES.items()}
         if own.is_file() or not (head := heads.get(self.settings.get("task_type") or "")):
             return config
-        config.architectures = [f"AdaptedFor{head}"]
+        names = {"Seq2SeqLM": "ConditionalGeneration", "Embedding": "Model"}
+        config.architectures = [f"AdaptedFor{names.get(head, head)}"]
         sizes = [t.shape[0] for t in self.whole_weights().values() if len(t.shape) == 2]
-        if head != "CausalLM" and sizes and min(sizes) != config.num_labels:
+        if head.endswith("Classification") and sizes and min(sizes) != config.num_labels:
             config.num_labels = min(sizes)
         return config
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import varlen
 
 from snugfit.engine import onednn
-from snugfit.models.huggingface.cpu_attention import AttentionWithDropout
+from snugfit.models.huggingface.cpu_attention import AttentionWithDropout, Scoring
 from snugfit.models.huggingface.packing import PackedBatch
 
 Rotation = tuple[torch.Tensor, torch.Tensor]
@@ -30,25 +30,37 @@ def attend(
     dropout: float,
     causal: bool = False,
     window: int | None = None,
+    key_batch: PackedBatch | None = None,
+    bias: torch.Tensor | None = None,
+    scale: float | None = None,
 ) -> torch.Tensor:
     """[tokens, heads, size] each, to [tokens, heads × size].
 
-    A `window` is the furthest that a token sees to either side.
+    A `window` is the furthest that a token sees to either side. In cross-attention, the keys and
+    values are laid out as `key_batch`. A `bias` of [heads, width, width] is added to every row's
+    scores.
     """
-    if not dropout and _has_varlen(query.device, batch.dtype, query.shape[-1]):
+    ordinary = key_batch is None and bias is None and scale is None
+    if ordinary and not dropout and _has_varlen(query.device, batch.dtype, query.shape[-1]):
         heads = [part.to(batch.dtype) for part in (query, key, value)]
         side = -1 if window is None else window
         sides = side, 0 if causal else side
-        return _varlen(heads, batch.cu_seqlens, batch.groups[0].width, sides).flatten(1)
+        return _varlen(heads, batch.cu_seqlens, batch.width, sides).flatten(1)
+    key_batch = key_batch or batch
     windows = [None if window is None or window >= g.width else window for g in batch.groups]
     if dropout and query.is_cpu:
-        masks = [batch.mask(number, windows[number], causal) for number in range(len(windows))]
-        return AttentionWithDropout.apply(query, key, value, batch, masks, dropout).flatten(1)
+        masks = [key_batch.mask(number, own, causal) for number, own in enumerate(windows)]
+        scoring = Scoring(batch, key_batch, masks, scale or query.shape[-1] ** -0.5)
+        return AttentionWithDropout.apply(query, key, value, bias, scoring, dropout).flatten(1)
     outputs = []
-    for number, (q, k, v) in enumerate(zip(*map(batch.pad, (query, key, value)), strict=True)):
-        plain = causal and windows[number] is None
-        mask = None if plain else batch.mask(number, windows[number], causal)
-        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=plain)
+    padded = zip(batch.pad(query), key_batch.pad(key), key_batch.pad(value), strict=True)
+    for number, (q, k, v) in enumerate(padded):
+        plain = causal and windows[number] is None and bias is None
+        mask = None if plain else key_batch.mask(number, windows[number], causal)
+        if bias is not None:
+            own = bias[None, :, : q.shape[2], : q.shape[2]]
+            mask = own.contiguous() if mask is None else own + mask
+        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, plain, scale=scale)
         outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
     return batch.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 

@@ -1,7 +1,9 @@
 """A model on the Hub or in a folder, as far as its config and its tokenizer describe it."""
 
 import copy
+import functools
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,15 +20,24 @@ from snugfit.models.head import Head
 from snugfit.models.huggingface import nf4
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.families import family_of
-from snugfit.models.huggingface.hub import load_tokenizer, loading_from
+from snugfit.models.huggingface.hub import load_tokenizer, loading_from, quiet
 from snugfit.models.huggingface.matrices import FrozenFormat
+from snugfit.models.huggingface.sentence_files import files_of, has_sentence_files, read_settings
 from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model, with_labels
+from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
 from snugfit.options import flag
 from snugfit.recipe import Recipe
 from snugfit.run_files import ADAPTER_FOLDER
 
 _LENGTH_IF_UNLIMITED = 512
+_TARGET_LENGTH = 256
+_EXAMPLES = {
+    "MaskedLM": "distilbert/distilgpt2",
+    "CausalLM": "distilbert/distilgpt2",
+    "Seq2SeqLM": "google-t5/t5-small",
+    "Embedding": "sentence-transformers/all-MiniLM-L6-v2",
+}
 
 
 def _architecture(config: Any) -> str:
@@ -40,6 +51,10 @@ def _saved_head(config: Any) -> Head:
         return heads.MASKED_LM
     if _architecture(config).endswith(("ForCausalLM", "LMHeadModel")):
         return heads.CAUSAL_LM
+    if config.is_encoder_decoder and _architecture(config).endswith(("Generation", "MTModel")):
+        return heads.SEQ2SEQ_LM
+    if _architecture(config).endswith("ForQuestionAnswering"):
+        return heads.SPANS
     if _architecture(config).endswith("ForTokenClassification"):
         return heads.TOKEN_LABELS.with_labels(labels)
     if config.problem_type == heads.MULTI_LABEL.problem_type:
@@ -74,6 +89,11 @@ class HuggingFaceModel(BaseModel):
             # snugfit keeps the 4-bit matrices itself, and transformers must not.
             del config.quantization_config
         head = _saved_head(config)
+        tokenizer_from = str(run_folder or (adapter.tokenizer_folder() if adapter else name))
+        is_bare = head.has_labels and _architecture(config).endswith("Model")
+        with suppress(OSError, ValueError):
+            # If this cannot be found out, --task embed will say so. Other tasks do not care.
+            head = heads.EMBEDDING if is_bare and has_sentence_files(tokenizer_from) else head
         # BERT has a causal class too, but only a model that was configured as a decoder can use it.
         is_decoder = head == heads.CAUSAL_LM or getattr(config, "is_decoder", False)
         return cls(
@@ -82,7 +102,8 @@ class HuggingFaceModel(BaseModel):
             saved_head=head,
             is_encoder=type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder,
             config=config,
-            tokenizer_from=str(run_folder or (adapter.tokenizer_folder() if adapter else name)),
+            is_encoder_decoder=config.is_encoder_decoder,
+            tokenizer_from=tokenizer_from,
             adapter=adapter,
             unquantized=unquantized,
             adapters_from=adapters_from,
@@ -93,12 +114,31 @@ class HuggingFaceModel(BaseModel):
         return self.adapter.base_name if self.adapter else self.name
 
     def check_head(self, head: Head, task: str) -> None:
-        seq2seq = head.is_lm and self.config.is_encoder_decoder
-        if seq2seq or type(self.config) not in auto_class(head)._model_mapping:
-            example = "distilbert/distilgpt2" if head.is_lm else "distilbert/distilroberta-base"
+        unsuited = {
+            "MaskedLM": self.is_encoder_decoder,
+            "CausalLM": self.is_encoder_decoder,
+            "Embedding": self.is_encoder_decoder,
+            # A decoder would have to choose an answer's start before it has read on.
+            "QuestionAnswering": not self.is_encoder,
+        }
+        if unsuited.get(head.type) or type(self.config) not in auto_class(head)._model_mapping:
+            example = _EXAMPLES.get(head.type, "distilbert/distilroberta-base")
+            other = ", or give --task seq2seq" if self.is_encoder_decoder else ""
             raise InputError(
                 f"{self.name} is a {self.family} model, which cannot do --task {task}. "
-                f"Choose one that can, such as {example}."
+                f"Choose one that can, such as {example}{other}."
+            )
+
+    @property
+    def sentence_settings(self) -> SentenceSettings:
+        return self._sentence_settings
+
+    @functools.cached_property
+    def _sentence_settings(self) -> SentenceSettings:
+        is_decoder = _architecture(self.config).endswith("ForCausalLM")
+        with loading_from(self.tokenizer_from):
+            return read_settings(
+                self.tokenizer_from, self.config.hidden_size, is_decoder=is_decoder
             )
 
     def learnt_labels(self, head: Head) -> tuple[str, ...]:
@@ -110,6 +150,10 @@ class HuggingFaceModel(BaseModel):
 
     def default_recipe(self, head: Head) -> Recipe:
         recipe = family_of(self.family).recipe
+        if head == heads.SEQ2SEQ_LM:
+            length, beams = min(self._positions or _TARGET_LENGTH, _TARGET_LENGTH), self._beams()
+            lr = family_of(self.family).seq2seq_lr
+            recipe = replace(recipe, lr=lr, max_target_length=length, beams=beams)
         if self.unquantized is not None:
             recipe = replace(recipe, quantize="nf4")
         if not self.adapter:
@@ -120,7 +164,21 @@ class HuggingFaceModel(BaseModel):
             recipe, lora=settings["r"], lora_alpha=settings["lora_alpha"], lora_dropout=dropout
         )
 
+    @property
+    def _positions(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def _beams(self) -> int:
+        with suppress(OSError), quiet():
+            return transformers.GenerationConfig.from_pretrained(self.name).num_beams or 1
+        return 1
+
     def check_recipe(self, recipe: Recipe) -> None:
+        if (length := recipe.max_target_length) and length > (self._positions or length):
+            raise InputError(
+                f"--max-target-length {length} is more than the {self._positions} that "
+                f"{self.name} takes."
+            )
         if self.unquantized is not None and not recipe.lora:
             raise InputError(
                 f"{self.name} is quantised, so only adapters can train. Add --lora 16."
@@ -145,11 +203,13 @@ class HuggingFaceModel(BaseModel):
             raise InputError(
                 f"--max-length {max_length} is more than the {limit} that {self.name} takes."
             )
+        if head == heads.EMBEDDING and (own := self.sentence_settings.max_length):
+            max_length = max_length or min(own, limit or own)
         return HubTokenizer(tokenizer, max_length or limit or _LENGTH_IF_UNLIMITED, limit)
 
     def _length_limit(self, head: Head, tokenizer: Any) -> int | None:
         limits = [tokenizer.model_max_length]
-        if positions := getattr(self.config, "max_position_embeddings", None):
+        if positions := self._positions:
             # RoBERTa's positions start after its padding id, so it reads fewer than it has.
             model = meta_model(head, self._config_for(tokenizer))
             embeddings = getattr(model.base_model, "embeddings", None)
@@ -169,10 +229,19 @@ class HuggingFaceModel(BaseModel):
     ) -> HuggingFaceSpec:
         assert isinstance(tokenizer, HubTokenizer)
         config, files = self._config_for(tokenizer.tokenizer), {}
+        sentences = self.sentence_settings if head == heads.EMBEDDING else None
         if training:
             files = _tokenizer_files(tokenizer.tokenizer, cuts_start=training.recipe.long == "end")
-            if not head.is_lm:
+            if sentences:
+                prompt = training.recipe.prompt_name or sentences.default_prompt_name
+                own = replace(
+                    sentences, max_length=tokenizer.max_length, default_prompt_name=prompt
+                )
+                files |= files_of(own)
+            if head.has_labels:
                 config = with_labels(config, head.labels, head.problem_type)
+            elif head == heads.SPANS:
+                config = with_labels(config, ("start", "end"))
             if training.recipe.dropout is not None:
                 _set_dropout(config, training.recipe.dropout)
         architecture = _architecture(config)
@@ -192,7 +261,8 @@ class HuggingFaceModel(BaseModel):
             saved_head=None if headless else self.saved_head,
             sample=tokenizer.sample,
             max_length=tokenizer.max_length,
-            tokenizer_files=files,
+            files=files,
+            sentence_settings=sentences,
             adapter=self.adapter,
             resumed_adapter=resumed,
             frozen_format=frozen_format,

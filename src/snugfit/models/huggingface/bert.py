@@ -49,11 +49,18 @@ _DISTILBERT_PARTS = attrgetter(
 
 def forward(model: Any, batch: PackedBatch, head: Head) -> torch.Tensor:
     hidden = _encode(model.base_model, batch)
-    if head.type == "MaskedLM":
-        return _mlm_transform(model, hidden)
-    return (
-        model.classifier(model.dropout(hidden)) if head.per_token else _classify_rows(model, hidden)
-    )
+    match head.type:
+        case "MaskedLM":
+            return _mlm_transform(model, hidden)
+        case "TokenClassification":
+            return model.classifier(model.dropout(hidden))
+        case "QuestionAnswering":
+            # Only DistilBERT has dropout here.
+            return model.qa_outputs(model.dropout(hidden) if hasattr(model, "dropout") else hidden)
+        case "Embedding":
+            return hidden
+        case _:
+            return _classify_rows(model, hidden)
 
 
 def _mlm_transform(model: Any, hidden: torch.Tensor) -> torch.Tensor:

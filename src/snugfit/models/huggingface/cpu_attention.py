@@ -5,13 +5,41 @@ gathers the tokens into padded groups only once on the way in and once on the wa
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from snugfit.engine import onednn
 from snugfit.models.dropout import draw_mask
 from snugfit.models.huggingface.packing import PackedBatch
+
+
+class Scoring(NamedTuple):
+    """Which queries meet which keys, and what their products are multiplied by."""
+
+    queries: PackedBatch
+    keys: PackedBatch
+    masks: list[torch.Tensor | None]
+    """One for each group."""
+    scale: float
+
+    def product(
+        self, left: torch.Tensor, right: torch.Tensor, factor: float, out: torch.Tensor
+    ) -> Any:
+        # A wide group is one row of a rounded width. Others come in too many shapes for oneDNN.
+        wide = out.shape[1] > onednn.WIDE_ATTENTION and self.queries is self.keys
+        with onednn.choosing_kernel(left, use_onednn=wide) as in_fp32:
+            if in_fp32:
+                return torch.mul(left.float() @ right.float(), factor, out=out)
+            return out.baddbmm_(left, right, beta=0, alpha=factor)
+
+
+def _padded(batch: PackedBatch, tokens: torch.Tensor) -> torch.Tensor:
+    return tokens.flatten(0, 1).index_select(0, batch.by_head(tokens.shape[1]).to_padded)
+
+
+def _packed(batch: PackedBatch, heads: int, padded: torch.Tensor) -> torch.Tensor:
+    return padded.index_select(0, batch.by_head(heads).to_packed).unflatten(0, (-1, heads))
 
 
 def _groups(batch: PackedBatch, heads: int, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
@@ -23,15 +51,6 @@ def _groups(batch: PackedBatch, heads: int, *tensors: torch.Tensor) -> Iterator[
         yield [part.unflatten(0, (-1, group.width)) for part in parts]
 
 
-def _product(left: torch.Tensor, right: torch.Tensor, factor: float, out: torch.Tensor) -> Any:
-    # A wide group is one row of a rounded width. The others come in too many shapes for oneDNN.
-    wide = out.shape[1] > onednn.WIDE_ATTENTION
-    with onednn.choosing_kernel(left, use_onednn=wide) as in_fp32:
-        if in_fp32:
-            return torch.mul(left.float() @ right.float(), factor, out=out)
-        return out.baddbmm_(left, right, beta=0, alpha=factor)
-
-
 class AttentionWithDropout(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -39,46 +58,67 @@ class AttentionWithDropout(torch.autograd.Function):
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        batch: PackedBatch,
-        masks: list[torch.Tensor | None],
+        bias: torch.Tensor | None,
+        scoring: Scoring,
         rate: float,
     ) -> torch.Tensor:
-        """[tokens, heads, size] each, to the same. There is a mask for each group."""
-        ctx.batch, (_, heads, size) = batch, query.shape
-        order = batch.by_head(heads)
-        inputs = [
-            part.flatten(0, 1).index_select(0, order.to_padded) for part in (query, key, value)
-        ]
-        output, saved = torch.empty_like(inputs[0]), []
-        for mask, (q, k, v, out) in zip(masks, _groups(batch, heads, *inputs, output), strict=True):
-            scores = _product(q, k.mT, size**-0.5, q.new_empty(*q.shape[:2], q.shape[1]))
+        """[tokens, heads, size] each, to the same."""
+        ctx.scoring, heads, ctx.bias_shape = scoring, query.shape[1], getattr(bias, "shape", None)
+        query = _padded(scoring.queries, query)
+        key, value = _padded(scoring.keys, key), _padded(scoring.keys, value)
+        output, saved = torch.empty_like(query), []
+        sides = (
+            _groups(scoring.queries, heads, query, output),
+            _groups(scoring.keys, heads, key, value),
+        )
+        for mask, (q, out), (k, v) in zip(scoring.masks, *sides, strict=True):
+            width = k.shape[1]
+            scores = scoring.product(q, k.mT, scoring.scale, q.new_empty(*q.shape[:2], width))
+            if bias is not None:
+                scores.unflatten(0, (heads, -1)).add_(bias[:, None, :width, :width])
             if mask is not None:
                 scores.unflatten(0, (heads, -1)).add_(mask[:, 0])
             probabilities = scores.softmax(-1)
-            keep_mask, ctx.scale = draw_mask(probabilities.shape, rate)
-            _product(scores.copy_(keep_mask).mul_(probabilities), v, ctx.scale, out)
+            keep_mask, ctx.kept_scale = draw_mask(probabilities.shape, rate)
+            scoring.product(scores.copy_(keep_mask).mul_(probabilities), v, ctx.kept_scale, out)
             saved += [probabilities, keep_mask]
-        ctx.save_for_backward(*inputs, *saved)
-        return output.index_select(0, order.to_packed).view_as(query)
+        ctx.save_for_backward(query, key, value, *saved)
+        return _packed(scoring.queries, heads, output).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (_, heads, size), saved = gradient.shape, ctx.saved_tensors
-        order = ctx.batch.by_head(heads)
-        grad_output = gradient.flatten(0, 1).index_select(0, order.to_padded)
-        grad_output.index_fill_(0, order.padding, 0)
-        grad_inputs = [torch.empty_like(grad_output) for _ in range(3)]
-        groups = _groups(ctx.batch, heads, *saved[:3], grad_output, *grad_inputs)
-        for group, probabilities, keep_mask in zip(groups, saved[3::2], saved[4::2], strict=True):
-            q, k, v, grad_out, grad_q, grad_k, grad_v = group
+        scoring, heads, (query, key, value, *saved) = (
+            ctx.scoring,
+            gradient.shape[1],
+            ctx.saved_tensors,
+        )
+        grad_output = _padded(scoring.queries, gradient)
+        grad_output.index_fill_(0, scoring.queries.by_head(heads).padding, 0)
+        grad_query, grad_key, grad_value = map(torch.empty_like, (query, key, value))
+        grad_bias = query.new_zeros(ctx.bias_shape) if ctx.needs_input_grad[3] else None
+        for (q, grad_out, grad_q), (k, v, grad_k, grad_v), probabilities, keep_mask in zip(
+            _groups(scoring.queries, heads, query, grad_output, grad_query),
+            _groups(scoring.keys, heads, key, value, grad_key, grad_value),
+            *(saved[::2], saved[1::2]),
+            strict=True,
+        ):
             dropped = keep_mask.to(probabilities.dtype).mul_(probabilities)
-            _product(dropped.mT, grad_out, ctx.scale, grad_v)
+            scoring.product(dropped.mT, grad_out, ctx.kept_scale, grad_v)
             # Softmax's gradient is p·g − p·Σ(p·g). Here p·g is `dropped` times grad_out·vᵀ.
-            grad_scores = _product(grad_out, v.mT, 1.0, torch.empty_like(probabilities)).mul_(
-                dropped
-            )
+            grad_scores = scoring.product(grad_out, v.mT, 1.0, torch.empty_like(probabilities))
+            grad_scores.mul_(dropped)
             grad_scores.addcmul_(probabilities, grad_scores.sum(-1, keepdim=True), value=-1)
-            _product(grad_scores, k, ctx.scale * size**-0.5, grad_q)
-            _product(grad_scores.mT, q, ctx.scale * size**-0.5, grad_k)
-        unpadded = (part.index_select(0, order.to_packed).view_as(gradient) for part in grad_inputs)
-        return *unpadded, None, None, None
+            scoring.product(grad_scores, k, ctx.kept_scale * scoring.scale, grad_q)
+            scoring.product(grad_scores.mT, q, ctx.kept_scale * scoring.scale, grad_k)
+            if grad_bias is not None:
+                by_head = grad_scores.unflatten(0, (heads, -1)).sum(1)
+                grad_bias[:, : k.shape[1], : k.shape[1]].add_(by_head, alpha=ctx.kept_scale)
+        grad_key, grad_value = (_packed(scoring.keys, heads, own) for own in (grad_key, grad_value))
+        return (
+            _packed(scoring.queries, heads, grad_query),
+            grad_key,
+            grad_value,
+            grad_bias,
+            None,
+            None,
+        )

@@ -17,7 +17,7 @@ def forward(model: Any, batch: PackedBatch, head: Head) -> torch.Tensor:
         positions = batch.last_tokens_other_than(model.config.pad_token_id)
     encode = _gpt2 if model.config.model_type == "gpt2" else _llama
     hidden = encode(model.base_model, batch, positions)
-    if head.is_lm:
+    if head.is_lm or head.type == "Embedding":
         return hidden
     output = model.score if hasattr(model, "score") else model.classifier
     return output(model.dropout(hidden) if head.per_token else hidden)

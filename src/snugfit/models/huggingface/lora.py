@@ -67,7 +67,7 @@ def add_adapters(
     for module in model.modules():
         if type(module) is peft.tuners.lora.Linear:
             module.__class__ = _LoraLinear
-    heads = {} if head.is_lm else _heads(model)
+    heads = {} if head.is_lm or head.type == "Embedding" else _heads(model)
     # Named only now, or peft would train a copy of each head and save the model under other keys.
     config.modules_to_save = list(heads) or None
     config.base_model_name_or_path = base_name

@@ -14,7 +14,9 @@ def forward(model: Any, batch: PackedBatch, head: Head) -> torch.Tensor:
     positions = (
         batch.starts if batch.output_positions is None and not by_mean else batch.output_positions
     )
-    hidden = _encode(model.model, batch, positions)
+    hidden = _encode(model.base_model, batch, positions)
+    if head.type == "Embedding":
+        return hidden
     if by_mean:
         sums = hidden.new_zeros(len(batch.lengths), hidden.shape[1])
         hidden = sums.index_add(0, batch.row_of_token, hidden) / batch.lengths[:, None]

@@ -32,8 +32,10 @@ from snugfit.models.huggingface.weights import (
 )
 from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
 from snugfit.models.network import Allocate, FastPaths, Network
-from snugfit.models.sampling import Sampler
+from snugfit.models.sampling import Decoding
 from snugfit.models.spec import TrainingSetup
+
+Outputs = torch.Tensor | ChunkedLogits
 
 
 class TransformerNetwork(Network):
@@ -51,15 +53,16 @@ class TransformerNetwork(Network):
         self.device, self.dtype = model.device, model.dtype
         self._head_spec, self._sample = head, sample
         self._linears: list[layers.Linear] = []
-        self._packed_forward = family_of(model.config.model_type).packed_forward
+        self._family = family_of(model.config.model_type)
         self._blocks = layers_of(model) if model.supports_gradient_checkpointing else []
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         layers.swap_layers(model)
         self.lm_head = None
         output_layer = model.get_output_embeddings() if head.is_lm else None
         if fast_paths.chunked_logits and type(output_layer) is layers.Linear:
-            self.lm_head = ChunkedLMHead(output_layer)
-        self.packed = fast_paths.packed and self._packed_forward is not None
+            # BART and Marian add this to the output layer's result.
+            self.lm_head = ChunkedLMHead(output_layer, getattr(model, "final_logits_bias", None))
+        self.packed = fast_paths.packed and self._has_packed_forward
         self.packed = self.packed and self._packed_forward_runs()
         self.layout = RowLayout(padded=not self.packed)
         self.supports_checkpointing = self.packed or bool(self._blocks)
@@ -75,22 +78,33 @@ class TransformerNetwork(Network):
         half = self.dtype != self.module.dtype
         return torch.autocast(self.device.type, self.dtype) if half else nullcontext()
 
-    def __call__(
-        self, batch: Batch, *, checkpointing: bool = False
-    ) -> torch.Tensor | ChunkedLogits:
+    def __call__(self, batch: Batch, *, checkpointing: bool = False) -> Outputs:
+        return self._forward(batch.sequences(), checkpointing)
+
+    def _forward(self, batch: Batch, checkpointing: bool = False) -> Outputs:
         self._placement.streamer.begin_pass()
         with self._autocast():
-            if not (self.packed and self._packed_forward):
+            if not self.packed:
                 return self._padded_forward(batch, checkpointing, self.lm_head)
-            packed = PackedBatch(
-                batch, self.device, self.dtype, checkpointing, self._head_spec.per_token
-            )
-            outputs = self._packed_forward(self.module, packed, self._head_spec)
+            outputs = self._packed_forward(batch, checkpointing)
             if self.lm_head:
                 return ChunkedLogits(outputs, self.lm_head)
             if self._head_spec.is_lm:
                 outputs = self.module.get_output_embeddings()(outputs)
             return outputs.to(self.module.dtype)
+
+    @property
+    def _has_packed_forward(self) -> bool:
+        return self._family.packed_forward is not None
+
+    @property
+    def _reads_positions(self) -> bool:
+        return self._head_spec.type != "SequenceClassification"
+
+    def _packed_forward(self, batch: Batch, checkpointing: bool) -> torch.Tensor:
+        assert self._family.packed_forward
+        packed = PackedBatch(batch, self.device, self.dtype, checkpointing, self._reads_positions)
+        return self._family.packed_forward(self.module, packed, self._head_spec)
 
     def _padded(self, rows: Rows, filler: int = 0, *, left: bool = False) -> torch.Tensor:
         grid = np.full((len(rows), max(map(len, rows))), filler)
@@ -104,12 +118,21 @@ class TransformerNetwork(Network):
             "attention_mask": self._padded([np.ones_like(row) for row in rows], left=left),
         }
 
-    def _padded_forward(
-        self, batch: Batch, checkpointing: bool, head: ChunkedLMHead | None
-    ) -> torch.Tensor | ChunkedLogits:
-        inputs, hidden = self._inputs(batch.ids), []
+    def _stock_inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs = self._inputs(batch.ids)
         if batch.type_ids and self._takes_types:
             inputs["token_type_ids"] = self._padded(batch.type_ids)
+        return inputs
+
+    def _stock_output(self, output: Any) -> torch.Tensor:
+        if self._head_spec.type == "QuestionAnswering":
+            return torch.stack([output.start_logits, output.end_logits], dim=-1)
+        return output.last_hidden_state if self._head_spec.type == "Embedding" else output.logits
+
+    def _padded_forward(
+        self, batch: Batch, checkpointing: bool, head: ChunkedLMHead | None
+    ) -> Outputs:
+        inputs, hidden = self._stock_inputs(batch), []
         if getattr(self.module.config, "use_cache", False):
             inputs["use_cache"] = False
 
@@ -121,18 +144,17 @@ class TransformerNetwork(Network):
         with checkpointed(self._blocks if checkpointing else []), ExitStack() as hooks:
             if head:
                 hooks.enter_context(head.layer.register_forward_pre_hook(skip_logits))
-            outputs = self.module(**inputs, return_dict=True).logits
-        if self._head_spec.per_token:
+            outputs = self._stock_output(self.module(**inputs, return_dict=True))
+        if self._reads_positions:
             rows = np.repeat(np.arange(len(batch.ids)), list(map(len, batch.positions)))
             indices = to_device(self.device, np.stack([rows, np.concatenate(batch.positions)]))
             outputs = (hidden[0] if hidden else outputs)[indices[0], indices[1]]
         return ChunkedLogits(outputs, head) if head and hidden else outputs.to(self.module.dtype)
 
-    def generate(
-        self, prompts: Rows, max_tokens: int, stops: Sequence[int], sampler: Sampler | None = None
-    ) -> list[np.ndarray]:
-        eos = self.module.generation_config.eos_token_id
-        ends = [*stops, *([eos] if isinstance(eos, int) else eos or [])]
+    def generate(self, prompts: Rows, decoding: Decoding) -> list[np.ndarray]:
+        eos, sampler = self.module.generation_config.eos_token_id, decoding.sampler
+        continues = not self.module.config.is_encoder_decoder
+        ends = [*decoding.stops, *([eos] if isinstance(eos, int) else eos or [])]
 
         def checked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             # A score of -inf only bans a token.
@@ -142,16 +164,18 @@ class TransformerNetwork(Network):
 
         with self._autocast(), quiet():
             generated = self.module.generate(
-                **self._inputs(prompts, left=True),
-                max_new_tokens=max_tokens,
+                **self._inputs(prompts, left=continues),
+                max_new_tokens=decoding.max_tokens,
                 do_sample=False,
-                num_beams=1,
+                num_beams=decoding.beams,
+                num_return_sequences=1,
                 use_cache=True,
                 logits_processor=[checked],
                 eos_token_id=ends or None,
                 pad_token_id=self.module.config.pad_token_id,
             )
-        rows = generated[:, max(map(len, prompts)) :].cpu().numpy()
+        # An encoder-decoder's result starts with its decoder's start token, and not the prompt.
+        rows = generated[:, max(map(len, prompts)) if continues else 1 :].cpu().numpy()
         return [row[np.isin(row, ends).cumsum() == 0] for row in rows]
 
     def dummy_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
@@ -167,7 +191,7 @@ class TransformerNetwork(Network):
         """Another release of transformers may have moved the layers that it calls."""
         try:
             with torch.no_grad():
-                self(self._dummy_batch([3]))
+                self._forward(self._dummy_batch([3]))
         except (AttributeError, TypeError):
             return False
         return True
@@ -189,9 +213,9 @@ class TransformerNetwork(Network):
             return
         with torch.no_grad():
             stock: Any = self._padded_forward(batch, False, None)
-            if not matches(self(batch)):
+            if not matches(self._forward(batch)):
                 self.packed, self.layout = False, RowLayout(padded=True)
-                self.lm_head = self.lm_head if matches(self(batch)) else None
+                self.lm_head = self.lm_head if matches(self._forward(batch)) else None
 
     def _choose_weights(self, training: TrainingSetup) -> None:
         check_vocabulary(self.module, training.active_ids)

@@ -37,14 +37,16 @@ class ByHead(NamedTuple):
     padding: torch.Tensor
 
 
-def _group(lengths: np.ndarray, device: torch.device, dtype: torch.dtype) -> list[Group]:
+def group_starts(lengths: np.ndarray, device: torch.device) -> list[int]:
+    """The rows, other than the first, that start a group."""
     starts, max_scores = [0], _MAX_CPU_SCORES if device.type == "cpu" else np.inf
-    for row, length in enumerate(lengths[1:], start=1):
-        width, rows = lengths[starts[-1]], row - starts[-1] + 1
-        if width - length > max(8, width // 5) or rows * width**2 > max_scores:
+    shortest = width = int(lengths[0])
+    for row, length in enumerate(lengths[1:].tolist(), start=1):
+        shortest, width, rows = min(shortest, length), max(width, length), row - starts[-1] + 1
+        if width - shortest > max(8, width // 5) or rows * width**2 > max_scores:
             starts.append(row)
-    width_of = onednn.rounded_width if onednn.is_half_on_cpu(device, dtype) else int
-    return [Group(part, width_of(int(part[0]))) for part in np.split(lengths, starts[1:])]
+            shortest = width = length
+    return starts[1:]
 
 
 class PackedBatch:
@@ -55,8 +57,12 @@ class PackedBatch:
         dtype: torch.dtype,
         checkpointing: bool,
         per_token: bool,
+        groups_from: list[int] | None = None,
     ) -> None:
-        """Rows come longest first. `dtype` is that of matrix products."""
+        """`dtype` is that of matrix products. Rows that are sorted by length make fewest groups.
+
+        The two sides of cross-attention need the same groups, and so the same `groups_from`.
+        """
         self.device, self.dtype, self._checkpointing = device, dtype, checkpointing
         self._batch, lengths = batch, batch.lengths
         starts = np.cumsum(lengths) - lengths
@@ -73,7 +79,12 @@ class PackedBatch:
                 np.concatenate(list(map(np.add, starts, batch.positions)))
             )
         self.row_of_token = self._tensor(np.repeat(np.arange(len(lengths)), lengths))
-        self.groups = _group(lengths, device, dtype)
+        width_of = onednn.rounded_width if onednn.is_half_on_cpu(device, dtype) else int
+        parts = np.split(
+            lengths, group_starts(lengths, device) if groups_from is None else groups_from
+        )
+        self.groups = [Group(part, width_of(int(part.max()))) for part in parts]
+        self.width = max(group.width for group in self.groups)
         self._masks: dict[tuple[int, int | None, bool], torch.Tensor] = {}
         self._by_head: dict[int, ByHead] = {}
 
@@ -128,7 +139,7 @@ class PackedBatch:
     ) -> torch.Tensor | None:
         """What to add to a group's scores, as [rows or 1, 1, queries or 1, keys]."""
         group, key = self.groups[number], (number, window, causal)
-        if window is None and not causal and group.lengths[-1] == group.width:
+        if window is None and not causal and group.lengths.min() == group.width:
             return None
         if key not in self._masks:
             keys = np.arange(group.width, dtype=np.int32)

@@ -15,15 +15,17 @@ from snugfit.data.labels import match_labels
 from snugfit.disk import replacing
 from snugfit.engine.stored import stored_of
 from snugfit.errors import InputError
-from snugfit.models.head import Head
+from snugfit.models.head import EMBEDDING, SEQ2SEQ_LM, Head
 from snugfit.models.huggingface import nf4
 from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
+from snugfit.models.huggingface.embedding_network import EmbeddingNetwork
 from snugfit.models.huggingface.heads import label_axes, relabel
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.matrices import FrozenFormat, find_matrices
 from snugfit.models.huggingface.network import TransformerNetwork
 from snugfit.models.huggingface.placement import Placement
 from snugfit.models.huggingface.pretrained import Pretrained, Sources, open_pretrained
+from snugfit.models.huggingface.seq2seq_network import Seq2SeqNetwork
 from snugfit.models.huggingface.weight_files import (
     SavedTensor,
     find_weight_files,
@@ -34,7 +36,9 @@ from snugfit.models.huggingface.weight_files import (
 from snugfit.models.huggingface.weights import depths_of
 from snugfit.models.meta import give_zero_gradients, give_zero_weights, shared_zeros
 from snugfit.models.network import FastPaths, freeze
+from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import ModelSpec
+from snugfit.recipe import Recipe
 from snugfit.run_files import ADAPTER_MODEL_CONFIG, CHECKPOINT_FOLDER
 from snugfit.units import MIB
 
@@ -43,7 +47,7 @@ _LOADING_BYTES = 24 * MIB
 
 
 def auto_class(head: Head) -> Any:
-    return getattr(transformers, f"AutoModelFor{head.type}")
+    return getattr(transformers, "AutoModel" if head == EMBEDDING else f"AutoModelFor{head.type}")
 
 
 def with_labels(config: Any, labels: Sequence[str], problem_type: str | None = None) -> Any:
@@ -88,7 +92,9 @@ class HuggingFaceSpec(ModelSpec):
     sample: np.ndarray
     """The token ids of some text, with its special tokens."""
     max_length: int
-    tokenizer_files: Mapping[str, bytes]
+    files: Mapping[str, bytes]
+    """Those that training never changes."""
+    sentence_settings: SentenceSettings | None
     adapter: Adapter | None
     """The LoRA adapter that `--model` names."""
     resumed_adapter: Adapter | None
@@ -104,10 +110,11 @@ class HuggingFaceSpec(ModelSpec):
 
     @property
     def fixed_files(self) -> list[str]:
-        return list(self.tokenizer_files)
+        return list(self.files)
 
     def save_fixed_files(self, folder: Path) -> None:
-        for name, content in self.tokenizer_files.items():
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             with replacing(folder / name) as draft:
                 draft.write_bytes(content)
 
@@ -200,15 +207,16 @@ class HuggingFaceSpec(ModelSpec):
     def _network(
         self, model: Any, fast_paths: FastPaths, placement: Placement
     ) -> TransformerNetwork:
-        return TransformerNetwork(
-            model, self.head, self.sample, self.training, fast_paths, placement
-        )
+        arguments = model, self.head, self.sample, self.training, fast_paths, placement
+        if self.sentence_settings:
+            return EmbeddingNetwork(self.sentence_settings, *arguments)
+        return (Seq2SeqNetwork if self.head == SEQ2SEQ_LM else TransformerNetwork)(*arguments)
 
     def _load(self) -> tuple[Any, Sources]:
         """The model on the CPU, with its large matrices still in their files."""
         head, saved, training, name = self.head, self.saved_head, self.training, self._weights_from
         reusable = head.can_start_from(saved)
-        relabelled = not (head.is_lm or saved is None or (reusable and saved.labels == head.labels))
+        relabelled = head.has_labels and saved and not (reusable and saved.labels == head.labels)
         # Load a head as it was saved, or transformers would reuse its rows by position.
         config = (
             with_labels(self.config, saved.labels or head.labels)
@@ -232,6 +240,8 @@ class HuggingFaceSpec(ModelSpec):
             relabel(model, axes, self.config, rows if reusable else {})
         if training and training.stop_ids:
             _add_stops(model.generation_config, training.stop_ids)
+        if training and head == SEQ2SEQ_LM:
+            _set_decoding(model.generation_config, training.recipe)
         return model, sources
 
     def _take_from_adapter(self, loaded: Pretrained, adapter: Adapter) -> None:
@@ -281,3 +291,13 @@ def _add_stops(generation_config: Any, stop_ids: Sequence[int]) -> None:
         generation_config.eos_token_id = list(dict.fromkeys([*known, *stop_ids]))
         # Or else transformers would derive it from config.json again as it saves.
         generation_config._from_model_config = False
+
+
+def _set_decoding(generation_config: Any, recipe: Recipe) -> None:
+    """So that the saved model's own `generate` writes what `predict` does."""
+    generation_config.max_new_tokens, generation_config.max_length = recipe.max_target_length, None
+    generation_config.num_beams = recipe.beams
+    if recipe.beams == 1:
+        # transformers refuses to save settings that only a beam search uses.
+        generation_config.early_stopping = generation_config.length_penalty = None
+    generation_config._from_model_config = False

@@ -1,7 +1,6 @@
 """A recurrent language model, which carries each stream's state from block to block."""
 
 import itertools
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from snugfit.models.recurrent.body import Body, DropoutRates, locked_dropout
 from snugfit.models.recurrent.cells import State
 from snugfit.models.recurrent.config import Config, save_model
 from snugfit.models.recurrent.network import RecurrentNetwork
-from snugfit.models.sampling import Sampler
+from snugfit.models.sampling import Decoding
 from snugfit.models.spec import TrainingSetup
 from snugfit.run_files import CARRIED_STATE
 
@@ -98,9 +97,8 @@ class LanguageNetwork(RecurrentNetwork):
         parts = iter(flat.split(self._state_sizes, 1))
         return [[next(parts) for _ in cell.state_sizes] for cell in self._body.cells]
 
-    def generate(
-        self, prompts: Rows, max_tokens: int, stops: Sequence[int], sampler: Sampler | None = None
-    ) -> list[np.ndarray]:
+    def generate(self, prompts: Rows, decoding: Decoding) -> list[np.ndarray]:
+        max_tokens, stops, sampler = decoding.max_tokens, decoding.stops, decoding.sampler
         inputs, state = prompts, self._body.initial_state(len(prompts))
         generated = np.empty((len(prompts), 0), int)
         while generated.shape[1] < max_tokens and not np.isin(generated, stops).any(1).all():

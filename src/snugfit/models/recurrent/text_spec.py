@@ -67,7 +67,9 @@ class TextModel(RecurrentModel):
         )
 
     def check_head(self, head: Head, task: str) -> None:
-        if self.family == "char-lstm" and not head.is_lm:
+        if head.type in ("Seq2SeqLM", "QuestionAnswering", "Embedding"):
+            remedy = "Choose a transformer."
+        elif self.family == "char-lstm" and not head.is_lm:
             remedy = "Give --task lm, then use the result as --embeddings for --model bilstm-crf."
         elif head.per_token and not head.is_lm:
             remedy = "To tag words, choose bilstm-crf or a transformer."

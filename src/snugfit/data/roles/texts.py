@@ -1,4 +1,4 @@
-"""Assigning a role (text, label, ...) to each column, and building rows from cells."""
+"""Tables of a text or a pair with labels, a number or tags, and of texts or chats to model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,6 @@ from snugfit.data.cells import (
     Malformed,
     Unusable,
     as_flag,
-    as_held_out,
     as_label,
     as_labels,
     as_list,
@@ -18,7 +17,6 @@ from snugfit.data.cells import (
     as_text,
     as_words,
 )
-from snugfit.data.formats.grid import filled
 from snugfit.data.messages import (
     Message,
     as_messages,
@@ -27,6 +25,7 @@ from snugfit.data.messages import (
     without_nulls,
 )
 from snugfit.data.prompts import PromptColumns
+from snugfit.data.roles.base import Request, Roles
 from snugfit.data.row import Row
 from snugfit.data.schema import LABELLED_TEXTS, Schema, Target
 from snugfit.data.table import Cells, Table
@@ -34,27 +33,19 @@ from snugfit.data.words import split_words
 from snugfit.errors import InputError
 
 
-class Roles:
-    def __init__(
-        self,
-        table: Table,
-        sample: Sequence[Cells],
-        schema: Schema,
-        named: dict[str, Any],
-        *,
-        predicting: bool,
-        paired: bool,
-        separator: str | None,
-        one_label: bool,
-        keep: Sequence[str],
-    ) -> None:
-        """`named` maps roles to the columns that the user gave. Other roles are inferred."""
+class TextRoles(Roles):
+    def __init__(self, table: Table, sample: Sequence[Cells], request: Request) -> None:
+        super().__init__(table, request)
+        schema, named, predicting = request.schema, request.named, request.predicting
+        separator = request.separator
+        if named["negative"] and not predicting:
+            raise InputError("--negative needs --task embed or --task preference.")
         wanted = None if predicting else named["label"]
         labels = columns.label_columns(table, [wanted] if isinstance(wanted, str) else wanted or [])
         found = {
             role: columns.named_column(table, name, f"--{role}")
             for role, name in named.items()
-            if name is not None and role != "label"
+            if name is not None and role not in ("label", "negative")
         }
         if len({*found.values(), *labels}) < len(found) + len(labels):
             given = [*found, *["label"] * bool(labels)]
@@ -74,56 +65,45 @@ class Roles:
                 # Span offsets refer to the raw text, so ignore any column of tokens.
                 others = taken | {*found.values()}
                 found["text"] = columns.find_column("text", table, sample, LABELLED_TEXTS, others)
-        found = _infer_columns(table, sample, schema, found, taken, predicting, paired)
+        found = _infer_columns(table, sample, schema, found, taken, predicting, request.paired)
         self._has_spans, self._from_arrow = spans is not None, table.from_arrow
 
-        self.names: dict[str, Any] = {role: table.columns[n] for role, n in found.items()}
+        self._use(found)
         self._flags = {n: as_label(table.columns[n]) for n in labels} if len(labels) > 1 else {}
         if self._flags:
             self.names["label"] = [table.columns[n] for n in labels]
-        self._text, self._pair = found["text"], found.get("text-pair")
-        self._label, self._valid = found.get("label"), found.get("valid-column")
-        self._kept = {name: columns.named_column(table, name, "--keep") for name in keep}
-        self._separator, self._one_label = separator, one_label
+        self._pair, self._label = found.get("text-pair"), found.get("label")
+        self._separator, self._one_label = separator, request.one_label
         self._is_line = table.format == "text"
         self._has_words = Target.TAGS in (target, table.schema.target)
         self._has_words |= columns.is_tagged_corpus(table, sample, schema)
-        self._chat = target is Target.ANSWER and columns.is_chat(table, sample, self._text)
+        self._chat = target is Target.ANSWER and columns.is_chat(table, sample, found["text"])
         self.has_answers = target is Target.ANSWER and (self._chat or self._label is not None)
         self._prompt = PromptColumns(table, {*found.values()})
         self.prompt_names = self._prompt.names if self.has_answers else {}
         self._multi_hot = self._label is not None and _is_multi_hot(sample, self._label)
 
-    def for_prediction(self, source: int, number: int, cells: Cells) -> Row:
-        """Never skips an empty row, since every input needs a prediction."""
-        row = self._read_input(source, number, cells, split=False)
+    def _read_input(self, row: Row, cells: Cells) -> None:
+        self._read_text(row, cells, split=False)
         if self._target is Target.ANSWER:
             self._add_prompt(row, cells)
-        row.kept = {name: cells[column] for name, column in self._kept.items()}
-        return row
 
-    def for_training(self, source: int, number: int, cells: Cells) -> Row | None:
-        """Return None for a blank row, and raise Unusable for a row to skip."""
+    def _read_example(self, row: Row, cells: Cells) -> None:
         if self._verdict is not None and (reason := rejection_reason(cells[self._verdict])):
             raise LeftOut(reason)
-        row = self._read_input(source, number, cells, split=not self._has_spans)
+        self._read_text(row, cells, split=not self._has_spans)
         if not row.text or row.text.isspace():
-            if not filled(cells):
-                return None
             raise Unusable("has no text")
         if row.pair is not None and not row.pair.strip():
             raise Unusable("has no second text")
-        if self._valid is not None:
-            row.held_out = as_held_out(cells[self._valid])
         if self.has_answers:
             self._add_answer(row, cells)
         elif self._label is not None:
             self._add_target(row, cells, cells[self._label])
-        return row
 
-    def _read_input(self, source: int, number: int, cells: Cells, *, split: bool) -> Row:
-        """Read the model's input. With `split`, a text to tag is split only at whitespace."""
-        row, cell = Row(source, number, is_line=self._is_line), cells[self._text]
+    def _read_text(self, row: Row, cells: Cells, *, split: bool) -> None:
+        """With `split`, a text to tag is split only at whitespace."""
+        row.is_line, cell = self._is_line, cells[self._found["text"]]
         if self._chat:
             row.messages = self._messages(cell, "user")
             row.text = "\n".join(texts_of(row.messages))
@@ -137,7 +117,6 @@ class Roles:
             row.pair = as_text(cells[self._pair])
             if self._target is Target.ANSWER:
                 row.text, row.pair = "\n\n".join(filter(None, (row.text, row.pair))), None
-        return row
 
     def _messages(self, cell: Any, role: str) -> list[Message]:
         return as_messages(without_nulls(cell) if self._from_arrow else cell, role)
@@ -145,13 +124,12 @@ class Roles:
     def _add_prompt(self, row: Row, cells: Cells) -> int:
         """Add the system prompt, history and tools. Return how many turns were prepended."""
         messages = row.messages or [{"role": "user", "content": row.text}]
-        turns, tools, unused = self._prompt.read(cells, messages)
+        turns, tools, row.notes = self._prompt.read(cells, messages)
         row.tools = without_nulls(tools) if self._from_arrow else tools
         # A plain text to continue is not turned into a chat.
         if row.messages or self.has_answers or row.tools or len(turns) > len(messages):
             link_tool_replies(turns)
             row.messages = turns
-        row.notes = [f"{name!r} looks like part of the prompt, but is not used" for name in unused]
         return len(turns) - len(messages)
 
     def _add_answer(self, row: Row, cells: Cells) -> None:

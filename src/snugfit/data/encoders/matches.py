@@ -1,0 +1,65 @@
+"""Encoding each of a row's texts by itself, for an embedding model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.tokenizer import truncate
+from snugfit.data.row import Row
+from snugfit.options import Long
+
+
+class Prompts(NamedTuple):
+    """What goes in front of a text."""
+
+    query: str = ""
+    """For the first text of a pair or a triplet."""
+    document: str = ""
+    """For its other texts."""
+    default: str = ""
+    """For texts that play the same part: scored pairs, and texts with labels."""
+
+
+class MatchEncoder(Encoder):
+    """`ids` are a row's texts end to end. `lengths` and `prompt_lengths` have one for each."""
+
+    def __init__(
+        self, tokens: HubTokenizer, long: Long | None, prompts: Prompts, *, lower_case: bool
+    ) -> None:
+        self._tokens, self._long, self._prompts = tokens, long or "start", prompts
+        self._lower_case = lower_case
+        # As sentence-transformers counts them: with the special tokens in front.
+        self._prompt_lengths = {
+            prompt: len(tokens.before) + len(tokens.encode([prompt])[0]) if prompt else 0
+            for prompt in prompts
+        }
+        tokens.text_limit(max(self._prompt_lengths.values()) + len(tokens.after))
+
+    def identity(self) -> str:
+        return self._tokens.identity("matches", self._long, self._prompts, self._lower_case)
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        return [self._example(row) for row in rows]
+
+    def _example(self, row: Row) -> Example:
+        tokens, texts = self._tokens, [row.text, *filter(None, [row.pair]), *row.negatives]
+        prompts = [self._prompts.default] * len(texts)
+        if row.pair and row.value is None:
+            prompts = [self._prompts.query] + [self._prompts.document] * (len(texts) - 1)
+        texts = [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
+        texts = [text.lower() for text in texts] if self._lower_case else texts
+        # With "both", the start of a huge text is tokenized too, and the prompt is there.
+        long: Long = "both" if any(prompts) and self._long == "end" else self._long
+        bodies = tokens.encode_to_truncate(texts, long)
+        prompt_lengths, sequences = [self._prompt_lengths[prompt] for prompt in prompts], []
+        for body, prompt_length in zip(bodies, prompt_lengths, strict=True):
+            kept = max(prompt_length - len(tokens.before), 0)
+            body = body[:kept] + truncate(body[kept:], tokens.max_text_tokens - kept, self._long)
+            sequences.append(tokens.before + body + tokens.after or [tokens.empty_id])
+        return Example(
+            row,
+            [token for sequence in sequences for token in sequence],
+            fields={"lengths": list(map(len, sequences)), "prompt_lengths": prompt_lengths},
+            full_length=sum(len(tokens.before) + len(body) + len(tokens.after) for body in bodies),
+        )

@@ -1,0 +1,1 @@
+"""Assigning a role (text, label, ...) to each column, and building rows from cells."""

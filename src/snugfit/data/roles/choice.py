@@ -1,0 +1,97 @@
+"""Which kind of table a task reads, and which kind a table plainly is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from snugfit.data import columns, schema
+from snugfit.data.cells import as_list
+from snugfit.data.roles.base import Request, Roles
+from snugfit.data.roles.matches import MatchRoles
+from snugfit.data.roles.preferences import PreferenceRoles
+from snugfit.data.roles.questions import QuestionRoles, answer_columns, has_offsets
+from snugfit.data.roles.sources import SourceRoles
+from snugfit.data.roles.texts import TextRoles
+from snugfit.data.schema import Schema, Target
+from snugfit.data.table import Cells, Table
+from snugfit.errors import InputError
+
+_ROLES: dict[Target, Callable[[Table, Sequence[Cells], Request], Roles]] = {
+    Target.TEXT: SourceRoles,
+    Target.MATCH: MatchRoles,
+    Target.SPAN: QuestionRoles,
+    Target.PREFERENCE: PreferenceRoles,
+}
+
+
+def find_roles(table: Table, sample: Sequence[Cells], request: Request) -> Roles:
+    return _ROLES.get(request.schema.target, TextRoles)(table, sample, request)
+
+
+def check_same_roles(sources: Sequence[Mapping[str, Any]], read_as: Schema) -> None:
+    """`sources` say how each of a job's files was read."""
+
+    def differ_in(role: str) -> bool:
+        return len({role in source["columns"] for source in sources if "columns" in source}) > 1
+
+    # A prompt's second text is only added to it, so prompts may differ in that.
+    if differ_in("text-pair") and read_as.target not in (Target.ANSWER, Target.TEXT):
+        raise InputError("Some files hold pairs of texts and others single ones. Give --text-pair.")
+    if differ_in("label") and read_as.target is Target.MATCH:
+        raise InputError("Some files' pairs have scores and others' do not. Use one kind.")
+
+
+def guess_schema(
+    table: Table, sample: Sequence[Cells], request: Request, *, can_write: bool
+) -> Schema:
+    """For when no --task is given. `can_write` says that the model is an encoder-decoder."""
+    usual, named = columns.guess_schema(table, sample), request.named
+    every = list(range(len(table.columns)))
+    labelled = named["label"] or columns.by_name(table, every, columns.LABEL_NAMES[:1])
+    if not labelled and not named["text"]:
+        if columns.named_pair(table, schema.CHOSEN_AND_REJECTED_NAMES):
+            return schema.PREFERENCES
+        if usual == schema.LABELLED_TEXTS:
+            if _holds_anchors(table, sample):
+                return schema.MATCHING_TEXTS
+            if not can_write and _holds_questions(table, sample):
+                return schema.QUESTIONS
+        # Beside a column called "text", any other may be a label. Only the model can decide that.
+        pair = columns.named_pair(table, schema.SOURCE_AND_TARGET_NAMES)
+        can_write |= bool(pair) and not columns.by_name(table, every, columns.TEXT_NAMES)
+    if can_write and usual == schema.LABELLED_TEXTS and _has_free_text(table, sample, request):
+        return schema.SOURCES_AND_TARGETS
+    return usual
+
+
+def _holds_anchors(table: Table, sample: Sequence[Cells]) -> bool:
+    """In a sentiment file, a column called "positive" holds 0 and 1."""
+    pair = columns.named_pair(table, schema.ANCHOR_AND_POSITIVE_NAMES)
+    return bool(pair and _is_free_text(sample, pair[1]))
+
+
+def _holds_questions(table: Table, sample: Sequence[Cells]) -> bool:
+    """Yes or no, or the letter of a choice, is a label and not a span."""
+    answers = answer_columns(table)
+    if not answers or not columns.named_pair(table, schema.QUESTION_AND_CONTEXT_NAMES):
+        return False
+    plain = all(isinstance(value, str | int) for value in columns.values_of(sample, answers[0]))
+    return has_offsets(table) or not plain or _is_free_text(sample, answers[0], words=1)
+
+
+def _has_free_text(table: Table, sample: Sequence[Cells], request: Request) -> bool:
+    if request.separator:
+        return False
+    try:
+        target = SourceRoles(table, sample, request).names["label"]
+    except InputError:
+        return False
+    column = table.columns.index(target)
+    is_list = any(as_list(value) is not None for value in columns.values_of(sample, column))
+    return not is_list and _is_free_text(sample, column)
+
+
+def _is_free_text(sample: Sequence[Cells], column: int, words: float = 2) -> bool:
+    """Whether most cells differ, and have at least so many words."""
+    values = [str(value) for value in columns.values_of(sample, column)]
+    long_enough = sum(map(columns.count_words, values)) >= words * len(values)
+    return bool(values) and long_enough and len(set(values)) > 0.5 * len(values)

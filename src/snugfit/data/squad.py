@@ -1,0 +1,146 @@
+"""SQuAD's nested layout, its answers, and finding each answer in its context."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from snugfit.data.cells import Malformed, Unusable, as_list, as_text
+from snugfit.data.row import Answer
+from snugfit.data.table import Record, Table, Unreadable, peek
+
+_COLUMNS = ("id", "title", "question", "context", "answers", "is_impossible")
+_SERIALIZED = re.compile(r"""\s*(\[\s*)?\{\s*["'](text|answer_start|start)["']""")
+# ast.parse needs about 100 times the text's size in memory.
+_MAX_LITERAL_CHARACTERS = 200_000
+_NEARBY = 2
+
+
+def flatten_squad(table: Table) -> Table:
+    """A row for each question, from articles with `paragraphs` or from paragraphs with `qas`."""
+    names = table.columns
+    if "paragraphs" not in names and not {"context", "qas"} <= set(names):
+        return table
+
+    def questions(records: Iterator[Record]) -> Iterator[Any]:
+        for _, cells in records:
+            if isinstance(cells, Unreadable) or not cells:
+                yield cells
+                continue
+            item = dict(zip(names, cells, strict=True))
+            for paragraph in _objects(item["paragraphs"]) if "paragraphs" in item else [item]:
+                for question in _objects(paragraph.get("qas")):
+                    yield [(item | paragraph | question).get(name) for name in _COLUMNS]
+
+    sample, table.records = peek(table.records)
+    nested = names.index("paragraphs" if "paragraphs" in names else "qas")
+    rows = (cells for _, cells in sample if cells and not isinstance(cells, Unreadable))
+    if any({"qas", "question"} & item.keys() for row in rows for item in _objects(row[nested])):
+        table.records = enumerate(questions(table.records), start=1)
+        table.columns, table.unit = list(_COLUMNS), "question"
+    return table
+
+
+def _objects(cell: Any) -> list[dict[str, Any]]:
+    return [dict(item) for item in as_list(cell) or () if isinstance(item, Mapping)]
+
+
+def as_answers(cell: Any, start_cell: Any = None) -> list[Answer]:
+    """From SQuAD's list of objects, the Hub's object of lists, or plain texts and offsets."""
+    if isinstance(cell, str) and _SERIALIZED.match(cell):
+        cell = _parsed(cell)
+    if isinstance(cell, Mapping):
+        if "text" not in cell:
+            raise Malformed("has answers without a text", str(cell))
+        cell, start_cell = cell["text"], cell.get("answer_start", cell.get("start"))
+    # "[1]" may well be an answer, but "['a', 'b']" is a list.
+    is_text = isinstance(cell, str) and not re.match(r"""\s*\[\s*['"\]]""", cell)
+    if is_text or (items := as_list(cell)) is None:
+        items = [cell]
+    if (starts := as_list(start_cell)) is None:
+        starts = [start_cell]
+    answers = []
+    for number, item in enumerate(items):
+        if isinstance(item, Mapping):
+            answers += as_answers(item)
+        elif (text := as_text(item)).strip():
+            answers.append(Answer(text, _as_offset(starts[number] if starts[number:] else None)))
+    return answers
+
+
+def _as_offset(cell: Any) -> int | None:
+    text = as_text(cell).strip().removesuffix(".0")
+    if text and not re.fullmatch(r"-?[0-9]{1,12}", text):
+        raise Malformed("has an answer_start that is not a whole number", text)
+    return int(text) if text and int(text) >= 0 else None
+
+
+def _parsed(cell: str) -> Any:
+    """JSON, or what pandas writes for a Dataset: {'text': array(['a'], dtype=object), ...}."""
+
+    class WithoutArrays(ast.NodeTransformer):
+        def visit_Call(self, node: ast.Call) -> Any:
+            return node.args[0] if node.args else node
+
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        tree = ast.parse(cell.strip()[:_MAX_LITERAL_CHARACTERS], mode="eval")
+        return ast.literal_eval(WithoutArrays().visit(tree))
+    except (SyntaxError, ValueError, TypeError, RecursionError):
+        raise Malformed("has answers that are not valid JSON", cell) from None
+
+
+def locate(answers: list[Answer], context: str) -> tuple[list[Answer], list[str]]:
+    """Put first an answer whose `start` is certain. Also returns any `Row.notes`."""
+    reason = None
+    for answer in answers:
+        try:
+            start, notes = _start_of(answer, context)
+        except Unusable as unusable:
+            reason = reason or unusable
+            continue
+        others = [other for other in answers if other is not answer]
+        return [Answer(answer.text.strip(), start), *others], notes
+    if reason:
+        raise reason
+    return [], []
+
+
+def _start_of(answer: Answer, context: str) -> tuple[int, list[str]]:
+    text, given = answer.text.strip(), answer.start
+    if given is not None:
+        given += len(answer.text) - len(answer.text.lstrip())
+        if context.startswith(text, given):
+            return given, []
+    found = list(re.finditer(re.escape(text), context))
+    if not found:
+        raise Unusable("has an answer that is not in its context")
+    # The answer "1" is not the first digit of "1990".
+    starts = [m.start() for m in found if not _cuts_a_word(context, *m.span())]
+    starts = starts or [match.start() for match in found]
+    if given is None:
+        note = "answer has no offset and occurs several times, so the first was taken"
+        return starts[0], [note] * (len(starts) > 1)
+    if len(starts) > 1:
+        starts = [start for start in starts if _explains(context, start, given)]
+    if len(starts) != 1:
+        raise Unusable("has an answer that occurs several times, but not at its offset")
+    return starts[0], ["answer was not at its offset, which was corrected"]
+
+
+def _cuts_a_word(context: str, *edges: int) -> bool:
+    return any(edge and re.fullmatch(r"\w\w", context[edge - 1 : edge + 1]) for edge in edges)
+
+
+def _explains(context: str, start: int, given: int) -> bool:
+    """Whether `given` is `start` counted another way, or is off by a character or two."""
+    if not start // 2 - _NEARBY <= given <= 4 * start + _NEARBY:
+        return False
+    before = context[:start]
+    in_utf8, in_utf16 = len(before.encode()), len(before.encode("utf-16-le")) // 2
+    other_line_ends = start + before.count("\n"), start - before.count("\r\n")
+    return abs(start - given) <= _NEARBY or given in (in_utf8, in_utf16, *other_line_ends)

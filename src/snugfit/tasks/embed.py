@@ -1,0 +1,212 @@
+"""Embedding models: texts that belong together get vectors that point the same way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from snugfit.data.batch import Batch, Rows, keys_of
+from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.matches import MatchEncoder
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.schema import MATCHING_TEXTS
+from snugfit.data.splits import Split
+from snugfit.errors import InputError
+from snugfit.models.head import EMBEDDING
+from snugfit.models.sentences import SentenceSettings
+from snugfit.recipe import Recipe
+from snugfit.results import Prediction
+from snugfit.tasks.task import Decode, Scorer, Task, TaskContext, as_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.models.spec import BaseModel
+
+_PARTNER_SEED = 6
+_USAGE = """\
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer("path/to/this/folder")
+model.encode(["some text"])"""
+
+
+class Form(Enum):
+    PAIRS = auto()
+    """With any number of hard negatives."""
+    SCORED_PAIRS = auto()
+    LABELS = auto()
+
+
+@dataclass
+class Embed(Task):
+    """Each text runs by itself, and `extras["texts"]` has its row, its place there and its key."""
+
+    name = kind = "embed"
+    schema, head, couples_rows, labels = MATCHING_TEXTS, EMBEDDING, True, ()
+    options, prediction_keys = ("prompt_name",), ("embedding",)
+    metrics = ("mrr", "recall_at_1", "recall_at_10", "spearman", "pearson", "loss")
+    nothing_to_score = "has no two texts with the same label"
+    title, pipeline, usage = "sentence embedding model", "sentence-similarity", _USAGE
+
+    form: Form
+    settings: SentenceSettings
+    max_length: int
+    partners: Partners | None
+    texts_a_row: int
+
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        form, train = Form.LABELS, context.train
+        if "text-pair" in context.roles:
+            form = Form.SCORED_PAIRS if "label" in context.roles else Form.PAIRS
+        partners = Partners(train, context.recipe.seed) if train and form is Form.LABELS else None
+        first = train.batch(np.arange(min(len(train), 64))).extras["lengths"] if train else ()
+        texts = max(map(len, first), default=2 + ("negative" in context.roles))
+        settings, length = context.model.sentence_settings, context.tokenizer.max_length
+        return cls(form, settings, length, partners, texts)
+
+    @property
+    def own_metrics(self) -> tuple[str, ...]:
+        similarity = ("spearman", "pearson")
+        others = tuple(name for name in self.metrics if name not in similarity)
+        return (*similarity, "loss") if self.form is Form.SCORED_PAIRS else others
+
+    def warnings(self) -> list[str]:
+        return [
+            f"This model compares vectors by {self.settings.similarity}, but snugfit trains and "
+            "scores by their cosine."
+        ] * (self.settings.similarity != "cosine" and not self.settings.normalize)
+
+    @classmethod
+    def recipe_for_rows(cls, recipe: Recipe, train: Split) -> Recipe:
+        if recipe.batch_size == 1 and len(train.batch([0]).extras["lengths"][0]) < 3:
+            raise InputError(
+                "--task embed compares a batch's rows, so --batch-size 1 learns nothing."
+            )
+        return recipe
+
+    @classmethod
+    def encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe, *, has_answers: bool
+    ) -> Encoder:
+        assert isinstance(tokenizer, HubTokenizer)
+        settings = model.sentence_settings
+        prompts = settings.chosen_prompts(recipe.prompt_name)
+        return MatchEncoder(tokenizer, recipe.long, prompts, lower_case=settings.lower_case)
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        if self.partners and step is not None:
+            batch = self.partners.added_to(batch, step)
+        ids, counts = batch.sequences().ids, [len(own) for own in batch.extras["lengths"]]
+        rows = np.repeat(np.arange(len(counts)), counts)
+        places = np.concatenate([np.arange(count) for count in counts])
+        starts = np.concatenate(batch.extras["prompt_lengths"]) * (not self.settings.include_prompt)
+        positions = [
+            np.arange(min(n, len(own) - 1), len(own)) for n, own in zip(starts, ids, strict=True)
+        ]
+        targets = [batch.targets[row] for row in rows.tolist()] if batch.targets else []
+        # Texts of one label stand for each other, as copies of one text do.
+        keys = np.concatenate(targets) if targets and self.form is Form.LABELS else keys_of(ids)
+        texts = np.column_stack([rows, places, keys]).astype(np.int64)
+        return Batch(ids, (), positions, targets, {"texts": list(texts)})
+
+    def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        if self.form is Form.LABELS:
+            return np.repeat(lengths, 2)
+        texts = np.repeat(-(-lengths // self.texts_a_row), self.texts_a_row).clip(
+            max=self.max_length
+        )
+        # The longest row may be nearly all one text.
+        texts[texts.argmax()] = min(lengths.max(), self.max_length)
+        return texts
+
+    def dummy_batch(self, rows: Rows) -> Batch:
+        texts = [np.array([n // 2, n % 2, n]) for n in range(len(rows))]
+        positions, targets = [np.arange(len(row)) for row in rows], [own[:1] for own in texts]
+        return Batch(rows, (), positions, targets, {"texts": texts})
+
+    def count(self, batch: Batch) -> float:
+        """CoSENT is one loss for the whole batch. The in-batch loss is a mean over the anchors."""
+        anchors = sum(place == 0 for _, place, _ in batch.extras["texts"])
+        return 1.0 if self.form is Form.SCORED_PAIRS else float(anchors)
+
+    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """For scored pairs. The other loss is too large to be held for the whole batch."""
+        from torch.nn.functional import cosine_similarity
+
+        from snugfit.tasks.contrastive import Texts, cosent
+
+        texts = Texts(*np.stack(batch.extras["texts"]).T)
+        first, second = (outputs[as_tensor([texts.at(place)], outputs)] for place in (0, 1))
+        return cosent(cosine_similarity(first, second), np.concatenate(batch.targets)[texts.at(0)])
+
+    def backward(self, outputs: Tensor, batch: Batch, scale: float) -> Tensor:
+        from snugfit.tasks.contrastive import Texts, in_batch_backward
+
+        if self.form is Form.SCORED_PAIRS:
+            return super().backward(outputs.requires_grad_(), batch, scale)
+        return in_batch_backward(outputs, Texts(*np.stack(batch.extras["texts"]).T), scale)
+
+    def scorer(self) -> Scorer:
+        from snugfit.tasks import retrieval
+
+        if self.form is Form.SCORED_PAIRS:
+            return retrieval.SimilarityScorer()
+        return retrieval.PairScorer() if self.form is Form.PAIRS else retrieval.LabelScorer()
+
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
+        return Prediction(embedding=predictions[0, : self.settings.truncate_dim].tolist())
+
+    def loss_bytes(self, rows: int) -> int:
+        from snugfit.tasks.contrastive import CHUNK_SCORES
+
+        # The vectors and their gradients, as they are gathered, sorted and normalised.
+        return 8 * 4 * rows * self.settings.width + 24 * min(rows**2, CHUNK_SCORES)
+
+    @property
+    def row_bytes(self) -> int:
+        return super().row_bytes + 16 * self.texts_a_row * self.settings.width
+
+    def scoring_bytes(self, lengths: np.ndarray) -> int:
+        from snugfit.tasks.contrastive import CHUNK_SCORES
+
+        texts = len(lengths) * (1 if self.form is Form.LABELS else self.texts_a_row)
+        kept = 8 if self.form is Form.SCORED_PAIRS else 2 * self.settings.width + 16
+        return super().scoring_bytes(lengths) + 4 * kept * texts + 24 * min(texts**2, CHUNK_SCORES)
+
+
+class Partners:
+    """Turns texts with labels into pairs: at each step, a text meets another of its label."""
+
+    def __init__(self, train: Split, seed: int) -> None:
+        self._train, self._seed = train, seed
+        labels = train.store.labels[train.rows]
+        self._by_label, self._counts = labels.argsort(kind="stable"), np.bincount(labels)
+        self._starts = self._counts.cumsum() - self._counts
+        if np.count_nonzero(self._counts) < 2 or self._counts.max() < 2:
+            raise InputError(
+                "--task embed needs two or more labels, and texts that share one. If the column "
+                "holds a second text, name it with --text-pair."
+            )
+
+    def added_to(self, batch: Batch, step: int) -> Batch:
+        labels = np.concatenate(batch.targets)
+        draws = np.random.default_rng([self._seed, _PARTNER_SEED, step]).integers(
+            self._counts[labels]
+        )
+
+        def drawn() -> Batch:
+            return self._train.batch(self._by_label[self._starts[labels] + draws])
+
+        # A text that has drawn itself takes the next one.
+        draws = (draws + (keys_of(drawn().ids) == keys_of(batch.ids))) % self._counts[labels]
+        others = drawn()
+        extras = {
+            name: [*map(np.append, own, others.extras[name])] for name, own in batch.extras.items()
+        }
+        return Batch([*map(np.append, batch.ids, others.ids)], targets=batch.targets, extras=extras)

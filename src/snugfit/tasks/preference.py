@@ -1,0 +1,135 @@
+"""Direct preference optimisation (Rafailov et al. 2023), with the sigmoid loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from snugfit.data.batch import Batch, Rows
+from snugfit.data.encoders.encoder import Encoder
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.preferences import PreferenceEncoder
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.schema import PREFERENCES, TEXTS_OR_CHATS, Schema
+from snugfit.errors import InputError
+from snugfit.recipe import Recipe
+from snugfit.tasks.lm import CausalLM
+from snugfit.tasks.task import TaskContext, as_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.models.spec import BaseModel
+
+_LR, _LORA_LR = 1e-6, 1e-5
+
+
+@dataclass
+class Preference(CausalLM):
+    """A row is a pair of sequences, so both are always in the same micro-batch.
+
+    Its two predictions are the log-probabilities of the chosen and of the rejected answer.
+    """
+
+    name = kind = "preference"
+    schema, needs_reference, title = PREFERENCES, True, "preference-tuned language model"
+    options, metrics = ("beta", "reference"), ("accuracy", "margin", "loss")
+
+    beta: float
+
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        return cls(0.0, context.has_answers, context.recipe.beta)
+
+    @classmethod
+    def default_recipe(cls, family_default: Recipe, *, lora: bool) -> Recipe:
+        """As TRL's. Dropout would add noise to the difference from the reference."""
+        return replace(family_default, lr=_LORA_LR if lora else _LR, dropout=0.0)
+
+    @classmethod
+    def prediction_schema(cls) -> Schema:
+        return TEXTS_OR_CHATS
+
+    @classmethod
+    def default_max_length(cls, model_default: int, *, has_answers: bool) -> int:
+        return model_default
+
+    @classmethod
+    def encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe, *, has_answers: bool
+    ) -> Encoder:
+        if model.is_encoder or not isinstance(tokenizer, HubTokenizer):
+            raise InputError(
+                f"{model.family} models cannot do --task preference. Choose a causal transformer, "
+                "such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        return PreferenceEncoder(tokenizer, recipe.long, as_chats=has_answers)
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        targets = [ids[own] for ids, own in zip(batch.ids, batch.positions, strict=True)]
+        # Each token is predicted from the output at the token before it.
+        return replace(batch, positions=[own - 1 for own in batch.positions], targets=targets)
+
+    def output_counts(self, batch: Batch) -> np.ndarray:
+        return np.ones(len(batch.ids), dtype=np.int64)
+
+    def dummy_batch(self, rows: Rows) -> Batch:
+        """One long sequence costs more than two that share its tokens."""
+        ids = [np.append(row, row[:1]) for row in rows]
+        extras = {"lengths": [np.array([len(row), 1]) for row in rows]}
+        extras["reference"] = [np.zeros(2)] * len(rows)
+        return Batch(ids, (), [np.arange(len(row)) for row in ids], ids, extras)
+
+    def _token_losses(self, outputs: Any, batch: Batch) -> Tensor:
+        return super().predict(outputs, batch)[:, 0]
+
+    def _log_probabilities(self, token_losses: Tensor, batch: Batch) -> Tensor:
+        rows = enumerate(zip(batch.positions, batch.extras["lengths"], strict=True))
+        sequences = [2 * row + (positions >= lengths[0]) for row, (positions, lengths) in rows]
+        sums = token_losses.new_zeros(2 * len(batch.ids))
+        return -sums.index_add(0, as_tensor(sequences, sums), token_losses).view(-1, 2)
+
+    def _loss(self, token_losses: Tensor, batch: Batch) -> Tensor:
+        from torch.nn.functional import logsigmoid
+
+        reference = as_tensor(batch.extras["reference"], token_losses, floating=True)
+        gains = self._log_probabilities(token_losses, batch) - reference.view(-1, 2)
+        return -logsigmoid(self.beta * (gains[:, 0] - gains[:, 1])).sum()
+
+    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self._loss(self._token_losses(outputs, batch), batch)
+
+    def backward(self, outputs: Any, batch: Batch, scale: float) -> Tensor:
+        from snugfit.models.lm_head import ChunkedLogits
+
+        if not isinstance(outputs, ChunkedLogits):
+            return super().backward(outputs, batch, scale)
+        # A token's gradient depends on its whole pair's log-probabilities. So the logits are
+        # computed once for those, and once more for the gradient.
+        token_losses = self._token_losses(outputs, batch).requires_grad_()
+        (loss := self._loss(token_losses, batch)).backward()
+        outputs.backward(as_tensor(batch.targets, outputs), 0.0, scale, token_losses.grad)
+        return loss.detach()
+
+    def predict(self, outputs: Any, batch: Batch) -> Tensor:
+        return self._log_probabilities(self._token_losses(outputs, batch), batch)
+
+    def scorer(self) -> PreferenceScorer:
+        return PreferenceScorer(self.beta)
+
+
+class PreferenceScorer:
+    def __init__(self, beta: float) -> None:
+        self._beta, self._rows, self._sums = beta, 0, np.zeros(3)
+
+    def add(self, predictions: np.ndarray, batch: Batch) -> None:
+        gains = predictions.astype(np.float64) - np.stack(batch.extras["reference"])
+        margins = self._beta * (gains[:, 0] - gains[:, 1])
+        self._rows += len(margins)
+        self._sums += [np.logaddexp(0, -margins).sum(), (margins > 0).sum(), margins.sum()]
+
+    def scores(self) -> dict[str, float | None]:
+        means = (self._sums / self._rows).tolist()
+        return dict(zip(("loss", "accuracy", "margin"), means, strict=True))

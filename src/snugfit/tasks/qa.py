@@ -1,0 +1,224 @@
+"""Extractive question answering: where in a context the answer starts and ends."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import string
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from snugfit.data.batch import Batch, Rows, text_of_field
+from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.questions import ContextWindows, QuestionEncoder
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.schema import QUESTIONS
+from snugfit.data.splits import Split
+from snugfit.errors import InputError
+from snugfit.models.head import SPANS
+from snugfit.recipe import Recipe
+from snugfit.results import Prediction
+from snugfit.tasks.task import Decode, Task, TaskContext, as_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snugfit.models.spec import BaseModel
+
+_WINDOW_LENGTH, _ANSWER_LENGTH = 384, 30
+_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# A window's predictions. The first two count the tokens of the whole context.
+_FIRST, _LAST, _LOGITS, _NO_ANSWER_LOGITS, _NORMALISER, _LOSS = range(6)
+_USAGE = """\
+import snugfit
+
+# The model itself also loads with transformers' AutoModelForQuestionAnswering.
+model = snugfit.load("path/to/this/folder")
+model.predict([{{"question": "some question", "context": "some text"}}])"""
+
+
+@dataclass
+class QuestionAnswering(Task):
+    """A long context is read in windows. One that lacks the answer points at its first token."""
+
+    name = kind = "qa"
+    schema, head, cuts_rows, labels = QUESTIONS, SPANS, False, ()
+    options = ("max_answer_length", "allow_no_answer")
+    metrics, prediction_keys = ("f1", "exact_match", "loss"), ("answer", "start", "end", "score")
+    title, pipeline, usage = "question-answering model", "question-answering", _USAGE
+
+    windows: ContextWindows
+    max_answer_length: int
+    allow_no_answer: bool
+
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        recipe, windows = context.recipe, ContextWindows(context.tokenizer.max_length)
+        return cls(
+            windows, recipe.max_answer_length or _ANSWER_LENGTH, bool(recipe.allow_no_answer)
+        )
+
+    @classmethod
+    def recipe_for_rows(cls, recipe: Recipe, train: Split) -> Recipe:
+        shortest, longest = train.store.field_ranges["answer_length"]
+        if not longest:
+            raise InputError("No question has an answer. Is --label the right column?")
+        return replace(
+            recipe,
+            max_answer_length=recipe.max_answer_length or max(longest, _ANSWER_LENGTH),
+            allow_no_answer=not shortest
+            if recipe.allow_no_answer is None
+            else recipe.allow_no_answer,
+        )
+
+    @classmethod
+    def default_max_length(cls, model_default: int, *, has_answers: bool) -> int:
+        return min(model_default, _WINDOW_LENGTH)
+
+    @classmethod
+    def encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe, *, has_answers: bool
+    ) -> Encoder:
+        if recipe.long:
+            raise InputError("--long does not apply to this job, which never cuts a context.")
+        assert isinstance(tokenizer, HubTokenizer)
+        return QuestionEncoder(tokenizer)
+
+    def _windows_of(self, batch: Batch, row: int) -> list[range]:
+        start, stop = batch.extras["context"][row].tolist()
+        return self.windows.over(stop - start, len(batch.ids[row]) - (stop - start))
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        ids, type_ids, targets, contexts = [], [], [], []
+        for row, whole in enumerate(batch.ids):
+            start, stop = batch.extras["context"][row].tolist()
+            (first,), (length,) = (batch.extras[f"answer_{f}"][row] for f in ("start", "length"))
+            span = np.array([first, first + length - 1])
+            for window in self._windows_of(batch, row):
+                taken = np.r_[:start, start + window.start : start + window.stop, stop : len(whole)]
+                ids.append(whole[taken])
+                type_ids += [batch.type_ids[row][taken]] if batch.type_ids else []
+                holds_answer = length and all(int(token) in window for token in span)
+                targets.append(span - window.start + start if holds_answer else 0 * span)
+                contexts.append(np.array([start, len(window), window.start]))
+        positions = [np.arange(len(window)) for window in ids]
+        return Batch(ids, type_ids, positions, targets, {"context": contexts})
+
+    def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        most = self.windows.max_length
+        return np.repeat(lengths.clip(max=most), np.where(lengths > most, 2 * lengths // most, 1))
+
+    def output_counts(self, batch: Batch) -> np.ndarray:
+        return np.ones(len(batch.ids), dtype=np.int64)
+
+    def outputs_of_rows(self, rows: Batch, inputs: Batch | None = None) -> np.ndarray:
+        return np.array([len(self._windows_of(rows, row)) for row in range(len(rows.ids))])
+
+    def dummy_batch(self, rows: Rows) -> Batch:
+        positions = [np.arange(len(row)) for row in rows]
+        contexts = [np.array([0, len(row), 0]) for row in rows]
+        return Batch(
+            rows, (), positions, [np.zeros(2, np.int64)] * len(rows), {"context": contexts}
+        )
+
+    def _by_window(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """[tokens, 2] to [windows, width, 2]. Unlike the stock model's, padding is never chosen."""
+        lengths, width = batch.lengths, int(batch.lengths.max())
+        real = np.flatnonzero(np.arange(width) < lengths[:, None])
+        padded = outputs.new_full((len(lengths) * width, 2), -math.inf)
+        return padded.index_copy(0, as_tensor([real], outputs), outputs).view(-1, width, 2)
+
+    def _losses(self, logits: Tensor, batch: Batch) -> Tensor:
+        targets = as_tensor(batch.targets, logits).view(-1, 1, 2)
+        return -logits.log_softmax(1).gather(1, targets).mean((1, 2))
+
+    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self._losses(self._by_window(outputs, batch), batch).sum()
+
+    def predict(self, outputs: Tensor, batch: Batch) -> Tensor:
+        import torch
+        import torch.nn.functional as F
+
+        logits, longest = self._by_window(outputs, batch), self.max_answer_length
+        start, size, offset = as_tensor(batch.extras["context"], logits).view(-1, 3, 1).unbind(1)
+        tokens = torch.arange(logits.shape[1], device=logits.device)
+        # Finite, so that even an empty context has a result.
+        lowest, outside = (
+            torch.finfo(logits.dtype).min / 4,
+            (tokens < start) | (tokens >= start + size),
+        )
+        starts, ends = logits.masked_fill(outside[..., None], lowest).unbind(2)
+        longest = min(longest, len(tokens))
+        following = F.pad(ends, (0, longest - 1), value=lowest).unfold(1, longest, 1)
+        best_ends, further = following.max(2)
+        best, first = (starts + best_ends).max(1, keepdim=True)
+        span = torch.cat([first, first + further.gather(1, first)], dim=1) - start + offset
+        others = [logits[:, 0].sum(1), logits.logsumexp(1).sum(1), self._losses(logits, batch)]
+        return torch.cat([span.to(logits.dtype), best, torch.stack(others, dim=1)], dim=1)
+
+    def answer(self, windows: np.ndarray, context: str, offsets: np.ndarray) -> Prediction:
+        """The span with the highest logits in any window, as in BERT's own SQuAD script."""
+        best, unsure = (
+            windows[windows[:, _LOGITS].argmax()],
+            windows[windows[:, _NO_ANSWER_LOGITS].argmin()],
+        )
+        if not len(offsets) or (self.allow_no_answer and unsure[_NO_ANSWER_LOGITS] > best[_LOGITS]):
+            return Prediction(
+                answer="", score=math.exp(unsure[_NO_ANSWER_LOGITS] - unsure[_NORMALISER])
+            )
+        start, end = int(offsets[2 * int(best[_FIRST])]), int(offsets[2 * int(best[_LAST]) + 1])
+        # Some tokenizers count the space before a word as part of it.
+        start = end - len(context[start:end].lstrip())
+        score = math.exp(best[_LOGITS] - best[_NORMALISER])
+        return Prediction(answer=context[start:end], start=start, end=end, score=score)
+
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
+        return self.answer(predictions, example.row.pair or "", np.array(example.fields["offsets"]))
+
+    def scorer(self) -> AnswerScorer:
+        return AnswerScorer(self)
+
+
+class AnswerScorer:
+    """SQuAD's scores, between 0 and 1. A question scores by the closest of its answers."""
+
+    def __init__(self, task: QuestionAnswering) -> None:
+        self._task, self._questions, self._windows = task, 0, 0
+        self._loss = self._exact = self._f1 = 0.0
+
+    def add(self, predictions: np.ndarray, batch: Batch) -> None:
+        self._questions += len(batch.ids)
+        self._windows += len(predictions)
+        self._loss += float(predictions[:, _LOSS].sum(dtype=np.float64))
+        ends = self._task.outputs_of_rows(batch).cumsum()
+        for row, windows in enumerate(np.split(predictions, ends[:-1])):
+            context, *answers = json.loads(text_of_field(batch.extras["texts"][row]))
+            found = self._task.answer(windows, context, batch.extras["offsets"][row])
+            guess, truths = (
+                _words(found.answer or ""),
+                [*filter(None, map(_words, answers))] or [[]],
+            )
+            self._exact += guess in truths
+            self._f1 += max(_overlap(guess, truth) for truth in truths)
+
+    def scores(self) -> dict[str, float | None]:
+        return {
+            "loss": self._loss / self._windows,
+            "exact_match": self._exact / self._questions,
+            "f1": self._f1 / self._questions,
+        }
+
+
+def _words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split()
+
+
+def _overlap(guess: list[str], truth: list[str]) -> float:
+    if not guess or not truth:
+        return float(guess == truth)
+    return 2 * (Counter(guess) & Counter(truth)).total() / (len(guess) + len(truth))

@@ -1,0 +1,111 @@
+"""Writing a target text from a source, with an encoder-decoder: summaries, translations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from snugfit.data.batch import Batch, Rows, text_of_field
+from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.seq2seq import Seq2SeqEncoder
+from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.schema import SOURCES_AND_TARGETS
+from snugfit.models.head import SEQ2SEQ_LM
+from snugfit.recipe import Recipe
+from snugfit.results import Prediction
+from snugfit.tasks import text_scores
+from snugfit.tasks.lm import LanguageModel, TokenScorer
+from snugfit.tasks.task import Decode, TaskContext
+
+if TYPE_CHECKING:
+    from snugfit.models.spec import BaseModel
+
+_USAGE = """\
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
+model = AutoModelForSeq2SeqLM.from_pretrained("path/to/this/folder")
+text = {prefix}"some text"
+inputs = tokenizer(text, truncation=True, max_length={max_length}, return_tensors="pt")
+tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)"""
+
+
+@dataclass
+class Seq2Seq(LanguageModel):
+    name = kind = "seq2seq"
+    schema, head, cuts_rows, generates = SOURCES_AND_TARGETS, SEQ2SEQ_LM, True, True
+    options = ("label_smoothing", "prefix", "max_target_length", "beams")
+    metrics = ("rouge_l", "chrf", "perplexity", "accuracy", "loss")
+    prediction_keys = ("completion",)
+    title, pipeline, usage = "sequence-to-sequence model", "text-generation", _USAGE
+
+    decode_ids: Decode | None
+    """None if the packages that score texts are missing."""
+
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        if not text_scores.are_installed():
+            return cls(context.recipe.label_smoothing, None)
+        # Imported now, so that the plan finds their memory in the process.
+        text_scores.TextScores()
+        return cls(context.recipe.label_smoothing, context.tokenizer.decode)
+
+    def warnings(self) -> list[str]:
+        return [
+            "rouge_l and chrf need two more packages, so the loss is used in their place. "
+            'To get them: pip install "snugfit[seq2seq]"'
+        ] * (self.decode_ids is None)
+
+    @classmethod
+    def encoder(
+        cls, tokenizer: Tokenizer, model: BaseModel, recipe: Recipe, *, has_answers: bool
+    ) -> Encoder:
+        assert isinstance(tokenizer, HubTokenizer) and recipe.max_target_length
+        return Seq2SeqEncoder(tokenizer, recipe.long, recipe.prefix or "", recipe.max_target_length)
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        sources = batch.extras["source_length"]
+        targets = [ids[source[0] :] for ids, source in zip(batch.ids, sources, strict=True)]
+        positions = [np.arange(len(target)) for target in targets]
+        return Batch(batch.ids, (), positions, targets, {"source_length": sources})
+
+    def dummy_batches(self) -> list[Callable[[Rows], Batch]]:
+        """Whether a token costs more in the source or in the target depends on the model."""
+        return [functools.partial(self._dummy_batch, long_source=own) for own in (True, False)]
+
+    def _dummy_batch(self, rows: Rows, *, long_source: bool) -> Batch:
+        sources = [np.array([len(row) if long_source else 1]) for row in rows]
+        ids = [np.append(row, row[-1]) for row in rows]
+        return self.with_targets(Batch(ids, extras={"source_length": sources}), None)
+
+    def prompts_to_score(self, batch: Batch) -> Rows:
+        rows = zip(batch.ids, batch.extras["source_length"], strict=True)
+        return [ids[: source[0]] for ids, source in rows] if self.decode_ids else ()
+
+    def scorer(self) -> Seq2SeqScorer:
+        return Seq2SeqScorer(self.decode_ids)
+
+    def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
+        return Prediction(completion=decode(predictions.tolist()))
+
+
+class Seq2SeqScorer(TokenScorer):
+    def __init__(self, decode: Decode | None) -> None:
+        super().__init__()
+        self._decode, self._texts = decode, text_scores.TextScores() if decode else None
+
+    def add(self, predictions: np.ndarray, batch: Batch) -> None:
+        super().add(predictions, batch)
+        if self._decode and self._texts:
+            rows = zip(batch.extras["generated"], batch.extras["reference"], strict=True)
+            for ids, reference in rows:
+                self._texts.add(self._decode(ids.tolist()), text_of_field(reference))
+
+    def scores(self) -> dict[str, float | None]:
+        texts = self._texts.scores() if self._texts else dict.fromkeys(("rouge_l", "chrf"))
+        return texts | super().scores()
