@@ -48,7 +48,10 @@ class Batch:
         return replace(self, extras={**self.extras, **extras})
 
     def sequences(self) -> "Batch":
-        """A row for each sequence, if `extras["lengths"]` says that rows hold several."""
+        """A row for each sequence, if `extras["lengths"]` says that rows hold several.
+
+        The result's `extras["place"]` is 0 for a row's first sequence, 1 for its second, and so on.
+        """
         if "lengths" not in self.extras:
             return self
         ends = [lengths.cumsum() for lengths in self.extras["lengths"]]
@@ -58,7 +61,8 @@ class Batch:
             for row, own in zip(self.positions, ends, strict=False)
             for start, end in itertools.pairwise([0, *own])
         ]
-        return Batch(ids, positions=positions)
+        places = [np.array([place]) for own in ends for place in range(len(own))]
+        return Batch(ids, positions=positions, extras={"place": places})
 
     def take(self, rows: np.ndarray) -> "Batch":
         def taken(values: Rows) -> Rows:

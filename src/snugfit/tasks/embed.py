@@ -102,9 +102,9 @@ class Embed(Task):
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         if self.partners and step is not None:
             batch = self.partners.added_to(batch, step)
-        ids, counts = batch.sequences().ids, [len(own) for own in batch.extras["lengths"]]
-        rows = np.repeat(np.arange(len(counts)), counts)
-        places = np.concatenate([np.arange(count) for count in counts])
+        sequences = batch.sequences()
+        ids, places = sequences.ids, np.concatenate(sequences.extras["place"])
+        rows = (places == 0).cumsum() - 1
         starts = np.concatenate(batch.extras["prompt_lengths"]) * (not self.settings.include_prompt)
         positions = [
             np.arange(min(n, len(own) - 1), len(own)) for n, own in zip(starts, ids, strict=True)

@@ -40,6 +40,26 @@ def attend(
     values are laid out as `key_batch`. A `bias` of [heads, width, width] is added to every row's
     scores.
     """
+    how = dropout, causal, window, key_batch, bias, scale
+    if not batch.shared:
+        return _attend(query, key, value, batch, *how)
+    with_copies, without_copies = batch.shared
+    query, key, value = (part.index_select(0, with_copies) for part in (query, key, value))
+    return _attend(query, key, value, batch, *how).index_select(0, without_copies)
+
+
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    batch: PackedBatch,
+    dropout: float,
+    causal: bool,
+    window: int | None,
+    key_batch: PackedBatch | None,
+    bias: torch.Tensor | None,
+    scale: float | None,
+) -> torch.Tensor:
     ordinary = key_batch is None and bias is None and scale is None
     if ordinary and not dropout and _has_varlen(query.device, batch.dtype, query.shape[-1]):
         heads = [part.to(batch.dtype) for part in (query, key, value)]

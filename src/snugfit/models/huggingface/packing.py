@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from snugfit.data.batch import Batch
+from snugfit.data.encoders.tokenizer import common_prefix_length
 from snugfit.engine import onednn
 from snugfit.engine.tensors import to_device
 
@@ -49,6 +50,23 @@ def group_starts(lengths: np.ndarray, device: torch.device) -> list[int]:
     return starts[1:]
 
 
+def _without_shared_prefixes(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that must be computed, and for every token which of those stands for it.
+
+    A causal model computes the same for a prompt whichever answer follows it. Only such a model
+    gets rows of several sequences.
+    """
+    sources, start = np.arange(batch.lengths.sum()), 0
+    for row, (place,) in enumerate(batch.extras.get("place", ())):
+        if place:
+            earlier = batch.ids[row - 1]
+            shared = common_prefix_length(earlier.tolist(), batch.ids[row].tolist())
+            sources[start : start + shared] = sources[start - len(earlier) :][:shared]
+        start += len(batch.ids[row])
+    computed = np.flatnonzero(sources == np.arange(len(sources)))
+    return computed, computed.searchsorted(sources)
+
+
 class PackedBatch:
     def __init__(
         self,
@@ -67,17 +85,22 @@ class PackedBatch:
         self._batch, lengths = batch, batch.lengths
         starts = np.cumsum(lengths) - lengths
         position_ids = np.arange(lengths.sum()) - np.repeat(starts, lengths)
-        self.ids = self._tensor(np.concatenate(batch.ids))
+        computed, computed_as = _without_shared_prefixes(batch)
+        self.shared: tuple[torch.Tensor, torch.Tensor] | None = None
+        """If some tokens are left out as copies: the indices that put them back for attention,
+        and those that leave them out again."""
+        if len(computed) < len(computed_as):
+            self.shared = self._tensor(computed_as), self._tensor(computed)
+        self.ids = self._tensor(np.concatenate(batch.ids)[computed])
         self.type_ids = self._tensor(np.concatenate(batch.type_ids)) if batch.type_ids else None
         self.lengths, self.starts = self._tensor(lengths), self._tensor(starts)
         self.cu_seqlens = to_device(device, np.append(starts, lengths.sum()), torch.int32)
-        self.position_ids = self._tensor(position_ids)
+        self.position_ids = self._tensor(position_ids[computed])
         self.output_positions: torch.Tensor | None = None
         """The tokens that need an output. None if there is one output a row."""
         if per_token:
-            self.output_positions = self._tensor(
-                np.concatenate(list(map(np.add, starts, batch.positions)))
-            )
+            outputs = np.concatenate(list(map(np.add, starts, batch.positions)))
+            self.output_positions = self._tensor(computed_as[outputs])
         self.row_of_token = self._tensor(np.repeat(np.arange(len(lengths)), lengths))
         width_of = onednn.rounded_width if onednn.is_half_on_cpu(device, dtype) else int
         parts = np.split(
