@@ -1,6 +1,7 @@
 """Train a workload with Hugging Face's Trainer, logging steps as snugfit's metrics.jsonl does."""
 
 import argparse
+import importlib
 import json
 import math
 import time
@@ -12,7 +13,7 @@ import transformers
 from benchmarks import stock
 from benchmarks.workloads import BETAS, RECIPE, TRIALS, WORKLOADS, Workload
 
-PEERS = ("default", "group_by_length", "batch_rebalance", "leanest")
+PEERS = ("default", "group_by_length", "batch_rebalance", "leanest", "snugfit_trainer")
 
 
 def has_bf16() -> bool:
@@ -23,7 +24,7 @@ def has_bf16() -> bool:
 
 
 def peer_settings(peer: str, batch_size: int) -> dict:
-    if peer == "default":
+    if peer in ("default", "snugfit_trainer"):
         return {"per_device_train_batch_size": batch_size}
     if peer == "leanest":
         return {
@@ -47,12 +48,13 @@ class CountingTokens:
 
     tokens = 0
 
-    def training_step(self, model, inputs, *args, **kwargs):
+    def floating_point_ops(self, inputs):
+        """The Trainer calls this once for every batch."""
         masks = [value for key, value in inputs.items() if key.endswith("attention_mask")]
         self.tokens += sum(int(mask.sum()) for mask in masks) or inputs["input_ids"].numel()
         if isinstance(self, transformers.Seq2SeqTrainer):
             self.tokens += int((inputs["labels"] >= 0).sum())
-        return super().training_step(model, inputs, *args, **kwargs)
+        return super().floating_point_ops(inputs)
 
 
 def logging_trainer(base: type, *arguments, **keywords):
@@ -118,8 +120,11 @@ def main() -> None:
         **recipe_settings(workload, args.out, args.steps or (trial or workload).steps, args.seed),
         **peer_settings(args.peer, workload.batch_size),
     )
+    library = importlib.import_module(
+        "snugfit" if args.peer == "snugfit_trainer" else "transformers"
+    )
     trainer = logging_trainer(
-        *(getattr(transformers, f"{prefix}Trainer"), model, settings),
+        *(getattr(library, f"{prefix}Trainer"), model, settings),
         *(stock.collator(workload, tokenizer), features),
         processing_class=tokenizer,
     )

@@ -1,30 +1,42 @@
 """Fine-tune text models inside a memory budget."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from snugfit.api import Model, check, evaluate, find_lr, load, plan, train
+from snugfit.api import Model, check, evaluate, export, find_lr, load, plan, train
 from snugfit.errors import BudgetError, DiskError, DivergedError, InputError, SnugfitError
-from snugfit.results import Findings, Forecast, Prediction, Run, Scores, Sweep
+from snugfit.events import Notice, Reading, Started, Stepped, Validated
+from snugfit.results import Export, Findings, Forecast, Prediction, Run, Scores, Sweep
 
 if TYPE_CHECKING:
     from snugfit.integrations.guard import Guard
+    from snugfit.integrations.trainer import Trainer, TrainerMixin
 
 __all__ = [
     "BudgetError",
     "DiskError",
     "DivergedError",
+    "Export",
     "Findings",
     "Forecast",
     "Guard",
     "InputError",
     "Model",
+    "Notice",
     "Prediction",
+    "Reading",
     "Run",
     "Scores",
     "SnugfitError",
+    "Started",
+    "Stepped",
     "Sweep",
+    "Trainer",
+    "TrainerMixin",
+    "Validated",
     "check",
     "evaluate",
+    "export",
     "find_lr",
     "load",
     "plan",
@@ -33,9 +45,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # Guard imports torch, which `import snugfit` and `--help` do without.
-    if name == "Guard":
-        from snugfit.integrations.guard import Guard
-
-        return Guard
+    # These import torch, which `import snugfit` and `--help` do without.
+    modules = {"Guard": "guard", "Trainer": "trainer", "TrainerMixin": "trainer"}
+    if name in modules:
+        return getattr(importlib.import_module(f"snugfit.integrations.{modules[name]}"), name)
     raise AttributeError(f"module 'snugfit' has no attribute {name!r}")

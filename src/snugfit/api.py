@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
@@ -20,8 +21,9 @@ from snugfit.options import (
     UseOptions,
     model_text,
 )
+from snugfit.own_code import Metrics, OwnCode
 from snugfit.reporting.notebook import Notebook, in_notebook
-from snugfit.results import Findings, Forecast, Prediction, Run, Scores, Sweep
+from snugfit.results import Export, Findings, Forecast, Prediction, Run, Scores, Sweep
 from snugfit.training.signals import StopRequest
 
 Folder = str | os.PathLike[str]
@@ -43,17 +45,38 @@ def _log(event: Event) -> None:
         logging.getLogger("snugfit").warning(event.message)
 
 
+def _training(options: dict[str, Any]) -> tuple[TrainOptions, OwnCode]:
+    code = OwnCode.of(*(options.pop(name, None) for name in ("loss_fn", "metrics", "callbacks")))
+    model, tokenizer = options.get("model"), options.pop("tokenizer", None)
+    if isinstance(model, tuple) and len(model) == 2:
+        model, tokenizer = model
+    if tokenizer is not None:
+        if model is None or isinstance(model, str | os.PathLike):
+            raise InputError("tokenizer= goes with a loaded model. A name or a folder has its own.")
+        from snugfit.models.huggingface.loaded import saved_copy
+
+        TrainOptions.of(options | {"model": None})
+        options["model"] = saved_copy(model, tokenizer)
+    return TrainOptions.of(options), code
+
+
 def train(data: Any = None, **options: Any) -> Run:
     """Fine-tune `model` on `data` into the folder `out`, or resume the run that is there.
 
     `data` is a path, several paths, a DataFrame, a Dataset or any iterable of records.
     On Ctrl-C or SIGTERM the run is saved, and then the signal has its usual effect.
-    """
-    settled = TrainOptions.of(options)
-    stop = StopRequest(settled.time_limit)
-    from snugfit.training.run import train
 
-    run = train(data, settled, _log_and_show(), stop)
+    These keywords are not options of the command:
+    - `loss_fn(outputs, targets)` gives a loss for each target.
+    - `metrics` maps names to functions of `(predictions, targets)`. Higher must be better.
+    - `callbacks` are functions that get each event. One that returns True ends the run.
+    - `tokenizer` goes with a `model` that is loaded already.
+    """
+    settled, code = _training(options)
+    stop = StopRequest(settled.time_limit)
+    from snugfit.training.folds import train
+
+    run = train(data, settled, _log_and_show(), stop, code)
     if stop.signal is not None:
         signal.raise_signal(stop.signal)
     return run
@@ -63,14 +86,16 @@ def plan(data: Any, **options: Any) -> Forecast:
     """Forecast what `train` would take with the same keywords. Check the result's `fits`."""
     from snugfit.training.forecast import plan
 
-    return plan(data, TrainOptions.of(options), _log)
+    settled, code = _training(options)
+    return plan(data, settled, _log, code)
 
 
 def find_lr(data: Any, **options: Any) -> Sweep:
     """Sweep the learning rate with `train`'s keywords, and suggest one. Nothing is saved."""
     from snugfit.training.lr_finder import find_lr
 
-    return find_lr(data, TrainOptions.of(options), _log_and_show())
+    settled, code = _training(options)
+    return find_lr(data, settled, _log_and_show(), code)
 
 
 def check(data: Any, **options: Any) -> Findings:
@@ -105,8 +130,21 @@ class Model:
         columns = [keep] if isinstance(keep, str) else [str(column) for column in keep]
         return self._predictor.predict(data, self._reading(reading), columns)
 
-    def evaluate(self, data: Any, **reading: Any) -> Scores:
-        return self._predictor.evaluate(data, self._reading(reading))
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        metrics: Metrics | None = None,
+        report: Folder | None = None,
+        mistakes: Folder | None = None,
+        **reading: Any,
+    ) -> Scores:
+        """`report` names an HTML page to write, and `mistakes` a table of every mistake."""
+        page, table = (
+            None if own is None else Path(own).expanduser() for own in (report, mistakes)
+        )
+        options = self._reading(reading)
+        return self._predictor.evaluate(data, options, metrics=metrics, report=page, mistakes=table)
 
     def _reading(self, reading: dict[str, Any]) -> ReadOptions:
         for name in reading.keys() & {"max_length", "long", "max_new_tokens", "ensemble"}:
@@ -123,4 +161,21 @@ def load(folder: Folder, **options: Any) -> Model:
 
 def evaluate(folder: Folder, data: Any, **options: Any) -> Scores:
     """Score the model in `folder` on labelled rows."""
-    return load(folder, **options).evaluate(data)
+    own = {name: options.pop(name, None) for name in ("metrics", "report", "mistakes")}
+    return load(folder, **options).evaluate(data, **own)
+
+
+def export(
+    folder: Folder,
+    out: Folder,
+    *,
+    to: str = "onnx",
+    int8: bool = False,
+    overwrite: bool = False,
+    ram: str | int | None = None,
+) -> Export:
+    """Write the model in `folder` to the folder `out` as ONNX, once its outputs are checked."""
+    from snugfit.inference.export import export
+
+    name, path = model_text(folder, "folder"), Path(out).expanduser()
+    return export(name, path, _log, to=to, int8=int8, overwrite=overwrite, ram=ram)

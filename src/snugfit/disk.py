@@ -14,7 +14,7 @@ from typing import Any
 import platformdirs
 from safetensors import SafetensorError
 
-from snugfit.errors import DiskError, SnugfitError
+from snugfit.errors import DiskError, InputError, SnugfitError
 from snugfit.units import show_size
 
 _UNUSED_SECONDS = 30 * 86400
@@ -139,6 +139,17 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_file(path: Path) -> Iterator[Path]:
+    """As `replacing`, for a file that the user named, with an error that names it."""
+    try:
+        with replacing(path) as draft:
+            yield draft
+    except OSError as error:
+        refusal = DiskError if is_full_disk(error) else InputError
+        raise refusal(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def link_or_copy(source: Path, target: Path, *, durable: bool) -> None:

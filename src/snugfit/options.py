@@ -8,7 +8,7 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_type_hints
@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, Self, get_type_hints
 import cyclopts
 
 from snugfit.errors import InputError, did_you_mean
+from snugfit.trainer_options import trainer_hint
 from snugfit.units import parse_duration, parse_size
 
 READING, VALIDATION, BUDGET, RECIPE, RECURRENT, RUN = (
@@ -35,13 +36,13 @@ _POSITIVE = {
     *("batch_size", "epochs", "max_steps", "lr", "eps"),
     *("layer_decay", "lora", "lora_alpha", "mask_rate", "top_p"),
     *("hidden_size", "layers", "vocabulary_size"),
-    *("max_target_length", "beams", "max_answer_length", "beta"),
+    *("max_target_length", "beams", "max_answer_length", "beta", "fold"),
 }
 _BELOW = {
     **{"seed": 2**63, "max_length": 2**31, "vocabulary_size": 2**22, "layers": 100},
     **dict.fromkeys(("lora", "hidden_size"), 2**15),
     **dict.fromkeys(("dropout", "betas", "momentum", "label_smoothing", "mask_rate"), 1),
-    **{"lora_dropout": 1, "beams": 256, "max_target_length": 2**31},
+    **{"lora_dropout": 1, "beams": 256, "folds": 1001, "max_target_length": 2**31},
 }
 TASK_OPTIONS = (
     "prefix",
@@ -50,6 +51,7 @@ TASK_OPTIONS = (
     "prompt_name",
     "max_answer_length",
     "allow_no_answer",
+    "threshold",
 )
 """A run stores these, and `evaluate` and `predict` may overrule them."""
 # Python callers may give a DataFrame or records here.
@@ -66,8 +68,9 @@ def model_text(model: Any, option: str) -> str:
     """A model is named, since snugfit must be the one to load it inside the budget."""
     if not isinstance(model, str | os.PathLike):
         raise InputError(
-            f"{option} takes a name on the Hub or a folder, not a {type(model).__name__}. Save the "
-            "model and its tokenizer with save_pretrained(folder) and give that folder, or keep "
+            f"{option} takes a name on the Hub or a folder, not a {type(model).__name__}. To "
+            "train a loaded transformers model, also give its tokenizer=. For any other "
+            "model, keep "
             "your own loop with snugfit.Guard."
         )
     name = os.fsdecode(model)
@@ -91,7 +94,9 @@ class Options:
         if "config" in given and "config" in hints:
             given = _read_config(Path(given["config"])) | given
         for name in given.keys() - hints.keys():
-            raise InputError(f"Unknown option {name}.{did_you_mean(name, hints)}")
+            raise InputError(
+                f"Unknown option {name}.{trainer_hint(name) or did_you_mean(name, hints)}"
+            )
         return cls(**{name: _convert(name, value, hints[name]) for name, value in given.items()})
 
     def given(self, group: type | None = None) -> dict[str, Any]:
@@ -128,6 +133,9 @@ class RowOptions(Options):
     """For qa: the most tokens of an answer. Default: 30, or more if training answers are longer."""
     allow_no_answer: Annotated[bool | None, READING] = None
     """For qa: the model may say that there is no answer. Default: if a training row has none."""
+    threshold: Annotated[str | None, READING] = None
+    """With several labels a row: the probability above which a label is predicted, or auto to fit
+    it on the validation rows. Default: 0.5."""
     seed: Annotated[int | None, RECIPE] = None
     """Seeds the sample, the validation split, the order of rows and dropout. Default: 0."""
 
@@ -165,6 +173,8 @@ class DataOptions(ReadOptions):
     """A file of validation rows."""
     valid_column: Annotated[str | None, VALIDATION] = None
     """A column that marks validation rows with true, 1, valid, dev or test."""
+    labels: Annotated[tuple[str, ...] | None, READING] = None
+    """Every label, in the head's order, such as low,mid,high. Default: those of the data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,6 +220,10 @@ class RecipeOptions(RowOptions):
 
     valid_size: Annotated[float | None, VALIDATION] = None
     """The fraction or number of rows to hold out, or 0 for none. Default: 10%, at most 5,000."""
+    folds: Annotated[int | None, VALIDATION] = None
+    """Cross-validate: train this many times, each time holding out another part of the rows."""
+    fold: Annotated[int | None, VALIDATION] = None
+    """With --folds, train only this one, counted from 1."""
     valid_every: Annotated[int | None, VALIDATION] = None
     """The number of steps between validations. Default: an epoch."""
     metric: Annotated[str, VALIDATION] = "loss"
@@ -324,6 +338,9 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
     if name == "class_weights" and isinstance(value, Mapping):
         value = ",".join(f"{label}={weight}" for label, weight in value.items())
     parts = value if isinstance(value, list | tuple) else [value]
+    if name == "labels":
+        parts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else parts
+        parts = str(parts[0]).split(",") if len(parts) == 1 else parts
     words = [model_text(part, name) if name in _MODELS else str(part) for part in parts]
     try:
         value = cyclopts.convert(hint, words)
@@ -343,6 +360,12 @@ def _check(name: str, value: Any) -> None:
         raise InputError(f"--freeze takes embeddings, a number of layers or all, not {value!r}.")
     elif name == "top_p" and value > 1:
         raise InputError(f"--top-p is a probability, so it must be at most 1, not {value}.")
+    elif name == "threshold" and not re.fullmatch(
+        r"auto|0?\.\d*[1-9]\d*|[1-9](\.\d+)?e-\d+", value
+    ):
+        raise InputError(f"--threshold takes auto, or a number between 0 and 1, not {value!r}.")
+    elif name == "folds" and value < 2:
+        raise InputError(f"--folds must be 2 or more, not {value}.")
     elif name == "label_separator" and not value:
         raise InputError("--label-separator cannot be empty.")
     elif isinstance(value, int | float):

@@ -28,6 +28,11 @@ class Recipe(RecipeOptions):
     def steps_per_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)
 
+    def steps_between_validations(self, rows: int) -> int:
+        """A fold is scored once, since the best of several scores would flatter the recipe."""
+        once = self.folds and not self.patience and self.schedule != "plateau"
+        return self.valid_every or (self.steps(rows) if once else self.steps_per_epoch(rows))
+
     def steps(self, rows: int) -> int:
         if self.max_steps and not self.epochs:
             return self.max_steps

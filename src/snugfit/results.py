@@ -1,6 +1,7 @@
 """What the public functions return."""
 
 import html
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,10 @@ class Run:
     peak_ram_bytes: int
     peak_vram_bytes: int | None
     recoveries: int
+    folds: list["Run"] = field(default_factory=list)
+    """With `folds`, each finished fold's own run. `scores` are then the means of theirs."""
+    spread: dict[str, float | None] = field(default_factory=dict)
+    """With `folds`, each score's sample standard deviation."""
 
     def _repr_html_(self) -> str | None:
         """A notebook shows the report, in a frame that keeps its styles to itself."""
@@ -139,14 +144,46 @@ class Scores:
     exact_match: float | None = None
     f1: float | None = None
     margin: float | None = None
+    weighted_f1: float | None = None
+    threshold: float | None = None
+    """With several labels a row, the probability above which one is predicted, if it is not 0.5."""
+    by_label: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Each label's `precision`, `recall`, `f1` and `support`. A tagger's are by type of span."""
     other: dict[str, float | None] = field(default_factory=dict)
     """Any score that has no field above, by name."""
 
     @classmethod
-    def of(cls, scores: dict[str, Any], *, rows: int, skipped: int) -> "Scores":
+    def of(
+        cls,
+        scores: dict[str, Any],
+        counts: Mapping[str, Sequence[float]],
+        *,
+        rows: int,
+        skipped: int,
+    ) -> "Scores":
+        """`counts` says how often each label is true, predicted, and both."""
+        by_label = {
+            label: {
+                "precision": right / max(guessed, 1),
+                "recall": right / max(true, 1),
+                "f1": 2 * right / max(true + guessed, 1),
+                "support": int(true),
+            }
+            for label, (true, guessed, right) in counts.items()
+        }
         known = {name: scores[name] for name in scores.keys() & cls.__dataclass_fields__.keys()}
         other = {name: value for name, value in scores.items() if name not in known}
-        return cls(rows=rows, skipped=skipped, other=other, **known)
+        return cls(rows=rows, skipped=skipped, other=other, by_label=by_label, **known)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    out: Path
+    size_bytes: int
+    inputs: list[str]
+    outputs: list[str]
+    error: float
+    """The largest relative difference from the model's own outputs, over the trial batches."""
 
 
 @dataclass(frozen=True, kw_only=True)

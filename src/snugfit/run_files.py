@@ -8,6 +8,7 @@ from snugfit.errors import InputError
 from snugfit.recipe import Recipe
 
 RECORD, LOG, REPORT = "run.json", "metrics.jsonl", "report.html"
+FOLDS, OUT_OF_FOLD = "folds.json", "out_of_fold.jsonl"
 CARDS = ("README.md", "MODEL_CARD.md")
 ADAPTER_FOLDER = "adapter"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"

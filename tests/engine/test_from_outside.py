@@ -84,11 +84,14 @@ def in_both_precisions(*cases):
     in_both_precisions(
         *(("classify", "roberta"), ("regress", "mpnet"), ("multi-label", "distilbert")),
         *(("tag", "bert"), ("masked", "bert"), ("causal", "gpt2"), ("answers", "llama")),
+        *(("seq2seq", "t5"), ("embed", "bert"), ("qa", "bert"), ("preference", "llama")),
     ),
 )
 def test_each_task_stays_in_its_least_budget(model_folder, tmp_path, kind, family, precision):
     # Unsplit, a batch of these would take half a gigabyte or more.
-    wide = {"distilbert": "hidden_dim", "gpt2": "n_inner"}.get(family, "intermediate_size")
+    wide = {"distilbert": "hidden_dim", "gpt2": "n_inner", "t5": "d_ff"}.get(
+        family, "intermediate_size"
+    )
     sizes = {"hidden_size": 64, "num_attention_heads": 16, wide: 4096}
     data = write_rows(tmp_path / "rows.jsonl", tiny.rows_for(kind, 72, longest=120))
     options = ["--model", model_folder(family, kind, **sizes), "--batch-size", 64]

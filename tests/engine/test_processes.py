@@ -77,6 +77,10 @@ def test_two_processes_end_with_one_processs_weights(launch_two, model_folder, t
         job("classify", "qrnn", task="lm", max_length=8, **sgd),
         job("classify", "qrnn", batch_size=1, **sgd | {"lr": 0.05}),
         job("tag", "bilstm-crf", embeddings=CHARACTERS, pool="max", **sgd),
+        job("embed", model_folder("bert", "embed"), fault="memory"),
+        job("seq2seq", model_folder("t5", "seq2seq"), valid_size=1),
+        job("qa", model_folder("bert", "qa"), max_length=28),
+        job("preference", model_folder("llama", "causal")),
         # Each process streams a different number of its matrices.
         job("classify", model_folder(), offloaded=[99, 4]),
         job("masked", masked, offloaded=[0, 99], batch_size=1, mask_rate=0.5),

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,6 +8,7 @@ import transformers
 import snugfit
 from snugfit.engine.devices import Cpu
 from snugfit.engine.planner import Planner
+from snugfit.integrations import offloading
 from tests import faults, oracle, tiny
 
 KINDS = {
@@ -55,13 +58,16 @@ def test_backward_gives_the_unsplit_gradient(kind):
     model, batch = model_and_batch(kind)
     loss, expected = unsplit(model, batch)
     guard = snugfit.Guard(model, torch.optim.AdamW(model.parameters()))
-    guard.backward(batch)
+    assert guard.backward(batch).item() == pytest.approx(loss, rel=1e-5)
+    assert guard._own_loss._stock.network.packed
+    assert tiny.relative_error(oracle.gradients(model), expected) < 1e-4
     shapes = micro_batch_shapes(model)
     found = guard.backward(batch)
     assert found.item() == pytest.approx(loss, rel=1e-5) and not found.requires_grad
     assert tiny.relative_error(oracle.gradients(model), expected) < 1e-4
+    # With a hook on it, the model runs its own forward.
     if kind != "translator":
-        assert len(shapes) > 2 and shapes[-1][1] < shapes[0][1]
+        assert len(shapes) > 2 and shapes[-1][1] < shapes[-3][1]
 
 
 def test_an_enclosing_autocast_does_not_shrink_the_micro_batches():
@@ -72,7 +78,8 @@ def test_an_enclosing_autocast_does_not_shrink_the_micro_batches():
         guard.forward(batch)
         guard.backward(batch)
     assert tiny.relative_error(oracle.gradients(model), expected) < 0.1
-    assert all(probed.cost.peak([512]) < 64 * 2**20 for probed in guard._probed.values())
+    costs = [planned.costs[False][0] for planned in guard._splitter._planned.values()]
+    assert len(costs) == 2 and all(cost.peak([512]) < 64 * 2**20 for cost in costs)
 
 
 def test_a_second_text_and_a_weight_outside_the_model():
@@ -207,3 +214,108 @@ def test_too_small_a_budget_is_refused_and_earlier_gradients_stay():
     with pytest.raises(snugfit.BudgetError, match='at least ram="'):
         snugfit.Guard(model, ram="50MiB").backward(batch, accumulate=True)
     assert tiny.same_bits(oracle.gradients(model), before)
+
+
+def in_batch_loss(encodings, batch):
+    first, second = encodings
+    return F.cross_entropy(first @ second.T, torch.arange(len(first)))
+
+
+def two_views(model, micro_batch):
+    hidden = model.bert(micro_batch["input_ids"], micro_batch["attention_mask"]).last_hidden_state
+    return hidden[:, 0], hidden[:, 1]
+
+
+def test_a_loss_that_couples_rows_is_refused_and_exact_with_encode():
+    model, batch = model_and_batch("classifier")
+    (expected_loss := in_batch_loss(two_views(model, batch), batch)).backward()
+    expected, guard = oracle.gradients(model), snugfit.Guard(model)
+
+    def summed(model, micro_batch):
+        rows = len(micro_batch["labels"])
+        return rows * in_batch_loss(two_views(model, micro_batch), micro_batch), rows
+
+    with pytest.raises(snugfit.InputError, match=r"contrastive.*encode\(model"):
+        guard.backward(batch, loss_fn=summed)
+    shapes = micro_batch_shapes(model)
+    loss = guard.backward(batch, encode=two_views, loss_fn=in_batch_loss)
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
+    assert tiny.relative_error(oracle.gradients(model), expected) < 1e-4
+    assert max(rows for rows, _ in shapes) < 12
+
+
+@pytest.mark.parametrize("failing", [None, 300, 1300])
+def test_encode_replays_dropout_and_survives_running_out_of_memory(monkeypatch, failing):
+    """Without activations kept, the gradient must still be that of the loss that was returned."""
+    monkeypatch.setattr(Planner, "_retaining_what_fits", lambda self, settings: settings)
+    model, batch = model_and_batch("classifier")
+    guard, graphs = snugfit.Guard(model.train()), {}
+
+    def encode(model, micro_batch):
+        views = two_views(model, micro_batch)
+        if torch.is_grad_enabled():
+            graphs.update(
+                (tuple(ids[ids != 1].tolist()), own)
+                for ids, *own in zip(micro_batch["input_ids"], *views, strict=True)
+            )
+        return views
+
+    guard.backward(batch, encode=encode, loss_fn=in_batch_loss)
+    with faults.FailingOperation(failing) as fault:
+        loss = guard.backward(batch, encode=encode, loss_fn=in_batch_loss)
+    assert fault.seen > 1300
+    replayed = [torch.stack([own[side] for own in list(graphs.values())]) for side in (0, 1)]
+    assert len(replayed[0]) == 12 and loss.item() == pytest.approx(
+        in_batch_loss(replayed, None).item()
+    )
+
+
+def test_a_loss_fn_that_returns_a_mean_is_told_so():
+    model, batch = model_and_batch("classifier")
+    with pytest.raises(snugfit.InputError, match="must return two things"):
+        snugfit.Guard(model).backward(batch, loss_fn=lambda model, own: model(**own).loss)
+    with pytest.raises(snugfit.InputError, match="return the sum"):
+        snugfit.Guard(model).backward(
+            batch, loss_fn=lambda model, own: (model(**own).loss, len(own["labels"]))
+        )
+
+
+def test_a_random_loss_is_not_taken_for_a_coupled_one(caplog):
+    model, batch = model_and_batch("classifier")
+
+    def loss_fn(model, micro_batch):
+        logits = model(**micro_batch).logits
+        return (logits + torch.randn_like(logits)).square().sum(), len(logits)
+
+    assert snugfit.Guard(model).backward(batch, loss_fn=loss_fn) > 0
+    assert "could not be checked" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(torch.optim.SGD, momentum=0.9),
+        functools.partial(torch.optim.AdamW, amsgrad=True, eps=1e-4),
+    ],
+)
+def test_streamed_frozen_weights_and_offloaded_state_change_nothing(monkeypatch, make):
+    monkeypatch.setattr(offloading, "SLICE_NUMEL", 500)
+    monkeypatch.setattr(offloading, "_MIN_FROZEN_NUMEL", 1)
+    (model, batch), (stock, _) = model_and_batch("causal"), model_and_batch("causal")
+    start = {name: values.clone() for name, values in stock.state_dict().items()}
+    for own in (model, stock):
+        own.transformer.h[0].requires_grad_(False)
+    optimizer, plain = (make(own.parameters(), lr=0.01) for own in (model, stock))
+    guard = snugfit.Guard(model, optimizer)
+    for step in range(4):
+        if step == 1:
+            assert guard._splitter._stream_frozen_weights() and guard._splitter._offload_state(
+                "disk"
+            )
+        guard.backward(batch)
+        optimizer.step()
+        plain.zero_grad()
+        stock(**batch).loss.backward()
+        plain.step()
+    assert tiny.update_error(model.state_dict(), stock.state_dict(), start) < 1e-3
+    assert tiny.relative_error(oracle.gradients(model), oracle.gradients(stock)) < 1e-3

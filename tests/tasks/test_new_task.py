@@ -10,7 +10,7 @@ import snugfit
 from snugfit.data.schema import Schema, Target
 from snugfit.models.head import REGRESSION
 from snugfit.tasks import registry
-from snugfit.tasks.task import Task, as_tensor
+from snugfit.tasks.task import Scorer, Task, as_tensor
 from tests import oracle, tiny
 
 
@@ -30,9 +30,9 @@ class Count(Task):
         return snugfit.Prediction(value=float(np.exp(predictions[0, 0])))
 
     def scorer(self):
-        return self.Scorer()
+        return self.WorstError()
 
-    class Scorer:
+    class WorstError(Scorer):
         rows, loss, worst = 0, 0.0, 0.0
 
         def add(self, predictions, batch):

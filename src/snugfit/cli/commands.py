@@ -2,8 +2,6 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Annotated, Any, cast
@@ -13,16 +11,23 @@ from cyclopts import App, Parameter
 from snugfit import launch
 from snugfit.cli.streams import ProgressStream, ResultStream, saved_input
 from snugfit.data.sources import paths_in
-from snugfit.disk import is_full_disk, replacing
+from snugfit.disk import is_full_disk, writing_file
 from snugfit.errors import BudgetError, DiskError, InputError
 from snugfit.events import Notice
 from snugfit.options import CheckOptions, TrainOptions, UseOptions
 from snugfit.reporting.findings import findings_summary
 from snugfit.reporting.prediction_file import PredictionFile, check_name
 from snugfit.reporting.predictions import Columns, write_json_lines
-from snugfit.reporting.summaries import run_summary, scores_line, start_summary, sweep_summary
+from snugfit.reporting.summaries import (
+    label_table,
+    run_summary,
+    scores_line,
+    start_summary,
+    sweep_summary,
+)
 from snugfit.reporting.terminal import Terminal, printable
 from snugfit.training.signals import StopRequest
+from snugfit.units import show_size
 
 app = App(
     name="snugfit",
@@ -49,16 +54,6 @@ def _show(text: str) -> None:
     ResultStream(sys.stdout).write(printable(text) + "\n")
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[Path]:
-    try:
-        with replacing(path) as draft:
-            yield draft
-    except OSError as error:
-        refusal = DiskError if is_full_disk(error) else InputError
-        raise refusal(f"Cannot write {path}: {error.strerror}.") from error
-
-
 def _existing(data: tuple[Path, ...]) -> list[Path]:
     """Before a model is loaded, so that a mistyped name fails at once."""
     if not data:
@@ -74,7 +69,7 @@ def train(*data: Data, options: Training = None) -> int:
     settled = TrainOptions.of(_given(options))
     paths, stop = _existing(data) if data else None, StopRequest(settled.time_limit)
     with Terminal(live=not launch.rank()) as terminal:
-        from snugfit.training.run import train
+        from snugfit.training.folds import train
 
         run = train(paths, settled, terminal, stop)
     if not launch.rank():
@@ -118,7 +113,7 @@ def find_lr(
     _show(
         json.dumps(asdict(sweep) | {"plot": str(plot)}) if as_json else sweep_summary(sweep, plot)
     )
-    with _writing(plot) as draft:
+    with writing_file(plot) as draft:
         draft.write_text(sweep.plot, encoding="utf-8")
     return 0
 
@@ -138,15 +133,30 @@ def check(*data: Data, options: Checking = None, as_json: AsJson = False) -> int
 
 
 @app.command(sort_key=3)
-def evaluate(folder: Folder, /, *data: Data, options: Using = None, as_json: AsJson = False) -> int:
+def evaluate(
+    folder: Folder,
+    /,
+    *data: Data,
+    report: Annotated[
+        Path | None, Parameter(help="Also write a report to this .html file.")
+    ] = None,
+    mistakes: Annotated[
+        Path | None, Parameter(help="Write every mistake to this .csv, .tsv, .xlsx or .jsonl file.")
+    ] = None,
+    options: Using = None,
+    as_json: AsJson = False,
+) -> int:
     """Score a trained model on labelled rows."""
     settled, paths = UseOptions.of(_given(options)), _existing(data)
     with Terminal() as terminal:
         from snugfit.inference.predictor import Predictor
 
-        scores = asdict(Predictor(folder, settled, terminal).evaluate(paths, settled))
+        predictor = Predictor(folder, settled, terminal)
+        scores = asdict(predictor.evaluate(paths, settled, report=report, mistakes=mistakes))
     scores |= scores.pop("other")
     _show(json.dumps(scores) if as_json else f"{scores['rows']:,} rows: {scores_line(scores)}")
+    if scores["by_label"] and not as_json:
+        _show("\n" + label_table(scores["by_label"]))
     return 0
 
 
@@ -191,6 +201,33 @@ def predict(
             refusal = DiskError if is_full_disk(error) else InputError
             raise refusal(f"Cannot write {out}: {error.strerror}. {_what_is_kept(file)}") from error
         terminal.say(f"Wrote {file.rows:,} rows to {out}.")
+    return 0
+
+
+@app.command(sort_key=6)
+def export(
+    folder: Folder,
+    /,
+    *,
+    out: Annotated[Path, Parameter(help="The folder to write.")],
+    to: Annotated[str, Parameter(help="The format: onnx.")] = "onnx",
+    int8: Annotated[
+        bool, Parameter(name="--int8", help="Quantise the weights. This changes the outputs.")
+    ] = False,
+    overwrite: Annotated[bool, Parameter(help="Replace an earlier export in --out.")] = False,
+    ram: Annotated[
+        str | None, Parameter(help="The most RAM to hold. Default: what is free.")
+    ] = None,
+) -> int:
+    """Write a trained model in a format for serving, and check its outputs."""
+    with Terminal() as terminal:
+        from snugfit.inference.export import export
+
+        done = export(folder, out, terminal, to=to, int8=int8, overwrite=overwrite, ram=ram)
+    _show(
+        f"Wrote {done.out} ({show_size(done.size_bytes)}): {', '.join(done.inputs)} to "
+        f"{', '.join(done.outputs)}. It differs from the model by at most {done.error:.1g}."
+    )
     return 0
 
 

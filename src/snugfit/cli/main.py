@@ -15,6 +15,7 @@ from snugfit.disk import is_full_disk
 from snugfit.engine import host
 from snugfit.errors import DiskError, SnugfitError
 from snugfit.reporting.terminal import printable
+from snugfit.trainer_options import trainer_hint
 
 
 def _fail(message: object, status: int) -> int:
@@ -28,6 +29,9 @@ def _run(arguments: list[str]) -> int:
         ResultStream(sys.stdout).flush()
         return status
     except cyclopts.CycloptsError as error:
+        for name in (word.partition("=")[0] for word in arguments if word.startswith("--")):
+            if hint := trainer_hint(name):
+                return _fail(f"Unknown option {name}.{hint}", 2)
         return _fail(error, 2)
     except SnugfitError as error:
         return _fail(error, error.status)

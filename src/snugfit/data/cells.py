@@ -5,13 +5,14 @@ import functools
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from snugfit.data import limits
 from snugfit.data.words import within_limit
-from snugfit.errors import InputError
+from snugfit.errors import InputError, listing
 
 _INTEGER_AS_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))\.0{1,2}")
 _ITEM = re.compile(
@@ -125,6 +126,14 @@ def _normalized_label(label: str) -> str:
     label = unicodedata.normalize("NFC", label)
     # One missing value makes pandas write a column of integers as floats, so "1.0" means "1".
     return match[1] if (match := _INTEGER_AS_FLOAT.fullmatch(label)) else label
+
+
+def as_declared_labels(given: Sequence[str]) -> dict[str, None]:
+    """`--labels` in their order, each spelt as it would be read from a cell."""
+    labels = dict.fromkeys(as_label(label) for label in given if label.strip())
+    if len(labels) < max(len(given), 2):
+        raise InputError(f"--labels needs two or more different labels, not {listing(given)}.")
+    return labels
 
 
 def as_held_out(cell: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import itertools
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -59,8 +60,9 @@ class Reader:
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
         self._given_schema, self._can_write = schema, can_write
         self._tables: list[Table] = []
+        self._indices = itertools.count()
         self._opened: tuple[Table, list[Cells]] | None = None
-        self._spool: Spool | None = None
+        self._spool: Spool[Row] | None = None
         self._sizes = [path.stat().st_size for path in self.paths or []]
 
     @functools.cached_property
@@ -193,6 +195,7 @@ class Reader:
         account.sources.append(about | table.details)
         build = None
         for number, cells in table.records:
+            index = next(self._indices) if cells else 0
             try:
                 if isinstance(cells, Unreadable):
                     raise Unusable(cells.reason)
@@ -213,12 +216,14 @@ class Reader:
                 count(str(reason), location)
                 if predicting:
                     kept = dict.fromkeys(self._keep)
-                    yield Row(source, number, kept=kept, skipped=f"{location} {reason}")
+                    yield Row(
+                        source, number, index=index, kept=kept, skipped=f"{location} {reason}"
+                    )
                 continue
             if row is None:
                 account.blank += 1
             else:
-                account.kept += 1
+                account.kept, row.index = account.kept + 1, index
                 for note in row.notes:
                     account.note(note, self.place(source, number))
                 if row.size > LONG_ROW_CHARACTERS:

@@ -1,6 +1,6 @@
 """One row of the user's data, as read from any format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +40,8 @@ class Row:
     """For a preference: the whole conversation again, with the rejected answer."""
     answers: list[Answer] | None = None
     """To the question in `text`, from the context in `pair`. The first is trained on."""
+    index: int = 0
+    """Among all of the data's records, from 0. A line number can be shared, but this cannot."""
     is_line: bool = False
     """Whether this is one line of continuous text, rather than a whole document."""
     held_out: bool = False
@@ -64,3 +66,12 @@ class Row:
     def names(self) -> list[str]:
         """Its label, labels or tags."""
         return self.tags or self.labels or ([self.label] if self.label else [])
+
+
+def rows_at(rows: Iterator[Row], indices: Iterable[int]) -> Iterator[Row]:
+    """The row of each `Row.index`. The indices must be in order, and may repeat."""
+    row = None
+    for index in indices:
+        if row is None or row.index != index:
+            row = next(own for own in rows if own.index == index)
+        yield row

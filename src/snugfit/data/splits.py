@@ -117,3 +117,11 @@ def hold_out(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
     for label in np.flatnonzero(quotas):
         held[random.choice(np.flatnonzero(labels == label), quotas[label], replace=False)] = True
     return held
+
+
+def assign_folds(labels: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Each row's fold, from 1. The folds' sizes differ by at most one, also within each label."""
+    shuffled = np.random.default_rng([seed, 0]).permutation(len(labels))
+    assigned = np.empty(len(labels), dtype=np.int32)
+    assigned[shuffled[labels[shuffled].argsort(kind="stable")]] = np.arange(len(labels)) % folds + 1
+    return assigned

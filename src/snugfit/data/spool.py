@@ -4,16 +4,19 @@ import itertools
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from snugfit.data.row import Row
 from snugfit.disk import cache_folder, writing_to
 
+T = TypeVar("T")
 
-class Spool:
-    def __init__(self, rows: Iterator[Row]) -> None:
+
+class Spool(Generic[T]):
+    def __init__(self, rows: Iterable[T]) -> None:
         self.rows = 0
         with writing_to(folder := cache_folder()):
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -23,7 +26,7 @@ class Spool:
                 self.rows += 1
             self._file.flush()
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[T]:
         self._file.seek(0)
         for _ in range(self.rows):
             yield pickle.load(self._file)

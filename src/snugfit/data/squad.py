@@ -46,6 +46,11 @@ def _objects(cell: Any) -> list[dict[str, Any]]:
     return [dict(item) for item in as_list(cell) or () if isinstance(item, Mapping)]
 
 
+def holds_answers(cell: Any) -> bool:
+    """Whether it is in one of SQuAD's forms, and not a plain text."""
+    return bool(_SERIALIZED.match(cell)) if isinstance(cell, str) else hasattr(cell, "__len__")
+
+
 def as_answers(cell: Any, start_cell: Any = None) -> list[Answer]:
     """From SQuAD's list of objects, the Hub's object of lists, or plain texts and offsets."""
     if isinstance(cell, str) and _SERIALIZED.match(cell):

@@ -21,10 +21,10 @@ from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.reader import Reader
 from snugfit.data.row import Row
 from snugfit.disk import build_once, flush, new_draft, stores_folder, writing_to
-from snugfit.options import ReadOptions
+from snugfit.options import TASK_OPTIONS, ReadOptions
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 # These are file names, so they cannot change. "letters" holds `Example.characters`.
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths", "fields": "field_lengths"}
@@ -97,6 +97,10 @@ class Store:
         lengths, values = np.split(self._fields(row, row + 1), [len(self.field_ranges)])
         return dict(zip(self.field_ranges, np.split(values, lengths.cumsum()), strict=False))
 
+    def row_indices(self) -> np.ndarray:
+        """Each row's `Row.index`."""
+        return np.fromfile(self._folder / "row_indices", dtype=np.int64)
+
     def excerpts(self, rows: Iterable[int]) -> dict[int, str]:
         """The start of each row's text, for the report. A tagged row's words are tab-separated."""
         wanted = set(rows)
@@ -143,7 +147,9 @@ def _key(reader: Reader, encoder: Encoder) -> str:
     options = reader.options.given(ReadOptions)
     if not reader.options.max_rows:
         options.pop("seed", None)
-    options.pop("max_length", None)
+    for name in ("max_length", *TASK_OPTIONS):
+        # Where these change the tokens, they are part of the encoder's identity.
+        options.pop(name, None)
     reading = (options, reader.schema, reader.valid_column, reader.one_label, reader.trained_on)
     return digest_of_files(reader.paths or [], repr((FORMAT_VERSION, reading, encoder.identity())))
 
@@ -223,6 +229,8 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
         with (folder / "excerpts").open("ab") as file:
             lines = "".join([_excerpt(example.row) for example in examples])
             file.write(lines.encode(errors="replace"))
+        with (folder / "row_indices").open("ab") as file:
+            file.write(array("q", [example.row.index for example in examples]).tobytes())
         counts["read"] += len(rows) - (len(encoded) - len(examples))
         counts["cut"] += sum(example.full_length > len(example.ids) for example in examples)
         counts["several_labels"] |= any(row.labels is not None for row in rows)

@@ -18,6 +18,7 @@ from snugfit.units import MIB
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 CAN_DISCARD = _GLIBC is not None
 
+_MADV_PAGEOUT = 21
 _STATUS = Path("/proc/self/status")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -93,10 +94,20 @@ def trim() -> None:
 
 def discard(address: int, size: int) -> None:
     """Drop the whole pages in a range that will never be read again."""
+    if _GLIBC:
+        _advise(address, size, mmap.MADV_DONTNEED)
+
+
+def page_out(address: int, size: int) -> None:
+    """If the range is mapped from a file, give its pages back. No value changes."""
+    _advise(address, size, _MADV_PAGEOUT)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
     start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
     length = (address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if _GLIBC and length > 0:
-        _GLIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        _GLIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
 
 
 def tune_process() -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TypeVar
@@ -111,6 +111,25 @@ class Runner:
                 raise RecoveryFailedError(self._explain(failed))
         self._good_batches, self._waiting = self._good_batches + 1, False
         return done
+
+    def replay(self, micro_batches: Sequence[MicroBatch], work: Callable[[int], None]) -> bool:
+        """Call `work` with the index of each micro-batch of an earlier `run`.
+
+        Returns False if memory ran out. The caller must then start again from that `run`.
+        """
+        for index, micro_batch in enumerate(micro_batches):
+            try:
+                with self.monitor.watching(self._model), self._context():
+                    self.monitor.headroom = self.needs.headroom(micro_batch)
+                    self.monitor.check()
+                    work(index)
+                continue
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._recover(micro_batch)
+            return False
+        return True
 
     def retry_on_oom(self, action: Callable[[], T]) -> T:
         """For an action that cannot be made smaller. It must be safe to repeat."""

@@ -29,6 +29,8 @@ from snugfit.models.spec import BaseModel, ModelSpec
 from snugfit.options import BudgetOptions
 from snugfit.tasks.task import Task
 
+_ALL_FAST_PATHS = FastPaths()
+
 
 def open_budget(options: BudgetOptions, listener: Listener) -> Budget:
     """Memory is measured from this call on."""
@@ -188,12 +190,13 @@ def plan_and_load(
     measure: Callable[[Network], MemoryNeeds],
     listener: Listener,
     stored: MemorySettings | None = None,
+    fast_paths: FastPaths = _ALL_FAST_PATHS,
     check_disk: Callable[[Plan], None] = lambda plan: require_space(
         {cache_folder(): plan.cache_bytes}
     ),
 ) -> PlannedModel:
     """`measure` is given a network without weights. `stored` are a resumed run's settings."""
-    device, dtype, fast_paths = budget.device.torch, DTYPES[precision], FastPaths()
+    device, dtype = budget.device.torch, DTYPES[precision]
     while True:
         with explaining_oom(f"loading {spec.name}"):
             network = spec.build_without_weights(device, dtype, fast_paths)

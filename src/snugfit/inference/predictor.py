@@ -13,16 +13,22 @@ from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.reader import Reader
 from snugfit.data.roles.choice import check_same_roles
-from snugfit.data.row import LONG_ROW_CHARACTERS, Row
+from snugfit.data.row import LONG_ROW_CHARACTERS, Row, rows_at
 from snugfit.data.schema import Target
 from snugfit.data.splits import Split
+from snugfit.data.spool import Spool
 from snugfit.data.store import Store, digest_of_files, open_store
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.events import Listener, Notice, Reading
+from snugfit.inference.analysis import check_outputs, write_mistakes, write_report
 from snugfit.inference.loader import open_budget, report_overruns
 from snugfit.inference.trained_model import TrainedModel
 from snugfit.options import ReadOptions, UseOptions
+from snugfit.own_code import Metrics, OwnCode
+from snugfit.reporting.report import evaluation_page
 from snugfit.results import Prediction, Scores
+from snugfit.tasks.customised import customised
+from snugfit.tasks.review import Review, with_texts
 from snugfit.tasks.task import Task
 
 _PROMPTS_AT_ONCE = 64
@@ -93,17 +99,23 @@ class Predictor:
         return digest_of_files(paths, repr((names, weights, given, list(keep))))
 
     def predict(
-        self, data: Any, options: ReadOptions, keep: Sequence[str], *, skip: int = 0
+        self,
+        data: Any,
+        options: ReadOptions,
+        keep: Sequence[str],
+        *,
+        skip: int = 0,
+        only: np.ndarray | None = None,
     ) -> Iterator[Prediction]:
-        """`skip` is how many rows have their answers already."""
+        """`skip` is how many rows have their answers already. `only` picks rows by their index."""
         tags = self.task.labels if self.task.schema.target is Target.TAGS else None
         reader = self._reader(data, options, purpose="predict", keep=keep, known_tags=tags)
         done, cut = skip, 0
         predictors = [member.row_predictor(skip) for member in self._members]
         most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.rows_at_once
-        for rows, examples in predictors[0][0].stream(
-            itertools.islice(reader, skip, None), most_rows
-        ):
+        wanted: Iterator[Row] = itertools.islice(reader, skip, None)
+        wanted = wanted if only is None else rows_at(wanted, only.tolist())
+        for rows, examples in predictors[0][0].stream(wanted, most_rows):
             predictions: list[list[np.ndarray]] = []
             for encoder, answer in predictors:
                 with self._computing():
@@ -134,39 +146,74 @@ class Predictor:
             answer = replace(answer, completion=completion)
         return replace(answer, kept=row.kept) if row.kept else answer
 
-    def evaluate(self, data: Any, options: ReadOptions) -> Scores:
-        reader, done = self._reader(data, options), 0
-        answers = reader.has_answers
-        task = self._first.task_for(has_answers=answers, roles=reader.roles)
-        if len(self._members) > 1:
+    def evaluate(
+        self,
+        data: Any,
+        options: ReadOptions,
+        *,
+        metrics: Metrics | None = None,
+        report: Path | None = None,
+        mistakes: Path | None = None,
+    ) -> Scores:
+        reader = self._reader(data, options)
+        check_outputs(report, mistakes, reader.paths or [])
+        task = self._first.task_for(has_answers=reader.has_answers, roles=reader.roles)
+        task = customised(task, OwnCode.of(metrics=metrics))
+        if mistakes and type(task).outcomes is Task.outcomes:
+            raise InputError(
+                f"--mistakes does not apply to --task {task.name}, which has no one answer."
+            )
+        if mistakes or len(self._members) > 1:
             reader.read_ahead()
         with ExitStack() as stack:
-            splits = [self._split(member, reader, answers, stack) for member in self._members]
-            store, scorer = splits[0].store, task.scorer()
+            splits = [self._split(member, reader, stack) for member in self._members]
+            store, scorer, review = splits[0].store, task.scorer(), Review()
             self._report(reader, store.account.warnings(), store.cut, store.read)
             check_same_roles(store.account.sources, reader.schema)
             self._check_labels(store, reader.name)
             scoring = f"Scoring the {len(store):,} rows of {reader.name}"
             self._budget.require(task.scoring_bytes(store.lengths), scoring)
-            if task.needs_reference:
-                self._add_reference(task, splits[0])
-            in_order = (split.in_order(task.rows_at_once, like=splits[0]) for split in splits)
-            for batches in zip(*in_order, strict=True):
-                predictions = []
-                for member, batch in zip(self._members, batches, strict=True):
-                    with self._computing():
-                        inputs = task.with_targets(batch, None)
-                        predictions.append(member.predict_batch(task, inputs))
-                with self._computing():
-                    scored = self._first.with_generated(task, batches[0])
-                scorer.add(self._averaged(predictions), scored)
-                done += len(batches[0].ids)
-                self._listener(Reading(done, done / len(store)))
-        scores = scorer.scores()
+
+            def scored() -> Iterator[dict[str, Any]]:
+                """Scores every batch, and yields its mistakes if they are wanted."""
+                done = 0
+                for predictions, batch in self._predicted(task, splits):
+                    scorer.add(predictions, batch)
+                    if outcomes := (report or mistakes) and task.outcomes(predictions, batch):
+                        review.add(outcomes, len(batch.ids))
+                        yield from outcomes.mistakes(done) if mistakes else ()
+                    done += len(batch.ids)
+                    self._listener(Reading(done, done / len(store)))
+
+            wrong, found = Spool(scored()), scorer.scores()
+            if found["loss"] is None:
+                raise InputError(f"{reader.name} {task.nothing_to_score}.")
+            scores = Scores.of(
+                found, scorer.label_counts(), rows=store.read, skipped=store.account.skipped
+            )
+            if mistakes:
+                write_mistakes(mistakes, wrong, task, store, reader)
+            if report:
+                summary = with_texts(review.summary(), splits[0])
+                names = self._first.base.name, reader.name
+                write_report(
+                    report, evaluation_page(*names, scores, summary, type(task), task.labels)
+                )
         report_overruns(self._budget, self._listener)
-        if scores["loss"] is None:
-            raise InputError(f"{reader.name} {task.nothing_to_score}.")
-        return Scores.of(scores, rows=store.read, skipped=store.account.skipped)
+        return scores
+
+    def _predicted(self, task: Task, splits: list[Split]) -> Iterator[tuple[np.ndarray, Batch]]:
+        if task.needs_reference:
+            self._add_reference(task, splits[0])
+        in_order = (split.in_order(task.rows_at_once, like=splits[0]) for split in splits)
+        for batches in zip(*in_order, strict=True):
+            with self._computing():
+                predictions = [
+                    member.predict_batch(task, task.with_targets(batch, None))
+                    for member, batch in zip(self._members, batches, strict=True)
+                ]
+                scored = self._first.with_generated(task, batches[0])
+            yield self._averaged(predictions), scored
 
     def _add_reference(self, task: Task, split: Split) -> None:
         reference, parts = self._first.reference(), []
@@ -176,11 +223,9 @@ class Predictor:
                 parts.append(self._first.predict_batch(task, inputs, reference))
         split.computed["reference"] = np.concatenate(parts)
 
-    def _split(
-        self, member: TrainedModel, reader: Reader, answers: bool, stack: ExitStack
-    ) -> Split:
+    def _split(self, member: TrainedModel, reader: Reader, stack: ExitStack) -> Split:
         encoder = member.task.encoder(
-            member.tokenizer, member.base, member.recipe, has_answers=answers
+            member.tokenizer, member.base, member.recipe, has_answers=reader.has_answers
         )
         opened = open_store(reader, encoder, lambda *done: self._listener(Reading(*done)))
         store, labels = stack.enter_context(opened), list(self.task.labels)

@@ -82,6 +82,8 @@ class TrainedModel:
         recipe = stored_recipe(record) if record else base.default_recipe(head)
         own = {k: v for k, v in options.given().items() if k in ("long", *TASK_OPTIONS)}
         self.recipe = replace(recipe, **own)
+        if self.recipe.threshold == "auto":
+            self.recipe = replace(self.recipe, threshold=_fitted_threshold(record, folder))
         length = options.max_length or (recipe.max_length if record else None)
         tokenizer = base.tokenizer(head, recipe, length)
         default = task.default_max_length(tokenizer.max_length, has_answers=False)
@@ -249,6 +251,16 @@ def _refuse_unused_options(options: UseOptions, task: type[Task]) -> None:
             raise InputError(f"{flag(name)} does not apply to a model for --task {task.name}.")
     if _samples(options) and given.get("beams", 1) > 1:
         raise InputError("Give --beams or --temperature and --top-p, not both.")
+
+
+def _fitted_threshold(record: Record, folder: str) -> str | None:
+    if not record or record["recipe"].get("threshold") != "auto":
+        raise InputError(
+            f"{folder} was not trained with --threshold auto, so it has no fitted threshold. "
+            "Give a number, such as --threshold 0.3."
+        )
+    # A run that has not been validated yet has none either, and uses 0.5.
+    return str(fitted) if (fitted := record["scores"].get("threshold")) else None
 
 
 def _samples(options: UseOptions) -> bool:

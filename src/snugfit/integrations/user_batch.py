@@ -1,7 +1,8 @@
 """A user's batch of tensors, as rows that can be taken apart."""
 
-from collections.abc import Mapping
-from typing import Any
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from snugfit.errors import InputError
 
 IGNORED = -100
 _BY_TOKEN = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids"}
-_BY_TOKEN |= {"special_tokens_mask", "offset_mapping", "labels"}
+_BY_TOKEN |= {"special_tokens_mask", "offset_mapping", "labels", "shift_labels"}
 
 
 class UserBatch:
@@ -20,8 +21,10 @@ class UserBatch:
                 f"A batch is a dict or a tuple of tensors, not a {type(batch).__name__}."
             )
         self._batch, self._device = batch, device
-        self._values = dict(batch if isinstance(batch, Mapping) else enumerate(batch))
-        tensors = [value for value in self._values.values() if _has_rows(value)]
+        self.values: dict[Any, Any] = dict(
+            batch if isinstance(batch, Mapping) else enumerate(batch)
+        )
+        tensors = [value for value in self.values.values() if _has_rows(value)]
         counts = {len(tensor) for tensor in tensors}
         if len(counts) != 1 or 0 in counts:
             raise InputError(
@@ -29,35 +32,51 @@ class UserBatch:
             )
         self.count, self.home = len(tensors[0]), tensors[0].device
         self.numbers_a_row = sum(tensor[0].numel() for tensor in tensors)
-        mask = self._values.get("attention_mask")
+        mask = self.values.get("attention_mask")
         self.width: int | None = None
         """Of the padded batch, if a mask says what is padding."""
         self.lengths = np.ones(self.count, dtype=np.int64)
         if may_trim and isinstance(mask, torch.Tensor) and self._speaks_for_all(mask):
             self.width, needed = mask.shape[1], mask.cpu() != 0
             # A label on padding is part of the user's loss, so that padding stays.
-            if self._follows_tokens("labels") and self._values["labels"].ndim == 2:
-                needed |= self._values["labels"].cpu() != IGNORED
+            if self._follows_tokens("labels") and self.values["labels"].ndim == 2:
+                needed |= self.values["labels"].cpu() != IGNORED
             # Padding on the left stays too: it shifts the positions.
             ends = (needed * torch.arange(1, mask.shape[1] + 1)).amax(1)
             self.lengths = ends.clamp(min=1).numpy()
 
     def _speaks_for_all(self, mask: torch.Tensor) -> bool:
         """An unknown tensor as wide as the mask may be a second text, with padding of its own."""
-        others = (v for key, v in self._values.items() if key not in _BY_TOKEN and _has_rows(v))
+        others = (v for key, v in self.values.items() if key not in _BY_TOKEN and _has_rows(v))
         return mask.ndim == 2 and all(other.shape[1:2] != mask.shape[1:] for other in others)
 
     def _follows_tokens(self, key: Any) -> bool:
-        value = self._values.get(key)
+        value = self.values.get(key)
         if not isinstance(value, torch.Tensor) or value.ndim < 2 or value.shape[1] != self.width:
             return False
         # A row's several labels may number as many as the tokens by chance.
         return not (key == "labels" and value.is_floating_point())
 
+    def probing(self, run: Callable[[Any, bool], object]) -> Callable[[list[int], bool], object]:
+        """A `Work.probe` that gives `run` copies of the longest row."""
+        longest = self.lengths.argmax()
+        return lambda lengths, checkpointing: run(
+            self.micro_batch(np.full(len(lengths), longest), max(lengths)), checkpointing
+        )
+
+    def with_lengths(self, lengths: np.ndarray) -> Self:
+        """For planning, if the rows will run in another form."""
+        changed = copy.copy(self)
+        changed.lengths, changed.width = lengths, int(lengths.max())
+        return changed
+
+    def whole(self) -> Any:
+        return self.micro_batch(np.arange(self.count), self.width or 1)
+
     def micro_batch(self, rows: np.ndarray, width: int) -> Any:
         """Those rows on the model's device, without the padding past `width`."""
         taken = {}
-        for key, value in self._values.items():
+        for key, value in self.values.items():
             if _has_rows(value):
                 value = value[:, :width] if self._follows_tokens(key) else value
                 value = value[torch.as_tensor(rows)].to(self._device)

@@ -1,14 +1,14 @@
-"""What Guard reads from a user's model and optimizer."""
+"""What Guard and Trainer read from a user's model and optimizer."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from snugfit.errors import InputError
-from snugfit.integrations.user_batch import IGNORED
 
+_CHECKPOINTING = "gradient_checkpointing"
 # These reduce gradients inside backward, so one process that retries would strand the others.
 _DISTRIBUTED = {
     "DistributedDataParallel": "DistributedDataParallel (DDP)",
@@ -22,7 +22,9 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     for module in model.modules():
         for kind in type(module).__mro__:
             if name := _DISTRIBUTED.get(kind.__name__):
-                raise InputError(f"Guard cannot run a model under {name}. Give it the plain model.")
+                raise InputError(
+                    f"snugfit cannot run a model under {name}. Give it the plain model."
+                )
     return model.module if isinstance(model, torch.nn.DataParallel) else model
 
 
@@ -54,39 +56,68 @@ def drop_gradients(parameters: list[torch.Tensor]) -> None:
 
 
 @contextmanager
-def without_cache(model: torch.nn.Module) -> Iterator[None]:
-    """A decoder's cache wastes memory here, and would be written twice by a recomputed layer."""
-    configs: list[Any] = [getattr(module, "config", None) for module in model.modules()]
-    caching = [config for config in configs if getattr(config, "use_cache", False)]
-    for config in caching:
-        config.use_cache = False
+def _setting(owners: Sequence[Any], name: str, value: Any) -> Iterator[None]:
+    before = [getattr(owner, name) for owner in owners]
+    for owner in owners:
+        setattr(owner, name, value)
     try:
         yield
     finally:
-        for config in caching:
-            config.use_cache = True
+        for owner, own in reversed(list(zip(owners, before, strict=True))):
+            setattr(owner, name, own)
 
 
-def stock_loss(model: Any, micro_batch: Any) -> tuple[torch.Tensor, float]:
-    """A Hugging Face model's mean loss, turned back into a sum and its count."""
-    if not isinstance(micro_batch, Mapping) or [key for key in micro_batch if "label" in key] != [
-        "labels"
-    ]:
-        raise InputError(
-            'Without loss_fn, the batch must be a dict with "labels" as its only targets. '
-            "Otherwise give loss_fn(model, micro_batch), which returns a summed loss and its count."
-        )
-    labels = micro_batch["labels"]
-    if labels.is_floating_point():
-        count = len(labels)
-    else:
-        causal = getattr(model, "can_generate", bool)() and not is_encoder_decoder(model)
-        count = int(((labels[:, 1:] if causal else labels) != IGNORED).sum())
-    output = model(**micro_batch)
-    loss = output[0] if isinstance(output, tuple) else getattr(output, "loss", None)
-    if loss is None or loss.ndim:
-        raise InputError("The model returned no mean loss. Give loss_fn(model, micro_batch).")
-    return loss * count, count
+@contextmanager
+def without_own_savings(model: torch.nn.Module) -> Iterator[None]:
+    """The plan decides on activation checkpointing. A decoder's cache only wastes memory here."""
+    modules = list(model.modules())
+    configs = [getattr(module, "config", None) for module in modules]
+    with (
+        _setting([own for own in configs if getattr(own, "use_cache", False)], "use_cache", False),
+        _setting(
+            [m for m in modules if vars(m).get(_CHECKPOINTING) is True], _CHECKPOINTING, False
+        ),
+    ):
+        yield
+
+
+def in_eval_mode(model: torch.nn.Module) -> AbstractContextManager[None]:
+    return _setting(list(model.modules()), "training", False)
+
+
+@contextmanager
+def replaced(model: Any, name: str, method: Any) -> Iterator[None]:
+    own = {key: value for key, value in vars(model).items() if key == name}
+    vars(model)[name] = method
+    try:
+        yield
+    finally:
+        del vars(model)[name]
+        vars(model).update(own)
+
+
+@contextmanager
+def in_full_precision(model: Any, device: torch.device) -> Iterator[None]:
+    """accelerate wraps a model's forward in autocast, and keeps the original."""
+    original = vars(model).get("_original_forward")
+    unwrapping = replaced(model, "forward", original) if original else nullcontext()
+    with unwrapping, torch.autocast(device.type, enabled=False):
+        yield
+
+
+def without_peft(model: Any) -> Any:
+    """The model that holds the adapters' layers. Prompt tuning keeps its wrapper."""
+    config = getattr(type(model), "active_peft_config", None) and model.active_peft_config
+    return model.get_base_model() if config and not config.is_prompt_learning else model
+
+
+def is_stock(model: torch.nn.Module) -> bool:
+    return type(without_peft(model)).__module__.startswith("transformers.models.")
+
+
+def loss_scale(scaler: Any, device: torch.device) -> float:
+    """Through `scale`, since a GradScaler sets itself up there."""
+    return float(scaler.scale(torch.ones((), device=device))) if scaler else 1.0
 
 
 def logits_of(model: torch.nn.Module, micro_batch: Any) -> torch.Tensor:
@@ -101,7 +132,9 @@ def logits_of(model: torch.nn.Module, micro_batch: Any) -> torch.Tensor:
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
-def optimizer_needs(optimizer: torch.optim.Optimizer | None) -> tuple[int, int]:
+def optimizer_needs(
+    optimizer: torch.optim.Optimizer | None, *, counting_all: bool = False
+) -> tuple[int, int]:
     """The bytes of state that the optimizer has yet to allocate, and those that a step borrows."""
     if optimizer is None:
         return 0, 0
@@ -110,7 +143,9 @@ def optimizer_needs(optimizer: torch.optim.Optimizer | None) -> tuple[int, int]:
         trained = [parameter for parameter in group["params"] if parameter.requires_grad]
         copies = 2 * ("betas" in group or "rho" in group) + ("alpha" in group)
         copies += sum(bool(group.get(name)) for name in ("momentum", "amsgrad", "centered"))
-        state += copies * sum(p.nbytes for p in trained if not optimizer.state.get(p))
+        state += copies * sum(
+            p.nbytes for p in trained if counting_all or not optimizer.state.get(p)
+        )
         if trained and not group.get("fused"):
             foreach = trained[0].is_cuda if group.get("foreach") is None else group["foreach"]
             sizes = [parameter.nbytes for parameter in trained]

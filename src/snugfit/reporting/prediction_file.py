@@ -10,13 +10,18 @@ from typing import IO
 
 from snugfit.disk import rename, replacing, write_json
 from snugfit.errors import InputError
-from snugfit.reporting.predictions import Columns, write_json_lines, write_table, write_workbook
+from snugfit.reporting.predictions import (
+    SEPARATORS,
+    WORKBOOK,
+    Columns,
+    write_json_lines,
+    write_table,
+    write_workbook,
+)
 from snugfit.results import Prediction
 
 FORMAT_VERSION = 1
 _SECONDS_BETWEEN_SAVES = 2.0
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-_WORKBOOK = ".xlsx"
 # Unknown suffixes get JSON Lines, but these would promise a format that snugfit does not write.
 _UNSUPPORTED = {
     *(".xls", ".xlsm", ".xlsb", ".ods", ".parquet", ".arrow", ".feather", ".pkl", ".npy"),
@@ -25,10 +30,10 @@ _UNSUPPORTED = {
 }
 
 
-def check_name(path: Path) -> None:
+def check_name(path: Path, option: str = "--out") -> None:
     if path.suffix.lower() in _UNSUPPORTED:
         raise InputError(
-            f"--out {path}: snugfit does not write {path.suffix} files. "
+            f"{option} {path}: snugfit does not write {path.suffix} files. "
             "End the name in .jsonl, .csv, .tsv or .xlsx."
         )
 
@@ -64,13 +69,13 @@ class PredictionFile:
         self.partial.touch()
         os.truncate(self.partial, self._bytes)
         # Excel reads a table as UTF-8 only if it starts with a byte-order mark.
-        encoding = "utf-8-sig" if suffix in _SEPARATORS else "utf-8"
+        encoding = "utf-8-sig" if suffix in SEPARATORS else "utf-8"
         try:
             with self.partial.open("a", encoding=encoding, newline="") as file:
                 counted = self._with_progress(predictions, file)
-                if suffix in _SEPARATORS:
-                    write_table(counted, file, columns, _SEPARATORS[suffix], header=not self.rows)
-                elif suffix == _WORKBOOK:
+                if suffix in SEPARATORS:
+                    write_table(counted, file, columns, SEPARATORS[suffix], header=not self.rows)
+                elif suffix == WORKBOOK:
                     for cells in map(columns.cells, counted):
                         file.write(json.dumps(cells, default=str) + "\n")
                 else:
@@ -79,7 +84,7 @@ class PredictionFile:
             if not self.rows:
                 self._remove_leftovers()
             raise
-        if suffix == _WORKBOOK:
+        if suffix == WORKBOOK:
             with self.partial.open(encoding="utf-8") as lines, replacing(self.path) as path:
                 write_workbook(map(json.loads, lines), path, columns.names())
         else:

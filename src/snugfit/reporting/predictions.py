@@ -12,6 +12,8 @@ from typing import IO, Any, NamedTuple
 from snugfit.errors import InputError
 from snugfit.results import Prediction
 
+SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+WORKBOOK = ".xlsx"
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _WORDS_AT_ONCE = 5000
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CELL_CHARACTERS = 2**20, 2**14, 2**15 - 1
@@ -104,7 +106,7 @@ def write_workbook(rows: Iterable[Sequence[Any]], path: Path, names: Sequence[st
     sheet = book.create_sheet("predictions")
 
     def refuse(what: str) -> InputError:
-        return InputError(f"A workbook cannot hold {what}. End --out in .csv or .jsonl.")
+        return InputError(f"A workbook cannot hold {what}. End the name in .csv or .jsonl.")
 
     def as_cell(value: Any) -> Any:
         if value is None or isinstance(value, int | float):
@@ -123,6 +125,22 @@ def write_workbook(rows: Iterable[Sequence[Any]], path: Path, names: Sequence[st
             raise refuse(f"more than {_SHEET_ROWS:,} rows or {_SHEET_COLUMNS:,} columns")
         sheet.append([as_cell(value) for value in row])
     book.save(path)
+
+
+def write_rows(
+    rows: Iterable[Sequence[Any]], names: Sequence[str], path: Path, suffix: str
+) -> None:
+    """Any table, in the format that `suffix` names, or else as JSON Lines."""
+    if (suffix := suffix.lower()) == WORKBOOK:
+        write_workbook(rows, path, names)
+    elif suffix in SEPARATORS:
+        with path.open("w", encoding="utf-8-sig", newline="") as file:
+            writer = csv.writer(file, delimiter=SEPARATORS[suffix], quoting=csv.QUOTE_NONNUMERIC)
+            writer.writerows(map(_escape_formula, row) for row in itertools.chain([names], rows))
+    else:
+        with path.open("w", encoding="utf-8") as file:
+            lines = (Prediction(kept=dict(zip(names, row, strict=True))) for row in rows)
+            write_json_lines(lines, file, ())
 
 
 def _escape_formula(cell: Any) -> Any:

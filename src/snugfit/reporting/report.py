@@ -12,6 +12,7 @@ from snugfit.reporting.chart import DownsampledCurve, Line, chart
 from snugfit.reporting.summaries import effective_recipe
 from snugfit.reporting.task_info import TaskInfo
 from snugfit.reporting.terminal import printable
+from snugfit.results import Scores
 from snugfit.units import MIB, show_duration, show_size
 
 _MAX_UNSORTED = 18
@@ -27,6 +28,41 @@ def report_page(
     labels: Sequence[str],
 ) -> str:
     """Each item of `review["mistakes"]` must include its row's `text`."""
+    return _page(
+        *(record["options"]["model"], record["scores"], review, task, labels),
+        run=record,
+        recipe=effective_recipe(record, task),
+        charts=_charts(record, log, task.error_metrics),
+    )
+
+
+def evaluation_page(
+    model: str,
+    data: str,
+    scores: Scores,
+    review: dict[str, Any],
+    task: type[TaskInfo],
+    labels: Sequence[str],
+) -> str:
+    found = {
+        name: value
+        for name, value in (vars(scores) | scores.other).items()
+        if isinstance(value, float)
+    }
+    spans = scores.by_label if task.scores_words else {}
+    return _page(
+        model, found, review, task, labels, data=Path(data).name, counted=scores, spans=spans
+    )
+
+
+def _page(
+    model: str,
+    scores: dict[str, Any],
+    review: dict[str, Any],
+    task: type[TaskInfo],
+    labels: Sequence[str],
+    **more: Any,
+) -> str:
     engine = jinja2.Environment(
         autoescape=True,
         trim_blocks=True,
@@ -36,18 +72,15 @@ def report_page(
     engine.globals["f1_of"] = _f1
     engine.filters |= {"size": show_size, "duration": show_duration}
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
-    model = record["options"]["model"]
     counts = sorted(review.get("labels", ()), key=lambda row: -row[1])
     pairs = {(true, predicted): count for true, predicted, count in review.get("pairs", ())}
     confused = [(*pair, n) for pair, n in pairs.items() if pair[0] != pair[1] and min(pair) >= 0]
     return engine.from_string(template).render(
-        run=record,
         # Reports get shared, so do not reveal a local path.
         model=Path(model).name if Path(model).is_absolute() else model,
-        recipe=effective_recipe(record, task),
-        charts=_charts(record, log, task.error_metrics),
+        scores=scores,
         tagger=task.scores_words,
-        numbers=not labels,
+        measure=task.mistake_measure,
         names=dict(enumerate(labels)) | {-1: "(none)"},
         many=(many := len(counts) > _MAX_UNSORTED),
         by_label=sorted(counts[:_MAX_IN_TABLE], key=lambda row: _f1(*row[1:]) if many else row[0]),
@@ -56,6 +89,7 @@ def report_page(
         pairs=pairs,
         confused=confused[:12],
         mistakes=review.get("mistakes", ()),
+        **more,
     )
 
 
@@ -79,7 +113,7 @@ def _charts(
     shown = dict.fromkeys([record["recipe"]["metric"], *record["scores"]])
     # Error metrics are not between 0 and 1, so they cannot share a chart with other scores.
     alone = record["recipe"]["metric"] in errors
-    scores = [name for name in shown if name not in ("loss", *errors)][:2]
+    scores = [name for name in shown if name not in ("loss", "threshold", *errors)][:2]
     scores = [record["recipe"]["metric"]] if alone else scores
     charts = {
         "Loss": drawn("loss", training="loss", validation="valid_loss"),

@@ -8,7 +8,7 @@ from snugfit.events import Started
 from snugfit.recipe import Recipe
 from snugfit.reporting.task_info import TaskInfo
 from snugfit.results import Forecast, Run, Sweep
-from snugfit.run_files import REPORT
+from snugfit.run_files import OUT_OF_FOLD, REPORT
 from snugfit.units import show_duration, show_size
 
 _OPTIMIZER_STATE = {
@@ -20,6 +20,7 @@ _SHOWN_IF_SET = (
     *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
     *("freeze", "unfreeze_every", "lora", "lora_dropout", "quantize"),
     *("prefix", "max_target_length", "beams", "prompt_name", "allow_no_answer", "beta"),
+    *("threshold", "folds", "fold"),
     *("long", "backward", "hidden_size", "layers", "pool"),
 )
 
@@ -126,6 +127,28 @@ def sweep_summary(sweep: Sweep, plot: Path) -> str:
     )
 
 
+def _fold_lines(run: Run) -> dict[str, str]:
+    spreads = {name: f" ± {own:.4f}" for name, own in run.spread.items() if own is not None}
+    means = (f"{k} {v:.4f}{spreads.get(k, '')}" for k, v in run.scores.items() if v is not None)
+    lines = {"Scores": f"{'  '.join(means)} (over {len(run.folds)} folds)"}
+    return lines | ({"Answers": str(run.out / OUT_OF_FOLD)} if run.finished else {})
+
+
+def label_table(by_label: dict[str, dict[str, float]], most: int = 40) -> str:
+    """If there are many labels, only those with the lowest F1."""
+    shown = [label for label, own in by_label.items() if own["support"]]
+    rest = [f"and {len(shown) - most:,} labels with a higher F1 (see --json)"] * (len(shown) > most)
+    shown = sorted(shown, key=lambda label: by_label[label]["f1"])[:most] if rest else shown
+    width = min(max(map(len, ["label", *shown])), 40)
+    lines = [f"{'label':<{width}}  precision  recall     f1  support"]
+    for label in shown:
+        precision, recall, f1, support = by_label[label].values()
+        lines.append(
+            f"{label[:width]:<{width}}  {precision:9.3f}  {recall:6.3f}  {f1:5.3f}  {support:7,}"
+        )
+    return "\n".join(lines + rest)
+
+
 def run_summary(run: Run) -> str:
     out = shlex.quote(str(run.out))
     peaks = f"{show_size(run.peak_ram_bytes)} RAM"
@@ -133,10 +156,16 @@ def run_summary(run: Run) -> str:
         peaks += f", {show_size(run.peak_vram_bytes)} VRAM"
     steps = f"{run.step:,} of {run.steps:,} steps in {show_duration(run.seconds)}"
     if run.finished and run.step < run.steps:
-        steps += ", ended when the score stopped improving"
+        steps += ", ended early"
     lines = {"Done" if run.finished else "Stopped": steps, "Peak": peaks}
     if run.recoveries:
         lines["Peak"] += f", {run.recoveries:,} recoveries from running out of memory"
+    if run.folds:
+        return aligned(
+            lines
+            | _fold_lines(run)
+            | ({} if run.finished else {"Next": f"snugfit train --out {out}"})
+        )
     if run.scores:
         lines["Scores"] = f"{scores_line(run.scores)} (saved model, step {run.best_step:,})"
     if (run.out / REPORT).exists():

@@ -15,3 +15,4 @@ class TaskInfo(Protocol):
     error_metrics: ClassVar[Sequence[str]]
     several_labels: ClassVar[bool]
     scores_words: ClassVar[bool]
+    mistake_measure: ClassVar[str]

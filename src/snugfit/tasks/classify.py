@@ -15,7 +15,7 @@ from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy, log_probabilities
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Outcomes, review_bytes
-from snugfit.tasks.task import Decode, Task, TaskContext
+from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,7 @@ class Classify(Task):
     name = kind = "classify"
     schema, head, title = LABELLED_TEXTS, SINGLE_LABEL, "classifier"
     options = ("class_weights", "label_smoothing")
-    metrics = ("macro_f1", "accuracy", "micro_f1", "mcc", "roc_auc", "loss")
+    metrics = ("macro_f1", "accuracy", "micro_f1", "weighted_f1", "mcc", "roc_auc", "loss")
     prediction_keys = ("label", "score", "scores")
 
     def __init__(self, labels: Sequence[str], loss: CrossEntropy) -> None:
@@ -50,6 +50,14 @@ class Classify(Task):
     def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         return self._loss.summed(outputs, batch)
 
+    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return outputs, as_tensor(batch.targets, outputs)
+
+    def metric_arguments(
+        self, predictions: np.ndarray, batch: Batch
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return predictions.argmax(1), np.concatenate(batch.targets)
+
     def average(self, predictions: Sequence[np.ndarray]) -> np.ndarray:
         return np.logaddexp.reduce(log_probabilities(np.stack(predictions)))
 
@@ -61,7 +69,7 @@ class Classify(Task):
         return Outcomes(np.arange(len(true)), true, predictions.argmax(1), confidence)
 
     def scorer(self) -> ClassScorer:
-        return ClassScorer(len(self.labels))
+        return ClassScorer(self.labels)
 
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         probabilities, best = (
@@ -72,11 +80,12 @@ class Classify(Task):
         return Prediction(label=self.labels[best], score=probabilities[best], scores=scores)
 
 
-class ClassScorer:
+class ClassScorer(Scorer):
     """Running counts, which give scikit-learn's scores without holding the rows."""
 
-    def __init__(self, labels: int) -> None:
-        self._true, self._guessed, self._right = np.zeros((3, labels))
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._labels = labels
+        self._true, self._guessed, self._right = np.zeros((3, len(labels)))
         self._loss = 0.0
         self._ranking = Ranking()
 
@@ -98,6 +107,11 @@ class ClassScorer:
             "accuracy": float(right.sum() / rows),
             "macro_f1": float((2 * right[seen] / (true + guessed)[seen]).mean()),
             "micro_f1": float(right.sum() / rows),
+            "weighted_f1": float(true[seen] @ (2 * right[seen] / (true + guessed)[seen]) / rows),
             "mcc": float((right.sum() * rows - true @ guessed) / spread) if spread else 0.0,
             "roc_auc": self._ranking.roc_auc(),
         }
+
+    def label_counts(self) -> LabelCounts:
+        counts = np.column_stack([self._true, self._guessed, self._right]).tolist()
+        return dict(zip(self._labels, counts, strict=True))

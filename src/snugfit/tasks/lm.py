@@ -56,6 +56,15 @@ class LanguageModel(Task):
     def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         return CrossEntropy(smoothing=self.smoothing).summed(outputs, batch)
 
+    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return outputs, as_tensor(batch.targets, outputs)
+
+    def metric_arguments(
+        self, predictions: np.ndarray, batch: Batch
+    ) -> tuple[np.ndarray, np.ndarray]:
+        targets = np.concatenate(self.with_targets(batch, None).targets)
+        return predictions[:, 2].astype(np.int64), targets
+
     def backward(self, outputs: Any, batch: Batch, scale: float) -> Tensor:
         from snugfit.models.lm_head import ChunkedLogits
 
@@ -201,7 +210,7 @@ class MaskedLM(LanguageModel):
         )
 
 
-class TokenScorer:
+class TokenScorer(Scorer):
     def __init__(self) -> None:
         self._tokens, self._sums = 0, np.zeros(2)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+import copy
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -11,14 +12,21 @@ from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.schema import LABELLED_TEXTS
 from snugfit.models.head import MULTI_LABEL
+from snugfit.recipe import Recipe
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import class_weights
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import NONE, Outcomes, review_bytes
-from snugfit.tasks.task import Decode, Task, TaskContext, as_tensor
+from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_THRESHOLDS = np.arange(1, 1000) / 1000
+
+
+def _logit(probability: Any) -> Any:
+    return np.log(probability / (1 - probability))
 
 
 def _truths(batch: Batch, labels: int) -> np.ndarray:
@@ -31,20 +39,45 @@ def _truths(batch: Batch, labels: int) -> np.ndarray:
 class MultiLabel(Task):
     name, kind, several_labels = "classify", "multi-label", True
     schema, head = LABELLED_TEXTS, MULTI_LABEL
-    options = ("class_weights", "label_smoothing")
+    options = ("class_weights", "label_smoothing", "threshold")
     title, pipeline_arguments = "multi-label classifier", '"some text", top_k=None'
-    metrics = ("micro_f1", "macro_f1", "accuracy", "roc_auc", "loss")
+    metrics = ("micro_f1", "macro_f1", "weighted_f1", "accuracy", "roc_auc", "loss")
     prediction_keys = ("labels", "scores")
 
-    def __init__(self, labels: Sequence[str], weights: np.ndarray | None, smoothing: float) -> None:
+    def __init__(self, labels: Sequence[str], weights: np.ndarray | None, recipe: Recipe) -> None:
         """`weights` are the `pos_weight` of BCEWithLogitsLoss."""
-        self.labels, self._weights, self._smoothing = labels, weights, smoothing
+        self.labels, self._weights, self._smoothing = labels, weights, recipe.label_smoothing
+        self._is_auto = recipe.threshold == "auto"
+        self.threshold = None if self._is_auto or not recipe.threshold else float(recipe.threshold)
+
+    def chosen(self, logits: np.ndarray) -> np.ndarray:
+        return logits > _logit(self.threshold or 0.5)
+
+    @property
+    def fits_to_validation(self) -> bool:
+        return self._is_auto
+
+    def fitted(self, predicted: Iterable[tuple[np.ndarray, Batch]]) -> Self:
+        """The threshold with the best micro-F1. One for each label would overfit the rare ones."""
+        above = np.zeros((2, len(_THRESHOLDS) + 1))
+        for logits, batch in predicted:
+            bins = _logit(_THRESHOLDS).searchsorted(logits)
+            for counts, own in zip(
+                above, (bins.ravel(), bins[_truths(batch, len(self.labels))]), strict=True
+            ):
+                counts += np.bincount(own, minlength=len(counts))
+        guessed, right = above[:, ::-1].cumsum(1)[:, ::-1]
+        f1 = 2 * right[1:] / (guessed[1:] + right[0]).clip(min=1)
+        # Of equally good thresholds, the middle one is the furthest from any row.
+        best, task = np.flatnonzero(f1 == f1.max()), copy.copy(self)
+        task.threshold = float(_THRESHOLDS[best[len(best) // 2]])
+        return task
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
         rows = len(context.train or ())
         weights = class_weights(context, lambda counts: (rows - counts).clip(min=1) / counts)
-        return cls(context.labels, weights, context.recipe.label_smoothing)
+        return cls(context.labels, weights, context.recipe)
 
     @property
     def row_bytes(self) -> int:
@@ -73,54 +106,73 @@ class MultiLabel(Task):
             outputs, smoothed, pos_weight=weights, reduction="sum"
         )
 
+    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return outputs, as_tensor([_truths(batch, len(self.labels))], outputs, floating=True)
+
+    def metric_arguments(
+        self, predictions: np.ndarray, batch: Batch
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self.chosen(predictions).astype(int), _truths(batch, len(self.labels)).astype(int)
+
     def average(self, predictions: Sequence[np.ndarray]) -> np.ndarray:
         logits = np.stack(predictions, dtype=np.float64)
         yes, no = (np.logaddexp.reduce(-np.logaddexp(0, sign * logits)) for sign in (-1, 1))
         return yes - no
 
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
-        truths, guesses = _truths(batch, len(self.labels)), predictions > 0
+        truths, guesses = _truths(batch, len(self.labels)), self.chosen(predictions)
         named = row, label = np.nonzero(truths | guesses)
         true, guess = (np.where(own[named], label, NONE) for own in (truths, guesses))
-        return Outcomes(row, true, guess, 1 / (1 + np.exp(-np.abs(predictions[named]))))
+        towards_guess = np.where(guesses[named], predictions[named], -predictions[named])
+        return Outcomes(row, true, guess, np.exp(-np.logaddexp(0, -towards_guess)))
 
     def scorer(self) -> LabelsScorer:
-        return LabelsScorer(len(self.labels))
+        return LabelsScorer(self)
 
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         probabilities = np.exp(-np.logaddexp(0, -predictions[0].astype(np.float64))).tolist()
         likeliest = np.argsort(-predictions[0], kind="stable")
         return Prediction(
-            labels=[self.labels[n] for n in likeliest if predictions[0, n] > 0],
+            labels=[self.labels[n] for n in likeliest[self.chosen(predictions[0, likeliest])]],
             scores=dict(zip(self.labels, probabilities, strict=True)),
             label=self.labels[likeliest[0]],
             score=probabilities[likeliest[0]],
         )
 
 
-class LabelsScorer:
-    def __init__(self, labels: int) -> None:
-        self._right, self._named = np.zeros((2, labels))
+class LabelsScorer(Scorer):
+    def __init__(self, task: MultiLabel) -> None:
+        self._task = task
+        self._true, self._guessed, self._right = np.zeros((3, len(task.labels)))
         self._rows = self._exact = 0
         self._loss = 0.0
         self._ranking = Ranking()
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
-        truths, guesses = _truths(batch, len(self._right)), predictions > 0
+        truths, guesses = _truths(batch, len(self._right)), self._task.chosen(predictions)
         self._loss += np.logaddexp(
             0, np.where(truths, -predictions, predictions), dtype=float
         ).sum()
         self._right += (truths & guesses).sum(0)
-        self._named += truths.sum(0) + guesses.sum(0)
+        self._true += truths.sum(0)
+        self._guessed += guesses.sum(0)
         self._rows += len(truths)
         self._exact += int((truths == guesses).all(1).sum())
         self._ranking.add(predictions, truths)
 
     def scores(self) -> dict[str, float | None]:
+        named, threshold = self._true + self._guessed, self._task.threshold
+        f1 = 2 * self._right / named.clip(min=1)
         return {
             "loss": float(self._loss / self._rows / len(self._right)),
             "accuracy": self._exact / self._rows,
-            "macro_f1": float((2 * self._right / self._named.clip(min=1)).mean()),
-            "micro_f1": float(2 * self._right.sum() / max(self._named.sum(), 1)),
+            "macro_f1": float(f1.mean()),
+            "micro_f1": float(2 * self._right.sum() / max(named.sum(), 1)),
+            "weighted_f1": float(f1 @ self._true / max(self._true.sum(), 1)),
             "roc_auc": self._ranking.roc_auc(),
+            **({"threshold": threshold} if threshold else {}),
         }
+
+    def label_counts(self) -> LabelCounts:
+        counts = np.column_stack([self._true, self._guessed, self._right]).tolist()
+        return dict(zip(self._task.labels, counts, strict=True))

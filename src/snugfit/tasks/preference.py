@@ -16,7 +16,8 @@ from snugfit.data.schema import PREFERENCES, TEXTS_OR_CHATS, Schema
 from snugfit.errors import InputError
 from snugfit.recipe import Recipe
 from snugfit.tasks.lm import CausalLM
-from snugfit.tasks.task import TaskContext, as_tensor
+from snugfit.tasks.review import Outcomes, as_texts
+from snugfit.tasks.task import Scorer, Task, TaskContext, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +37,9 @@ class Preference(CausalLM):
     name = kind = "preference"
     schema, needs_reference, title = PREFERENCES, True, "preference-tuned language model"
     options, metrics = ("beta", "reference"), ("accuracy", "margin", "loss")
+    mistake_measure = "margin"
+    # A pair has one loss, and not one for each token.
+    loss_arguments, metric_arguments = Task.loss_arguments, Task.metric_arguments
 
     beta: float
 
@@ -116,17 +120,28 @@ class Preference(CausalLM):
     def predict(self, outputs: Any, batch: Batch) -> Tensor:
         return self._log_probabilities(self._token_losses(outputs, batch), batch)
 
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
+        margins = _margins(predictions, batch, self.beta)
+        preferred = as_texts("chosen" if margin > 0 else "rejected" for margin in margins)
+        return Outcomes(
+            np.arange(len(margins)), as_texts(["chosen"] * len(margins)), preferred, abs(margins)
+        )
+
     def scorer(self) -> PreferenceScorer:
         return PreferenceScorer(self.beta)
 
 
-class PreferenceScorer:
+def _margins(predictions: np.ndarray, batch: Batch, beta: float) -> np.ndarray:
+    gains = predictions.astype(np.float64) - np.stack(batch.extras["reference"])
+    return beta * (gains[:, 0] - gains[:, 1])
+
+
+class PreferenceScorer(Scorer):
     def __init__(self, beta: float) -> None:
         self._beta, self._rows, self._sums = beta, 0, np.zeros(3)
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
-        gains = predictions.astype(np.float64) - np.stack(batch.extras["reference"])
-        margins = self._beta * (gains[:, 0] - gains[:, 1])
+        margins = _margins(predictions, batch, self._beta)
         self._rows += len(margins)
         self._sums += [np.logaddexp(0, -margins).sum(), (margins > 0).sum(), margins.sum()]
 

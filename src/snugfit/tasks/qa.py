@@ -7,6 +7,7 @@ import math
 import re
 import string
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
@@ -23,7 +24,8 @@ from snugfit.errors import InputError
 from snugfit.models.head import SPANS
 from snugfit.recipe import Recipe
 from snugfit.results import Prediction
-from snugfit.tasks.task import Decode, Task, TaskContext, as_tensor
+from snugfit.tasks.review import Outcomes, as_texts
+from snugfit.tasks.task import Decode, Scorer, Task, TaskContext, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -180,11 +182,37 @@ class QuestionAnswering(Task):
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         return self.answer(predictions, example.row.pair or "", np.array(example.fields["offsets"]))
 
+    def answers(
+        self, predictions: np.ndarray, batch: Batch
+    ) -> Iterator[tuple[Prediction, list[str]]]:
+        """Each stored question's answer, and its true ones."""
+        ends = self.outputs_of_rows(batch).cumsum()
+        for row, windows in enumerate(np.split(predictions, ends[:-1])):
+            context, *truths = json.loads(text_of_field(batch.extras["texts"][row]))
+            yield self.answer(windows, context, batch.extras["offsets"][row]), truths
+
+    def metric_arguments(
+        self, predictions: np.ndarray, batch: Batch
+    ) -> tuple[np.ndarray, np.ndarray]:
+        outcomes = self.outcomes(predictions, batch)
+        return outcomes.guess, outcomes.true
+
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
+        """An answer that matches a true one is its own truth. Any other has the first."""
+        found, truths = zip(*self.answers(predictions, batch), strict=True)
+        guesses = [own.answer or "" for own in found]
+        true = (
+            guess if _words(guess) in map(_words, own) else next(iter(own), "")
+            for guess, own in zip(guesses, truths, strict=True)
+        )
+        scores = np.array([own.score for own in found])
+        return Outcomes(np.arange(len(found)), as_texts(true), as_texts(guesses), scores)
+
     def scorer(self) -> AnswerScorer:
         return AnswerScorer(self)
 
 
-class AnswerScorer:
+class AnswerScorer(Scorer):
     """SQuAD's scores, between 0 and 1. A question scores by the closest of its answers."""
 
     def __init__(self, task: QuestionAnswering) -> None:
@@ -195,10 +223,7 @@ class AnswerScorer:
         self._questions += len(batch.ids)
         self._windows += len(predictions)
         self._loss += float(predictions[:, _LOSS].sum(dtype=np.float64))
-        ends = self._task.outputs_of_rows(batch).cumsum()
-        for row, windows in enumerate(np.split(predictions, ends[:-1])):
-            context, *answers = json.loads(text_of_field(batch.extras["texts"][row]))
-            found = self._task.answer(windows, context, batch.extras["offsets"][row])
+        for found, answers in self._task.answers(predictions, batch):
             guess, truths = (
                 _words(found.answer or ""),
                 [*filter(None, map(_words, answers))] or [[]],

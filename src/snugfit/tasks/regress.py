@@ -13,7 +13,7 @@ from snugfit.models.head import REGRESSION
 from snugfit.results import Prediction
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Outcomes
-from snugfit.tasks.task import Decode, Task, as_tensor
+from snugfit.tasks.task import Decode, Scorer, Task, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Regress(Task):
     name = kind = "regress"
     schema, head, title = SCORED_TEXTS, REGRESSION, "regression model"
-    error_metrics = ("mae",)
+    error_metrics, mistake_measure = ("mae",), "error"
     metrics = ("pearson", "spearman", "mae", "loss")
     prediction_keys = ("value",)
 
@@ -31,6 +31,14 @@ class Regress(Task):
 
     def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         return (outputs[:, 0] - as_tensor(batch.targets, outputs, floating=True)).square().sum()
+
+    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return outputs[:, 0], as_tensor(batch.targets, outputs, floating=True)
+
+    def metric_arguments(
+        self, predictions: np.ndarray, batch: Batch
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return predictions[:, 0], np.concatenate(batch.targets)
 
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         true, guess = np.concatenate(batch.targets), predictions[:, 0]
@@ -43,7 +51,7 @@ class Regress(Task):
         return Prediction(value=float(predictions[0, 0]))
 
 
-class ValueScorer:
+class ValueScorer(Scorer):
     def __init__(self) -> None:
         self._origin: np.ndarray | None = None
         self._products = np.zeros((3, 3))

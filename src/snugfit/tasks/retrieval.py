@@ -8,6 +8,7 @@ import torch
 from snugfit.data.batch import Batch, keys_of
 from snugfit.tasks.contrastive import SCALE, Matches, chunks, cosent
 from snugfit.tasks.regress import ValueScorer
+from snugfit.tasks.task import Scorer
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
@@ -30,7 +31,7 @@ def _ranked(parts: Iterator[tuple[np.ndarray, np.ndarray]]) -> dict[str, float |
     return dict(zip(("loss", "mrr", "recall_at_1", "recall_at_10"), means, strict=True))
 
 
-class PairScorer:
+class PairScorer(Scorer):
     """An anchor is ranked against every distinct positive and hard negative."""
 
     def __init__(self) -> None:
@@ -65,7 +66,7 @@ class PairScorer:
         return _ranked(map(part, chunks(len(queries), max(len(queries), len(documents)))))
 
 
-class LabelScorer:
+class LabelScorer(Scorer):
     """A text is ranked against all the others, and any with its label is right."""
 
     def __init__(self) -> None:
@@ -86,7 +87,7 @@ class LabelScorer:
         return _ranked(map(part, chunks(len(vectors), len(vectors))))
 
 
-class SimilarityScorer:
+class SimilarityScorer(Scorer):
     """The correlation between the pairs' cosines and their scores."""
 
     def __init__(self) -> None:

@@ -1,9 +1,12 @@
 """What a validation got right and wrong, kept small enough for a checkpoint."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from snugfit.data.splits import Split
 
 NONE = -1
 """The label of a guess that was not made, or of one that nothing called for."""
@@ -18,7 +21,27 @@ class Outcomes(NamedTuple):
     true: np.ndarray
     guess: np.ndarray
     confidence: np.ndarray
-    """The guess's probability, or for a number how far off it is."""
+    """The guess's probability, or whatever else the task's `mistake_measure` names."""
+
+    def mistakes(self, first_row: int, most: int | None = None) -> list[dict[str, Any]]:
+        """In the rows' order, or with `most` only so many of the most confident."""
+        row, wrong = self.row, np.flatnonzero(self.true != self.guess)
+        if most:
+            wrong = wrong[np.argsort(-self.confidence[wrong], kind="stable")[:most]]
+        columns = {
+            "row": first_row + row[wrong],
+            "place": wrong - np.searchsorted(row, row[wrong]),
+            "true": self.true[wrong],
+            "guess": self.guess[wrong],
+            "sureness": self.confidence[wrong],
+        }
+        lines = zip(*(values.tolist() for values in columns.values()), strict=True)
+        return [dict(zip(columns, line, strict=True)) for line in lines]
+
+
+def as_texts(texts: Iterable[str]) -> np.ndarray:
+    """An array of numpy's own strings would pad every one to the longest."""
+    return np.array(list(texts), dtype=object)
 
 
 def review_bytes(guesses: int, labels: int) -> int:
@@ -35,15 +58,9 @@ class Review:
     def add(self, outcomes: Outcomes | None, rows: int) -> None:
         if outcomes is None:
             return
-        row, true, guess, confidence = outcomes
-        if true.dtype.kind == "i":
-            self._pairs.update(zip(true.tolist(), guess.tolist(), strict=True))
-        wrong = np.flatnonzero(true != guess)
-        self._mistakes += [
-            {"row": self._rows + int(row[n]), "place": int(n - np.searchsorted(row, row[n]))}
-            | {"true": true[n].item(), "guess": guess[n].item(), "sureness": float(confidence[n])}
-            for n in wrong[np.argsort(-confidence[wrong], kind="stable")[:_MISTAKES]]
-        ]
+        if outcomes.true.dtype.kind == "i":
+            self._pairs.update(zip(outcomes.true.tolist(), outcomes.guess.tolist(), strict=True))
+        self._mistakes += outcomes.mistakes(self._rows, _MISTAKES)
         self._mistakes = sorted(self._mistakes, key=lambda own: -own["sureness"])[:_MISTAKES]
         self._rows += rows
 
@@ -58,3 +75,12 @@ class Review:
             "pairs": [[*pair, count] for pair, count in self._pairs.most_common(_PAIRS)],
             "mistakes": self._mistakes,
         }
+
+
+def with_texts(summary: dict[str, Any], split: Split) -> dict[str, Any]:
+    """A Review's summary, whose mistakes quote their rows."""
+    mistakes = summary.get("mistakes", [])
+    rows = split.rows[[mistake["row"] for mistake in mistakes]].tolist()
+    texts = split.store.excerpts(rows)
+    quoted = [own | {"text": texts[row]} for own, row in zip(mistakes, rows, strict=True)]
+    return summary | {"mistakes": quoted}

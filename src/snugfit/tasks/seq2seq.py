@@ -15,11 +15,13 @@ from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.seq2seq import Seq2SeqEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import SOURCES_AND_TARGETS
+from snugfit.errors import InputError
 from snugfit.models.head import SEQ2SEQ_LM
 from snugfit.recipe import Recipe
 from snugfit.results import Prediction
 from snugfit.tasks import text_scores
 from snugfit.tasks.lm import LanguageModel, TokenScorer
+from snugfit.tasks.review import Outcomes, as_texts
 from snugfit.tasks.task import Decode, TaskContext
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ class Seq2Seq(LanguageModel):
     schema, head, cuts_rows, generates = SOURCES_AND_TARGETS, SEQ2SEQ_LM, True, True
     options = ("label_smoothing", "prefix", "max_target_length", "beams")
     metrics = ("rouge_l", "chrf", "perplexity", "accuracy", "loss")
-    prediction_keys = ("completion",)
+    prediction_keys, mistake_measure = ("completion",), "loss"
     title, pipeline, usage = "sequence-to-sequence model", "text-generation", _USAGE
 
     decode_ids: Decode | None
@@ -86,6 +88,23 @@ class Seq2Seq(LanguageModel):
     def prompts_to_score(self, batch: Batch) -> Rows:
         rows = zip(batch.ids, batch.extras["source_length"], strict=True)
         return [ids[: source[0]] for ids, source in rows] if self.decode_ids else ()
+
+    def metric_arguments(
+        self, predictions: np.ndarray, batch: Batch
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The texts that the model wrote, and the references."""
+        if not self.decode_ids:
+            raise InputError('metrics needs two more packages: pip install "snugfit[seq2seq]"')
+        written = [self.decode_ids(ids.tolist()) for ids in batch.extras["generated"]]
+        return as_texts(written), as_texts(map(text_of_field, batch.extras["reference"]))
+
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes | None:
+        if not self.decode_ids:
+            return None
+        written, references = self.metric_arguments(predictions, batch)
+        counts = batch.lengths - np.concatenate(batch.extras["source_length"])
+        losses = np.add.reduceat(predictions[:, 0], counts.cumsum() - counts) / counts
+        return Outcomes(np.arange(len(counts)), references, written, losses)
 
     def scorer(self) -> Seq2SeqScorer:
         return Seq2SeqScorer(self.decode_ids)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -23,7 +24,7 @@ from snugfit.recipe import Recipe
 from snugfit.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.review import Outcomes, review_bytes
-from snugfit.tasks.task import Decode, Task, TaskContext, as_tensor
+from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,6 +75,11 @@ class Tagging(Task):
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         row = np.repeat(np.arange(len(batch.targets)), [len(tags) for tags in batch.targets])
         return Outcomes(row, np.concatenate(batch.targets), *self.guesses(predictions))
+
+    def metric_arguments(
+        self, predictions: np.ndarray, batch: Batch
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self.guesses(predictions)[0], np.concatenate(batch.targets)
 
     def scorer(self) -> TagScorer:
         return TagScorer(self)
@@ -142,6 +148,9 @@ class Tag(Tagging):
     def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         return self._loss.summed(outputs, batch)
 
+    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return outputs, as_tensor(batch.targets, outputs)
+
     def predict(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Three numbers a word, so that no batch's words × tags are ever held."""
         import torch
@@ -173,10 +182,11 @@ class CrfTag(Tagging):
         return self._crf.predict(outputs, batch.targets)
 
 
-class TagScorer:
+class TagScorer(Scorer):
     def __init__(self, task: Tagging) -> None:
         self._task, self._scheme = task, task.scheme
-        self._words = self._right_words = self._true = self._guessed = self._right = 0
+        self._words = self._right_words = 0
+        self._spans: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
         self._loss = 0.0
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
@@ -185,16 +195,22 @@ class TagScorer:
         ends = np.cumsum([len(row) for row in batch.targets])
         for own, targets in zip(np.split(guesses, ends[:-1]), batch.targets, strict=True):
             true, guessed = (set(self._scheme.spans(tags.tolist())) for tags in (targets, own))
-            self._true, self._guessed = self._true + len(true), self._guessed + len(guessed)
-            self._right += len(true & guessed)
+            for column, spans in enumerate((true, guessed, true & guessed)):
+                for *_, label in spans:
+                    self._spans[label][column] += 1
             self._words += len(targets)
             self._right_words += int((own == targets).sum())
 
     def scores(self) -> dict[str, float | None]:
+        true, guessed, right = (sum(own[n] for own in self._spans.values()) for n in range(3))
         return {
             "loss": self._loss / self._words,
             "accuracy": self._right_words / self._words,
-            "span_f1": 2 * self._right / max(self._true + self._guessed, 1),
-            "span_precision": self._right / max(self._guessed, 1),
-            "span_recall": self._right / max(self._true, 1),
+            "span_f1": 2 * right / max(true + guessed, 1),
+            "span_precision": right / max(guessed, 1),
+            "span_recall": right / max(true, 1),
         }
+
+    def label_counts(self) -> LabelCounts:
+        """Of whole spans, by their type."""
+        return dict(sorted(self._spans.items()))

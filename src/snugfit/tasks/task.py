@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -32,13 +32,22 @@ TOKEN_BYTES = 96
 _SCORING_BYTES = 8 * MIB
 
 
-class Scorer(Protocol):
+LabelCounts = Mapping[str, Sequence[float]]
+"""For each label: how often it is true, how often it is predicted, and how often it is both."""
+
+
+class Scorer(ABC):
     """Computes a task's metrics from one batch after another, without keeping the rows."""
 
+    @abstractmethod
     def add(self, predictions: np.ndarray, batch: Batch) -> None: ...
 
+    @abstractmethod
     def scores(self) -> dict[str, float | None]:
         """Every one of the task's metrics, including `loss`."""
+
+    def label_counts(self) -> LabelCounts:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,8 @@ class Task(ABC):
     """Whether a row's loss depends on the other rows. It then gets a whole batch's outputs."""
     needs_reference: ClassVar[bool] = False
     """Whether `extras["reference"]` must hold what `predict` gives for the untrained model."""
+    needs_whole_logits: ClassVar[bool] = False
+    """Whether a language model must give a micro-batch's logits, and not ChunkedLogits."""
     nothing_to_score: ClassVar[str] = "has too few tokens for the model to guess any"
     """Why a file's loss can be undefined."""
 
@@ -89,6 +100,8 @@ class Task(ABC):
     usage: ClassVar[str] = ""
     """Python that uses the saved model, if no pipeline does. It is formatted with the recipe."""
     scores_words: ClassVar[bool] = False
+    mistake_measure: ClassVar[str] = "confidence"
+    """What `Outcomes.confidence` holds."""
 
     def __init__(self, labels: Sequence[str] = ()) -> None:
         self.labels = labels
@@ -192,7 +205,28 @@ class Task(ABC):
         (loss * scale).backward()
         return loss.detach()
 
+    def loss_arguments(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The outputs and targets for a user's `loss_fn`. Without this method it is refused."""
+        raise NotImplementedError
+
+    def check_loss(self, outputs: Any, batch: Batch) -> None:
+        """Raise InputError if splitting a batch would change the loss."""
+
     # From the model's outputs to scores and answers.
+
+    def metric_arguments(
+        self, predictions: np.ndarray, batch: Batch
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The predictions and targets for a user's metrics. Without this they are refused."""
+        raise NotImplementedError
+
+    @property
+    def fits_to_validation(self) -> bool:
+        return False
+
+    def fitted(self, predicted: Iterable[tuple[np.ndarray, Batch]]) -> Self:
+        """If it `fits_to_validation`: a copy whose answers suit these rows' predictions."""
+        return self
 
     def predict(self, outputs: Any, batch: Batch) -> Tensor:
         """Reduce each output to what `scorer` and `decode` need, before it leaves the device."""

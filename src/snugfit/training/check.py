@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from snugfit.data.cells import as_declared_labels
 from snugfit.data.encoders.chats import ChatEncoder
 from snugfit.data.encoders.encoder import Encoder, chunks
 from snugfit.data.encoders.texts import TextEncoder
@@ -79,9 +80,15 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     if task.schema.target not in (Target.TEXT, Target.PREFERENCE):
         findings.problems.extend(_pairs("Rows whose text has another label elsewhere", conflicts))
     findings.problems.extend(_pairs("Validation rows whose text is trained on", overlap))
+    declared = as_declared_labels(options.labels).keys() if options.labels else None
+    for own in (survey, *valid):
+        if declared and (unknown := sorted(own.labels.keys() - declared)):
+            findings.problems.append(
+                f"{own.reader.name} has labels that --labels lacks: {listing(unknown)}."
+            )
     for other in valid:
         findings.problems.extend(f"Validation: {note}" for note in other.reader.account.warnings())
-        if unseen := sorted(other.labels.keys() - survey.labels.keys()):
+        if not declared and (unseen := sorted(other.labels.keys() - survey.labels.keys())):
             findings.problems.append(f"Labels that only validation has: {listing(unseen)}.")
     return findings
 

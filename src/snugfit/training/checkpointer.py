@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from snugfit.disk import writing_to
-from snugfit.errors import DiskError, InputError
+from snugfit.errors import DiskError
 from snugfit.events import Listener, Notice, Stepped, Validated, log_line
 from snugfit.reporting.card import model_card
 from snugfit.reporting.report import report_page
-from snugfit.run_files import ADAPTER_FOLDER, CARDS, REPORT, Record, read_record
-from snugfit.tasks.registry import task_of_kind
+from snugfit.run_files import ADAPTER_FOLDER, CARDS, REPORT, Record
+from snugfit.tasks.review import with_texts
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
 from snugfit.training.ownership import LORA_FILES
@@ -46,6 +46,7 @@ def run_record(
         "recipe": asdict(job.recipe),
         "plan": asdict(planned.forecast()),
         "rows": job.rows,
+        "own_code": job.code.described(),
         "step": progress.step,
         "steps": job.steps,
         "best_step": progress.best_step,
@@ -81,7 +82,7 @@ class Checkpointer:
         folder, spec = self._folder, self._job.spec
         if is_new:
             files = [*spec.fixed_files, *LORA_FILES * bool(self._job.recipe.lora)]
-            folder.clear(files, self._earlier_card())
+            folder.clear(files)
         # The record must describe the rows that the checkpoint's optimizer state belongs to. If the
         # rows are now read differently, it therefore waits for the next checkpoint.
         if not (checkpoint and rows_corrected):
@@ -99,16 +100,6 @@ class Checkpointer:
             self._saving(lambda: folder.checkpoints.publish_saved(network.save, durable=False))
             self._check_disk_space()
         self._saved_at = time.monotonic()
-
-    def _earlier_card(self) -> str | None:
-        """The model card as an earlier run here wrote it. If the user has edited it, it stays."""
-        with suppress(InputError):
-            if (record := read_record(self._folder.path)) and record["finished"]:
-                recipe = {
-                    k: tuple(v) if isinstance(v, list) else v for k, v in record["recipe"].items()
-                }
-                return model_card(record | {"recipe": recipe}, task_of_kind(record["kind"]))
-        return None
 
     def _check_disk_space(self) -> None:
         path = self._folder.path
@@ -173,11 +164,7 @@ class Checkpointer:
     def _write_report(self, record: Record) -> None:
         review, valid, task = self._progress.best_review, self._job.valid, self._job.task
         self._learner.runner.budget.release()
-        if valid and (mistakes := review.get("mistakes")):
-            rows = valid.rows[[mistake["row"] for mistake in mistakes]].tolist()
-            texts = valid.store.excerpts(rows)
-            quoted = [m | {"text": texts[row]} for m, row in zip(mistakes, rows, strict=True)]
-            review = review | {"mistakes": quoted}
+        review = with_texts(review, valid) if valid else review
         page = report_page(record, self._folder.logged(), review, type(task), task.labels)
         if not self._folder.write_report(page):
             self._warn(f"No report was written, since {REPORT} there is not a run's.")

@@ -1,18 +1,19 @@
 """From readers to training and validation rows, and the labels that the head will have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import numpy as np
 
+from snugfit.data.cells import as_declared_labels
 from snugfit.data.encoders.encoder import Encoder
 from snugfit.data.labels import describe_match, label_order, label_warnings, match_labels
 from snugfit.data.reader import Reader
 from snugfit.data.roles.choice import check_same_roles
 from snugfit.data.schema import Target
-from snugfit.data.splits import Split, hold_out, hold_out_contiguous
+from snugfit.data.splits import Split, assign_folds, hold_out, hold_out_contiguous
 from snugfit.data.store import Store, open_store
-from snugfit.errors import InputError, did_you_mean
+from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.events import Listener, Notice, Reading
 from snugfit.models.head import Head
 from snugfit.models.spec import BaseModel
@@ -56,14 +57,47 @@ def held_out_rows(
             marked = "every" if held.all() else "no"
             raise InputError(f"--valid-column {options.valid_column} marks {marked} row.")
         return held
+    if recipe.folds:
+        return folds_of(store, recipe) == (recipe.fold or 1)
     if recipe.valid_size is None:
         size = min(len(store) // 10, _MOST_VALID_ROWS)
     elif (size := fraction_or_count(recipe.valid_size, len(store))) >= len(store):
         raise InputError(f"--valid-size {recipe.valid_size:g} leaves none of {len(store)} rows.")
     if streamed:
         return hold_out_contiguous(len(store), size)
-    strata = np.zeros_like(store.labels) if store.several_labels else store.labels.clip(min=0)
-    return hold_out(strata, size, recipe.seed)
+    return hold_out(_strata(store), size, recipe.seed)
+
+
+def _strata(store: Store) -> np.ndarray:
+    return np.zeros_like(store.labels) if store.several_labels else store.labels.clip(min=0)
+
+
+def folds_of(store: Store, recipe: Recipe) -> np.ndarray:
+    assert recipe.folds
+    if recipe.folds > len(store):
+        raise InputError(f"--folds {recipe.folds} is more than the {len(store)} rows.")
+    strata = _strata(store)
+    if store.several_labels:
+        # Each row goes by its rarest label, which is the likeliest to be missing from a fold.
+        labels = [store.extras(row)[2].astype(np.int64) for row in range(len(store))]
+        counts = np.bincount(np.concatenate(labels))
+        strata = np.array([own[counts[own].argmin()] if len(own) else -1 for own in labels])
+    return assign_folds(strata, recipe.folds, recipe.seed)
+
+
+def declared_labels(stores: list[Store], readers: list[Reader], given: Sequence[str]) -> list[str]:
+    """From `--labels`."""
+    if readers[0].schema.target not in (Target.LABELS, Target.TAGS):
+        raise InputError("--labels needs --task classify or tag. To name a column, give --label.")
+    labels = as_declared_labels(given)
+    for store, reader in zip(stores, readers, strict=True):
+        for label, place in store.label_places.items():
+            if label not in labels:
+                raise InputError(
+                    f"{reader.name}, {place}: the label {label!r} is not among --labels "
+                    f"{listing(labels)}.{did_you_mean(label, labels)}"
+                )
+    return list(labels)
 
 
 def training_labels(
@@ -92,11 +126,14 @@ def head_labels(
     head: Head,
     stored: Recipe | None,
     warn: Callable[[str], None],
+    *,
+    keep_order: bool,
 ) -> list[str]:
     """The data's labels in the order that the head will have them."""
     saved = list(base.saved_head.labels) if base.saved_head and labels else []
     # A resumed run keeps a label whose rows are now left out, since its optimizer state has it.
-    if sorted(saved) == sorted(labels) or (stored and not stored.lora and set(labels) < set(saved)):
+    same = saved == labels if keep_order else sorted(saved) == sorted(labels)
+    if same or (stored and not stored.lora and set(labels) < set(saved)):
         return saved
     if labels and not stored and (learnt := base.learnt_labels(head)):
         warn(describe_match(learnt, labels, match_labels(learnt, labels)))
@@ -113,10 +150,11 @@ def splits(
 
 def check_validation(valid: Split | None, labels: list[str], name: str, recipe: Recipe) -> None:
     if valid is None:
-        if recipe.patience or recipe.valid_every or recipe.schedule == "plateau":
+        fits = recipe.schedule == "plateau" or recipe.threshold == "auto"
+        if recipe.patience or recipe.valid_every or fits:
             raise InputError(
-                "--patience, --valid-every and --schedule plateau need validation rows. "
-                "Give --valid or --valid-size."
+                "--patience, --valid-every, --schedule plateau and --threshold auto need "
+                "validation rows. Give --valid or --valid-size."
             )
         return
     known = set(labels)
@@ -124,5 +162,6 @@ def check_validation(valid: Split | None, labels: list[str], name: str, recipe: 
         if label not in known:
             raise InputError(
                 f"{name}, {place}: the label {label!r} is in the validation rows but in no "
-                f"training row.{did_you_mean(label, labels)} Correct it, or add training rows."
+                f"training row.{did_you_mean(label, labels)} Correct it, add training rows, or "
+                "declare every label with --labels."
             )

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from snugfit.data.schema import Target
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.models.spec import BaseModel
 from snugfit.options import RecipeOptions, TrainOptions, flag
+from snugfit.own_code import OwnCode
 from snugfit.recipe import Recipe
 from snugfit.tasks.task import Task
 
@@ -60,6 +62,22 @@ def new_recipe(
     return recipe
 
 
+def refuse_unused_with_rows(
+    recipe: Recipe, task: Task, code: OwnCode, model: BaseModel, *, has_answers: bool
+) -> None:
+    """For what cannot be decided until the rows have been read."""
+    if recipe.threshold and "threshold" not in task.options:
+        raise InputError("--threshold needs rows with several labels.")
+    if recipe.folds and task.schema.target is Target.ANSWER and not has_answers:
+        raise InputError("--folds needs rows with targets, which plain text has not.")
+    if code.loss_fn and (recipe.class_weights or recipe.label_smoothing):
+        raise InputError(
+            "loss_fn replaces the loss, so put class weights and label smoothing in it."
+        )
+    if code.loss_fn and task.head.is_lm and model.carries_state:
+        raise InputError("loss_fn does not apply to a recurrent language model.")
+
+
 def with_metric(recipe: Recipe, options: TrainOptions, task: Task) -> Recipe:
     metric = options.given().get("metric", task.own_metrics[0])
     if metric not in task.own_metrics:
@@ -83,6 +101,7 @@ def _refuse_unused_options(
     requirements["momentum"] = recipe.optimizer == "sgd", "--optimizer sgd"
     for name in ("lora_alpha", "lora_dropout", "lora_modules", "quantize", "no_merge"):
         requirements[name] = bool(recipe.lora), "--lora"
+    requirements["fold"] = (recipe.fold or 0) <= (recipe.folds or 0), "--folds of at least as many"
     requirements["pool_capitalised"] = bool(recipe.pool), "--pool"
     for name, (met, what) in requirements.items():
         if name in given and not met:

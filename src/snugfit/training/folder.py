@@ -12,6 +12,7 @@ import filelock
 
 from snugfit.disk import flush, replacing, write_json, writing_to
 from snugfit.errors import InputError, listing
+from snugfit.reporting.card import model_card
 from snugfit.run_files import (
     ADAPTER_FOLDER,
     CARDS,
@@ -24,6 +25,7 @@ from snugfit.run_files import (
     holds_a_run,
     read_record,
 )
+from snugfit.tasks.registry import task_of_kind
 from snugfit.training import checkpoints, ownership
 
 _LOCK = ".snugfit.lock"
@@ -94,14 +96,14 @@ class RunFolder:
                 "Move them, or name another --out. Nothing has been changed."
             )
 
-    def clear(self, model_files: Iterable[str], earlier_card: str | None) -> None:
+    def clear(self, model_files: Iterable[str] = ()) -> None:
         """Remove an earlier run or model, and nothing else.
 
         `model_files` are what this model will write beyond the usual. A card is the earlier run's
         only while it is as that run wrote it.
         """
         self._refuse_files_in_the_way([*ownership.RESERVED, *model_files])
-        cards = [self.path / name for name in CARDS if self._says(name, earlier_card)]
+        cards = [self.path / name for name in CARDS if self._says(name, self._own_card())]
         with writing_to(self.path):
             for path in (*ownership.earlier_files(self.path), *cards):
                 if path.is_dir() and not path.is_symlink():
@@ -111,6 +113,16 @@ class RunFolder:
             for emptied in (ADAPTER_FOLDER, Path(SENTENCE_FILES[-1]).parent):
                 with suppress(OSError):
                     (self.path / emptied).rmdir()
+
+    def _own_card(self) -> str | None:
+        """The model card as an earlier run here wrote it. If the user has edited it, it stays."""
+        with suppress(InputError):
+            if (record := read_record(self.path)) and record["finished"]:
+                recipe = {
+                    k: tuple(v) if isinstance(v, list) else v for k, v in record["recipe"].items()
+                }
+                return model_card(record | {"recipe": recipe}, task_of_kind(record["kind"]))
+        return None
 
     def _says(self, name: str, text: str | None) -> bool:
         path = self.path / name

@@ -11,6 +11,7 @@ import numpy as np
 from snugfit.events import Listener
 from snugfit.inference.loader import report_overruns
 from snugfit.options import TrainOptions
+from snugfit.own_code import NO_CODE, OwnCode
 from snugfit.results import Forecast
 from snugfit.training import setup
 from snugfit.training.learner import Learner
@@ -20,9 +21,11 @@ from snugfit.training.signals import StopRequest
 _TIMING_SECONDS = 3.0
 
 
-def plan(data: Any, options: TrainOptions, listener: Listener) -> Forecast:
+def plan(data: Any, options: TrainOptions, listener: Listener, code: OwnCode = NO_CODE) -> Forecast:
     with ExitStack() as stack:
-        planned = setup.plan_and_load(setup.prepare(data, options, stack, listener), listener)
+        planned = setup.plan_and_load(
+            setup.prepare(data, options, stack, listener, code=code), listener
+        )
         if planned.plan.fits:
             learner = setup.start_learner(planned, stack, listener, StopRequest(None))
             started = planned.started(seconds=_seconds(learner))
@@ -78,6 +81,6 @@ def _seconds(learner: Learner) -> float:
         rows = valid.batch(a_few_micro_batches(first_rows, valid.lengths))
         per_token = time_rows(lambda: learner.predict(learner.with_generated(rows)))
         per_token /= rows.lengths.sum()
-        validations = -(-job.steps // (recipe.valid_every or order.steps_per_epoch))
+        validations = -(-job.steps // recipe.steps_between_validations(len(train)))
         seconds += validations * valid.lengths.sum() * per_token
     return float(seconds)

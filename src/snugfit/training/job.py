@@ -11,12 +11,14 @@ from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.reader import Reader
 from snugfit.data.splits import Split
-from snugfit.errors import InputError
+from snugfit.errors import InputError, listing
 from snugfit.events import Listener, Notice
 from snugfit.models.registry import model_name
 from snugfit.models.spec import BaseModel, ModelSpec, TrainingSetup
 from snugfit.options import TrainOptions
+from snugfit.own_code import OwnCode
 from snugfit.recipe import Recipe
+from snugfit.tasks.customised import customised
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task, TaskContext
 from snugfit.training import dataset, defaults
@@ -35,6 +37,7 @@ class Job:
     valid: Split | None
     rows: dict[str, Any]
     """What was read, for run.json."""
+    code: OwnCode
 
     @property
     def steps(self) -> int:
@@ -50,8 +53,8 @@ def open_readers(
     data: Any, options: TrainOptions, base: BaseModel, task: str | None, *, one_label: bool
 ) -> list[Reader]:
     """A reader for the training data, and one for the validation file if there is one."""
-    if len(options.given().keys() & {"valid", "valid_column", "valid_size"}) > 1:
-        raise InputError("Give only one of --valid, --valid-column and --valid-size.")
+    if len(options.given().keys() & {"valid", "valid_column", "valid_size", "folds"}) > 1:
+        raise InputError("Give only one of --valid, --valid-column, --valid-size and --folds.")
     how: dict[str, Any] = {"one_label": one_label, "can_write": base.is_encoder_decoder}
     train = Reader(data, options, schema_of(task), valid_column=options.valid_column, **how)
     if options.valid is None:
@@ -67,6 +70,7 @@ def prepare_job(
     stored: Recipe | None,
     stack: ExitStack,
     listener: Listener,
+    code: OwnCode,
 ) -> Job:
     """`stored` is the recipe of the run that is being resumed. `stack` closes the token stores."""
 
@@ -91,8 +95,15 @@ def prepare_job(
     # Only the rows show whether a classifier has several labels a row.
     task_class = find_task(task_class.name, base, several_labels=stores[0].several_labels)
     held_out = dataset.held_out_rows(stores, options, recipe, streamed=encoder.streamed)
-    found = dataset.training_labels(stores[0], ~held_out, reader, warn)
-    labels = dataset.head_labels(found, base, task_class.head, stored, warn)
+    if options.labels:
+        found = dataset.declared_labels(stores, readers, options.labels)
+        if unused := [label for label in found if label not in stores[0].label_places]:
+            warn(f"--labels has {listing(unused)}, which no training row has to learn from.")
+    else:
+        # Every fold's model gets every label, even one whose only row it holds out.
+        found = dataset.training_labels(stores[0], ~held_out | bool(recipe.folds), reader, warn)
+    keep_order = bool(options.labels)
+    labels = dataset.head_labels(found, base, task_class.head, stored, warn, keep_order=keep_order)
     train, valid = dataset.splits(stores, held_out, labels, streamed=encoder.streamed)
     dataset.check_validation(valid, labels, readers[-1].name, recipe)
 
@@ -101,7 +112,8 @@ def prepare_job(
         split.computed["reference"] = np.zeros((len(split), 2), dtype=np.float32)
     recipe = stored or task_class.recipe_for_rows(recipe, train)
     context = TaskContext(labels, recipe, tokenizer, base, has_answers, reader.roles, train)
-    task = task_class.create(context)
+    task = customised(task_class.create(context), code)
+    defaults.refuse_unused_with_rows(recipe, task, code, base, has_answers=has_answers)
     for message in task.warnings():
         warn(message)
     recipe = stored or defaults.with_metric(recipe, options, task)
@@ -121,7 +133,7 @@ def prepare_job(
         "sources": [source for store in stores for source in store.account.sources],
         "digests": [store.digest for store in stores],
     }
-    return Job(base, spec, recipe, task, train, valid, rows)
+    return Job(base, spec, recipe, task, train, valid, rows, code)
 
 
 def _separate_pairs(tokenizer: Tokenizer, warn: Callable[[str], None]) -> None:

@@ -1,10 +1,14 @@
 """The one training loop. It only yields events: printing, logging and saving happen outside it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
+from snugfit.data.batch import Batch
 from snugfit.data.splits import Split
+from snugfit.data.spool import Spool
 from snugfit.errors import DivergedError
 from snugfit.events import Stepped, Validated
 from snugfit.models.network import EpochPosition
@@ -25,17 +29,17 @@ def train_steps(
     job, budget = learner.job, learner.runner.budget
     recipe, train, steps = job.recipe, job.train, job.steps
     order = train.order(recipe.batch_size, recipe.seed)
-    valid_every = recipe.valid_every or order.steps_per_epoch
+    valid_every = recipe.steps_between_validations(len(train))
     began = time.perf_counter() - progress.seconds
     while True:
         step = progress.step
-        due = step % valid_every == 0 or step >= steps
+        due = step % valid_every == 0 or step >= steps or progress.ended_by_callback
         if validate and job.valid and due and progress.validated_step < step:
             scores, review = _validate(learner, job.valid, step)
             progress.seconds = time.perf_counter() - began
             best = progress.record(scores, review, recipe, job.task.error_metrics)
             yield Validated(step, scores, best)
-        if step >= steps or progress.out_of_patience(recipe):
+        if progress.is_over(recipe, steps):
             return
         batch = order.batch(train, step)
         lr = lr_at(step) if lr_at else learning_rate(recipe, step, steps, progress.halvings)
@@ -60,13 +64,18 @@ def train_steps(
 def _validate(
     learner: Learner, valid: Split, step: int
 ) -> tuple[dict[str, float | None], dict[str, Any]]:
-    task = learner.job.task
-    scorer, review = task.scorer(), Review()
-    for batch in valid.in_order(task.rows_at_once):
+    def predict(batch: Batch) -> tuple[np.ndarray, Batch]:
         try:
-            predictions, batch = learner.predict(batch), learner.with_generated(batch)
+            return learner.predict(batch), learner.with_generated(batch)
         except FloatingPointError:
             raise DivergedError("validation loss", step) from None
+
+    task = learner.job.task
+    predicted: Iterable[tuple[np.ndarray, Batch]] = map(predict, valid.in_order(task.rows_at_once))
+    if task.fits_to_validation:
+        task = task.fitted(predicted := Spool(predicted))
+    scorer, review = task.scorer(), Review()
+    for predictions, batch in predicted:
         scorer.add(predictions, batch)
         review.add(task.outcomes(predictions, batch), len(batch.ids))
     return scorer.scores(), review.summary()

@@ -9,6 +9,7 @@ from snugfit.errors import DivergedError
 from snugfit.events import Listener, Stepped
 from snugfit.inference.loader import report_overruns
 from snugfit.options import TrainOptions
+from snugfit.own_code import NO_CODE, OwnCode
 from snugfit.reporting.chart import Line, chart
 from snugfit.results import Sweep
 from snugfit.training import setup
@@ -21,13 +22,13 @@ _STEPS = 100
 _LOWEST, _HIGHEST = 0.03, 300
 
 
-def find_lr(data: Any, options: TrainOptions, listener: Listener) -> Sweep:
+def find_lr(data: Any, options: TrainOptions, listener: Listener, code: OwnCode = NO_CODE) -> Sweep:
     steps, stop = options.max_steps or _STEPS, StopRequest(options.time_limit)
     plain: dict[str, Any] = dict.fromkeys(("epochs", "patience", "valid_every"))
     plain |= {"max_steps": steps, "schedule": "constant", "unfreeze_every": 0}
     done: list[Stepped] = []
     with ExitStack() as stack:
-        prepared = setup.prepare(data, options.updated(**plain), stack, listener)
+        prepared = setup.prepare(data, options.updated(**plain), stack, listener, code=code)
         planned, job = setup.plan_and_load(prepared, listener), prepared.job
         learner = setup.start_learner(planned, stack, listener, stop)
         rates = (job.recipe.lr * np.geomspace(_LOWEST, _HIGHEST, steps)).tolist()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Batch
+from snugfit.engine import onednn
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.parameters import store_bytes
@@ -37,6 +38,10 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
         network.module.train()
         return task_cost(network, task, work, recipe.max_length, seen_products)
 
+    if job.code.loss_fn:
+        with torch.no_grad(), onednn.probing(), network.running():
+            dummy = task.dummy_batch(network.dummy_rows([min(4, recipe.max_length)] * 2))
+            task.check_loss(network(dummy), dummy)
     cost = training_cost(checkpointing=False)
     inference = inference_cost(network, task, recipe.max_length)
     checkpointed = training_cost(checkpointing=True) if network.supports_checkpointing else None

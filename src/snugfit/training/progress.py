@@ -24,6 +24,7 @@ class Progress:
     score_to_beat: float | None = None
     stale_validations: int = 0
     halvings: int = 0
+    ended_by_callback: bool = False
     log_bytes: int = 0
     """The length of metrics.jsonl at this point."""
 
@@ -48,7 +49,11 @@ class Progress:
             self.best_step, self.best_scores, self.best_review = self.step, scores, review
         return best
 
-    def out_of_patience(self, recipe: Recipe) -> bool:
+    def is_over(self, recipe: Recipe, steps: int) -> bool:
+        """Whether no step is left to take."""
+        return self.step >= steps or self.ended_by_callback or self._out_of_patience(recipe)
+
+    def _out_of_patience(self, recipe: Recipe) -> bool:
         faded = recipe.schedule == "plateau" and recipe.lr * 0.5**self.halvings < recipe.least_lr
         return faded or self.stale_validations >= (recipe.patience or math.inf)
 

@@ -13,6 +13,7 @@ from snugfit.errors import InputError
 from snugfit.models.registry import open_model
 from snugfit.models.spec import BaseModel
 from snugfit.options import ReadOptions, TrainOptions, flag
+from snugfit.own_code import OwnCode
 from snugfit.recipe import Recipe
 from snugfit.run_files import Record, stored_recipe
 from snugfit.tasks.registry import task_of_kind
@@ -88,7 +89,8 @@ class StoredRun:
         record, given = self.record, options.given()
         precision = record["plan"]["precision"]
         fixed = asdict(self.recipe) | {"model": record["options"]["model"]}
-        fixed |= {"task": record["task"], "precision": precision}
+        stored = TrainOptions.of(record["options"]).given()
+        fixed |= {"task": record["task"], "precision": precision, "labels": stored.get("labels")}
         if given.get("precision") == "auto":
             del given["precision"]
         changes = [
@@ -98,13 +100,28 @@ class StoredRun:
         ]
         if changes:
             raise self._refusal(f"this command has {', '.join(changes)}")
-        stored = TrainOptions.of(record["options"]).given()
         try:
             find_device(stored.get("device"))
         except InputError:
             # The run has moved to another machine.
             del stored["device"]
         return options.updated(**stored | given | {"precision": precision})
+
+    def check_code(self, code: OwnCode) -> str | None:
+        """Refuse to resume without the run's own functions. Returns a notice if one looks new."""
+        before, now = self.record.get("own_code", {}), code.described()
+        if not self.finished and (missing := code.missing_from(before)):
+            raise InputError(
+                f"The run in {self.folder.path} was started with Python functions, which are not "
+                f"stored. To resume, call snugfit.train and give them again: {', '.join(missing)}."
+            )
+        if now["loss_fn"] and not before.get("loss_fn"):
+            raise self._refusal("it was started without loss_fn")
+        if now["loss_fn"] and now["loss_fn"] != before["loss_fn"]:
+            return (
+                f"The run was started with the loss_fn {before['loss_fn']}, not {now['loss_fn']}."
+            )
+        return None
 
     def check_rows(self, options: TrainOptions, rows: dict[str, Any]) -> str | None:
         """Refuse other data. Returns a notice if a fix in snugfit explains the difference."""

@@ -13,6 +13,7 @@ from snugfit.errors import InputError, Interrupted
 from snugfit.events import Listener, Notice
 from snugfit.inference.loader import report_overruns
 from snugfit.options import TrainOptions
+from snugfit.own_code import NO_CODE, OwnCode
 from snugfit.reporting.trackers import Trackers
 from snugfit.results import Run
 from snugfit.run_files import (
@@ -23,6 +24,7 @@ from snugfit.run_files import (
     record_warning,
 )
 from snugfit.training import setup
+from snugfit.training.callbacks import Callbacks
 from snugfit.training.checkpointer import Checkpointer, run_record
 from snugfit.training.folder import RunFolder
 from snugfit.training.job import with_full_names
@@ -35,10 +37,12 @@ from snugfit.training.signals import StopRequest
 from snugfit.units import parse_duration
 
 
-def train(data: Any, options: TrainOptions, listener: Listener, stop: StopRequest) -> Run:
+def train_once(
+    data: Any, options: TrainOptions, listener: Listener, stop: StopRequest, code: OwnCode = NO_CODE
+) -> Run:
     options, group = with_full_names(options), ProcessGroup.launched()
     # Only rank 0 prints, and only it touches the folder.
-    folder, listener = _folder(options), listener if group.is_main else lambda event: None
+    folder, listener = run_folder(options), listener if group.is_main else lambda event: None
     with group.exiting_together(), ExitStack() as stack:
         lock = folder.locked(overwrite=bool(options.overwrite))
         record, *_ = group.all_gather(stack.enter_context(lock) if group.is_main else None)
@@ -47,13 +51,16 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: StopReques
             if warning := record_warning(folder.path):
                 listener(Notice(warning))
             options = stored.resumed_options(options)
+            if warning := stored.check_code(code):
+                listener(Notice(warning))
         if options.log_to and group.is_main:
             listener = stack.enter_context(closing(Trackers(options.log_to, folder.path, listener)))
         if stored and stored.finished:
             # If data is named, it must be the run's own for this to be the same command.
             if data is not None:
                 stored.check_rows(
-                    options, setup.prepare(data, options, stack, listener, stored, group).job.rows
+                    options,
+                    setup.prepare(data, options, stack, listener, stored, group, code).job.rows,
                 )
             if group.is_main:
                 folder.checkpoints.remove()
@@ -61,11 +68,14 @@ def train(data: Any, options: TrainOptions, listener: Listener, stop: StopReques
             listener(Notice(message))
             return _result(folder, stored.record)
         data = stored.record["data"] if stored and data is None else data
-        record = _train(data, options, folder, stored, group, stack, listener, stop)
+        callbacks = Callbacks((code.callbacks or ()) if group.is_main else (), listener)
+        record = _train(data, options, code, folder, stored, group, stack, callbacks, stop)
+        if callbacks.error:
+            raise callbacks.error
         return _result(folder, record)
 
 
-def _folder(options: TrainOptions) -> RunFolder:
+def run_folder(options: TrainOptions) -> RunFolder:
     if options.out is None:
         raise InputError("Name the folder for the trained model with --out.")
     path = Path(os.path.expanduser(options.out))
@@ -80,11 +90,12 @@ def _folder(options: TrainOptions) -> RunFolder:
 def _train(
     data: Any,
     options: TrainOptions,
+    code: OwnCode,
     folder: RunFolder,
     stored: StoredRun | None,
     group: ProcessGroup,
     stack: ExitStack,
-    listener: Listener,
+    listener: Callbacks,
     stop: StopRequest,
 ) -> Record:
     if data is None or options.model is None:
@@ -95,7 +106,7 @@ def _train(
     checkpoint = stored.checkpoint if stored else None
     progress = folder.checkpoints.progress(checkpoint) if checkpoint else None
     group.check_same(checkpoint=checkpoint and checkpoint.name)
-    prepared = setup.prepare(data, options, stack, listener, stored, group)
+    prepared = setup.prepare(data, options, stack, listener, stored, group, code)
     base = prepared.job.base
     if base.base_name != base.name and Path(base.base_name).resolve() == folder.path.resolve():
         raise InputError(
@@ -127,6 +138,7 @@ def _train(
         # A run that has to wait for memory is the likeliest to be killed.
         learner.runner.before_waiting = checkpointer.save
     listener(planned.started(options.model, progress.step))
+    listener.defers_errors = True
     with stop.deferring_signals():
         return _run_to_the_end(learner, progress, folder, checkpointer, record, listener, stop)
 
@@ -137,7 +149,7 @@ def _run_to_the_end(
     folder: RunFolder,
     checkpointer: Checkpointer | None,
     record: Callable[..., Record],
-    listener: Listener,
+    listener: Callbacks,
     stop: StopRequest,
 ) -> Record:
     job, budget = learner.job, learner.runner.budget
@@ -150,7 +162,12 @@ def _run_to_the_end(
                     checkpointer.log(event)
                 listener(event)
                 report_overruns(budget, listener)
-                if progress.step >= job.steps or progress.out_of_patience(job.recipe):
+                if listener.error:
+                    raise Interrupted
+                if job.code.callbacks:
+                    # Only rank 0 calls them, so it tells the others.
+                    progress.ended_by_callback |= bool(learner.group.sum(listener.asked_to_stop))
+                if progress.is_over(job.recipe, job.steps):
                     continue
                 if stop.due:
                     raise Interrupted
@@ -178,5 +195,5 @@ def _compute_reference(
 
 
 def _result(folder: RunFolder, record: Record) -> Run:
-    names = Run.__dataclass_fields__.keys() - {"out"}
+    names = Run.__dataclass_fields__.keys() & record.keys()
     return Run(out=folder.path, **{name: record[name] for name in names})

@@ -19,9 +19,10 @@ from snugfit.errors import InputError
 from snugfit.events import Listener, Notice, Started
 from snugfit.inference import loader
 from snugfit.inference.generation import Generator
-from snugfit.models.network import Network
+from snugfit.models.network import FastPaths, Network
 from snugfit.models.registry import open_model
 from snugfit.options import TrainOptions
+from snugfit.own_code import NO_CODE, OwnCode
 from snugfit.results import Forecast
 from snugfit.training.disk_use import DiskUse
 from snugfit.training.job import Job, open_readers, prepare_job, with_full_names
@@ -91,6 +92,7 @@ def prepare(
     listener: Listener,
     stored: StoredRun | None = None,
     group: ProcessGroup | None = None,
+    code: OwnCode = NO_CODE,
 ) -> Prepared:
     if data is None or options.model is None:
         raise InputError("Name the data and --model.")
@@ -107,7 +109,7 @@ def prepare(
     stack.enter_context(budget.device.computing())
     recipe = stored.recipe if stored else None
     job = group.local_main_first(
-        lambda: prepare_job(readers, options, base, recipe, stack, listener)
+        lambda: prepare_job(readers, options, base, recipe, stack, listener, code)
     )
     group.check_same(rows=job.rows["digests"], recipe=job.recipe, precision=precision)
     return Prepared(job, budget, precision, bool(job.recipe.lora and not options.no_merge))
@@ -130,6 +132,7 @@ def plan_and_load(
         measure=measure,
         listener=listener,
         stored=stored.memory_settings if stored else None,
+        fast_paths=FastPaths(chunked_logits=not job.task.needs_whole_logits),
         check_disk=lambda plan: DiskUse(job, plan, *saved_bytes).require_space(out),
     )
     disk = DiskUse(job, planned.plan, *saved_bytes)

@@ -12,6 +12,7 @@ from snugfit.data.roles.questions import QuestionRoles, answer_columns, has_offs
 from snugfit.data.roles.sources import SourceRoles
 from snugfit.data.roles.texts import TextRoles
 from snugfit.data.schema import Schema, Target
+from snugfit.data.squad import holds_answers
 from snugfit.data.table import Cells, Table
 from snugfit.errors import InputError
 
@@ -74,8 +75,8 @@ def _holds_questions(table: Table, sample: Sequence[Cells]) -> bool:
     answers = answer_columns(table)
     if not answers or not columns.named_pair(table, schema.QUESTION_AND_CONTEXT_NAMES):
         return False
-    plain = all(isinstance(value, str | int) for value in columns.values_of(sample, answers[0]))
-    return has_offsets(table) or not plain or _is_free_text(sample, answers[0], words=1)
+    as_squad = any(map(holds_answers, columns.values_of(sample, answers[0])))
+    return has_offsets(table) or as_squad or _is_free_text(sample, answers[0], words=1)
 
 
 def _has_free_text(table: Table, sample: Sequence[Cells], request: Request) -> bool:

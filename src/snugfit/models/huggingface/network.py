@@ -114,7 +114,7 @@ class TransformerNetwork(Network):
 
     def _inputs(self, rows: Rows, *, left: bool = False) -> dict[str, Any]:
         return {
-            "input_ids": self._padded(rows, self.module.config.pad_token_id, left=left),
+            "input_ids": self._padded(rows, self.module.config.pad_token_id or 0, left=left),
             "attention_mask": self._padded([np.ones_like(row) for row in rows], left=left),
         }
 

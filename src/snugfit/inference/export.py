@@ -1,0 +1,216 @@
+"""`snugfit export`: a trained model as an ONNX file, which is checked before it is kept."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import logging
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.data.encoders.hub_tokenizer import HubTokenizer
+from snugfit.data.encoders.tokenizer import SAMPLE
+from snugfit.disk import rename, writing_to
+from snugfit.engine.budget import Budget
+from snugfit.engine.devices import Cpu
+from snugfit.errors import InputError
+from snugfit.events import Listener, Notice
+from snugfit.inference.loader import report_overruns
+from snugfit.models.huggingface.base_model import HuggingFaceModel
+from snugfit.models.huggingface.exportable import Exportable
+from snugfit.models.huggingface.spec import meta_model
+from snugfit.models.registry import model_name, open_model
+from snugfit.results import Export
+from snugfit.run_files import read_record, stored_recipe
+from snugfit.units import MIB
+
+FORMAT_VERSION = 1
+MODEL, ABOUT = "model.onnx", "snugfit-export.json"
+_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
+# The model, its graph, and the copies that are made to save it, to quantise it and to run it.
+_COPIES, _LIBRARY_BYTES = 6, 320 * MIB
+_TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.5
+_LARGEST_FILE = 1800 * MIB
+
+
+def export(
+    folder: str, out: Path, listener: Listener, *, to: str, int8: bool, overwrite: bool, ram: Any
+) -> Export:
+    if to != "onnx":
+        raise InputError(f"--to takes onnx, not {to!r}. The manual says how to make a GGUF file.")
+    if not all(map(importlib.util.find_spec, _PACKAGES)):
+        raise InputError('Exporting needs more packages: pip install "snugfit[onnx]"')
+    _check_out(out, overwrite=overwrite)
+    budget, base = Budget(Cpu(), ram=ram, vram=None), _open(folder)
+    record, head = read_record(Path(base.name)), base.saved_head
+    recipe = stored_recipe(record) if record else base.default_recipe(head)
+    tokens = base.tokenizer(head, recipe, recipe.max_length if record else None)
+    size = sum(parameter.nbytes for parameter in meta_model(head, base.config).parameters())
+    budget.require(_COPIES * size + _LIBRARY_BYTES, "Exporting")
+    model = Exportable(base, tokens.tokenizer)
+
+    with (
+        writing_to(out.parent),
+        tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch,
+    ):
+        (draft := Path(scratch, "folder")).mkdir()
+        fp32 = Path(scratch, MODEL) if int8 else draft / MODEL
+        _write(model, tokens, fp32, is_large=size > _LARGEST_FILE)
+        error = _checked_error(model, tokens, fp32, _TOLERANCE)
+        if int8:
+            _quantise(fp32, draft / MODEL, is_large=size > _LARGEST_FILE)
+            error = _checked_error(model, tokens, draft / MODEL, _INT8_TOLERANCE)
+            listener(
+                Notice(
+                    f"int8 changes the outputs, here by up to {error:.0%}. Score it on "
+                    "your own rows."
+                )
+            )
+        tokens.tokenizer.model_max_length = tokens.max_length
+        tokens.tokenizer.save_pretrained(draft)
+        base.config.save_pretrained(draft)
+        threshold: Any = record and (record["scores"].get("threshold") or recipe.threshold)
+        about = {
+            "made_by": "snugfit",
+            "format_version": FORMAT_VERSION,
+            "int8": int8,
+        } | model.about()
+        about |= {
+            "max_length": tokens.max_length,
+            "threshold": None if threshold in (None, "auto") else float(threshold),
+        }
+        about["files"] = sorted([ABOUT, *(file.name for file in draft.iterdir())])
+        (draft / ABOUT).write_text(json.dumps(about, indent=2), encoding="utf-8")
+        size = sum(file.stat().st_size for file in draft.glob(f"{MODEL}*"))
+        _check_out(out, overwrite=overwrite)
+        if out.exists():
+            shutil.rmtree(out)
+        rename(draft, out)
+    report_overruns(budget, listener)
+    return Export(out=out, size_bytes=size, inputs=model.inputs, outputs=model.outputs, error=error)
+
+
+def _open(folder: str) -> HuggingFaceModel:
+    base = open_model(model_name(folder))
+    if not isinstance(base, HuggingFaceModel) or base.saved_head.is_lm:
+        raise InputError(
+            f"{folder} is {'a language' if isinstance(base, HuggingFaceModel) else 'a recurrent'} "
+            "model. Only transformers that classify, regress, tag, answer questions or "
+            "embed can be exported."
+        )
+    if base.adapter or base.unquantized is not None:
+        raise InputError(
+            f"{folder} is an adapter or is in 4 bits. Export a merged model, trained "
+            "without --no-merge."
+        )
+    return base
+
+
+def _check_out(out: Path, *, overwrite: bool) -> None:
+    """Only an earlier export is ever replaced, and only if nothing has been added to it."""
+    if out.is_file() or not out.parent.is_dir():
+        raise InputError(f"--out {out} must be a folder, in a folder that exists.")
+    if not (present := {file.name for file in out.glob("*")}):
+        return
+    known: Any = ()
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        known = json.loads((out / ABOUT).read_bytes())["files"]
+    if not present <= set(known):
+        raise InputError(f"{out} holds files that are not an export's. Name another --out.")
+    if not overwrite:
+        raise InputError(f"{out} holds an earlier export. Add --overwrite to replace it.")
+
+
+def _batch(model: Exportable, tokens: HubTokenizer, lengths: list[int]) -> dict[str, torch.Tensor]:
+    words = SAMPLE.split()
+    texts = [" ".join(np.resize(np.roll(words, row), n)) for row, n in enumerate(lengths)]
+    seconds = [text[::-1] for text in texts] if "token_type_ids" in model.inputs else None
+    encoded = tokens.tokenizer(
+        texts,
+        seconds,
+        padding=True,
+        truncation=True,
+        max_length=tokens.max_length,
+        return_tensors="pt",
+    )
+    return {name: encoded[name] for name in model.inputs}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _write(model: Exportable, tokens: HubTokenizer, path: Path, *, is_large: bool) -> None:
+    example = tuple(_batch(model, tokens, [5, 3]).values())
+    try:
+        with _quiet():
+            torch.onnx.export(
+                *(model, (example,), path),
+                input_names=model.inputs,
+                output_names=model.outputs,
+                dynamic_shapes=(tuple({0: "batch", 1: "sequence"} for _ in example),),
+                external_data=is_large,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(f"torch cannot export this model to ONNX: {cause}") from error
+
+
+def _quantise(source: Path, target: Path, *, is_large: bool) -> None:
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    graph = onnx.load(source)
+    # The exporter's notes on shapes no longer hold once the quantiser has transposed a matrix.
+    del graph.graph.value_info[:]
+    with _quiet():
+        # Without VNNI, an x86 CPU's 8-bit products saturate unless the weights keep to 7 bits.
+        quantize_dynamic(
+            *(graph, target),
+            per_channel=True,
+            reduce_range=True,
+            weight_type=QuantType.QInt8,
+            use_external_data_format=is_large,
+        )
+
+
+def _checked_error(model: Exportable, tokens: HubTokenizer, path: Path, tolerance: float) -> float:
+    """At other batch sizes and lengths than those that the graph was traced with."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    errors = []
+    for lengths in ([1], [17, 9, 2], [min(tokens.max_length, 512)], [4] * 7):
+        batch = _batch(model, tokens, lengths)
+        with torch.no_grad():
+            expected = model(tuple(batch.values()))
+        found = session.run(None, {name: tensor.numpy() for name, tensor in batch.items()})
+        for ours, theirs in zip(found, expected, strict=True):
+            real = batch["attention_mask"].bool().numpy() if model.per_token else slice(None)
+            wrong, whole = (
+                np.linalg.norm(own[real]) for own in (ours - theirs.numpy(), theirs.numpy())
+            )
+            # Logits near 0 say little, so their size counts as at least 1.
+            errors.append(float(wrong / max(float(whole), 1.0)))
+    if not (error := float(np.max(errors))) <= tolerance:
+        remedy = " Export it without --int8." * (tolerance > _TOLERANCE)
+        raise InputError(
+            f"The exported model's outputs are off by {error:.1%}, so it was not kept.{remedy}"
+        )
+    return error

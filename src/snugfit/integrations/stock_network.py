@@ -1,0 +1,210 @@
+"""A user's stock model on our own fast paths: no padding, and the chunked vocabulary loss."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from snugfit.data.batch import Batch
+from snugfit.engine.monitor import is_out_of_memory
+from snugfit.integrations import user_model
+from snugfit.integrations.proofs import mean_loss
+from snugfit.integrations.splitter import Splitter
+from snugfit.integrations.user_batch import IGNORED
+from snugfit.models import head as heads
+from snugfit.models.huggingface.network import TransformerNetwork
+from snugfit.models.huggingface.seq2seq_network import Seq2SeqNetwork
+from snugfit.models.lm_head import ChunkedLogits
+from snugfit.models.network import FastPaths
+from snugfit.tasks.task import as_tensor
+
+_HEADS = {
+    "ForSequenceClassification": heads.SINGLE_LABEL,
+    "ForTokenClassification": heads.TOKEN_LABELS,
+    "ForMaskedLM": heads.MASKED_LM,
+    "ForCausalLM": heads.CAUSAL_LM,
+    "LMHeadModel": heads.CAUSAL_LM,
+    "ForConditionalGeneration": heads.SEQ2SEQ_LM,
+    "MTModel": heads.SEQ2SEQ_LM,
+}
+_NEEDED = {"input_ids", "labels"}
+
+
+def _has_users_hooks(model: torch.nn.Module) -> bool:
+    """They would be skipped, or see tensors of other shapes."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    hooks = (hook for m in model.modules() for kind in kinds for hook in getattr(m, kind).values())
+    own = any(
+        not getattr(hook, "__module__", "").startswith(("transformers.", "peft.")) for hook in hooks
+    )
+    return own or any(
+        p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()
+    )
+
+
+class StockNetwork:
+    """The model's layers are ours only inside `swapped`. Outside it, the model is untouched."""
+
+    def __init__(self, model: Any, head: heads.Head, sample: np.ndarray) -> None:
+        self._model, self._head = model, head
+        self._stock_classes = {module: type(module) for module in model.modules()}
+        try:
+            with user_model.in_eval_mode(model):
+                network = Seq2SeqNetwork if head == heads.SEQ2SEQ_LM else TransformerNetwork
+                self.network = network(model, head, sample, None, FastPaths())
+                self.network.verify_fast_paths(len(sample))
+            self._our_classes = {module: type(module) for module in model.modules()}
+        finally:
+            _set_classes(self._stock_classes)
+
+    @classmethod
+    def proved(cls, splitter: Splitter, batch: Mapping[str, Any]) -> Self | None:
+        """None unless our loss equals the model's own on two tiny rows."""
+        model = user_model.without_peft(splitter.model)
+        head = next(
+            (head for end, head in _HEADS.items() if type(model).__name__.endswith(end)), None
+        )
+        in_fp32 = all(parameter.dtype == torch.float32 for parameter in model.parameters())
+        if not (head and in_fp32 and user_model.is_stock(model)) or _has_users_hooks(model):
+            return None
+        mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+        row = int(mask.sum(1).argmax())
+        try:
+            with splitter.checking(), user_model.in_full_precision(model, splitter.device):
+                found = cls(model, head, batch["input_ids"][row][mask[row]].cpu().numpy())
+                return found if found._matches_stock_loss(batch["labels"][:1]) else None
+        except (
+            AttributeError,
+            LookupError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+            MemoryError,
+        ) as error:
+            if is_out_of_memory(error):
+                splitter.budget.release()
+            return None
+
+    def _matches_stock_loss(self, row_label: torch.Tensor) -> bool:
+        device, (ids,) = self.network.device, self.network.dummy_rows([7])
+        inputs = {"input_ids": torch.tensor(ids, device=device).repeat(2, 1)}
+        labels = inputs["input_ids"] % (
+            2**62 if self._head.is_lm else self._model.config.num_labels
+        )
+        labels[0, -2:] = IGNORED
+        inputs["labels"] = labels if self._head.per_token else torch.cat([row_label] * 2).to(device)
+        expected, rows = mean_loss(self._model(**inputs)), self.rows_of(inputs)
+        with self.swapped():
+            assert rows
+            outputs, count = self.network(rows), sum(np.size(own) for own in rows.targets)
+            if isinstance(outputs, ChunkedLogits):
+                found = outputs.predict(as_tensor(rows.targets, outputs))[:, 0].sum()
+            else:
+                found = self._summed_loss(outputs, rows)
+        return bool(torch.isclose(found / count, expected, rtol=2e-3, atol=1e-5))
+
+    @property
+    def is_usable(self) -> bool:
+        unchanged = list(self._model.modules()) == list(self._stock_classes)
+        return (
+            unchanged and self._model.dtype == torch.float32 and not _has_users_hooks(self._model)
+        )
+
+    @contextmanager
+    def swapped(self) -> Iterator[None]:
+        _set_classes(self._our_classes)
+        device = self.network.device.type
+        enabled = torch.is_autocast_enabled(device)
+        self.network.multiply_in(torch.get_autocast_dtype(device) if enabled else torch.float32)
+        try:
+            yield
+        finally:
+            _set_classes(self._stock_classes)
+        # Softmax cancels a key's bias, so a classifier's last layer skips it. Its gradient of zero
+        # must still count as written, or the optimizer would not decay it.
+        for name, parameter in self._model.named_parameters():
+            if name.endswith(("key.bias", "k_lin.bias")) and parameter.grad is not None:
+                parameter.grad.add_(0)
+
+    def rows_of(self, batch: Mapping[str, Any]) -> Batch | None:
+        """None if the batch has anything but rows that are padded on the right, with labels."""
+        known = {*_NEEDED, "attention_mask"}
+        if hasattr(getattr(self._model.base_model, "embeddings", None), "token_type_embeddings"):
+            known.add("token_type_ids")
+        if "decoder_input_ids" in batch and self._is_shifted(batch):
+            known.add("decoder_input_ids")
+        if not _NEEDED <= batch.keys() <= known or batch["input_ids"].ndim != 2:
+            return None
+        arrays = {key: tensor.cpu().numpy() for key, tensor in batch.items()}
+        mask, labels = (
+            arrays.get("attention_mask", np.ones_like(arrays["input_ids"])),
+            arrays["labels"],
+        )
+        lengths = mask.sum(1).astype(np.int64)
+        if not lengths.all() or not np.array_equal(
+            mask, np.arange(mask.shape[1]) < lengths[:, None]
+        ):
+            return None
+        ids, type_ids = (
+            [row[:n] for row, n in zip(arrays.get(key, ()), lengths, strict=False)]
+            for key in ("input_ids", "token_type_ids")
+        )
+        if not self._head.per_token:
+            return Batch(ids, type_ids, targets=list(labels.reshape(len(ids), -1)))
+        is_causal = self._head == heads.CAUSAL_LM
+        if labels.ndim != 2 or labels.dtype.kind != "i":
+            return None
+        positions = [np.flatnonzero(row != IGNORED) for row in labels[:, is_causal:]]
+        targets = [row[own] for row, own in zip(labels[:, is_causal:], positions, strict=True)]
+        if self._head == heads.SEQ2SEQ_LM:
+            if any(not len(own) or own[-1] >= len(own) for own in positions):
+                return None
+            sources = {"source_length": list(lengths[:, None])}
+            return Batch([*map(np.append, ids, targets)], (), positions, targets, sources)
+        on_padding = any(own.max(initial=0) >= n for own, n in zip(positions, lengths, strict=True))
+        return None if on_padding else Batch(ids, type_ids, positions, targets)
+
+    def _is_shifted(self, batch: Mapping[str, Any]) -> bool:
+        shift = getattr(self._model, "prepare_decoder_input_ids_from_labels", None)
+        return bool(
+            shift and torch.equal(shift(labels=batch["labels"]), batch["decoder_input_ids"])
+        )
+
+    def dummy_batch(self, like: Batch, lengths: list[int]) -> Batch:
+        ids = self.network.dummy_rows(lengths)
+        if not self._head.per_token:
+            return Batch(ids, targets=[like.targets[0]] * len(ids))
+        positions, extras = [np.arange(len(row)) for row in ids], {}
+        if self._head == heads.SEQ2SEQ_LM:
+            # A target token costs more than a source token, unless the decoder is the shallower.
+            ids, extras = (
+                [np.append(row, row[-1]) for row in ids],
+                {"source_length": [np.ones(1, int)] * len(ids)},
+            )
+        return Batch(ids, (), positions, [0 * own for own in positions], extras)
+
+    def backward(self, rows: Batch, checkpointing: bool, scale: float) -> torch.Tensor:
+        """Backpropagate `scale` times the summed loss, and return the summed loss."""
+        outputs = self.network(rows, checkpointing=checkpointing)
+        with torch.autocast(self.network.device.type, enabled=False):
+            if isinstance(outputs, ChunkedLogits):
+                return outputs.backward(as_tensor(rows.targets, outputs), 0.0, scale)
+            loss = self._summed_loss(outputs, rows)
+            (loss * scale).backward()
+        return loss.detach()
+
+    def _summed_loss(self, logits: torch.Tensor, rows: Batch) -> torch.Tensor:
+        problem = None if self._head.per_token else self._model.config.problem_type
+        if problem not in ("regression", "multi_label_classification"):
+            return F.cross_entropy(logits, as_tensor(rows.targets, logits), reduction="sum")
+        loss = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
+        targets = as_tensor(rows.targets, logits, floating=True).view_as(logits)
+        return loss(logits, targets, reduction="sum")
+
+
+def _set_classes(classes: Mapping[torch.nn.Module, type]) -> None:
+    for module, own in classes.items():
+        module.__class__ = own

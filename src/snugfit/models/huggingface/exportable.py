@@ -1,0 +1,75 @@
+"""A stock model as a function of padded tensors alone, which is what an ONNX graph can hold."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from snugfit.errors import InputError
+from snugfit.models.head import EMBEDDING, SPANS
+from snugfit.models.huggingface.base_model import HuggingFaceModel
+from snugfit.models.huggingface.hub import loading_from
+from snugfit.models.huggingface.spec import auto_class
+
+
+class Exportable(torch.nn.Module):
+    def __init__(self, base: HuggingFaceModel, tokenizer: Any) -> None:
+        super().__init__()
+        self._head, self.per_token = base.saved_head, base.saved_head.per_token
+        self._sentences = base.sentence_settings if self._head == EMBEDDING else None
+        if (
+            self._sentences
+            and not self._sentences.include_prompt
+            and any(self._sentences.prompts.values())
+        ):
+            raise InputError(
+                f"{base.name} leaves its prompt out of the pooling, which cannot be exported."
+            )
+        how = {"dtype": torch.float32, "output_loading_info": True, "use_kernels": False}
+        with loading_from(base.name):
+            self.model, report = auto_class(self._head).from_pretrained(base.name, **how)
+        if missing := [
+            key for key in report["missing_keys"] if not (self._sentences and "pooler" in key)
+        ]:
+            raise InputError(
+                f"{base.name} has no weights for {min(missing)}. Train it first: snugfit train."
+            )
+        self.model.config.use_cache, tokenizer.padding_side = False, "right"
+        names = ("input_ids", "attention_mask", "token_type_ids")
+        self.inputs = [name for name in names if name in tokenizer("a", "b")]
+        own = {SPANS: ["start_logits", "end_logits"], EMBEDDING: ["sentence_embedding"]}
+        self.outputs = own.get(self._head, ["logits"])
+        self.eval()
+
+    def about(self) -> dict[str, Any]:
+        about: dict[str, Any] = {"inputs": self.inputs, "outputs": self.outputs}
+        if sentences := self._sentences:
+            about |= {"prompts": dict(sentences.prompts), "lower_case": sentences.lower_case}
+            about["default_prompt_name"] = sentences.default_prompt_name
+        return about | {"labels": list(self._head.labels)}
+
+    def forward(self, tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        inputs = dict(zip(self.inputs, tensors, strict=True))
+        output = self.model(**inputs, return_dict=True)
+        if not (settings := self._sentences):
+            return tuple(output[name] for name in self.outputs)
+        hidden, mask = output.last_hidden_state, inputs["attention_mask"]
+        vectors = torch.cat([_pool(hidden, mask, mode) for mode in settings.pooling_modes], dim=1)
+        return (
+            (F.normalize(vectors) if settings.normalize else vectors)[:, : settings.truncate_dim],
+        )
+
+
+def _pool(hidden: torch.Tensor, mask: torch.Tensor, mode: str) -> torch.Tensor:
+    """Rows are padded on the right."""
+    weights = mask[..., None].to(hidden.dtype)
+    if mode == "cls":
+        return hidden[:, 0]
+    if mode == "max":
+        return hidden.masked_fill(weights == 0, torch.finfo(hidden.dtype).min).amax(1)
+    if mode == "lasttoken":
+        weights = weights * (weights.cumsum(1) == weights.sum(1, keepdim=True))
+    if mode == "weightedmean":
+        weights = weights * weights.cumsum(1)
+    total = weights.sum(1)
+    return (hidden * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)

@@ -1,0 +1,135 @@
+"""A task with the user's own loss or metrics."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from snugfit.data.batch import Batch
+from snugfit.errors import InputError, listing
+from snugfit.own_code import OwnCode
+from snugfit.tasks.task import LabelCounts, Scorer, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# For each row or word: a prediction and a target, as they are collected and once they are joined.
+_PAIR_BYTES = 32
+
+
+def customised(task: Task, code: OwnCode) -> Task:
+    """A copy whose class is a subclass of the task's own, so that all else stays as it is."""
+    if code.loss_fn and type(task).loss_arguments is Task.loss_arguments:
+        raise InputError(
+            f"loss_fn does not apply to this model and --task {task.name}. Use "
+            "snugfit.Trainer or snugfit.Guard."
+        )
+    if code.metrics and type(task).metric_arguments is Task.metric_arguments:
+        raise InputError(f"metrics does not apply to --task {task.name}.")
+    if taken := [
+        name for name in code.metrics if name in (*task.metrics, "threshold", "rows", "skipped")
+    ]:
+        raise InputError(
+            f"metrics names {listing(taken)}, which snugfit has already. Choose another."
+        )
+    mixins = [
+        mixin for mixin, own in ((_OwnLoss, code.loss_fn), (_OwnMetrics, code.metrics)) if own
+    ]
+    if not mixins:
+        return task
+    task = copy.copy(task)
+    task.__class__ = type(type(task).__name__, (*mixins, type(task)), {"code": code})
+    return task
+
+
+class _OwnLoss(Task):
+    code: OwnCode
+    needs_whole_logits = True
+
+    def count(self, batch: Batch) -> float:
+        return float(self.output_counts(batch).sum())
+
+    def summed_loss(self, outputs: Any, batch: Batch) -> Tensor:
+        outputs, targets = self.loss_arguments(outputs, batch)
+        return self._losses(outputs, targets).sum()
+
+    def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        assert self.code.loss_fn
+        losses = self.code.loss_fn(outputs, targets)
+        if getattr(losses, "shape", None) not in (targets.shape, targets.shape[:1]):
+            found = list(losses.shape) if hasattr(losses, "shape") else type(losses).__name__
+            raise InputError(
+                f"loss_fn must return a loss for each target, of shape {list(targets.shape)}, but "
+                f'it returned {found}. Give torch\'s losses reduction="none": snugfit takes the '
+                "mean over the whole batch."
+            )
+        return losses.reshape(len(targets), -1).mean(1)
+
+    def check_loss(self, outputs: Any, batch: Batch) -> None:
+        """On made-up outputs, since the real ones may all be alike before training."""
+        import torch
+
+        outputs, targets = self.loss_arguments(outputs, batch)
+        with torch.no_grad():
+            rows = torch.arange(4, device=outputs.device)
+            made_up = torch.arange(4 * outputs[0].numel(), device=outputs.device).sin()
+            made_up, targets = made_up.view(4, *outputs.shape[1:]), targets[rows % len(targets)]
+            if not targets.is_floating_point():
+                targets = rows % outputs.shape[1]
+            whole, again = (self._losses(made_up, targets) for _ in range(2))
+            apart = torch.cat(
+                [self._losses(made_up[part], targets[part]) for part in (rows[:1], rows[1:])]
+            )
+        if torch.equal(whole, again) and not torch.allclose(whole, apart, rtol=1e-4, atol=1e-7):
+            raise InputError(
+                "loss_fn gives a target another loss when other rows are beside it, so splitting "
+                "the batch would change it. Use snugfit.Trainer, or snugfit.Guard with encode=."
+            )
+
+
+class _OwnMetrics(Task):
+    code: OwnCode
+
+    @property
+    def own_metrics(self) -> Sequence[str]:
+        return [*super().own_metrics, *self.code.metrics]
+
+    def scorer(self) -> Scorer:
+        return _OwnScorer(self, super().scorer())  # type: ignore[safe-super]
+
+    def scoring_bytes(self, lengths: np.ndarray) -> int:
+        outputs = int(lengths.sum()) if self.head.per_token else len(lengths)
+        width = len(self.labels) if self.several_labels else 1
+        return super().scoring_bytes(lengths) + _PAIR_BYTES * outputs * width
+
+
+class _OwnScorer(Scorer):
+    def __init__(self, task: _OwnMetrics, usual: Scorer) -> None:
+        self._task, self._usual = task, usual
+        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, predictions: np.ndarray, batch: Batch) -> None:
+        self._usual.add(predictions, batch)
+        if len(predictions):
+            self._parts.append(self._task.metric_arguments(predictions, batch))
+
+    def scores(self) -> dict[str, float | None]:
+        scores = self._usual.scores()
+        for name, metric in self._task.code.metrics.items():
+            # Joined anew for each, in case one changes its arguments.
+            sides = map(np.concatenate, zip(*self._parts, strict=True))
+            value = metric(*sides) if self._parts else math.nan
+            try:
+                scores[name] = float(value) if math.isfinite(value) else None
+            except TypeError:
+                raise InputError(
+                    f"The metric {name!r} must return a number, not {value!r}."
+                ) from None
+        return scores
+
+    def label_counts(self) -> LabelCounts:
+        return self._usual.label_counts()
