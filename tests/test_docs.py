@@ -26,6 +26,7 @@ _MODELS = {
     "distilbert/distilroberta-base": ("roberta", "masked"),
     "sentence-transformers/all-MiniLM-L6-v2": ("bert", "masked"),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", "causal"),
+    "google-t5/t5-small": ("t5", "seq2seq"),
 }
 
 
@@ -83,6 +84,8 @@ def test_the_manual_names_every_option_and_its_links_lead_somewhere():
         ("multifit", "Accuracy"),
         ("stacked_tagger", "'label': 'LOC', 'text': 'Lisbon'"),
         pytest.param("own_loop", "Right on", marks=pytest.mark.exhaustive),
+        pytest.param("trainer_script", "Accuracy", marks=pytest.mark.exhaustive),
+        pytest.param("optuna_search", "Pruned", marks=pytest.mark.exhaustive),
         pytest.param("million_tweets", "Finished.", marks=pytest.mark.exhaustive),
         pytest.param("bert_lamb", "Accuracy", marks=pytest.mark.exhaustive),
     ],

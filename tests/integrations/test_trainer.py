@@ -122,7 +122,6 @@ def with_lora(model):
         ),
         ("bert", "classify", {"settings": {"label_smoothing_factor": 0.1}}, False),
     ],
-    ids=str,
 )
 def test_a_script_gives_the_stock_losses_and_weights(
     monkeypatch, tmp_path, family, kind, own, fast
