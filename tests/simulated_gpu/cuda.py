@@ -134,6 +134,7 @@ def impersonate(simulator, device_type):
     functions = _device_functions(simulator) | memory | _random_functions()
     vars(torch.cuda).update(functions)
     vars(torch.cuda.memory).update(memory)
+    torch.accelerator.empty_cache = memory["empty_cache"]
     torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type == device_type)
 
     # Checkpointing, `fork_rng` and autocast look for a module named after the device's type.

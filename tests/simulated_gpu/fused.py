@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch.nn.attention import varlen
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tests.simulated_gpu import operations
+
 
 class _Kernel(torch.autograd.Function):
     """`compute` takes CPU tensors and gives a tuple of them. Backward runs it again."""
@@ -21,6 +23,7 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx, compute, kept_bytes, seed, *inputs):
         _check_devices(inputs)
+        operations.note("fused kernel")
         device, dtype = inputs[0].device, inputs[0].dtype
         kept = [torch.empty(size, dtype=torch.uint8, device=device) for size in kept_bytes]
         with _on_the_host(seed):
@@ -32,6 +35,7 @@ class _Kernel(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, *of_outputs):
+        operations.note("fused kernel's backward")
         inputs = ctx.saved_tensors[: ctx.inputs]
         needed = [n for n, needs in enumerate(ctx.needs_input_grad[3:]) if needs]
         with _on_the_host(ctx.seed), torch.enable_grad():
@@ -77,7 +81,8 @@ def _check_devices(tensors):
 
 def _dropout_seed(rate, device):
     """From the device's random state, which a kernel without dropout leaves as it is."""
-    return int(_host_view(torch.randint(2**62, (), device=device))) if rate else 0
+    with _disable_current_modes():
+        return int(_host_view(torch.randint(2**62, (), device=device))) if rate else 0
 
 
 def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):

@@ -138,6 +138,35 @@ def test_a_recurrent_model_ends_as_on_the_cpu(tmp_path, kind, own):
     assert tiny.relative_error(*(tiny.weights(tmp_path / d) for d in ("cuda", "cpu"))) < 2e-3
 
 
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [("seq2seq", "t5"), ("embed", "bert"), ("qa", "roberta"), ("preference", "llama")],
+)
+def test_the_other_tasks_train_and_score_as_on_the_cpu(
+    model_folder, force_settings, tmp_path, kind, family
+):
+    force_settings(MemorySettings(64))
+    rows, folder = tiny.rows_for(kind, 24, longest=12), model_folder(family, kind)
+    options = ON_GPU | tiny.options_for(kind) | {"model": folder, "max_steps": 2, "valid_size": 6}
+    options |= {"optimizer": "sgd", "lr": 0.01, "warmup": 0, "weight_decay": 0.0}
+    runs = [
+        snugfit.train(rows, out=tmp_path / name, **options | own)
+        for name, own in {
+            "cpu": {"device": "cpu"},
+            "gpu": {},
+            "half": {"precision": "auto"},
+        }.items()
+    ]
+    expected, found, in_half = (tiny.weights(run.out) for run in runs)
+    start = {
+        name.removeprefix("bert." * (kind == "embed")): own
+        for name, own in tiny.weights(folder).items()
+    }
+    assert tiny.update_error(found, expected, start) < 2e-3
+    assert tiny.update_error(in_half, expected, start) < 0.1
+    assert runs[1].scores == pytest.approx(runs[0].scores, rel=1e-3, abs=1e-5)
+
+
 def test_a_real_out_of_memory_is_recovered_from(
     model_folder, force_settings, monkeypatch, tmp_path
 ):
