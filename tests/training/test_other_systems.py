@@ -17,14 +17,16 @@ from tests import oracle, tiny
 
 @pytest.mark.parametrize("rule", ["adamw", "sgd", "lamb"])
 def test_clipping_works_where_fused_kernels_cannot_scale(model_folder, monkeypatch, tmp_path, rule):
-    adamw, sgd = rules.adamw, rules.sgd
+    adamw, sgd = torch._fused_adamw_, rules.sgd
 
     def refusing(*given, grad_scale, **options):
         assert grad_scale is None
         return sgd(*given, **options)
 
     monkeypatch.setattr(rules, "sgd", refusing)
-    monkeypatch.setattr(rules, "adamw", lambda *given, grad_scale, **own: adamw(*given, **own))
+    monkeypatch.setattr(
+        torch, "_fused_adamw_", lambda *given, grad_scale, **own: adamw(*given, **own)
+    )
     monkeypatch.setattr(optimizer, "_NO_GRAD_SCALE", ("cpu",))
     rows, folder, changes = tiny.records(40), model_folder(), {"optimizer": rule, "lr": 0.01}
     snugfit.train(rows, model=folder, out=tmp_path / "out", **oracle.RECIPE | changes)

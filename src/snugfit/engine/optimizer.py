@@ -23,8 +23,8 @@ class LayerStep(NamedTuple):
 class Optimizer:
     def __init__(self, store: ParameterStore) -> None:
         self._store = store
-        self._steps = store.scratch.new_zeros(len(store.weights), dtype=torch.float32)
-        self._grad_divisor = self._steps.new_ones(())
+        self._step, self._step_on_device = 0, store.scratch.new_zeros((), dtype=torch.float32)
+        self._grad_divisor = self._step_on_device.new_ones(())
         self._kernel_divides = store.scratch.device.type not in _NO_GRAD_SCALE
 
     def update_actions(
@@ -48,7 +48,7 @@ class Optimizer:
         if rule.name == "lamb":
             for weight in weights:
                 yield from lamb_step(store, weight, by_depth[weight.depth].lr, rule.weight_decay)
-            yield store.zero_gradients
+        yield store.zero_gradients if rule.name == "lamb" else store.finish_update
 
     def _decay_table(self, weight: Weight, decay: float) -> Actions:
         """Inactive embedding rows have no gradient and no state, but must still decay.
@@ -80,7 +80,10 @@ class Optimizer:
             )
             flat = (staged.gradients, *staged.state)
             gradients, *state = ([array[span] for span in spans] for array in flat)
-            steps = list(self._steps.fill_(layer.earlier_steps)[: len(spans)])
+            if self._step != layer.earlier_steps + 1:
+                self._step_on_device.fill_(layer.earlier_steps + 1)
+                self._step = layer.earlier_steps + 1
+            steps = [self._step_on_device] * len(spans)
             rule.apply(
                 *(staged.values, gradients, state, steps),
                 lr=1.0 if is_lamb else layer.lr,

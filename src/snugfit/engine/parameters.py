@@ -169,7 +169,7 @@ class ParameterStore:
             staged.gradients.copy_(staged.values[0])
 
     def write(self, part: Slice, staged: Staged) -> None:
-        """Put back the state and the values, and zero the gradients."""
+        """Put back the state and the values. `finish_update` must follow the last slice."""
         self._write_state(part, staged)
         if staged.matrix is not None:
             if part.active_rows is not None:
@@ -179,8 +179,14 @@ class ParameterStore:
             self._write_matrix(part, staged.matrix)
         if part.is_offloaded:
             _stored_gradient(part.weight).zero(part.gradient_rows)
-        else:
+        elif self.scratch.is_cpu:
+            # They are still in the CPU's cache.
             staged.gradients.zero_()
+
+    def finish_update(self) -> None:
+        """The written slices' gradients are then all zero. On a GPU that takes one launch."""
+        if not self.scratch.is_cpu:
+            self._gradients.zero_()
 
     def for_blocks(
         self, weight: Weight, *operations: Callable[[Block], object], write: bool = True
@@ -226,6 +232,8 @@ class ParameterStore:
     def gradient_norm(self) -> float:
         # By slices: one fp32 sum over tens of millions of numbers is off by parts in a thousand.
         parts = map(self._read_gradients, self.slices_with_state)
+        if self.scratch.is_cuda and not any(part.is_offloaded for part in self.slices):
+            return math.hypot(*torch.stack(torch._foreach_norm(list(parts))).tolist())
         return math.sqrt(sum(torch.stack([part @ part for part in parts]).tolist()))
 
     def values_are_finite(self) -> bool:

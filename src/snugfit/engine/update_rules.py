@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from snugfit.engine.parameters import Actions, Block, ParameterStore
@@ -37,19 +36,22 @@ class UpdateRule:
         decays: bool,
         grad_scale: torch.Tensor | None,
     ) -> None:
-        """One fused step of SGD, or else of AdamW. `steps` counts each value's earlier updates.
+        """One fused step of SGD, or else of AdamW. Each value's count in `steps` includes it.
 
         The kernel divides the gradients by `grad_scale`, which saves clipping a pass over them.
         """
-        shared: dict[str, Any] = {"fused": True, "lr": lr, "maximize": False}
+        shared: dict[str, Any] = {"lr": lr, "maximize": False}
         shared |= {"weight_decay": self.weight_decay * decays, "grad_scale": grad_scale}
         if self.name == "sgd":
             buffers: Any = state[0] if state else [None] * len(values)
             shared |= {"momentum": self.momentum, "dampening": 0, "nesterov": False}
-            sgd(values, gradients, buffers, **shared)
+            sgd(values, gradients, buffers, fused=True, **shared)
         else:
             shared |= {"beta1": self.betas[0], "beta2": self.betas[1], "eps": self.eps}
-            adamw(values, gradients, state[0], state[1], [], steps, amsgrad=False, **shared)
+            # The kernel of torch's AdamW, whose own step would also launch one to count `steps`.
+            torch._fused_adamw_(
+                values, gradients, state[0], state[1], [], steps, amsgrad=False, **shared
+            )
 
 
 def lamb_step(store: ParameterStore, weight: Weight, lr: float, decay: float) -> Actions:

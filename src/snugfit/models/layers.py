@@ -24,11 +24,18 @@ class Linear(torch.nn.Linear):
     """The precision of matrix products, if it is not the weight's own."""
     half_copy: torch.Tensor | None = None
     """The weight in `half_dtype`, renewed once a step. Without it, each product casts anew."""
+    half_bias: torch.Tensor | None = None
+    """The same for the bias."""
     transposed = False
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         input = input.to(self.half_dtype or input.dtype)
         return _LinearFunction.apply(input, self.weight, self.bias, self)
+
+    def bias_in(self, dtype: torch.dtype) -> torch.Tensor | None:
+        if self.half_bias is not None and self.half_bias.dtype == dtype:
+            return self.half_bias
+        return self.bias if self.bias is None else self.bias.to(dtype)
 
     def tiles(self, dtype: torch.dtype) -> Tiles:
         if self.half_copy is not None and self.half_copy.dtype == dtype:
@@ -81,9 +88,8 @@ class _LinearFunction(torch.autograd.Function):
         # In half precision on a CPU, the token count is rounded up so that oneDNN reuses kernels.
         padded = onednn.padded(flat) if ctx.pads else flat
         ctx.save_for_backward(padded if weight.requires_grad else None)
-        bias = bias if bias is None else bias.to(input.dtype)
         multiply = layer.times_weight if layer.transposed else layer.times_transpose
-        output = multiply(padded, bias)[: len(flat)]
+        output = multiply(padded, layer.bias_in(input.dtype))[: len(flat)]
         # Models change a layer's output in place, which autograd forbids for a view made here.
         return output.view(*input.shape[:-1], output.shape[1]).detach()
 

@@ -12,6 +12,7 @@ from snugfit.models.head import Head
 from snugfit.models.huggingface.attention import attend, attend_from_first
 from snugfit.models.huggingface.packing import PackedBatch
 from snugfit.models.layers import Linear
+from snugfit.models.projections import project
 
 _POSITIONS_AFTER_PADDING_ID = {"roberta", "camembert", "xlm-roberta"}
 
@@ -132,11 +133,8 @@ def _layer(
         dropout = block.attention_dropout
         attended = attend_from_first(query, tokens, block.key, block.value, batch, dropout)
     else:
-        tokens = hidden.to(batch.dtype)
-        query, key, value = (
-            layer(tokens).unflatten(1, (heads, -1))
-            for layer in (block.query, block.key, block.value)
-        )
+        projected = project(hidden.to(batch.dtype), (block.query, block.key, block.value))
+        query, key, value = (part.unflatten(1, (heads, -1)) for part in projected)
         rate = block.attention_dropout.p if block.attention_dropout.training else 0.0
         attended = attend(query, key, value, batch, dropout=rate)
         if last:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from snugfit.models.head import Head
 from snugfit.models.huggingface.attention import Rotation, attend, rotate
 from snugfit.models.huggingface.packing import PackedBatch
+from snugfit.models.projections import project
 
 
 def forward(model: Any, batch: PackedBatch, head: Head) -> torch.Tensor:
@@ -69,10 +70,8 @@ def _llama_layer(
 ) -> torch.Tensor:
     attention, config = layer.self_attn, layer.self_attn.config
     tokens = layer.input_layernorm(hidden).to(batch.dtype)
-    query, key, value = (
-        project(tokens).unflatten(1, (-1, attention.head_dim))
-        for project in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
+    projected = project(tokens, (attention.q_proj, attention.k_proj, attention.v_proj))
+    query, key, value = (part.unflatten(1, (-1, attention.head_dim)) for part in projected)
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query).to(batch.dtype), attention.k_norm(key).to(batch.dtype)
     query, key = rotate(query, rotation), rotate(key, rotation)

@@ -281,7 +281,7 @@ class TransformerNetwork(Network):
 
     def offload(self, place: str) -> None:
         for layer in self._linears:
-            layer.half_copy = None
+            layer.half_copy = layer.half_bias = None
         self._placement.offload(place)
 
     def half_precision_needs(self) -> HalfPrecision:
@@ -310,11 +310,18 @@ class TransformerNetwork(Network):
             values = stored.view(stored.dtype) if stored else layer.weight.detach()
             if values is not None and values.dtype != self.dtype:
                 layer.half_copy = allocate(values.shape, self.dtype).copy_(values)
+                if layer.bias is not None:
+                    layer.half_bias = layer.bias.detach().to(self.dtype)
 
     def weights_changed(self) -> None:
+        copies, values = [], []
         for layer in self._linears:
-            if layer.half_copy is not None and layer.weight.requires_grad:
-                layer.half_copy.copy_(layer.weight.detach())
+            for copy, parameter in ((layer.half_copy, layer.weight), (layer.half_bias, layer.bias)):
+                if copy is not None and parameter.requires_grad:
+                    copies.append(copy)
+                    values.append(parameter.detach())
+        if copies:
+            torch._foreach_copy_(copies, values)
 
     def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
         stock = generating or not self.packed

@@ -16,6 +16,9 @@ from snugfit.engine.tensors import to_device
 # The attention scores of one group and head. More would not fit the CPU's cache, and would make
 # blocks that are too large for glibc to reuse.
 _MAX_CPU_SCORES = 2**17
+# On a GPU, another group means about 15 more launches in each layer. Copying this many tokens of
+# padding takes about as long, and so does computing this many scores for them.
+_GPU_PADDING_TOKENS, _GPU_PADDING_SCORES = 2048, 2**18
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,39 @@ class ByHead(NamedTuple):
 def group_starts(lengths: np.ndarray, device: torch.device) -> list[int]:
     """The rows, other than the first, that start a group."""
     starts, max_scores = [0], _MAX_CPU_SCORES if device.type == "cpu" else np.inf
-    shortest = width = int(lengths[0])
+    shortest = width = tokens = int(lengths[0])
     for row, length in enumerate(lengths[1:].tolist(), start=1):
         shortest, width, rows = min(shortest, length), max(width, length), row - starts[-1] + 1
+        tokens += length
+        if device.type != "cpu" and _is_cheaper_than_a_group(rows * width - tokens, tokens, width):
+            continue
         if width - shortest > max(8, width // 5) or rows * width**2 > max_scores:
             starts.append(row)
-            shortest = width = length
+            shortest = width = tokens = length
     return starts[1:]
+
+
+def _is_cheaper_than_a_group(padding: int, tokens: int, width: int) -> bool:
+    """The plan does not count this padding, so it is also limited in proportion to the tokens.
+
+    A tight budget has little of it: there a batch is split, and each part has similar lengths.
+    """
+    return padding <= min(2 * tokens, _GPU_PADDING_TOKENS, _GPU_PADDING_SCORES // width)
+
+
+class _Pad(torch.autograd.Function):
+    """Padding gets no gradient, so backward only has to pick the real tokens out again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tokens: torch.Tensor, to_padded: torch.Tensor, to_packed: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.to_packed = to_packed
+        return tokens.index_select(0, to_padded)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return gradient.index_select(0, ctx.to_packed), None, None
 
 
 def _without_shared_prefixes(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -132,7 +161,7 @@ class PackedBatch:
     def pad(self, tokens: torch.Tensor) -> list[torch.Tensor]:
         """[tokens, heads, size] to [rows, heads, width, size] for each group."""
         if self._to_packed is not None:
-            tokens = tokens.index_select(0, self._to_padded)
+            tokens = _Pad.apply(tokens, self._to_padded, self._to_packed)
         sizes = [group.rows * group.width for group in self.groups]
         parts = tokens.split(sizes) if len(sizes) > 1 else [tokens]
         return [
