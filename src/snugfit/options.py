@@ -70,8 +70,7 @@ def model_text(model: Any, option: str) -> str:
         raise InputError(
             f"{option} takes a name on the Hub or a folder, not a {type(model).__name__}. To "
             "train a loaded transformers model, also give its tokenizer=. For any other "
-            "model, keep "
-            "your own loop with snugfit.Guard."
+            "model, keep your own loop with snugfit.Guard."
         )
     name = os.fsdecode(model)
     if any(len(os.fsencode(part)) > _LONGEST_NAME for part in Path(name).parts):

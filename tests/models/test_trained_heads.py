@@ -141,9 +141,7 @@ def test_a_model_object_is_refused_with_what_to_give(tmp_path):
         lambda: snugfit.check(tiny.records(), model=model),
         lambda: snugfit.load(model),
     ):
-        with pytest.raises(
-            InputError, match=r"not a BertForSequenceClassification.*save_pretrained"
-        ):
+        with pytest.raises(InputError, match=r"not a BertForSequenceClassification.*tokenizer="):
             call()
     with pytest.raises(InputError, match="too long"):
         snugfit.load("x" * 300)
