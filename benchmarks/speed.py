@@ -20,7 +20,7 @@ MARKS |= {"peft_checkpointing": "peft with checkpointing"}
 
 def run_side(side: str, name: str, data: Path, steps: int) -> dict:
     """A side is a peer's name, `snugfit`, `snugfit:RAM` or `snugfit:RAM:uncached`."""
-    workload = WORKLOADS[name]
+    workload = WORKLOADS[name].with_model_in(data)
     tool, *settings = side.split(":")
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out")
@@ -66,6 +66,24 @@ def run_side(side: str, name: str, data: Path, steps: int) -> dict:
         "start_seconds": first_step[0] - logged[0]["seconds"],
         "first_step_seconds": first_step[0],
     }
+
+
+def run_rounds(
+    name: str, data: Path, sides: list[str], rounds: int, timed_steps: int | None, once=()
+) -> dict[str, list[dict]]:
+    """Each side's runs. The sides take turns, so that a slow spell of the machine hits them all."""
+    workload = WORKLOADS[name]
+    steps = workload.untimed_steps + (timed_steps or workload.timed_steps)
+    results: dict[str, list[dict]] = {side: [] for side in (*sides, *once)}
+    turns = list(results)
+    for _ in range(rounds):
+        for side in turns:
+            results[side].append(run_side(side, name, data, steps))
+            print(json.dumps(results[side][-1]), file=sys.stderr, flush=True)
+        # The slower sampler is not the mark, so one round of it is enough.
+        tuned = sorted((results[s][0]["tokens_a_second"], s) for s in TUNED if s in sides)
+        turns = [side for side in sides if side not in [slow for _, slow in tuned[:-1]]]
+    return results
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -129,16 +147,9 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw speed against memory in this .svg file")
     args = parser.parse_args()
     workload = WORKLOADS[args.workload]
-    steps = workload.untimed_steps + (args.timed_steps or workload.timed_steps)
-    results: dict[str, list[dict]] = {side: [] for side in args.sides + args.once}
-    sides = args.sides + args.once
-    for _ in range(args.rounds):
-        for side in sides:
-            results[side].append(run_side(side, args.workload, args.data, steps))
-            print(json.dumps(results[side][-1]), file=sys.stderr, flush=True)
-        # The slower sampler is not the mark, so one round of it is enough.
-        tuned = sorted((results[s][0]["tokens_a_second"], s) for s in TUNED if s in args.sides)
-        sides = [side for side in args.sides if side not in [slow for _, slow in tuned[:-1]]]
+    results = run_rounds(
+        args.workload, args.data, args.sides, args.rounds, args.timed_steps, args.once
+    )
     # The limit is worked out only for training every weight of one stack of layers.
     unknown = workload.lora or workload.kind in ("seq2seq", "embed", "preference")
     report(results, 0 if unknown else limit.operations_a_token(workload, args.data))

@@ -90,6 +90,8 @@ class StepLog(transformers.TrainerCallback):
         self.began = time.perf_counter()
 
     def on_step_end(self, args, state, control, **kwargs):
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
         seconds = time.perf_counter() - self.began
         line = {"step": state.global_step, "tokens": self.trainer.tokens, "seconds": seconds}
         self.trainer.tokens = 0
@@ -107,7 +109,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     trial = TRIALS.get(args.workload)
-    workload = trial.workload if trial else WORKLOADS[args.workload]
+    workload = trial.workload if trial else WORKLOADS[args.workload].with_model_in(args.data)
 
     transformers.set_seed(args.seed)
     rows = stock.read_rows(workload, args.data / workload.file)[: trial and trial.train_rows]

@@ -8,6 +8,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
 RECIPE = {"warmup": 0.06, "weight_decay": 0.1, "clip": 1.0, "eps": 1e-6}
 BETAS = (0.9, 0.98)
+MODELS_FOLDER = "models"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Workload:
     @property
     def steps(self) -> int:
         return self.untimed_steps + self.timed_steps
+
+    def with_model_in(self, data: Path) -> "Workload":
+        """A model in the data's own folder of models stands in for the Hub's of that name."""
+        folder = data / MODELS_FOLDER / self.model
+        return replace(self, model=str(folder)) if folder.is_dir() else self
 
 
 @dataclass(frozen=True)
