@@ -10,9 +10,10 @@ from sklearn import metrics
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.windows import Windows
 from snugfit.data.spans import Scheme
+from snugfit.recipe import Recipe
 from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.lm import MaskedLM
-from snugfit.tasks.multilabel import LabelsScorer
+from snugfit.tasks.multilabel import LabelsScorer, MultiLabel
 from snugfit.tasks.regress import ValueScorer
 from snugfit.tasks.tag import Tag
 
@@ -21,7 +22,7 @@ def test_multi_label_scores_equal_scikit_learns():
     random = np.random.default_rng(0)
     truths = random.random((300, 4)) < 0.3
     logits = (random.normal(size=truths.shape) + 2 * truths - 1).astype(np.float32)
-    scorer = LabelsScorer(4)
+    scorer = LabelsScorer(MultiLabel(list("abcd"), None, Recipe()))
     for rows in np.array_split(np.arange(300), 7):
         scorer.add(logits[rows], Batch((), targets=[np.flatnonzero(own) for own in truths[rows]]))
     assert scorer.scores() == pytest.approx(
@@ -30,6 +31,7 @@ def test_multi_label_scores_equal_scikit_learns():
             "accuracy": metrics.accuracy_score(truths, logits > 0),
             "macro_f1": metrics.f1_score(truths, logits > 0, average="macro"),
             "micro_f1": metrics.f1_score(truths, logits > 0, average="micro"),
+            "weighted_f1": metrics.f1_score(truths, logits > 0, average="weighted"),
             "roc_auc": metrics.roc_auc_score(truths, logits),
         }
     )
