@@ -77,6 +77,10 @@ class Seq2Seq:
         return [own.completion == other for own, other in zip(ours, answers, strict=True)]
 
 
+def in_order(dataset, batch_size, drop_last, **_):
+    return torch.utils.data.BatchSampler(range(len(dataset)), batch_size, drop_last)
+
+
 class Embed:
     workload, steps = (
         Workload("stsb/stsb-en-train.csv", 32, 128, MINILM, "embed", {"task": "embed"}),
@@ -95,9 +99,6 @@ class Embed:
     def peer(self, rows: list[dict], settings: dict):
         import sentence_transformers as st
         from sentence_transformers.sentence_transformer import losses
-
-        def in_order(dataset, batch_size, drop_last, **_):
-            return torch.utils.data.BatchSampler(range(len(dataset)), batch_size, drop_last)
 
         model = st.SentenceTransformer(self.start)
         arguments = st.SentenceTransformerTrainingArguments(**settings, batch_sampler=in_order)

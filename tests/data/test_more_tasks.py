@@ -43,7 +43,11 @@ def test_an_offset_is_repaired_where_that_is_certain(text, given, start, correct
 
 @pytest.mark.parametrize(
     ("text", "given", "reason"),
-    [("Bo", 33, "occurs several times, but not at its offset"), ("Cy", 0, "is not in its context")],
+    [
+        ("Bo", 33, "occurs several times, but not at its offset"),
+        ("Cy", 0, "is not in its context"),
+        (None, 23, "with an offset but no text"),
+    ],
 )
 def test_and_is_otherwise_reported(text, given, reason):
     assert f"{reason}: row 1" in first_answer(question([{"text": text, "answer_start": given}]))[1]

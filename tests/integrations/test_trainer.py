@@ -140,6 +140,17 @@ def test_a_script_gives_the_stock_losses_and_weights(
     assert found == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_label_on_the_first_token_counts_as_it_does_in_the_stock_trainer(tmp_path, family):
+    trainers = [
+        build(base, family, "causal", tmp_path) for base in (snugfit.Trainer, transformers.Trainer)
+    ]
+    for trainer in trainers:
+        for row in trainer.train_dataset:
+            row["labels"] = row["input_ids"]
+    assert_same_run(*trainers)
+
+
 def overriding(base, compute_loss):
     return type("Custom", (base,), {"compute_loss": compute_loss})
 

@@ -69,8 +69,13 @@ def as_answers(cell: Any, start_cell: Any = None) -> list[Answer]:
     for number, item in enumerate(items):
         if isinstance(item, Mapping):
             answers += as_answers(item)
-        elif (text := as_text(item)).strip():
-            answers.append(Answer(text, _as_offset(starts[number] if starts[number:] else None)))
+            continue
+        text, start = as_text(item), starts[number] if starts[number:] else None
+        if text.strip():
+            answers.append(Answer(text, _as_offset(start)))
+        # "No answer" is often written as an empty text at 0 or -1, but never at a real offset.
+        elif re.match(r"\s*[1-9]", as_text(start)):
+            raise Unusable("has an answer with an offset but no text")
     return answers
 
 

@@ -34,11 +34,18 @@ class OwnLoss:
                 return rows
         return UserBatch(batch, splitter.device, may_trim=False)
 
-    def backward(self, batches: Sequence[Mapping[str, Any]], loss_scale: float) -> torch.Tensor:
-        """The batches count as one. Returns their mean loss. It must run inside `Splitter.step`."""
+    def backward(
+        self, batches: Sequence[Mapping[str, Any]], loss_scale: float, items: Any = None
+    ) -> torch.Tensor:
+        """The batches count as one. Returns their mean loss. It must run inside `Splitter.step`.
+
+        `items` is the Trainer's `num_items_in_batch`, by which a causal model divides its loss.
+        For some models, such as GPT-2, it also counts each row's first token.
+        """
         split = [self.rows(batch) for batch in batches]
         counts = [self.denominator.counts(rows) for rows in split]
-        total = sum(int(own.sum()) for own in counts) or 1
+        uses_items = items is not None and self.denominator.is_shifted
+        total = (int(items) if uses_items else sum(int(own.sum()) for own in counts)) or 1
         losses = [torch.zeros((), device=self._splitter.device)]
         for rows, own in zip(split, counts, strict=True):
             unpadded = self._for_our_network(rows.values)

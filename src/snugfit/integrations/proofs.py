@@ -99,6 +99,10 @@ class Denominator:
         self._tried_classes: set[int] = set()
         self._is_tried = False
 
+    @property
+    def is_shifted(self) -> bool:
+        return self._candidates[0] == "shifted"
+
     def counts(self, rows: UserBatch) -> np.ndarray:
         """Each row's part of the denominator."""
         model = self._splitter.model

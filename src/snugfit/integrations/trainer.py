@@ -103,7 +103,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
         def own_loss() -> tuple[torch.Tensor, float]:
             with self.accelerator.autocast():
-                return engine.own_loss.backward(batches, scale), 1.0
+                return engine.own_loss.backward(batches, scale, num_items_in_batch), 1.0
 
         def any_loss() -> tuple[torch.Tensor, float]:
             losses = [

@@ -115,6 +115,8 @@ def _charts(
     alone = record["recipe"]["metric"] in errors
     scores = [name for name in shown if name not in ("loss", "threshold", *errors)][:2]
     scores = [record["recipe"]["metric"]] if alone else scores
+    # One validation makes no curve, and its scores are at the top of the page.
+    scores = [name for name in scores if len(curves[f"valid_{name}"].points) > 1]
     charts = {
         "Loss": drawn("loss", training="loss", validation="valid_loss"),
         "Validation scores": drawn("score", **{name: f"valid_{name}" for name in scores}),

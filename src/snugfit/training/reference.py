@@ -44,6 +44,7 @@ class ReferenceOutputs:
                 "since it was computed. Copy the folder again, or start afresh with --overwrite."
             )
         rows_done = sum(len(rows) for _, rows in parts[: self._done])
+        rows_in_all = sum(len(rows) for _, rows in parts)
         try:
             for split, rows in parts[self._done :]:
                 try:
@@ -54,7 +55,7 @@ class ReferenceOutputs:
                 if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                     self._save()
                     saved_at = time.monotonic()
-                yield Reading(rows_done, self._done / len(parts))
+                yield Reading(rows_done, rows_done / rows_in_all)
         finally:
             if not is_trained:
                 self._save()
