@@ -1,4 +1,4 @@
-"""Five ordinary Trainer scripts, as they are and with snugfit in 60% of the memory.
+"""Five ordinary Trainer scripts, as they are and with snugfit in a share of the memory.
 
 Dropout is off, since splitting a batch draws other masks. The classifier's run is also stopped
 after step 2 and resumed from its checkpoint.
@@ -93,7 +93,7 @@ def run(script: str, data: Path, out: Path, ram: int | None, resume: str | None)
     (out / "losses.json").write_text(json.dumps([*losses, trainer.evaluate()["eval_loss"]]))
 
 
-def compare(script: str, data: Path, folder: Path) -> None:
+def compare(script: str, data: Path, folder: Path, share: float) -> None:
     def side(name: str, *more) -> int:
         command = [sys.executable, "-m", "benchmarks.trainer_scripts", script, "--data", data]
         return measure([*command, "--out", folder / name, *more]).checked().peak_bytes
@@ -107,7 +107,7 @@ def compare(script: str, data: Path, folder: Path) -> None:
         {"resumed": ["--resume", folder / "snugfit/checkpoint-2"]} if script == "classifier" else {}
     )
     for name, more in sides.items():
-        ours = side(name, "--ram", int(0.6 * peak), *more)
+        ours = side(name, "--ram", int(share * peak), *more)
         losses = [json.loads((folder / own / "losses.json").read_text()) for own in (name, "stock")]
         start, found, expected = (
             weights(own)
@@ -133,6 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scripts", nargs="+", choices=SCRIPTS)
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--share", type=float, default=0.6, help="the budget over the stock peak")
     parser.add_argument("--out", type=Path, help="run one side only, into this folder")
     parser.add_argument("--ram", type=int)
     parser.add_argument("--resume")
@@ -143,7 +144,7 @@ def main() -> None:
     print("| script | run | stock MiB | MiB | share | losses' error | update's error |")
     for script in args.scripts:
         with tempfile.TemporaryDirectory() as folder:
-            compare(script, args.data, Path(folder))
+            compare(script, args.data, Path(folder), args.share)
 
 
 if __name__ == "__main__":
