@@ -1,6 +1,7 @@
 """`--task seq2seq` against the stock model, sacrebleu and rouge-score."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ import sacrebleu
 import torch
 import transformers
 from rouge_score.rouge_scorer import RougeScorer
+from safetensors.torch import load_file, save_file
 
 import snugfit
 from snugfit.tasks import text_scores
@@ -41,6 +43,31 @@ def test_the_update_is_the_stock_models(trained, model_folder, tmp_path, family,
     assert tiny.update_error(found, expected, tiny.weights(folder)) < 1e-3
     plan = json.loads((tmp_path / "out/run.json").read_text())["plan"]
     assert plan["packed"] == (family != "marian")
+
+
+@pytest.mark.parametrize(
+    ("family", "own_head", "settings"),
+    [
+        ("t5", True, "whole"),
+        ("mt5", True, "whole"),
+        ("mt5", False, "whole"),
+        ("mt5", True, "streamed"),
+    ],
+)
+def test_the_files_decide_whether_the_head_is_tied(
+    trained, model_folder, tmp_path, family, own_head, settings
+):
+    folder = shutil.copytree(model_folder(family, "seq2seq"), tmp_path / "base")
+    tensors = load_file(folder / "model.safetensors")
+    if own_head:
+        tensors["lm_head.weight"] = tensors["shared.weight"].flip(0) / 2
+    save_file(tensors, folder / "model.safetensors")
+    found = trained(folder, ROWS, settings)
+    expected = oracle.plain_loop(folder, ROWS, tmp_path / "plain", "seq2seq")
+    assert tiny.update_error(found, expected, tiny.weights(folder)) < 1e-3
+    if settings == "whole":
+        planned = json.loads((tmp_path / "out/run.json").read_text())["plan"]["memory"]["weights"]
+        assert planned == sum(tensor.nbytes for tensor in tensors.values())
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

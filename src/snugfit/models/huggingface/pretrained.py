@@ -8,7 +8,7 @@ The parameter that ends up with a placeholder's address is the one that the matr
 import copy
 import gc
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -80,6 +80,32 @@ def open_pretrained(meta_model: Any, tensors: Mapping[str, SavedTensor], name: s
             model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     return Pretrained(model, {p: tensors[key] for p, key in found.items()}, missing)
+
+
+def untied_in_files(meta_model: Any, tensors: Mapping[str, SavedTensor]) -> frozenset[str]:
+    """Matrices that the config ties to another, but which the files hold with their own values."""
+    return frozenset(
+        target
+        for target, source in meta_model.all_tied_weights_keys.items()
+        if {target, source} <= tensors.keys()
+        and len(tensors[target].shape) == 2
+        and _placeholder(tensors[target])[0, 0] != _placeholder(tensors[source])[0, 0]
+    )
+
+
+def usually_untied(meta_model: Any) -> frozenset[str]:
+    """The same without the files. T5's later versions have a head of their own, though
+    transformers makes their configs say that it is tied."""
+    config = meta_model.config
+    scaled = getattr(config, "scale_decoder_outputs", config.model_type not in ("mt5", "umt5"))
+    return frozenset(() if scaled else {"lm_head.weight"} & meta_model.all_tied_weights_keys.keys())
+
+
+def untie(meta_model: Any, keys: Collection[str]) -> None:
+    for key in keys:
+        module, _, name = key.rpartition(".")
+        own = torch.nn.Parameter(torch.empty_like(meta_model.get_parameter(key)))
+        setattr(meta_model.get_submodule(module), name, own)
 
 
 def _placeholder(saved: SavedTensor) -> torch.Tensor:

@@ -24,7 +24,14 @@ from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.matrices import FrozenFormat, find_matrices
 from snugfit.models.huggingface.network import TransformerNetwork
 from snugfit.models.huggingface.placement import Placement
-from snugfit.models.huggingface.pretrained import Pretrained, Sources, open_pretrained
+from snugfit.models.huggingface.pretrained import (
+    Pretrained,
+    Sources,
+    open_pretrained,
+    untie,
+    untied_in_files,
+    usually_untied,
+)
 from snugfit.models.huggingface.seq2seq_network import Seq2SeqNetwork
 from snugfit.models.huggingface.weight_files import (
     SavedTensor,
@@ -101,6 +108,8 @@ class HuggingFaceSpec(ModelSpec):
     frozen_format: FrozenFormat
     whole_file_bytes: int = 0
     """The RAM for weights that cannot be read a part at a time."""
+    untied: frozenset[str] | None = None
+    """The matrices that the config wrongly calls tied, if the files contradict the usual guess."""
     places: Mapping[str, str] = field(default_factory=dict)
     half_copies: bool = False
 
@@ -123,15 +132,18 @@ class HuggingFaceSpec(ModelSpec):
             files = find_weight_files(self._weights_from)
             whole = sum(file.stat().st_size for file in files if is_read_whole(file))
             tensors = {} if whole else self._open(files)
+            model, untied = meta_model(self.head, self.config), None
+            if tensors and (in_files := untied_in_files(model, tensors)) != usually_untied(model):
+                untied = in_files
         matrices = [t for t in tensors.values() if len(t.shape) == 2 and t.dtype.is_floating_point]
         dtypes, whole = {saved.dtype for saved in matrices}, whole + self._converted_bytes(matrices)
         dtype = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
         # A run replaces its own checkpoints, which Windows forbids while they are open.
         lasting = files[0].suffix == ".safetensors" and CHECKPOINT_FOLDER not in files[0].parts
         found = replace(self.frozen_format, dtype=dtype, in_own_files=lasting)
-        if (found, whole) == (self.frozen_format, self.whole_file_bytes):
+        if (found, whole, untied) == (self.frozen_format, self.whole_file_bytes, self.untied):
             return self
-        return replace(self, frozen_format=found, whole_file_bytes=whole)
+        return replace(self, frozen_format=found, whole_file_bytes=whole, untied=untied)
 
     def _converted_bytes(self, matrices: list[SavedTensor]) -> int:
         """transformers joins or splits some families' matrices, and holds both forms meanwhile.
@@ -159,6 +171,7 @@ class HuggingFaceSpec(ModelSpec):
             # The library takes memory of its own, which the plan must find in the process.
             nf4.bitsandbytes()
         model = meta_model(self.head, self.config)
+        untie(model, usually_untied(model) if self.untied is None else self.untied)
         self._prepare(model)
         matrices = find_matrices(model, self.frozen_format, training=bool(self.training))
         give_zero_weights(model, device, [matrix.parameter for matrix in matrices])
