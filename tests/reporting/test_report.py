@@ -102,6 +102,13 @@ def test_a_stopped_run_has_a_report_and_a_resumed_one_keeps_its_mistakes(model_f
     assert "The most confident mistakes" in Page(tmp_path).tables
 
 
+@pytest.mark.parametrize("validations", [1, 2])
+def test_scores_are_charted_only_if_they_make_a_curve(model_folder, tmp_path, validations):
+    options = {"model": model_folder(), "out": tmp_path, "valid_size": 20, "epochs": validations}
+    snugfit.train(tiny.records(), **options)
+    assert ("Validation scores" in Page(tmp_path).tables) == (validations > 1)
+
+
 def test_a_long_curve_is_downsampled_to_means():
     curve = DownsampledCurve()
     for step in range(10_000):
