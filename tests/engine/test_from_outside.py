@@ -58,10 +58,10 @@ def hold_every_command_to_its_least(data, out, options, using):
     peak = run_within(least_ram(train), train).peak_bytes
     record = json.loads((out / "run.json").read_text())
     assert record["scores"]["loss"] > 0
-    # A CPU that emulates bf16 compiles no kernels.
-    unused = (
-        0 if onednn.is_supported(torch.bfloat16) else record["plan"]["memory"].get("kernels", 0)
-    )
+    # A CPU that emulates bf16 compiles no kernels, and so needs no room for compiling them.
+    kernels = record["plan"]["memory"].get("kernels", 0)
+    emulated = kernels and not onednn.is_supported(torch.bfloat16)
+    unused = kernels + onednn.WORKSPACE_BYTES if emulated else 0
     assert record["plan"]["peak_ram_bytes"] - unused == pytest.approx(peak, rel=0.1)
     assert record["peak_ram_bytes"] == pytest.approx(peak, rel=0.03)
     evaluate, predict = ([*SNUGFIT, name, out, data, *using] for name in ("evaluate", "predict"))
@@ -95,7 +95,8 @@ def test_each_task_stays_in_its_least_budget(model_folder, tmp_path, kind, famil
     sizes = {"hidden_size": 64, "num_attention_heads": 16, wide: 4096}
     data = write_rows(tmp_path / "rows.jsonl", tiny.rows_for(kind, 72, longest=120))
     options = ["--model", model_folder(family, kind, **sizes), "--batch-size", 64]
-    options += flags(tiny.options_for(kind))
+    # These few made-up targets repeat, and so would be taken for labels.
+    options += flags(tiny.options_for(kind)) + ["--task", "seq2seq"] * (kind == "seq2seq")
     using = ["--device", "cpu", "--precision", precision]
     hold_every_command_to_its_least(data, tmp_path / "out", options, using)
 

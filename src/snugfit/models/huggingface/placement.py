@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from snugfit.engine import host
 from snugfit.engine.profile import Offloadable
 from snugfit.engine.regions import Region, new_regions
 from snugfit.engine.slices import Weight
@@ -126,6 +127,8 @@ class Placement:
         stored = matrix.stored_class(parameter.shape, matrix.dtype, region, place, self.streamer)
         stored.fill((sources.pop(parameter, None) or MemoryTensor(parameter)).read)
         stored.attach(parameter)
+        # glibc reuses few of the tiles that this has freed, so they would add up over the matrices.
+        host.trim()
 
 
 def _copy_bytes(matrix: Matrix, dtype: torch.dtype, *, training: bool) -> int:

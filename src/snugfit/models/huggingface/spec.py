@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,8 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from snugfit.data.labels import match_labels
 from snugfit.disk import replacing
+from snugfit.engine import host
+from snugfit.engine.monitor import between_layers
 from snugfit.engine.stored import stored_of
 from snugfit.errors import InputError
 from snugfit.models.head import EMBEDDING, SEQ2SEQ_LM, Head
@@ -201,8 +204,11 @@ class HuggingFaceSpec(ModelSpec):
 
             with loading_from(str(adapter.folder)):
                 lora.restore(model, adapter, heads=adapter is self.resumed_adapter)
-        network = self._network(model, fast_paths, placement)
-        network.verify_fast_paths(self.max_length)
+        # No monitor watches these trial passes, and freed tiles would pile up in the heap.
+        uses_tiles = any(stored_of(matrix.parameter) for matrix in streamable)
+        with between_layers(model, host.trim) if uses_tiles else nullcontext():
+            network = self._network(model, fast_paths, placement)
+            network.verify_fast_paths(self.max_length)
         network.multiply_in(dtype)
         return network
 
