@@ -66,8 +66,13 @@ def hold_every_command_to_its_least(data, out, options, using):
     assert record["peak_ram_bytes"] == pytest.approx(peak, rel=0.03)
     evaluate, predict = ([*SNUGFIT, name, out, data, *using] for name in ("evaluate", "predict"))
     least = least_ram(predict)
-    run_within(least, evaluate)
     run_within(least, [*predict, "--max-rows", 24, "--out", out / "answers.jsonl"])
+    if record["kind"] == "preference":
+        # The reference model is planned only once the first is loaded, and may ask for more.
+        first_try = measure([*evaluate, "--ram", least])
+        assert first_try.peak_bytes <= least
+        least = stated_least(first_try) if first_try.status == 3 else least
+    run_within(least, evaluate)
 
 
 def in_both_precisions(*cases):
@@ -126,7 +131,8 @@ def test_a_model_larger_than_its_budget_stays_in_it(tmp_path, lora, precision):
     using = ["--device", "cpu", "--precision", precision, "--max-length", 16]
     hold_every_command_to_its_least(data, tmp_path / "out", options, using)
     plan = json.loads((tmp_path / "out/run.json").read_text())["plan"]
-    assert plan["offloaded"]["disk"] > 150 * MIB
+    # The least budget is stated for fp32 files, so it has room for some of these bf16 weights.
+    assert plan["offloaded"]["disk"] > 75 * MIB
 
 
 @pytest.mark.parametrize(
