@@ -139,7 +139,8 @@ class HuggingFaceSpec(ModelSpec):
             if tensors and (in_files := untied_in_files(model, tensors)) != usually_untied(model):
                 untied = in_files
         matrices = [t for t in tensors.values() if len(t.shape) == 2 and t.dtype.is_floating_point]
-        dtypes, whole = {saved.dtype for saved in matrices}, whole + self._converted_bytes(matrices)
+        whole += self._converted_bytes(model, matrices)
+        dtypes = {saved.dtype for saved in matrices}
         dtype = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
         # A run replaces its own checkpoints, which Windows forbids while they are open.
         lasting = files[0].suffix == ".safetensors" and CHECKPOINT_FOLDER not in files[0].parts
@@ -148,14 +149,14 @@ class HuggingFaceSpec(ModelSpec):
             return self
         return replace(self, frozen_format=found, whole_file_bytes=whole, untied=untied)
 
-    def _converted_bytes(self, matrices: list[SavedTensor]) -> int:
+    def _converted_bytes(self, model: Any, matrices: list[SavedTensor]) -> int:
         """transformers joins or splits some families' matrices, and holds both forms meanwhile.
 
         Those are known by a shape that no parameter has.
         """
         if not get_checkpoint_conversion_mapping(self.config.model_type):
             return 0
-        shapes = {parameter.shape for parameter in meta_model(self.head, self.config).parameters()}
+        shapes = {parameter.shape for parameter in model.parameters()}
         return sum(2 * 4 * saved.shape.numel() for saved in matrices if saved.shape not in shapes)
 
     def _open(self, files: list[Path]) -> dict[str, SavedTensor]:
