@@ -58,7 +58,7 @@ def hold_every_command_to_its_least(data, out, options, using):
     peak = run_within(least_ram(train), train).peak_bytes
     record = json.loads((out / "run.json").read_text())
     assert record["scores"]["loss"] > 0
-    # A CPU that emulates bf16 compiles no kernels, and so needs no room for compiling them.
+    # A CPU that emulates bf16 compiles no kernels, and uses little of the workspace.
     kernels = record["plan"]["memory"].get("kernels", 0)
     emulated = kernels and not onednn.is_supported(torch.bfloat16)
     unused = kernels + onednn.WORKSPACE_BYTES if emulated else 0
@@ -131,8 +131,8 @@ def test_a_model_larger_than_its_budget_stays_in_it(tmp_path, lora, precision):
     using = ["--device", "cpu", "--precision", precision, "--max-length", 16]
     hold_every_command_to_its_least(data, tmp_path / "out", options, using)
     plan = json.loads((tmp_path / "out/run.json").read_text())["plan"]
-    # The least budget is stated for fp32 files, so it has room for some of these bf16 weights.
-    assert plan["offloaded"]["disk"] > 75 * MIB
+    # With LoRA in bf16, the least budget that is first stated has room for more of the weights.
+    assert plan["offloaded"]["disk"] > (75 if lora and precision == "bf16" else 150) * MIB
 
 
 @pytest.mark.parametrize(
