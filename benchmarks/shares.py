@@ -12,7 +12,7 @@ from benchmarks.workloads import BETAS, RECIPE, WORKLOADS
 from snugfit.engine import host
 from snugfit.events import Stepped
 from snugfit.options import TrainOptions
-from snugfit.training.run import train
+from snugfit.training.run import train_once
 from snugfit.training.signals import StopRequest
 
 KINDS = {
@@ -36,7 +36,7 @@ def shares(name: str, data: Path, steps: int) -> Counter[str]:
     own = {key: getattr(workload, key) for key in ("model", "batch_size", "max_length")}
     with tempfile.TemporaryDirectory() as out:
         own |= {"betas": BETAS, "out": out, "max_steps": steps + 1, "valid_size": 0}
-        train(
+        train_once(
             data / workload.file,
             TrainOptions.of(RECIPE | workload.options | own),
             listen,

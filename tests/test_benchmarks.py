@@ -1,7 +1,11 @@
+import importlib
+import pkgutil
+
 import numpy as np
 import pytest
 import transformers
 
+import benchmarks
 import snugfit
 from benchmarks import generated, stock
 from benchmarks.workloads import WORKLOADS
@@ -25,3 +29,8 @@ def test_both_sides_read_a_generated_workload_alike(name, tmp_path):
     assert not any(tokenizer.unk_token_id in row for row in ids)
     checked = snugfit.check(tmp_path / workload.file, model=workload.model, **workload.options)
     assert checked.rows == len(rows) == stand_in.rows
+
+
+@pytest.mark.parametrize("name", [own.name for own in pkgutil.iter_modules(benchmarks.__path__)])
+def test_every_benchmark_still_finds_what_it_imports(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
