@@ -104,9 +104,17 @@ class _LinearFunction(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             multiply = layer.times_transpose if layer.transposed else layer.times_weight
             grad_input = multiply(padded, None)[: len(flat)].view(ctx.shape)
-        grad_bias = flat.sum(0, dtype=layer.bias.dtype) if ctx.needs_input_grad[2] else None
+        grad_bias = _sum_rows(flat, layer.bias.dtype) if ctx.needs_input_grad[2] else None
         # The weight's gradient has been added to the store already, so autograd gets None.
         return grad_input, None, grad_bias, None
+
+
+def _sum_rows(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    # Given a dtype, a CPU first copies all the rows to it. Without one it still adds in fp32, and
+    # rounds only the result. In fp16 that result could overflow.
+    if rows.is_cpu and rows.dtype == torch.bfloat16:
+        return rows.sum(0).to(dtype)
+    return rows.sum(0, dtype=dtype)
 
 
 class Embedding(torch.nn.Embedding):

@@ -16,6 +16,8 @@ from snugfit.models.layers import Linear
 
 _CHUNK_NUMEL = 2**24
 _MAX_CHUNK_TOKENS = 1024
+# A CPU computes logits up to a third faster in products of this many words than in one of them all.
+_CPU_PRODUCT_WORDS = 1024
 # Probabilities below e^-50 change no sum, and as subnormal numbers they would slow a CPU greatly.
 _MIN_LOG_PROBABILITY = -50.0
 
@@ -58,12 +60,17 @@ class ChunkedLMHead:
             if half:
                 half.forward(hidden[span], out=logits)
             else:
-                for words, tile in self.layer.tiles(hidden.dtype):
-                    torch.mm(hidden[span], tile.T, out=logits[:, words])
+                self._multiply(hidden[span], out=logits)
             for bias in (self.layer.bias, self._constant_bias):
                 if bias is not None:
                     logits += bias.detach()
             yield span, torch.log_softmax(logits, 1, out=logits)
+
+    def _multiply(self, hidden: torch.Tensor, *, out: torch.Tensor) -> None:
+        for words, tile in self.layer.tiles(hidden.dtype):
+            size = _CPU_PRODUCT_WORDS if tile.is_cpu else len(tile)
+            for part, logits in zip(tile.split(size), out[:, words].split(size, 1), strict=True):
+                torch.mm(hidden, part.T, out=logits)
 
     def backward(
         self, grad_logits: torch.Tensor, hidden: torch.Tensor, scale: float
