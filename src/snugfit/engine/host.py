@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import mmap
 import os
 import platform
@@ -114,6 +115,16 @@ def tune_process() -> None:
     """This cannot be undone, so only a process that snugfit owns may call it."""
     _keep_freed_blocks()
     _flush_subnormals()
+    _postpone_full_collections()
+
+
+def _postpone_full_collections() -> None:
+    """Importing torch and transformers sets off several, which are slow and find next to nothing.
+
+    A job asks for one itself whenever it needs the memory.
+    """
+    youngest, middle, oldest = gc.get_threshold()
+    gc.set_threshold(youngest, middle, 100 * oldest)
 
 
 def _flush_subnormals() -> None:
