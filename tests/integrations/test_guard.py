@@ -309,9 +309,8 @@ def test_streamed_frozen_weights_and_offloaded_state_change_nothing(monkeypatch,
     guard = snugfit.Guard(model, optimizer)
     for step in range(4):
         if step == 1:
-            assert guard._splitter._stream_frozen_weights() and guard._splitter._offload_state(
-                "disk"
-            )
+            memory = guard._splitter.memory
+            assert memory.stream_frozen_weights() and memory.offload_state("disk")
         guard.backward(batch)
         optimizer.step()
         plain.zero_grad()

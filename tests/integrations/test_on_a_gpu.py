@@ -8,7 +8,7 @@ import transformers
 import snugfit
 from snugfit.engine.devices import Cuda, find_device
 from snugfit.engine.planner import Planner
-from snugfit.integrations.splitter import Splitter
+from snugfit.integrations.model_memory import ModelMemory
 from tests import oracle, tiny
 from tests.integrations.test_trainer import SETTINGS, features, weights_of, without_dropout
 
@@ -19,13 +19,13 @@ pytestmark = pytest.mark.gpu
 def tight(monkeypatch):
     """Small micro-batches, no kept activations, and the optimizer's state in RAM."""
 
-    def always(splitter, more):
-        splitter._offload_state("ram")
-        return splitter._offloaded
+    def always(memory, more):
+        memory.offload_state("ram")
+        return memory.offloaded_state
 
     monkeypatch.setattr(Cuda, "max_micro_batch_tokens", 100)
     monkeypatch.setattr(Planner, "_retaining_what_fits", lambda self, settings: settings)
-    monkeypatch.setattr(Splitter, "offload_state_unless_it_fits", always)
+    monkeypatch.setattr(ModelMemory, "offload_state_unless_it_fits", always)
 
 
 def encode(model, batch):

@@ -14,7 +14,7 @@ from snugfit.engine.devices import Cpu
 from snugfit.engine.monitor import MemoryMonitor
 from snugfit.engine.planner import Planner
 from snugfit.integrations import offloading
-from snugfit.integrations.splitter import Splitter
+from snugfit.integrations.model_memory import ModelMemory
 from snugfit.integrations.stock_network import StockNetwork
 from tests import oracle, tiny
 
@@ -50,11 +50,11 @@ def replayed(monkeypatch):
 
 @pytest.fixture
 def offloaded(monkeypatch):
-    def always(splitter, more):
-        splitter._offload_state("disk")
-        return splitter._offloaded
+    def always(memory, more):
+        memory.offload_state("disk")
+        return memory.offloaded_state
 
-    monkeypatch.setattr(Splitter, "offload_state_unless_it_fits", always)
+    monkeypatch.setattr(ModelMemory, "offload_state_unless_it_fits", always)
     monkeypatch.setattr(offloading, "SLICE_NUMEL", 1000)
 
 
@@ -246,7 +246,7 @@ def test_offloaded_optimizer_state_is_saved_and_resumed(offloaded, tmp_path, opt
         for base in (snugfit.Trainer, transformers.Trainer)
     )
     assert_same_run(ours, stock, resume_from_checkpoint=str(tmp_path / "first/checkpoint-2"))
-    assert ours._snugfit.splitter._offloaded
+    assert ours._snugfit.splitter.memory.offloaded_state
     found, expected = (
         torch.load(f"{t.args.output_dir}/checkpoint-4/optimizer.pt") for t in (ours, stock)
     )

@@ -35,7 +35,7 @@ class Guard:
         vram: str | int | None = None,
     ) -> None:
         self._splitter = Splitter(model, ram, vram)
-        self._splitter.use_optimizer(optimizer)
+        self._splitter.memory.use_optimizer(optimizer)
         self._own_loss = OwnLoss(self._splitter, _USE_ENCODE)
         self._proved_losses: set[Hashable] = set()
         self._loss_reads_padding = False
@@ -86,7 +86,9 @@ class Guard:
                 shape[1] = rows.width
             if not whole:
                 if rows.home.type == splitter.device.type:
-                    splitter.require(int(np.prod(shape)) * logits.itemsize, "the batch's logits")
+                    splitter.memory.require(
+                        int(np.prod(shape)) * logits.itemsize, "the batch's logits"
+                    )
                 whole.append(logits.new_zeros(shape))
             index: list[Any] = [torch.as_tensor(micro_batch.rows), *map(slice, logits.shape[1:])]
             whole[0][tuple(index)] = logits

@@ -155,8 +155,8 @@ class SplitCall:
                 return torch.empty(0).as_subclass(_LeftOut)
             if self._training:
                 use = f"a loss over the whole batch's outputs of shape {list(shape)}"
-                self._splitter.require(_COPIES_IN_A_LOSS * size, use)
-            elif self._splitter.free_bytes(2 * size) < 2 * size:
+                self._splitter.memory.require(_COPIES_IN_A_LOSS * size, use)
+            elif self._splitter.memory.free_bytes(2 * size) < 2 * size:
                 return mapped.mapped_zeros([(shape, leaf.dtype)])[0]
         return leaf.new_zeros(shape)
 

@@ -1,4 +1,4 @@
-"""The budget, the plans and the gradients of someone else's model. Guard and Trainer share it."""
+"""Planning and running a step of someone else's model. Guard and Trainer share it."""
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
@@ -12,26 +12,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.engine import mapped, onednn
 from snugfit.engine.activation_checkpointing import checkpointed, layers_of
-from snugfit.engine.budget import Budget, MemoryPool
+from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost, fit_cost, probe_lengths
 from snugfit.engine.devices import find_device
 from snugfit.engine.monitor import MemoryMonitor, between_layers, is_out_of_memory
 from snugfit.engine.plan import MemoryNeeds, Plan
-from snugfit.engine.planner import Planner, library_bytes
+from snugfit.engine.planner import Planner
 from snugfit.engine.profile import HalfPrecision, RowLayout
 from snugfit.engine.runner import Runner
-from snugfit.errors import BudgetError, InputError
-from snugfit.integrations import offloading, user_model
+from snugfit.errors import InputError
+from snugfit.integrations import user_model
+from snugfit.integrations.model_memory import ModelMemory, refusal
 from snugfit.integrations.user_batch import UserBatch
 from snugfit.models.network import Network
-from snugfit.units import MIB, show_size
+from snugfit.units import MIB
 
 T = TypeVar("T")
 
 warn = logging.getLogger("snugfit").warning
 _MOST_RESTARTS = 40
-# A slice of the state, and what an optimizer that is not fused makes of it.
-_OFFLOADED_STEP_BYTES = 6 * 4 * offloading.SLICE_NUMEL
 
 
 class Restart(BaseException):
@@ -89,77 +88,25 @@ class Splitter:
         self.layers = layers_of(self.model)
         self.has_gradients = False
         """Whether the step holds gradients that an error in later work would lose."""
-        self._optimizer: torch.optim.Optimizer | None = None
-        self._offloaded: offloading.OffloadedState | None = None
         self._products = onednn.RoundedProducts(self.model)
         self._planned: dict[Hashable, _Planned] = {}
-        self._streaming_bytes, self._checks_in_half = 0, False
+        self._checks_in_half = False
         self._trained: list[torch.Tensor] = []
         self._versions: list[int] = []
-        self._read_weights()
-
-    def _read_weights(self) -> None:
-        """Weights that are still mapped from their file take no RAM until they are read."""
-        frozen = set(offloading.frozen_matrices(self.model))
-        for parameter in self.model.parameters():
-            if parameter in frozen and self.free_bytes(parameter.nbytes) < parameter.nbytes:
-                self._stream_frozen_weights()
-            if not (parameter in frozen and self._streaming_bytes):
-                parameter.detach().sum()
-
-    def _stream_frozen_weights(self) -> bool:
-        if self._streaming_bytes or not (matrices := offloading.frozen_matrices(self.model)):
-            return False
-        offloading.stream(matrices)
-        self._streaming_bytes = sum(sorted(matrix.nbytes for matrix in matrices)[-2:])
-        self._planned.clear()
-        self.budget.release()
-        return True
-
-    def use_optimizer(self, optimizer: torch.optim.Optimizer | None) -> None:
-        if optimizer is not self._optimizer:
-            self._optimizer, self._offloaded = optimizer, None
-
-    def offload_state_unless_it_fits(self, more: int) -> offloading.OffloadedState | None:
-        """`more` bytes must fit beside it. Returns the state if it is off the device."""
-        wanted = sum(user_model.optimizer_needs(self._optimizer)) + more
-        if self._can_offload and self.free_bytes(wanted) < wanted:
-            self._offload_state("disk")
-        return self._offloaded
-
-    @property
-    def _can_offload(self) -> bool:
-        return not self._offloaded and offloading.can_offload(self._optimizer, self.device)
-
-    def _offload_state(self, place: str) -> bool:
-        if not (self._optimizer and self._can_offload):
-            return False
-        size, ram = (
-            user_model.optimizer_needs(self._optimizer, counting_all=True)[0],
-            self.budget.ram,
-        )
-        place = "ram" if self.budget.vram and ram.used() + size <= ram.usable else place
-        self._offloaded = offloading.OffloadedState(self._optimizer, place)
-        self.budget.release()
-        return True
-
-    def _optimizer_needs(self) -> tuple[int, int]:
-        if self._offloaded:
-            return 0, _OFFLOADED_STEP_BYTES
-        return user_model.optimizer_needs(self._optimizer)
+        self.memory = ModelMemory(self.model, self.budget)
 
     # A step's gradients.
 
     def step(self, compute: Callable[[], tuple[T, float]], *, accumulate: bool = False) -> T:
         """`compute` adds to gradients that start at zero, and returns a result and their factor."""
-        self._trained = trained = user_model.trained_parameters(self.model, self._optimizer)
+        self._trained = trained = user_model.trained_parameters(self.model, self.memory.optimizer)
         earlier = [parameter.grad if accumulate else None for parameter in trained]
         user_model.drop_gradients(trained)
         try:
             gradient_bytes = sum(parameter.nbytes for parameter in trained)
-            self.offload_state_unless_it_fits(gradient_bytes)
-            wanted = gradient_bytes + sum(self._optimizer_needs())
-            self.require(wanted, "gradients and the optimizer")
+            self.memory.offload_state_unless_it_fits(gradient_bytes)
+            wanted = gradient_bytes + sum(self.memory.optimizer_needs())
+            self.memory.require(wanted, "gradients and the optimizer")
             with torch.enable_grad(), self.running():
                 result, factor = self._with_restarts(compute)
         except BaseException:
@@ -176,7 +123,7 @@ class Splitter:
                 parameter.grad *= factor
             if before is not None:
                 parameter.grad = before.add_(parameter.grad)
-        self.free_bytes(wanted=sum(self._optimizer_needs()))
+        self.memory.free_bytes(wanted=sum(self.memory.optimizer_needs()))
         return result
 
     def _with_restarts(self, compute: Callable[[], T]) -> T:
@@ -187,7 +134,7 @@ class Splitter:
                 return compute()
             except Restart:
                 continue
-        raise _refusal(self.budget.compute, "this batch", self.budget.compute.limit + 64 * MIB)
+        raise refusal(self.budget.compute, "this batch", self.budget.compute.limit + 64 * MIB)
 
     def zero_gradients(self) -> None:
         """Undo a probe, or a batch that ran out of memory."""
@@ -224,7 +171,7 @@ class Splitter:
         self, network: Network | None, *, probing: bool = False
     ) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._streaming_bytes:
+            if self.memory.streaming_bytes:
                 stack.callback(mapped.evict)
                 stack.enter_context(between_layers(self.model, mapped.evict))
             # A model may enter autocast by itself, so only a probe shows whether it needs this.
@@ -255,30 +202,16 @@ class Splitter:
         rounds = self.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
         return 0.05 if self._checks_in_half else max(in_fp32, 5e-3 * rounds)
 
-    def free_bytes(self, wanted: int) -> int:
-        """If fewer than `wanted` bytes are free, freed blocks are first returned to the system."""
-        pool = self.budget.compute
-        if pool.limit - pool.used() - library_bytes() < wanted:
-            pool.device.release()
-        return pool.limit - pool.used() - library_bytes()
-
-    def require(self, wanted: int, use: str) -> None:
-        if self.free_bytes(wanted) < wanted:
-            self._stream_frozen_weights()
-        if (free := self.free_bytes(wanted)) < wanted:
-            pool = self.budget.compute
-            raise _refusal(pool, use, pool.limit + wanted - free)
-
     # Planning.
 
     def runner(self, rows: UserBatch, work: Work) -> Runner:
         training = torch.is_grad_enabled()
         trained = sum(parameter.requires_grad for parameter in self.model.parameters())
         mode = training, torch.is_autocast_enabled(self.device.type), self.model.training
-        key = *mode, trained, work.kind, rows.width is None
+        key = *mode, trained, work.kind, rows.width is None, self.memory.streaming_bytes
         planned = self._planned.setdefault(key, _Planned())
         # Planning takes some milliseconds, so a plan is reused for any batch that is no larger.
-        runner, state = planned.runner, self._optimizer_needs()[0] * training
+        runner, state = planned.runner, self.memory.optimizer_needs()[0] * training
         if (
             runner
             and state == planned.pending_state
@@ -287,21 +220,21 @@ class Splitter:
             return runner
         plan = self._plan(rows, work, planned)
         if not plan.fits and (
-            (training and self._offload_state("disk")) or self._stream_frozen_weights()
+            (training and self.memory.offload_state("disk")) or self.memory.stream_frozen_weights()
         ):
             return self.runner(rows, work)
         if not plan.fits:
             pool = next(pool for pool, peak in plan.peaks.items() if peak > pool.limit)
-            raise _refusal(pool, "the longest row", plan.minimums[pool])
+            raise refusal(pool, "the longest row", plan.minimums[pool])
         if plan.settings.optimizer_state != "device":
-            self._offload_state(plan.settings.optimizer_state)
+            self.memory.offload_state(plan.settings.optimizer_state)
         planned.numbers_a_row, planned.pending_state = rows.numbers_a_row, state
         network = work.network
         planned.runner = runner or Runner(
             *(self.model, self.budget, plan),
             context=lambda: self._micro_batch_context(network),
             supports_checkpointing=bool(self.layers),
-            move_state=self._offload_state,
+            move_state=self.memory.offload_state,
             warn=warn,
         )
         planned.runner.follow(plan)
@@ -310,11 +243,11 @@ class Splitter:
     def _plan(self, rows: UserBatch, work: Work, planned: _Planned) -> Plan:
         """The weights and gradients are already in the process, so they are not among its needs."""
         training, cost = torch.is_grad_enabled(), self._cost(rows, work, planned, False)
-        state, longest = self._optimizer_needs()[0] * training, int(rows.lengths.max())
+        state, longest = self.memory.optimizer_needs()[0] * training, int(rows.lengths.max())
         half, buffers = self._half_precision_needs(rows, work.network)
         buffers |= {
-            "streaming": self._streaming_bytes,
-            "optimizer state": state * (not self._can_offload),
+            "streaming": self.memory.streaming_bytes,
+            "optimizer state": state * (not self.memory.can_offload_state),
         }
         if work.network and work.network.lm_head:
             buffers["logits"] = work.network.lm_head.nbytes
@@ -326,7 +259,7 @@ class Splitter:
             cost=cost,
             bytes_per_retained_token=cost.retained([longest]) // longest * work.retains,
             half=half,
-            optimizer_state=state * self._can_offload,
+            optimizer_state=state * self.memory.can_offload_state,
             buffers=buffers,
         )
         plan = Planner(needs, self.budget).plan()
@@ -392,12 +325,3 @@ def _covers(runner: Runner, numbers_a_row: int, rows: UserBatch) -> bool:
     planned = runner.needs.longest
     no_longer = rows.lengths.max() <= planned[0] and rows.numbers_a_row <= numbers_a_row
     return bool(no_longer and rows.count <= len(planned))
-
-
-def _refusal(pool: MemoryPool, use: str, least: int) -> BudgetError:
-    name = pool.device.option.removeprefix("--")
-    return BudgetError(
-        f"The process holds {show_size(pool.used())}, which leaves too little for {use}. "
-        f'That takes at least {name}="{least // MIB + 1}MiB".',
-        **{f"min_{name}_bytes": least},
-    )

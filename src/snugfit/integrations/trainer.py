@@ -79,7 +79,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if not self._snugfit_engine or self._snugfit_engine.splitter.model is not self.model:
             self._snugfit_engine = None
             self._snugfit_engine = _Engine(self.model, self._snugfit_budget)
-        self._snugfit_engine.splitter.use_optimizer(
+        self._snugfit_engine.splitter.memory.use_optimizer(
             getattr(self.optimizer, "optimizer", self.optimizer)
         )
         return self._snugfit_engine
@@ -191,7 +191,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         )
         if checkpoint and all(file.is_file() for file in files):
             gradients = sum(own.nbytes for own in self.model.parameters() if own.requires_grad)
-            if state := splitter.offload_state_unless_it_fits(gradients + _ROOM_FOR_ACTIVATIONS):
+            if state := splitter.memory.offload_state_unless_it_fits(
+                gradients + _ROOM_FOR_ACTIVATIONS
+            ):
                 load = functools.partial(torch.load, map_location="cpu", weights_only=True)
                 state.load(load(files[0], mmap=True))
                 self.lr_scheduler.load_state_dict(load(files[1]))
