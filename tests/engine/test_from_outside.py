@@ -67,11 +67,6 @@ def hold_every_command_to_its_least(data, out, options, using):
     evaluate, predict = ([*SNUGFIT, name, out, data, *using] for name in ("evaluate", "predict"))
     least = least_ram(predict)
     run_within(least, [*predict, "--max-rows", 24, "--out", out / "answers.jsonl"])
-    if record["kind"] == "preference":
-        # The reference model is planned only once the first is loaded, and may ask for more.
-        first_try = measure([*evaluate, "--ram", least])
-        assert first_try.peak_bytes <= least
-        least = stated_least(first_try) if first_try.status == 3 else least
     run_within(least, evaluate)
 
 

@@ -40,6 +40,8 @@ from snugfit.units import MIB
 
 # For the rows that have been read but not yet answered, and the tokenizer's work on them.
 _STREAMING_BYTES = 32 * MIB
+# A reference model is planned after the rows are read, when the process has grown by up to this.
+_GROWTH_BEFORE_REFERENCE = 48 * MIB
 _PLANNED_LENGTH = 512
 _NEW_TOKENS = 128
 
@@ -92,20 +94,20 @@ class TrainedModel:
         self._head, self._is_chat_model = head, bool(chats)
         self.task = self.task_for(has_answers=self._is_chat_model)
         self._loaded: _Loaded | None = None
-        self._load(base)
+        self._load(base, spare=_GROWTH_BEFORE_REFERENCE * self.task.needs_reference)
 
     def task_for(self, *, has_answers: bool, roles: Collection[str] = ()) -> Task:
         labels = list(self._head.labels)
         context = TaskContext(labels, self.recipe, self.tokenizer, self.base, has_answers, roles)
         return self._task_class.create(context)
 
-    def _load(self, base: BaseModel) -> "_Loaded":
-        """In place of whatever is loaded now."""
+    def _load(self, base: BaseModel, *, spare: int = 0) -> "_Loaded":
+        """In place of whatever is loaded now. The plan leaves `spare` bytes of RAM unused."""
         if self._loaded and self._loaded.base is base:
             return self._loaded
         self._loaded, budget = None, self._budget
         spec = base.spec(self._head, self.tokenizer, None)
-        needs = functools.partial(self._needs, spec)
+        needs = functools.partial(self._needs, spec, spare)
         with budget.device.computing():
             planned = loader.plan_and_load(spec, budget, self._precision, needs, self._listener)
         if (network := planned.network) is None:
@@ -121,7 +123,7 @@ class TrainedModel:
         self._loaded = _Loaded(base, network, runner, generator)
         return self._loaded
 
-    def _needs(self, spec: ModelSpec, network: Network) -> MemoryNeeds:
+    def _needs(self, spec: ModelSpec, spare: int, network: Network) -> MemoryNeeds:
         layout, max_length = network.layout, self.tokenizer.max_length
         cost = loader.inference_cost(network, self.task, max_length)
         has_cache = self.task.generates and not self.base.carries_state
@@ -140,7 +142,7 @@ class TrainedModel:
             cost=cost,
             generation_cost=generation,
             validation=generation.peak([length + (self.recipe.max_target_length or 0)]),
-            bookkeeping=_STREAMING_BYTES,
+            bookkeeping=_STREAMING_BYTES + spare,
             staging=network.embedding_bytes,
         )
 
