@@ -106,6 +106,8 @@ def test_an_unmerged_folder_predicts_and_trains_on(train, model_folder, tmp_path
     assert not (apart / "model.safetensors").exists()
     expected = stock_scores(tiny.auto_class("classify").from_pretrained(merged))
     assert scores(apart) == scores(merged / "adapter") == expected
+    card = (apart / "README.md").read_text()
+    assert "library_name: peft" in card and "snugfit.load(" in card and "pipeline(" not in card
 
     # The first step's learning rate is 0.
     again = train(apart, "classify", "again", lora=None, max_steps=1).out

@@ -29,12 +29,15 @@ def model_card(record: dict[str, Any], task: type[TaskInfo]) -> str:
     if task.usage:
         prefix = repr(recipe["prefix"]) + " + " if recipe.get("prefix") else ""
         usage = [task.usage.format(**recipe | {"prefix": prefix})]
-    if recurrent:
+    library = _LIBRARIES.get(pipeline, "transformers")
+    # A pipeline knows no recurrent model, nor how many labels an adapter's head has.
+    if recurrent or record["options"].get("no_merge"):
+        library = "snugfit" if recurrent else "peft"
         usage = ["import snugfit", "", 'snugfit.load("path/to/this/folder").predict(["some text"])']
     origin = "trained as a new" if base in NEW_MODELS else "fine-tuned from"
     metadata = ModelCardData(
         base_model=None if local or recurrent else base,
-        library_name="snugfit" if recurrent else _LIBRARIES.get(pipeline, "transformers"),
+        library_name=library,
         pipeline_tag=pipeline,
         tags=["snugfit"],
     )
