@@ -13,12 +13,14 @@ HEADER = ["workload", "tokens/s", "the Trainer's", "ratio", "share of limit", "p
 HEADER += ["the Trainer's", "step 1 begins, s", "the Trainer's"]
 
 
-def table_row(name: str, data: Path, rounds: int, timed_steps: int | None) -> list[str]:
+def table_row(
+    name: str, data: Path, samplers: list[str], rounds: int, timed_steps: int | None
+) -> list[str]:
     workload = WORKLOADS[name].with_model_in(data)
-    results = speed.run_rounds(name, data, ["snugfit", *speed.TUNED], rounds, timed_steps)
+    results = speed.run_rounds(name, data, ["snugfit", *samplers], rounds, timed_steps)
     # The slower sampler has run only once.
     tuned = max(
-        speed.TUNED, key=lambda side: (len(results[side]), results[side][0]["tokens_a_second"])
+        samplers, key=lambda side: (len(results[side]), results[side][0]["tokens_a_second"])
     )
     sides = results["snugfit"], results[tuned]
     ours, theirs = ([run["tokens_a_second"] for run in runs] for runs in sides)
@@ -41,6 +43,13 @@ def main() -> None:
     source.add_argument("--data", type=Path, help="the folder of data sets")
     source.add_argument("--generated", action="store_true", help="random weights, made-up rows")
     parser.add_argument("--only", nargs="+", choices=generated.STAND_INS)
+    parser.add_argument(
+        "--samplers",
+        nargs="+",
+        choices=speed.TUNED,
+        default=speed.TUNED,
+        help="the Trainer's; the fastest counts",
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--timed-steps", type=int, help="default: the workload's")
     args = parser.parse_args()
@@ -52,7 +61,7 @@ def main() -> None:
         for name in args.only or generated.STAND_INS:
             if args.generated:
                 generated.write(name, data)
-            cells = table_row(name, data, args.rounds, args.timed_steps)
+            cells = table_row(name, data, args.samplers, args.rounds, args.timed_steps)
             print("|", " | ".join(cells), "|", flush=True)
 
 
