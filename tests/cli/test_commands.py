@@ -18,6 +18,17 @@ def test_help_and_check_import_no_torch(write_csv):
     assert shown.returncode == 0 and "--batch-size" in shown.stdout and "48 rows" in shown.stdout
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="registers a destructor with the C library")
+def test_the_command_exits_without_running_its_libraries_destructors():
+    script = (
+        "import atexit, ctypes; from snugfit.cli.main import main; c = ctypes.CDLL(None);"
+        "c.__cxa_atexit(c.abort, None, None); atexit.register(print, 'cleaned up'); main()"
+    )
+    command = [sys.executable, "-c", script, "check", "missing.csv"]
+    shown = subprocess.run(command, capture_output=True, text=True)
+    assert (shown.returncode, shown.stdout) == (2, "cleaned up\n") and "missing.csv" in shown.stderr
+
+
 def test_train_evaluate_and_predict(command, model_folder, write_csv, tmp_path):
     data, out, config = write_csv(tiny.records()), tmp_path / "out", tmp_path / "run.toml"
     config.write_text("batch-size = 6\nmax_steps = 99\nbetas = [0.8, 0.9]\n")

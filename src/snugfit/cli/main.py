@@ -1,11 +1,12 @@
 """The `snugfit` command: its process, its errors and its exit status."""
 
+import atexit
 import io
 import os
 import signal
 import sys
-from contextlib import redirect_stderr
-from typing import IO, cast
+from contextlib import redirect_stderr, suppress
+from typing import IO, NoReturn, cast
 
 import cyclopts
 
@@ -61,6 +62,15 @@ def run(arguments: list[str]) -> int:
         return _run(arguments)
 
 
+def _exit_without_unloading_libraries(status: int) -> NoReturn:
+    """The destructors of a CUDA build of torch page in over 100 MiB, which can cross a budget."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
 def main() -> None:
     host.tune_process()
     # Outside the training loop there is nothing to save, but drafts to clear away.
@@ -72,4 +82,4 @@ def main() -> None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    sys.exit(run(sys.argv[1:]))
+    _exit_without_unloading_libraries(run(sys.argv[1:]))
