@@ -160,7 +160,13 @@ def test_a_taggers_longest_rows_fit_or_are_refused_before_they_cross(model_folde
         return [*SNUGFIT, "predict", model_folder("bert", "tag"), data, "--device", "cpu"]
 
     least = least_ram(predict(5))
-    (answer,) = run_within(least, predict(150_000)).stdout.splitlines()
+    # The least budget is rounded up by 16 to 32 MiB, and this answer needs about 30 more.
+    done = measure([*predict(150_000), "--ram", least])
+    assert done.peak_bytes <= least and "crossed" not in done.stderr
+    if done.status == 3:
+        assert "line 1" in done.stderr
+        done = run_within(stated_least(done), predict(150_000))
+    (answer,) = done.checked().stdout.splitlines()
     assert len(json.loads(answer)["tags"]) == 150_000
     refused = measure([*predict(1_000_000), "--ram", least])
     assert refused.status == 2 and refused.peak_bytes <= least
