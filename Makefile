@@ -13,7 +13,9 @@ demo: .venv/installed
 		--out demo-model --ram 1GiB --batch-size 8 --epochs 8 --lr 1e-4 --overwrite
 	$(BIN)/snugfit predict demo-model examples/new_tickets.csv --keep text
 
+# The tests start over a hundred processes, and Python may have been told to save no bytecode.
 test: .venv/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 lint: .venv/installed

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -26,7 +27,7 @@ KINDS = {
 }
 
 
-def shares(name: str, data: Path, steps: int) -> Counter[str]:
+def milliseconds_a_step(name: str, data: Path, steps: int) -> Counter[str]:
     workload, profiler = WORKLOADS[name], torch.profiler.profile()
 
     def listen(event: object) -> None:
@@ -34,7 +35,8 @@ def shares(name: str, data: Path, steps: int) -> Counter[str]:
             profiler.start() if event.step == 1 else profiler.stop()
 
     own = {key: getattr(workload, key) for key in ("model", "batch_size", "max_length")}
-    with tempfile.TemporaryDirectory() as out:
+    # The profiler's own memory would set off trims, whose page faults a real run does not have.
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(host, "trim"):
         own |= {"betas": BETAS, "out": out, "max_steps": steps + 1, "valid_size": 0}
         train_once(
             data / workload.file,
@@ -45,7 +47,7 @@ def shares(name: str, data: Path, steps: int) -> Counter[str]:
     times: Counter[str] = Counter()
     for event in profiler.key_averages():
         kind = next(kind for kind, names in KINDS.items() if re.search(names, event.key))
-        times[kind] += event.self_cpu_time_total
+        times[kind] += event.self_cpu_time_total / 1000 / steps
     return times
 
 
@@ -55,10 +57,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     args = parser.parse_args()
     host.tune_process()
-    print("| workload |", " | ".join(KINDS), "|\n|" + " --- |" * (len(KINDS) + 1))
+    header = ["workload", "step, ms", "with only its products", *KINDS]
+    print("|", " | ".join(header), "|\n|" + " --- |" * len(header))
     for name in args.workloads:
-        times = shares(name, args.data, steps=WORKLOADS[name].timed_steps // 5)
-        cells = (f"{times[kind] / times.total():.0%}" for kind in KINDS)
+        times = milliseconds_a_step(name, args.data, steps=WORKLOADS[name].timed_steps // 3)
+        products = sum(time for kind, time in times.items() if kind.endswith("products"))
+        cells = [f"{times.total():.0f}", f"{products:.0f}"]
+        cells += [f"{times[kind] / times.total():.0%}" for kind in KINDS]
         print(f"| `{name}` |", " | ".join(cells), "|", flush=True)
 
 

@@ -69,13 +69,20 @@ def test_a_pages_commands_and_snippets_run_in_order(page, users_files, command):
         assert outcome.status == 0, f"{line}\n{outcome.err}"
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def test_the_manual_names_every_option_and_its_links_lead_somewhere():
     manual = "\n".join(page.read_text("utf-8") for page in PAGES)
     options = TrainOptions.__dataclass_fields__ | UseOptions.__dataclass_fields__
     assert [name for name in options if not re.search(rf"{flag(name)}(?![\w-])", manual)] == []
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
 
 
 @pytest.mark.parametrize(
