@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from snugfit.cli.main import run
+from snugfit.engine.cost import probe_lengths
 from snugfit.engine.planner import Planner
+from snugfit.inference import loader
 from snugfit.training.learner import Learner
 from tests import tiny
 from tests.simulated_gpu import library
@@ -88,6 +90,12 @@ def quick_collections():
 
 
 @pytest.fixture(autouse=True)
+def quick_forecasts(monkeypatch):
+    """`plan` times steps for seconds on end, and no test reads the time."""
+    monkeypatch.setattr("snugfit.training.forecast._TIMING_SECONDS", 0.1)
+
+
+@pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path_factory.mktemp("cache")))
 
@@ -119,10 +127,13 @@ def write_csv(tmp_path):
 
 
 @pytest.fixture
-def force_settings(monkeypatch):
+def force_settings(monkeypatch, pytestconfig):
     """Make the planner choose memory settings that a tiny model would never need."""
 
     def force(settings):
+        # The probes take a third of a tiny run, and with no choice left a rough cost will do.
+        if not pytestconfig.getoption("exhaustive"):
+            monkeypatch.setattr(loader, "probe_lengths", lambda *given: probe_lengths(*given)[2:3])
         monkeypatch.setattr(Planner, "_candidates", lambda self: iter([settings]))
 
     return force

@@ -15,6 +15,7 @@ from benchmarks.workloads import flags
 from snugfit.engine import onednn
 from snugfit.units import MIB
 from tests import tiny
+from tests.sampling import exhaustive
 
 CHARACTERS = Path(__file__).parents[1] / "models/recurrent/foreign/flair/forward.pt"
 
@@ -77,10 +78,14 @@ def hold_every_command_to_its_least(data, out, options, using):
     run_within_or_as_advised(least, evaluate)
 
 
-def in_both_precisions(*cases):
-    """A plain run takes the precisions in turn."""
+def in_both_precisions(*cases, sampled=True):
+    """A plain run takes the precisions in turn, or neither unless the cases are `sampled`."""
     return [
-        pytest.param(*case, precision, marks=[pytest.mark.exhaustive] * ((number + turn) % 2))
+        pytest.param(
+            *case,
+            precision,
+            marks=[] if sampled and number % 2 == turn else [pytest.mark.exhaustive],
+        )
         for number, case in enumerate(cases)
         for turn, precision in enumerate(("bf16", "fp32"))
     ]
@@ -89,9 +94,12 @@ def in_both_precisions(*cases):
 @pytest.mark.parametrize(
     ("kind", "family", "precision"),
     in_both_precisions(
-        *(("classify", "roberta"), ("regress", "mpnet"), ("multi-label", "distilbert")),
-        *(("tag", "bert"), ("masked", "bert"), ("causal", "gpt2"), ("answers", "llama")),
-        *(("seq2seq", "t5"), ("embed", "bert"), ("qa", "bert"), ("preference", "llama")),
+        *(("classify", "roberta"), ("tag", "bert"), ("masked", "bert"), ("causal", "gpt2")),
+        *(("qa", "bert"), ("seq2seq", "t5"), ("embed", "bert"), ("preference", "llama")),
+    )
+    # These use memory much as a classifier or a causal model does.
+    + in_both_precisions(
+        ("regress", "mpnet"), ("multi-label", "distilbert"), ("answers", "llama"), sampled=False
     ),
 )
 def test_each_task_stays_in_its_least_budget(model_folder, tmp_path, kind, family, precision):
@@ -109,7 +117,9 @@ def test_each_task_stays_in_its_least_budget(model_folder, tmp_path, kind, famil
 
 
 @pytest.mark.parametrize(
-    ("lora", "precision"), in_both_precisions(([],), (["--lora", 4],)), ids=str
+    ("lora", "precision"),
+    [([], "fp32"), *exhaustive(([], "bf16"), (["--lora", 4], "bf16"), (["--lora", 4], "fp32"))],
+    ids=str,
 )
 def test_a_model_larger_than_its_budget_stays_in_it(tmp_path, lora, precision):
     sizes = {"hidden_size": 512, "intermediate_size": 8192, "num_hidden_layers": 8}
@@ -141,8 +151,8 @@ def test_a_model_larger_than_its_budget_stays_in_it(tmp_path, lora, precision):
     ("kind", "own"),
     [
         ("classify", {"model": "awd-lstm"}),
-        pytest.param("causal", {"model": "qrnn", "task": "lm"}, marks=pytest.mark.exhaustive),
-        ("tag", {"model": "bilstm-crf", "embeddings": CHARACTERS}),
+        *exhaustive(("causal", {"model": "qrnn", "task": "lm"})),
+        *exhaustive(("tag", {"model": "bilstm-crf", "embeddings": CHARACTERS})),
     ],
     ids=["classifier", "language model", "tagger"],
 )
@@ -152,7 +162,7 @@ def test_a_recurrent_model_stays_in_its_least_budget(tmp_path, kind, own):
     hold_every_command_to_its_least(data, tmp_path / "out", options, ["--device", "cpu"])
 
 
-@pytest.mark.parametrize("several", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("several", [False, *exhaustive([True])])
 def test_twenty_thousand_labels_stay_in_the_least_budget(model_folder, tmp_path, several):
     labels = [f"label {number % 20_000}" for number in range(21_500)]
     rows = [{"text": "w1 w2 w3 w4 w5", "label": [own] if several else own} for own in labels]

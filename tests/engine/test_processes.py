@@ -15,6 +15,7 @@ from snugfit.engine.budget import Budget
 from snugfit.engine.devices import Cpu
 from snugfit.engine.processes import ProcessGroup
 from tests import oracle, tiny
+from tests.sampling import exhaustive
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Gloo and POSIX signals")
 RECIPE = oracle.RECIPE | {"valid_size": 5, "valid_every": 3, "metric": "loss"}
@@ -93,7 +94,9 @@ def test_two_processes_end_with_one_processs_weights(launch_two, model_folder, t
         assert_as_if_alone(own)
 
 
-@pytest.mark.parametrize(("fault", "rank"), [("SIGKILL", 1), ("SIGKILL", 0), ("SIGTERM", 1)])
+@pytest.mark.parametrize(
+    ("fault", "rank"), [("SIGKILL", 0), ("SIGTERM", 1), *exhaustive(("SIGKILL", 1))]
+)
 def test_when_one_is_killed_the_other_stops_and_the_run_resumes_alone(
     launch_two, model_folder, write_csv, tmp_path, fault, rank
 ):

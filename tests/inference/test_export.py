@@ -9,6 +9,7 @@ import transformers
 
 import snugfit
 from tests import tiny
+from tests.sampling import exhaustive
 
 
 def run_onnx(folder, *texts):
@@ -19,7 +20,12 @@ def run_onnx(folder, *texts):
 
 @pytest.mark.parametrize(
     ("kind", "family"),
-    [("classify", "roberta"), ("tag", "distilbert"), ("qa", "bert"), ("embed", "mpnet")],
+    [
+        ("classify", "roberta"),
+        ("qa", "bert"),
+        ("embed", "mpnet"),
+        *exhaustive(("tag", "distilbert")),
+    ],
 )
 def test_it_gives_predicts_answers_at_any_length_and_batch_size(
     model_folder, command, tmp_path, kind, family

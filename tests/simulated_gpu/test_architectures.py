@@ -9,6 +9,9 @@ import torch
 from tests.simulated_gpu import library
 from tests.simulated_gpu.simulator import ARCHITECTURES
 
+# Ampere differs only in bf16 and in variable-length attention, so a plain run repeats little on it.
+SAMPLES = {"turing": "not bf16", "ampere": "bf16 or ampere or for_cuda or other_tasks or waits"}
+
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_gpu_tests_pass_on_the_simulator(architecture, pytestconfig, tmp_path):
@@ -18,7 +21,8 @@ def test_the_gpu_tests_pass_on_the_simulator(architecture, pytestconfig, tmp_pat
         pytest.skip(reason)
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "--simulated-gpu", architecture]
     command += ["--quiet", "--tb=short", f"--basetemp={tmp_path}", "-p", "no:cacheprovider"]
-    command += ["--exhaustive"] * pytestconfig.getoption("exhaustive")
+    exhaustive = pytestconfig.getoption("exhaustive")
+    command += ["--exhaustive"] if exhaustive else ["-k", SAMPLES[architecture]]
     done = subprocess.run(
         command, cwd=library.ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

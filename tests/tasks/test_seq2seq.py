@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import snugfit
 from snugfit.tasks import text_scores
 from tests import oracle, tiny
+from tests.sampling import exhaustive
 
 ROWS = tiny.rows_for("seq2seq", 40)
 QUICK = {"max_steps": 40, "lr": 1e-2, "precision": "fp32", "max_target_length": 12}
@@ -91,7 +92,7 @@ def stock_texts(model, folder, sources, **how):
 
 @pytest.mark.parametrize(
     ("family", "own"),
-    [("t5", {}), ("bart deep", {"beams": 3}), ("t5", {"lora": 4, "beams": 2})],
+    [("t5", {}), ("bart deep", {"beams": 3}), *exhaustive(("t5", {"lora": 4, "beams": 2}))],
     ids=str,
 )
 def test_it_writes_and_scores_as_the_stock_libraries_do(model_folder, tmp_path, family, own):

@@ -84,7 +84,9 @@ def test_that_tolerance_catches_a_wrongly_weighted_micro_batch(
     backward, calls = Classify.backward, itertools.count()
 
     def one_in_five_too_heavy(self, outputs, batch, scale):
-        return backward(self, outputs, batch, scale * (1 if next(calls) % 5 else 1.25))
+        # The probes, whose scale is 0, do not count.
+        too_heavy = scale and next(calls) % 5 == 0
+        return backward(self, outputs, batch, scale * (1.25 if too_heavy else 1))
 
     monkeypatch.setattr(Classify, "backward", one_in_five_too_heavy)
     error = error_in_half_precision(model_folder, tmp_path, "classify", "roberta", precision)

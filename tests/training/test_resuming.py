@@ -16,6 +16,7 @@ from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.parameters import ParameterStore
 from snugfit.training.learner import Learner
 from tests import tiny
+from tests.sampling import exhaustive
 
 RECIPE = ["--batch-size", 8, "--lr", 2e-4, "--valid-size", 6, "--valid-every", 4, "--device", "cpu"]
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -163,10 +164,10 @@ def test_a_damaged_checkpoint_is_named(command, job, tmp_path):
 
 
 @posix_only
-@pytest.mark.parametrize("streamed", [False, True], ids=["resident", "streamed"])
+@pytest.mark.parametrize("streamed", [*exhaustive([False]), True], ids=["resident", "streamed"])
 def test_kills_lose_nothing(job, model_folder, tmp_path, streamed):
     """Every other kill lands in a save. SNUGFIT_KILLS sets their number."""
-    kills, draw = int(os.environ.get("SNUGFIT_KILLS", 3)), random.Random(0)
+    kills, draw = int(os.environ.get("SNUGFIT_KILLS", 2)), random.Random(0)
     stride, out = 4 if streamed else 20, tmp_path / "out"
     job = [*SNUGFIT, *job[:-1], steps := (stride + stride // 4) * kills]
     if streamed:
