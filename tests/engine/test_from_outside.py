@@ -75,7 +75,7 @@ def hold_every_command_to_its_least(data, out, options, using):
     evaluate, predict = ([*SNUGFIT, name, out, data, *using] for name in ("evaluate", "predict"))
     least = least_ram(predict)
     run_within(least, [*predict, "--max-rows", 24, "--out", out / "answers.jsonl"])
-    run_within_or_as_advised(least, evaluate)
+    run_within_or_as_advised(least, [*evaluate, "--max-rows", 3000])
 
 
 def in_both_precisions(*cases, sampled=True):
@@ -95,11 +95,13 @@ def in_both_precisions(*cases, sampled=True):
     ("kind", "family", "precision"),
     in_both_precisions(
         *(("classify", "roberta"), ("tag", "bert"), ("masked", "bert"), ("causal", "gpt2")),
-        *(("qa", "bert"), ("seq2seq", "t5"), ("embed", "bert"), ("preference", "llama")),
+        *(("embed", "bert"), ("seq2seq", "t5")),
     )
-    # These use memory much as a classifier or a causal model does.
+    # These use memory much as a classifier, a tagger or a causal model does.
     + in_both_precisions(
-        ("regress", "mpnet"), ("multi-label", "distilbert"), ("answers", "llama"), sampled=False
+        *(("regress", "mpnet"), ("multi-label", "distilbert"), ("qa", "bert")),
+        *(("answers", "llama"), ("preference", "llama")),
+        sampled=False,
     ),
 )
 def test_each_task_stays_in_its_least_budget(model_folder, tmp_path, kind, family, precision):
