@@ -18,6 +18,7 @@ import torch
 from snugfit.models.recurrent.recipes import SIZES
 from snugfit.options import TrainOptions, UseOptions, flag
 from tests import oracle, tiny
+from tests.sampling import exhaustive
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -90,11 +91,13 @@ def test_the_manual_names_every_option_and_its_links_lead_somewhere():
     [
         ("multifit", "Accuracy"),
         ("stacked_tagger", "'label': 'LOC', 'text': 'Lisbon'"),
-        pytest.param("own_loop", "Right on", marks=pytest.mark.exhaustive),
-        pytest.param("trainer_script", "Accuracy", marks=pytest.mark.exhaustive),
-        pytest.param("optuna_search", "Pruned", marks=pytest.mark.exhaustive),
-        pytest.param("million_tweets", "Finished.", marks=pytest.mark.exhaustive),
-        pytest.param("bert_lamb", "Accuracy", marks=pytest.mark.exhaustive),
+        *exhaustive(
+            ("own_loop", "Right on"),
+            ("trainer_script", "Accuracy"),
+            ("optuna_search", "Pruned"),
+            ("million_tweets", "Finished."),
+            ("bert_lamb", "Accuracy"),
+        ),
     ],
 )
 def test_an_example_runs_at_its_small_size(name, shown, tmp_path):

@@ -75,17 +75,13 @@ def hold_every_command_to_its_least(data, out, options, using):
     evaluate, predict = ([*SNUGFIT, name, out, data, *using] for name in ("evaluate", "predict"))
     least = least_ram(predict)
     run_within(least, [*predict, "--max-rows", 24, "--out", out / "answers.jsonl"])
-    run_within_or_as_advised(least, [*evaluate, "--max-rows", 3000])
+    run_within_or_as_advised(least, evaluate)
 
 
-def in_both_precisions(*cases, sampled=True):
-    """A plain run takes the precisions in turn, or neither unless the cases are `sampled`."""
+def in_both_precisions(*cases):
+    """A plain run takes the precisions in turn."""
     return [
-        pytest.param(
-            *case,
-            precision,
-            marks=[] if sampled and number % 2 == turn else [pytest.mark.exhaustive],
-        )
+        pytest.param(*case, precision, marks=[pytest.mark.exhaustive] * ((number + turn) % 2))
         for number, case in enumerate(cases)
         for turn, precision in enumerate(("bf16", "fp32"))
     ]
@@ -98,10 +94,12 @@ def in_both_precisions(*cases, sampled=True):
         *(("embed", "bert"), ("seq2seq", "t5")),
     )
     # These use memory much as a classifier, a tagger or a causal model does.
-    + in_both_precisions(
-        *(("regress", "mpnet"), ("multi-label", "distilbert"), ("qa", "bert")),
-        *(("answers", "llama"), ("preference", "llama")),
-        sampled=False,
+    + exhaustive(
+        *(("regress", "mpnet", "bf16"), ("regress", "mpnet", "fp32")),
+        *(("multi-label", "distilbert", "bf16"), ("multi-label", "distilbert", "fp32")),
+        *(("qa", "bert", "bf16"), ("qa", "bert", "fp32")),
+        *(("answers", "llama", "bf16"), ("answers", "llama", "fp32")),
+        *(("preference", "llama", "bf16"), ("preference", "llama", "fp32")),
     ),
 )
 def test_each_task_stays_in_its_least_budget(model_folder, tmp_path, kind, family, precision):
@@ -153,8 +151,10 @@ def test_a_model_larger_than_its_budget_stays_in_it(tmp_path, lora, precision):
     ("kind", "own"),
     [
         ("classify", {"model": "awd-lstm"}),
-        *exhaustive(("causal", {"model": "qrnn", "task": "lm"})),
-        *exhaustive(("tag", {"model": "bilstm-crf", "embeddings": CHARACTERS})),
+        *exhaustive(
+            ("causal", {"model": "qrnn", "task": "lm"}),
+            ("tag", {"model": "bilstm-crf", "embeddings": CHARACTERS}),
+        ),
     ],
     ids=["classifier", "language model", "tagger"],
 )
