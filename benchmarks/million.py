@@ -33,12 +33,12 @@ def generate(tweets: list[str], rows: int, path: Path) -> None:
 
 
 def preparation_speed(path: Path, rounds: int) -> None:
+    from snugfit.config.options import ReadOptions
     from snugfit.data.encoders.hub_tokenizer import HubTokenizer
     from snugfit.data.encoders.texts import TextEncoder
     from snugfit.data.reader import Reader
     from snugfit.data.store import open_store
     from snugfit.models.huggingface.hub import load_tokenizer
-    from snugfit.options import ReadOptions
 
     with path.open(encoding="latin-1", newline="") as file:
         texts = [row[5] for row in csv.reader(file)]

@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 
 from benchmarks.workloads import BETAS, RECIPE, WORKLOADS
+from snugfit.config.options import TrainOptions
 from snugfit.engine import host
-from snugfit.events import Stepped
-from snugfit.options import TrainOptions
+from snugfit.records.events import Stepped
 from snugfit.training.run import train_once
 from snugfit.training.signals import StopRequest
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from snugfit.config.options import TrainOptions, UseOptions, flag
 from snugfit.models.recurrent.recipes import SIZES
-from snugfit.options import TrainOptions, UseOptions, flag
 from tests import oracle, tiny
 from tests.sampling import exhaustive
 
@@ -45,7 +45,7 @@ def users_files(tmp_path, monkeypatch, model_folder, write_csv):
     Path("glove.txt").write_text("w1 1 0\nw2 0 1\n")
     rows = (zip(row["words"], row["tags"], strict=True) for row in tiny.rows_for("tag", longest=5))
     Path("train.conll").write_text("\n".join("".join(f"{w} {t}\n" for w, t in row) for row in rows))
-    monkeypatch.setattr("snugfit.recipe.Recipe.steps", lambda recipe, rows: 2)
+    monkeypatch.setattr("snugfit.config.recipe.Recipe.steps", lambda recipe, rows: 2)
     # This process holds far more than a fresh one would.
     monkeypatch.setattr("snugfit.engine.budget.parse_size", lambda size, total, option: total)
     for family in ("qrnn", "char-lstm"):

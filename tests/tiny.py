@@ -8,9 +8,9 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from snugfit.config.recipe import Recipe
 from snugfit.models.registry import open_model
 from snugfit.models.spec import TrainingSetup
-from snugfit.recipe import Recipe
 
 LABELS = ["bird", "cat", "dog"]
 WORDS = [f"w{number}" for number in range(195)] + ["<mask>"]

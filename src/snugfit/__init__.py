@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from snugfit.api import Model, check, evaluate, export, find_lr, load, plan, train
 from snugfit.errors import BudgetError, DiskError, DivergedError, InputError, SnugfitError
-from snugfit.events import Notice, Reading, Started, Stepped, Validated
-from snugfit.results import Export, Findings, Forecast, Prediction, Run, Scores, Sweep
+from snugfit.records.events import Notice, Reading, Started, Stepped, Validated
+from snugfit.records.results import Export, Findings, Forecast, Prediction, Run, Scores, Sweep
 
 if TYPE_CHECKING:
     from snugfit.integrations.guard import Guard

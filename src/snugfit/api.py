@@ -11,9 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from snugfit.errors import InputError
-from snugfit.events import Event, Listener, Notice
-from snugfit.options import (
+from snugfit.config.options import (
     TASK_OPTIONS,
     CheckOptions,
     ReadOptions,
@@ -21,9 +19,11 @@ from snugfit.options import (
     UseOptions,
     model_text,
 )
-from snugfit.own_code import Metrics, OwnCode
+from snugfit.config.user_code import Metrics, UserCode
+from snugfit.errors import InputError
+from snugfit.records.events import Event, Listener, Notice
+from snugfit.records.results import Export, Findings, Forecast, Prediction, Run, Scores, Sweep
 from snugfit.reporting.notebook import Notebook, in_notebook
-from snugfit.results import Export, Findings, Forecast, Prediction, Run, Scores, Sweep
 from snugfit.training.signals import StopRequest
 
 Folder = str | os.PathLike[str]
@@ -45,8 +45,8 @@ def _log(event: Event) -> None:
         logging.getLogger("snugfit").warning(event.message)
 
 
-def _training(options: dict[str, Any]) -> tuple[TrainOptions, OwnCode]:
-    code = OwnCode.of(*(options.pop(name, None) for name in ("loss_fn", "metrics", "callbacks")))
+def _training(options: dict[str, Any]) -> tuple[TrainOptions, UserCode]:
+    code = UserCode.of(*(options.pop(name, None) for name in ("loss_fn", "metrics", "callbacks")))
     model, tokenizer = options.get("model"), options.pop("tokenizer", None)
     if isinstance(model, tuple) and len(model) == 2:
         model, tokenizer = model

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import snugfit
 from benchmarks.outside import SNUGFIT, measure
 from snugfit.data import limits
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 PARTS = [

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import transformers
 
+from snugfit.config.options import ReadOptions
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.texts import TextEncoder
 from snugfit.data.reader import Reader
 from snugfit.data.store import open_store
-from snugfit.options import ReadOptions
 from tests import tiny
 
 

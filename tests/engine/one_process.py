@@ -9,10 +9,10 @@ from pathlib import Path
 from unittest import mock
 
 import snugfit
-from snugfit import launch
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.planner import Planner
 from snugfit.models.recurrent.classifier import _ChunkedPass
+from snugfit.system import launch
 from snugfit.training.learner import Learner
 from tests import faults
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks.outside import SNUGFIT, measure
 from benchmarks.workloads import flags
 from snugfit.engine import onednn
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 from tests import tiny
 from tests.sampling import exhaustive
 

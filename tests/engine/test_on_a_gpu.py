@@ -12,7 +12,7 @@ from snugfit.engine.microbatch import MemorySettings
 from snugfit.errors import InputError
 from snugfit.models.huggingface import attention
 from snugfit.models.network import FastPaths
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.gpu

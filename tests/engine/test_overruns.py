@@ -6,8 +6,8 @@ import pytest
 import snugfit
 from snugfit.engine import host
 from snugfit.errors import BudgetError
+from snugfit.system.units import MIB
 from snugfit.training.learner import Learner
-from snugfit.units import MIB
 from tests import oracle, tiny
 
 

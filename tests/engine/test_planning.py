@@ -4,6 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
@@ -16,8 +17,7 @@ from snugfit.engine.planner import Planner
 from snugfit.engine.profile import RowLayout
 from snugfit.errors import InputError
 from snugfit.models.network import FastPaths
-from snugfit.recipe import Recipe
-from snugfit.units import GIB, MIB, parse_duration, parse_size
+from snugfit.system.units import GIB, MIB, parse_duration, parse_size
 from tests import tiny
 
 

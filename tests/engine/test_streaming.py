@@ -13,9 +13,9 @@ import transformers
 import snugfit
 from snugfit.engine import regions, streamer
 from snugfit.engine.microbatch import MemorySettings
+from snugfit.system.units import GIB, MIB
 from snugfit.training import disk_use
 from snugfit.training.learner import Learner
-from snugfit.units import GIB, MIB
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.usefixtures("small_tiles")

@@ -7,7 +7,7 @@ import torch
 
 import snugfit
 from snugfit.engine.microbatch import MemorySettings
-from snugfit.units import GIB, MIB
+from snugfit.system.units import GIB, MIB
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.gpu

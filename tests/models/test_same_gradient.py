@@ -3,12 +3,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
 from snugfit.models import dropout
 from snugfit.models.huggingface import attention
 from snugfit.models.huggingface.packing import PackedBatch
 from snugfit.models.network import FastPaths
-from snugfit.recipe import Recipe
 from tests import oracle, tiny
 
 SPLITS = {"unsplit": [], "uneven": [1, 8], "row by row": range(1, 12)}

@@ -10,7 +10,7 @@ import warnings
 import torch
 
 from snugfit.engine import devices
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 from tests.simulated_gpu import cuda, fused, library
 
 DEVICE_TYPE = "simulated"

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import snugfit
 from snugfit.engine.devices import Cuda, find_device
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 from tests import tiny
 
 pytestmark = pytest.mark.gpu

@@ -7,10 +7,10 @@ from scipy import stats
 from seqeval import metrics as seqeval
 from sklearn import metrics
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.windows import Windows
 from snugfit.data.spans import Scheme
-from snugfit.recipe import Recipe
 from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.lm import MaskedLM
 from snugfit.tasks.multilabel import LabelsScorer, MultiLabel

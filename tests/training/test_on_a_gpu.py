@@ -12,9 +12,9 @@ from benchmarks.outside import logged_steps
 from snugfit.data.splits import Order
 from snugfit.engine.devices import DTYPES, Cuda, find_device
 from snugfit.engine.microbatch import MemorySettings
+from snugfit.system.units import MIB
 from snugfit.tasks.classify import Classify
 from snugfit.training.learner import Learner
-from snugfit.units import MIB
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.gpu

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import snugfit
-from snugfit import disk
 from snugfit.engine import optimizer
 from snugfit.engine import update_rules as rules
 from snugfit.errors import DiskError
 from snugfit.models.recurrent.embeddings.key_value_file import sqlite_uri
+from snugfit.system import disk
 from tests import oracle, tiny
 
 

@@ -3,8 +3,8 @@ import torch
 import transformers
 
 import snugfit
+from snugfit.config.recipe import Recipe
 from snugfit.engine.devices import Cpu
-from snugfit.recipe import Recipe
 from snugfit.training.schedule import learning_rate
 from tests import oracle, tiny
 from tests.oracle import SETTINGS

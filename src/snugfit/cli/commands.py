@@ -8,13 +8,11 @@ from typing import IO, Annotated, Any, cast
 
 from cyclopts import App, Parameter
 
-from snugfit import launch
 from snugfit.cli.streams import ProgressStream, ResultStream, saved_input
+from snugfit.config.options import CheckOptions, TrainOptions, UseOptions
 from snugfit.data.sources import paths_in
-from snugfit.disk import is_full_disk, writing_file
 from snugfit.errors import BudgetError, DiskError, InputError
-from snugfit.events import Notice
-from snugfit.options import CheckOptions, TrainOptions, UseOptions
+from snugfit.records.events import Notice
 from snugfit.reporting.findings import findings_summary
 from snugfit.reporting.prediction_file import PredictionFile, check_name
 from snugfit.reporting.predictions import Columns, write_json_lines
@@ -26,8 +24,10 @@ from snugfit.reporting.summaries import (
     sweep_summary,
 )
 from snugfit.reporting.terminal import Terminal, printable
+from snugfit.system import launch
+from snugfit.system.disk import is_full_disk, writing_file
+from snugfit.system.units import show_size
 from snugfit.training.signals import StopRequest
-from snugfit.units import show_size
 
 app = App(
     name="snugfit",

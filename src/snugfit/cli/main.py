@@ -12,11 +12,11 @@ import cyclopts
 
 from snugfit.cli.commands import app
 from snugfit.cli.streams import ProgressStream, ResultStream, discard
-from snugfit.disk import is_full_disk
+from snugfit.config.trainer_options import trainer_hint
 from snugfit.engine import host
 from snugfit.errors import DiskError, SnugfitError
 from snugfit.reporting.terminal import printable
-from snugfit.trainer_options import trainer_hint
+from snugfit.system.disk import is_full_disk
 
 
 def _fail(message: object, status: int) -> int:

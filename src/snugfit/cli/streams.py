@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from snugfit.disk import build_once, new_draft, stores_folder, writing_to
 from snugfit.errors import DiskError, InputError
+from snugfit.system.disk import build_once, new_draft, stores_folder, writing_to
 
 _INPUT_NAME = "standard input"
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+from snugfit.config.options import ReadOptions
 from snugfit.data.account import Account
 from snugfit.data.annotations import unwrap_label_studio
 from snugfit.data.cells import LeftOut, Malformed, Unusable
@@ -24,7 +25,6 @@ from snugfit.data.spool import Spool, sample_of
 from snugfit.data.squad import flatten_squad
 from snugfit.data.table import Cells, Table, Unreadable, peek
 from snugfit.errors import InputError
-from snugfit.options import ReadOptions
 
 
 class Reader:

@@ -8,13 +8,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from snugfit.config.options import ReadOptions
 from snugfit.data.formats import conll, delimited, folder, jsons, lines
 from snugfit.data.messages import holds_messages
 from snugfit.data.schema import Target
 from snugfit.data.table import Table
 from snugfit.data.text import TextFile
 from snugfit.errors import InputError, did_you_mean
-from snugfit.options import ReadOptions
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _DATA_SUFFIXES = _TABLE_SUFFIXES | {".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".conllu"}

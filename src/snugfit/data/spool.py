@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from snugfit.data.row import Row
-from snugfit.disk import cache_folder, writing_to
+from snugfit.system.disk import cache_folder, writing_to
 
 T = TypeVar("T")
 

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.config.options import TASK_OPTIONS, ReadOptions
 from snugfit.data import limits
 from snugfit.data.account import Account
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.reader import Reader
 from snugfit.data.row import Row
-from snugfit.disk import build_once, flush, new_draft, stores_folder, writing_to
-from snugfit.options import TASK_OPTIONS, ReadOptions
+from snugfit.system.disk import build_once, flush, new_draft, stores_folder, writing_to
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
 FORMAT_VERSION = 6

@@ -3,11 +3,11 @@
 import gc
 from collections.abc import Iterator
 
-from snugfit import launch
 from snugfit.engine import host
 from snugfit.engine.devices import Cpu, Device
 from snugfit.errors import BudgetError
-from snugfit.units import MIB, parse_size, show_size
+from snugfit.system import launch
+from snugfit.system.units import MIB, parse_size, show_size
 
 # Left to the system, however large the budget is.
 _SYSTEM_MARGIN = 128 * MIB

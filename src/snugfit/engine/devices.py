@@ -10,10 +10,10 @@ from typing import ClassVar
 
 import torch
 
-from snugfit import launch
 from snugfit.engine import host, onednn
 from snugfit.errors import InputError
-from snugfit.units import MIB
+from snugfit.system import launch
+from snugfit.system.units import MIB
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

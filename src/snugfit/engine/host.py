@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 CAN_DISCARD = _GLIBC is not None

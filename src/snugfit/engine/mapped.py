@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import torch
 
-from snugfit.disk import cache_folder, writing_to
+from snugfit.system.disk import cache_folder, writing_to
 
 CAN_EVICT = sys.platform == "linux"
 _SECONDS_BETWEEN_EVICTIONS = 0.005

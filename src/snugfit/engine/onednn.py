@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 
 aten = torch.ops.aten
 HALF = (torch.bfloat16, torch.float16)

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from snugfit.disk import cache_folder, writing_to
 from snugfit.engine.regions import new_regions
 from snugfit.engine.slices import Slice, Weight, add_slices, offloaded_slices
 from snugfit.engine.storage import DeviceStorage, FileStorage, PinnedStorage, Storage
@@ -27,6 +26,7 @@ from snugfit.engine.stored import (
 )
 from snugfit.engine.streamer import row_tiles
 from snugfit.engine.tensors import allocate
+from snugfit.system.disk import cache_folder, writing_to
 
 _ALIGNMENT = 16
 Actions = Iterator[Callable[[], object]]

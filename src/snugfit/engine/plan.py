@@ -11,7 +11,7 @@ from snugfit.engine.cost import Cost
 from snugfit.engine.microbatch import MemorySettings, MicroBatch
 from snugfit.engine.profile import HalfPrecision, Offloadable, RowLayout
 from snugfit.errors import BudgetError
-from snugfit.units import MIB, show_size
+from snugfit.system.units import MIB, show_size
 
 
 @dataclass(frozen=True, kw_only=True)

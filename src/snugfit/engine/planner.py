@@ -14,7 +14,7 @@ from snugfit.engine.budget import Budget, MemoryPool, min_budget
 from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
 from snugfit.engine.offloading import Offloading
 from snugfit.engine.plan import MemoryNeeds, Plan
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 
 # Allocators hold more than the live tensors. With this much to spare they rarely need trimming.
 _ROOMY_SLACK = 1.25

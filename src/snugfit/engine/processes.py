@@ -16,8 +16,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from snugfit import launch
 from snugfit.errors import InputError, Interrupted
+from snugfit.system import launch
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from snugfit.disk import cache_folder, writing_to
 from snugfit.engine.tensors import PinnedMemory, allocate
 from snugfit.errors import DiskError
+from snugfit.system.disk import cache_folder, writing_to
 
 _ALIGNMENT = 4096
 

@@ -15,7 +15,7 @@ from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
 from snugfit.engine.monitor import MemoryMonitor, is_out_of_memory
 from snugfit.engine.plan import Plan
 from snugfit.errors import BudgetError
-from snugfit.units import MIB, show_size
+from snugfit.system.units import MIB, show_size
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 
 
 def to_device(

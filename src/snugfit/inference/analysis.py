@@ -8,10 +8,10 @@ from snugfit.data.reader import Reader
 from snugfit.data.row import Row, rows_at
 from snugfit.data.spool import Spool
 from snugfit.data.store import Store
-from snugfit.disk import writing_file
 from snugfit.errors import InputError
 from snugfit.reporting.prediction_file import check_name
 from snugfit.reporting.predictions import write_rows
+from snugfit.system.disk import writing_file
 from snugfit.tasks.review import NONE
 from snugfit.tasks.task import Task
 

@@ -17,19 +17,19 @@ import torch
 
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import SAMPLE
-from snugfit.disk import rename, writing_to
 from snugfit.engine.budget import Budget
 from snugfit.engine.devices import Cpu
 from snugfit.errors import InputError
-from snugfit.events import Listener, Notice
 from snugfit.inference.loader import report_overruns
 from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.exportable import Exportable
 from snugfit.models.huggingface.spec import meta_model
 from snugfit.models.registry import model_name, open_model
-from snugfit.results import Export
-from snugfit.run_files import read_record, stored_recipe
-from snugfit.units import MIB
+from snugfit.records.events import Listener, Notice
+from snugfit.records.results import Export
+from snugfit.records.run_files import read_record, stored_recipe
+from snugfit.system.disk import rename, writing_to
+from snugfit.system.units import MIB
 
 FORMAT_VERSION = 1
 MODEL, ABOUT = "model.onnx", "snugfit-export.json"

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from snugfit.config.options import BudgetOptions
 from snugfit.data.batch import Batch, Rows
-from snugfit.disk import cache_folder, require_space
 from snugfit.engine import onednn
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost, fit_cost, probe_lengths
@@ -23,10 +23,10 @@ from snugfit.engine.planner import Planner
 from snugfit.engine.runner import RecoveryFailedError
 from snugfit.engine.tensors import allocate, reserve
 from snugfit.errors import BudgetError, DiskError, InputError
-from snugfit.events import Listener, Notice
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.spec import BaseModel, ModelSpec
-from snugfit.options import BudgetOptions
+from snugfit.records.events import Listener, Notice
+from snugfit.system.disk import cache_folder, require_space
 from snugfit.tasks.task import Task
 
 _ALL_FAST_PATHS = FastPaths()

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.config.options import ReadOptions, UseOptions
+from snugfit.config.user_code import Metrics, UserCode
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.reader import Reader
@@ -19,14 +21,12 @@ from snugfit.data.splits import Split
 from snugfit.data.spool import Spool
 from snugfit.data.store import Store, digest_of_files, open_store
 from snugfit.errors import InputError, did_you_mean, listing
-from snugfit.events import Listener, Notice, Reading
 from snugfit.inference.analysis import check_outputs, write_mistakes, write_report
 from snugfit.inference.loader import open_budget, report_overruns
 from snugfit.inference.trained_model import TrainedModel
-from snugfit.options import ReadOptions, UseOptions
-from snugfit.own_code import Metrics, OwnCode
+from snugfit.records.events import Listener, Notice, Reading
+from snugfit.records.results import Prediction, Scores
 from snugfit.reporting.report import evaluation_page
-from snugfit.results import Prediction, Scores
 from snugfit.tasks.customised import customised
 from snugfit.tasks.review import Review, with_texts
 from snugfit.tasks.task import Task
@@ -158,7 +158,7 @@ class Predictor:
         reader = self._reader(data, options)
         check_outputs(report, mistakes, reader.paths or [])
         task = self._first.task_for(has_answers=reader.has_answers, roles=reader.roles)
-        task = customised(task, OwnCode.of(metrics=metrics))
+        task = customised(task, UserCode.of(metrics=metrics))
         if mistakes and type(task).outcomes is Task.outcomes:
             raise InputError(
                 f"--mistakes does not apply to --task {task.name}, which has no one answer."

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snugfit.config.options import TASK_OPTIONS, UseOptions, flag
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.chats import PromptEncoder
 from snugfit.data.encoders.encoder import Encoder
@@ -17,7 +18,6 @@ from snugfit.engine.budget import Budget
 from snugfit.engine.plan import MemoryNeeds
 from snugfit.engine.runner import Runner
 from snugfit.errors import InputError
-from snugfit.events import Listener, Notice
 from snugfit.inference import loader
 from snugfit.inference.forward import predict_batch
 from snugfit.inference.generation import Generator, generation_cost
@@ -25,8 +25,8 @@ from snugfit.models.network import Network
 from snugfit.models.registry import model_name, open_model
 from snugfit.models.sampling import Decoding, Sampler
 from snugfit.models.spec import BaseModel, ModelSpec
-from snugfit.options import TASK_OPTIONS, UseOptions, flag
-from snugfit.run_files import (
+from snugfit.records.events import Listener, Notice
+from snugfit.records.run_files import (
     ADAPTER_CONFIG,
     ADAPTER_FOLDER,
     Record,
@@ -34,9 +34,9 @@ from snugfit.run_files import (
     record_warning,
     stored_recipe,
 )
+from snugfit.system.units import MIB
 from snugfit.tasks.registry import task_of_kind, task_of_model
 from snugfit.tasks.task import Task, TaskContext
-from snugfit.units import MIB
 
 # For the rows that have been read but not yet answered, and the tokenizer's work on them.
 _STREAMING_BYTES = 32 * MIB

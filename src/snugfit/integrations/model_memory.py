@@ -6,7 +6,7 @@ from snugfit.engine.budget import Budget, MemoryPool
 from snugfit.engine.planner import library_bytes
 from snugfit.errors import BudgetError
 from snugfit.integrations import offloading, user_model
-from snugfit.units import MIB, show_size
+from snugfit.system.units import MIB, show_size
 
 # A slice of the state, and what an optimizer that is not fused makes of it.
 _OFFLOADED_STEP_BYTES = 6 * 4 * offloading.SLICE_NUMEL

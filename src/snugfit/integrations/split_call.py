@@ -17,7 +17,7 @@ from snugfit.engine.microbatch import MicroBatch
 from snugfit.errors import InputError
 from snugfit.integrations.splitter import Restart, Splitter, Work
 from snugfit.integrations.user_batch import UserBatch
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 
 LARGE_BYTES = 16 * MIB
 # An output, its copy, its gradient, and what a loss such as cross-entropy makes of it.

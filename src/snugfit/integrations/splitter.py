@@ -25,7 +25,7 @@ from snugfit.integrations import user_model
 from snugfit.integrations.model_memory import ModelMemory, refusal
 from snugfit.integrations.user_batch import UserBatch
 from snugfit.models.network import Network
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 
 T = TypeVar("T")
 

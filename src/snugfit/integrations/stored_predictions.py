@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from snugfit.disk import cache_folder, writing_to
 from snugfit.engine import mapped
 from snugfit.integrations.split_call import LARGE_BYTES
 from snugfit.integrations.user_batch import IGNORED
+from snugfit.system.disk import cache_folder, writing_to
 
 
 class StoredPredictions:

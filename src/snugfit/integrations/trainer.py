@@ -18,7 +18,7 @@ from snugfit.integrations.own_loss import OwnLoss
 from snugfit.integrations.split_model import SplitModel
 from snugfit.integrations.splitter import Splitter
 from snugfit.integrations.stored_predictions import StoredPredictions
-from snugfit.units import MIB, parse_size
+from snugfit.system.units import MIB, parse_size
 
 if TYPE_CHECKING:
     _Base: Any

@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
+from snugfit.config.options import NEW_MODELS
 from snugfit.models.recurrent.config import read_config
 from snugfit.models.recurrent.fastai_files import holds_fastai_weights
 from snugfit.models.recurrent.tagger_spec import TaggerModel
 from snugfit.models.recurrent.text_spec import TextModel
 from snugfit.models.spec import BaseModel
-from snugfit.options import NEW_MODELS
 
 
 def model_name(name: str) -> str:

@@ -13,11 +13,11 @@ from typing import ClassVar, Self
 import numpy as np
 import torch
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.models.head import Head
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.sentences import SentenceSettings
-from snugfit.recipe import Recipe
 
 Corpus = Callable[[], Iterable[str]]
 """Gives the training texts, in case a vocabulary has to be learnt from them."""

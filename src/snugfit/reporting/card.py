@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from snugfit.options import NEW_MODELS
+from snugfit.config.options import NEW_MODELS
 from snugfit.reporting.summaries import effective_recipe
 from snugfit.reporting.task_info import TaskInfo
 

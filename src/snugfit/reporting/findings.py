@@ -3,8 +3,8 @@
 import textwrap
 from typing import Any
 
+from snugfit.records.results import Findings
 from snugfit.reporting.summaries import source_line
-from snugfit.results import Findings
 
 _BAR = 30
 _MAX_LABELS = 20

@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from snugfit.events import Event, Reading, Started, Stepped, Validated
+from snugfit.records.events import Event, Reading, Started, Stepped, Validated
 from snugfit.reporting.chart import DownsampledCurve, Line, chart
 from snugfit.reporting.progress_line import ProgressLine
 from snugfit.reporting.summaries import scores_line, start_summary

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from snugfit.disk import rename, replacing, write_json
 from snugfit.errors import InputError
+from snugfit.records.results import Prediction
 from snugfit.reporting.predictions import (
     SEPARATORS,
     WORKBOOK,
@@ -18,7 +18,7 @@ from snugfit.reporting.predictions import (
     write_table,
     write_workbook,
 )
-from snugfit.results import Prediction
+from snugfit.system.disk import rename, replacing, write_json
 
 FORMAT_VERSION = 1
 _SECONDS_BETWEEN_SAVES = 2.0

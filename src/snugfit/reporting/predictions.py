@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from snugfit.errors import InputError
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 WORKBOOK = ".xlsx"

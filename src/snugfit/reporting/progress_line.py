@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from snugfit.events import Started, Stepped
-from snugfit.units import show_duration, show_size
+from snugfit.records.events import Started, Stepped
+from snugfit.system.units import show_duration, show_size
 
 
 class ProgressLine:

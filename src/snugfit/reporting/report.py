@@ -8,12 +8,12 @@ from typing import Any
 
 import jinja2
 
+from snugfit.records.results import Scores
 from snugfit.reporting.chart import DownsampledCurve, Line, chart
 from snugfit.reporting.summaries import effective_recipe
 from snugfit.reporting.task_info import TaskInfo
 from snugfit.reporting.terminal import printable
-from snugfit.results import Scores
-from snugfit.units import MIB, show_duration, show_size
+from snugfit.system.units import MIB, show_duration, show_size
 
 _MAX_UNSORTED = 18
 _MAX_IN_MATRIX = 100

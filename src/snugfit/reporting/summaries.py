@@ -4,12 +4,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from snugfit.events import Started
-from snugfit.recipe import Recipe
+from snugfit.config.recipe import Recipe
+from snugfit.records.events import Started
+from snugfit.records.results import Forecast, Run, Sweep
+from snugfit.records.run_files import OUT_OF_FOLD, REPORT
 from snugfit.reporting.task_info import TaskInfo
-from snugfit.results import Forecast, Run, Sweep
-from snugfit.run_files import OUT_OF_FOLD, REPORT
-from snugfit.units import show_duration, show_size
+from snugfit.system.units import show_duration, show_size
 
 _OPTIMIZER_STATE = {
     "device": None,

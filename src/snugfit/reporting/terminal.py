@@ -7,7 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from snugfit.events import Event, Notice, Reading, Started, Stepped, Validated
+from snugfit.records.events import Event, Notice, Reading, Started, Stepped, Validated
 from snugfit.reporting.progress_line import ProgressLine
 from snugfit.reporting.summaries import scores_line, start_summary
 

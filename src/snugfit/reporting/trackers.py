@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
-from snugfit.events import Event, Listener, Notice, Started, Stepped, Validated, log_line
+from snugfit.records.events import Event, Listener, Notice, Started, Stepped, Validated, log_line
 
 
 class Trackers:

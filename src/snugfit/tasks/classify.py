@@ -11,7 +11,7 @@ from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.schema import LABELLED_TEXTS
 from snugfit.models.head import SINGLE_LABEL
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy, log_probabilities
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Outcomes, review_bytes

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from snugfit.config.user_code import UserCode
 from snugfit.data.batch import Batch
 from snugfit.errors import InputError, listing
-from snugfit.own_code import OwnCode
 from snugfit.tasks.task import LabelCounts, Scorer, Task
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _PAIR_BYTES = 32
 
 
-def customised(task: Task, code: OwnCode) -> Task:
+def customised(task: Task, code: UserCode) -> Task:
     """A copy whose class is a subclass of the task's own, so that all else stays as it is."""
     if code.loss_fn and type(task).loss_arguments is Task.loss_arguments:
         raise InputError(
@@ -47,7 +47,7 @@ def customised(task: Task, code: OwnCode) -> Task:
 
 
 class _OwnLoss(Task):
-    code: OwnCode
+    code: UserCode
     needs_whole_logits = True
 
     def count(self, batch: Batch) -> float:
@@ -92,7 +92,7 @@ class _OwnLoss(Task):
 
 
 class _OwnMetrics(Task):
-    code: OwnCode
+    code: UserCode
 
     @property
     def own_metrics(self) -> Sequence[str]:

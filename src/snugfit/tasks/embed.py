@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch, Rows, keys_of
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
@@ -18,8 +19,7 @@ from snugfit.data.splits import Split
 from snugfit.errors import InputError
 from snugfit.models.head import EMBEDDING
 from snugfit.models.sentences import SentenceSettings
-from snugfit.recipe import Recipe
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
 from snugfit.tasks.task import Decode, Scorer, Task, TaskContext, as_tensor
 
 if TYPE_CHECKING:

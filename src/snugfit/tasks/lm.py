@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.chats import ChatEncoder
 from snugfit.data.encoders.corpus import BlockEncoder, PassageEncoder, StreamEncoder
@@ -20,8 +21,7 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import TEXTS_OR_CHATS
 from snugfit.errors import InputError
 from snugfit.models.head import CAUSAL_LM, MASKED_LM
-from snugfit.recipe import Recipe
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.task import Decode, Scorer, Task, TaskContext, as_tensor
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.schema import LABELLED_TEXTS
 from snugfit.models.head import MULTI_LABEL
-from snugfit.recipe import Recipe
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import class_weights
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import NONE, Outcomes, review_bytes

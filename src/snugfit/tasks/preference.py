@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch, Rows
 from snugfit.data.encoders.encoder import Encoder
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
@@ -14,7 +15,6 @@ from snugfit.data.encoders.preferences import PreferenceEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import PREFERENCES, TEXTS_OR_CHATS, Schema
 from snugfit.errors import InputError
-from snugfit.recipe import Recipe
 from snugfit.tasks.lm import CausalLM
 from snugfit.tasks.review import Outcomes, as_texts
 from snugfit.tasks.task import Scorer, Task, TaskContext, as_tensor

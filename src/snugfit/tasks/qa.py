@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch, Rows, text_of_field
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
@@ -22,8 +23,7 @@ from snugfit.data.schema import QUESTIONS
 from snugfit.data.splits import Split
 from snugfit.errors import InputError
 from snugfit.models.head import SPANS
-from snugfit.recipe import Recipe
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
 from snugfit.tasks.review import Outcomes, as_texts
 from snugfit.tasks.task import Decode, Scorer, Task, TaskContext, as_tensor
 

@@ -10,7 +10,7 @@ from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.schema import SCORED_TEXTS
 from snugfit.models.head import REGRESSION
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Outcomes
 from snugfit.tasks.task import Decode, Scorer, Task, as_tensor

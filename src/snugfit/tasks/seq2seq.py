@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch, Rows, text_of_field
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
@@ -17,8 +18,7 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import SOURCES_AND_TARGETS
 from snugfit.errors import InputError
 from snugfit.models.head import SEQ2SEQ_LM
-from snugfit.recipe import Recipe
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
 from snugfit.tasks import text_scores
 from snugfit.tasks.lm import LanguageModel, TokenScorer
 from snugfit.tasks.review import Outcomes, as_texts

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
@@ -20,8 +21,7 @@ from snugfit.data.schema import TAGGED_WORDS
 from snugfit.data.spans import Scheme
 from snugfit.errors import InputError
 from snugfit.models.head import TOKEN_LABELS
-from snugfit.recipe import Recipe
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.review import Outcomes, review_bytes
 from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext, as_tensor

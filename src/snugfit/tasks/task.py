@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import EVAL_BATCH_TOKENS, Batch, Rows
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.texts import BackwardEncoder, TextEncoder
@@ -16,10 +17,9 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import Schema
 from snugfit.data.splits import Split
 from snugfit.models.head import Head
-from snugfit.recipe import Recipe
-from snugfit.results import Prediction
+from snugfit.records.results import Prediction
+from snugfit.system.units import MIB
 from snugfit.tasks.review import Outcomes
-from snugfit.units import MIB
 
 if TYPE_CHECKING:
     from torch import Tensor

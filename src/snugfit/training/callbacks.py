@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from snugfit.events import Event, Listener
+from snugfit.records.events import Event, Listener
 
 
 class Callbacks:

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from snugfit.config.options import CheckOptions, RowOptions
 from snugfit.data.cells import as_declared_labels
 from snugfit.data.encoders.chats import ChatEncoder
 from snugfit.data.encoders.encoder import Encoder, chunks
@@ -14,9 +15,8 @@ from snugfit.data.reader import Reader
 from snugfit.data.schema import Target
 from snugfit.data.survey import Repeats, Survey
 from snugfit.errors import listing
-from snugfit.events import Listener, Reading
-from snugfit.options import CheckOptions, RowOptions
-from snugfit.results import Findings
+from snugfit.records.events import Listener, Reading
+from snugfit.records.results import Findings
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task
 

@@ -9,19 +9,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from snugfit.disk import writing_to
 from snugfit.errors import DiskError
-from snugfit.events import Listener, Notice, Stepped, Validated, log_line
+from snugfit.records.events import Listener, Notice, Stepped, Validated, log_line
+from snugfit.records.run_files import ADAPTER_FOLDER, CARDS, REPORT, Record
 from snugfit.reporting.card import model_card
 from snugfit.reporting.report import report_page
-from snugfit.run_files import ADAPTER_FOLDER, CARDS, REPORT, Record
+from snugfit.system.disk import writing_to
+from snugfit.system.units import show_size
 from snugfit.tasks.review import with_texts
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
 from snugfit.training.ownership import LORA_FILES
 from snugfit.training.progress import Progress
 from snugfit.training.setup import Planned
-from snugfit.units import show_size
 
 T = TypeVar("T")
 

@@ -8,11 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from snugfit.disk import flush, link_or_copy, rename, writing_to
 from snugfit.engine.parameters import ParameterStore
 from snugfit.errors import InputError
 from snugfit.models.network import Network
-from snugfit.run_files import (
+from snugfit.records.run_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
     CARRIED_STATE,
@@ -20,6 +19,7 @@ from snugfit.run_files import (
     CHECKPOINT_STATE,
     OPTIMIZER_STATE,
 )
+from snugfit.system.disk import flush, link_or_copy, rename, writing_to
 from snugfit.training.progress import Progress
 
 # Version 2 added the best validation's review, and 3 the index of the optimizer state.

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from snugfit.config.options import TrainOptions
+from snugfit.config.recipe import Recipe, fraction_or_count
 from snugfit.data.cells import as_declared_labels
 from snugfit.data.encoders.encoder import Encoder
 from snugfit.data.labels import describe_match, label_order, label_warnings, match_labels
@@ -14,11 +16,9 @@ from snugfit.data.schema import Target
 from snugfit.data.splits import Split, assign_folds, hold_out, hold_out_contiguous
 from snugfit.data.store import Store, open_store
 from snugfit.errors import InputError, did_you_mean, listing
-from snugfit.events import Listener, Notice, Reading
 from snugfit.models.head import Head
 from snugfit.models.spec import BaseModel
-from snugfit.options import TrainOptions
-from snugfit.recipe import Recipe, fraction_or_count
+from snugfit.records.events import Listener, Notice, Reading
 
 _MOST_VALID_ROWS = 5000
 

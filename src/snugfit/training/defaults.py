@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from snugfit.config.options import RecipeOptions, TrainOptions, flag
+from snugfit.config.recipe import Recipe
+from snugfit.config.user_code import UserCode
 from snugfit.data.schema import Target
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.models.spec import BaseModel
-from snugfit.options import RecipeOptions, TrainOptions, flag
-from snugfit.own_code import OwnCode
-from snugfit.recipe import Recipe
 from snugfit.tasks.task import Task
 
 _OPTIMIZER_LR = {"lamb": 5e-4, "sgd": 1e-2}
@@ -63,7 +63,7 @@ def new_recipe(
 
 
 def refuse_unused_with_rows(
-    recipe: Recipe, task: Task, code: OwnCode, model: BaseModel, *, has_answers: bool
+    recipe: Recipe, task: Task, code: UserCode, model: BaseModel, *, has_answers: bool
 ) -> None:
     """For what cannot be decided until the rows have been read."""
     if recipe.threshold and "threshold" not in task.options:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from snugfit.disk import cache_folder, require_space
 from snugfit.engine.plan import Plan
+from snugfit.system.disk import cache_folder, require_space
+from snugfit.system.units import MIB, show_size
 from snugfit.training.job import Job
-from snugfit.units import MIB, show_size
 
 _WEARING_BYTES = 10**12
 

@@ -10,10 +10,8 @@ from typing import Any
 
 import filelock
 
-from snugfit.disk import flush, replacing, write_json, writing_to
 from snugfit.errors import InputError, listing
-from snugfit.reporting.card import model_card
-from snugfit.run_files import (
+from snugfit.records.run_files import (
     ADAPTER_FOLDER,
     CARDS,
     CHECKPOINT_FOLDER,
@@ -25,6 +23,8 @@ from snugfit.run_files import (
     holds_a_run,
     read_record,
 )
+from snugfit.reporting.card import model_card
+from snugfit.system.disk import flush, replacing, write_json, writing_to
 from snugfit.tasks.registry import task_of_kind
 from snugfit.training import checkpoints, ownership
 

@@ -9,17 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snugfit import launch
+from snugfit.config.options import BudgetOptions, ReadOptions, TrainOptions, UseOptions
+from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.data.sources import paths_in
-from snugfit.disk import replacing, write_json, writing_to
 from snugfit.errors import InputError, listing
-from snugfit.events import Listener, Notice
 from snugfit.inference.predictor import Predictor
-from snugfit.options import BudgetOptions, ReadOptions, TrainOptions, UseOptions
-from snugfit.own_code import NO_CODE, OwnCode
+from snugfit.records.events import Listener, Notice
+from snugfit.records.results import Run
+from snugfit.records.run_files import FOLDS, OUT_OF_FOLD, read_record
 from snugfit.reporting.predictions import write_json_lines
-from snugfit.results import Run
-from snugfit.run_files import FOLDS, OUT_OF_FOLD, read_record
+from snugfit.system import launch
+from snugfit.system.disk import replacing, write_json, writing_to
 from snugfit.training import dataset, setup
 from snugfit.training.folder import RunFolder
 from snugfit.training.job import with_full_names
@@ -31,7 +31,11 @@ FORMAT_VERSION = 1
 
 
 def train(
-    data: Any, options: TrainOptions, listener: Listener, stop: StopRequest, code: OwnCode = NO_CODE
+    data: Any,
+    options: TrainOptions,
+    listener: Listener,
+    stop: StopRequest,
+    code: UserCode = NO_CODE,
 ) -> Run:
     options = with_full_names(options)
     out = run_folder(options).path
@@ -72,7 +76,7 @@ def _refuse_foreign(out: Path) -> None:
 
 class _CrossValidation:
     def __init__(
-        self, data: Any, options: TrainOptions, listener: Listener, code: OwnCode, out: Path
+        self, data: Any, options: TrainOptions, listener: Listener, code: UserCode, out: Path
     ) -> None:
         self._data, self._options, self._code, self._out = data, options, code, out
         self._listener, self._notices = listener, set[str]()

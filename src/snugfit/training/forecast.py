@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.events import Listener
+from snugfit.config.options import TrainOptions
+from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.inference.loader import report_overruns
-from snugfit.options import TrainOptions
-from snugfit.own_code import NO_CODE, OwnCode
-from snugfit.results import Forecast
+from snugfit.records.events import Listener
+from snugfit.records.results import Forecast
 from snugfit.training import setup
 from snugfit.training.learner import Learner
 from snugfit.training.memory_needs import training_refusal
@@ -21,7 +21,9 @@ from snugfit.training.signals import StopRequest
 _TIMING_SECONDS = 3.0
 
 
-def plan(data: Any, options: TrainOptions, listener: Listener, code: OwnCode = NO_CODE) -> Forecast:
+def plan(
+    data: Any, options: TrainOptions, listener: Listener, code: UserCode = NO_CODE
+) -> Forecast:
     with ExitStack() as stack:
         planned = setup.plan_and_load(
             setup.prepare(data, options, stack, listener, code=code), listener

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.config.options import TrainOptions
+from snugfit.config.recipe import Recipe
+from snugfit.config.user_code import UserCode
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.reader import Reader
 from snugfit.data.splits import Split
 from snugfit.errors import InputError, listing
-from snugfit.events import Listener, Notice
 from snugfit.models.registry import model_name
 from snugfit.models.spec import BaseModel, ModelSpec, TrainingSetup
-from snugfit.options import TrainOptions
-from snugfit.own_code import OwnCode
-from snugfit.recipe import Recipe
+from snugfit.records.events import Listener, Notice
 from snugfit.tasks.customised import customised
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task, TaskContext
@@ -37,7 +37,7 @@ class Job:
     valid: Split | None
     rows: dict[str, Any]
     """What was read, for run.json."""
-    code: OwnCode
+    code: UserCode
 
     @property
     def steps(self) -> int:
@@ -70,7 +70,7 @@ def prepare_job(
     stored: Recipe | None,
     stack: ExitStack,
     listener: Listener,
-    code: OwnCode,
+    code: UserCode,
 ) -> Job:
     """`stored` is the recipe of the run that is being resumed. `stack` closes the token stores."""
 

@@ -10,8 +10,8 @@ from snugfit.data.batch import Batch
 from snugfit.data.splits import Split
 from snugfit.data.spool import Spool
 from snugfit.errors import DivergedError
-from snugfit.events import Stepped, Validated
 from snugfit.models.network import EpochPosition
+from snugfit.records.events import Stepped, Validated
 from snugfit.tasks.review import Review
 from snugfit.training.learner import Learner
 from snugfit.training.progress import Progress

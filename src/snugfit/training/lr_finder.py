@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.config.options import TrainOptions
+from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.errors import DivergedError
-from snugfit.events import Listener, Stepped
 from snugfit.inference.loader import report_overruns
-from snugfit.options import TrainOptions
-from snugfit.own_code import NO_CODE, OwnCode
+from snugfit.records.events import Listener, Stepped
+from snugfit.records.results import Sweep
 from snugfit.reporting.chart import Line, chart
-from snugfit.results import Sweep
 from snugfit.training import setup
 from snugfit.training.loop import train_steps
 from snugfit.training.reference import ReferenceOutputs
@@ -22,7 +22,9 @@ _STEPS = 100
 _LOWEST, _HIGHEST = 0.03, 300
 
 
-def find_lr(data: Any, options: TrainOptions, listener: Listener, code: OwnCode = NO_CODE) -> Sweep:
+def find_lr(
+    data: Any, options: TrainOptions, listener: Listener, code: UserCode = NO_CODE
+) -> Sweep:
     steps, stop = options.max_steps or _STEPS, StopRequest(options.time_limit)
     plain: dict[str, Any] = dict.fromkeys(("epochs", "patience", "valid_every"))
     plain |= {"max_steps": steps, "schedule": "constant", "unfreeze_every": 0}

@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from snugfit import run_files
-from snugfit.run_files import (
+from snugfit.records import run_files
+from snugfit.records.run_files import (
     ADAPTER_FOLDER,
     CHECKPOINT_FOLDER,
     LOG,

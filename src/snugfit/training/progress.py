@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugfit.recipe import Recipe
+from snugfit.config.recipe import Recipe
 from snugfit.training.schedule import PLATEAU_VALIDATIONS
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from snugfit.data.splits import Split
-from snugfit.disk import replacing, writing_to
 from snugfit.errors import DivergedError, InputError
-from snugfit.events import Reading
+from snugfit.records.events import Reading
+from snugfit.system.disk import replacing, writing_to
 from snugfit.training.learner import Learner
 
 FORMAT_VERSION = 1

@@ -5,6 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from snugfit.config.options import ReadOptions, TrainOptions, flag
+from snugfit.config.recipe import Recipe
+from snugfit.config.user_code import UserCode
 from snugfit.data.schema import Target
 from snugfit.data.sources import paths_in
 from snugfit.engine.devices import find_device
@@ -12,10 +15,7 @@ from snugfit.engine.microbatch import MemorySettings
 from snugfit.errors import InputError
 from snugfit.models.registry import open_model
 from snugfit.models.spec import BaseModel
-from snugfit.options import ReadOptions, TrainOptions, flag
-from snugfit.own_code import OwnCode
-from snugfit.recipe import Recipe
-from snugfit.run_files import Record, stored_recipe
+from snugfit.records.run_files import Record, stored_recipe
 from snugfit.tasks.registry import task_of_kind
 from snugfit.training.folder import RunFolder
 
@@ -107,7 +107,7 @@ class StoredRun:
             del stored["device"]
         return options.updated(**stored | given | {"precision": precision})
 
-    def check_code(self, code: OwnCode) -> str | None:
+    def check_code(self, code: UserCode) -> str | None:
         """Refuse to resume without the run's own functions. Returns a notice if one looks new."""
         before, now = self.record.get("own_code", {}), code.described()
         if not self.finished and (missing := code.missing_from(before)):

@@ -7,22 +7,23 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from snugfit.config.options import TrainOptions
+from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import RecoveryFailedError
 from snugfit.errors import InputError, Interrupted
-from snugfit.events import Listener, Notice
 from snugfit.inference.loader import report_overruns
-from snugfit.options import TrainOptions
-from snugfit.own_code import NO_CODE, OwnCode
-from snugfit.reporting.trackers import Trackers
-from snugfit.results import Run
-from snugfit.run_files import (
+from snugfit.records.events import Listener, Notice
+from snugfit.records.results import Run
+from snugfit.records.run_files import (
     CHECKPOINT_FOLDER,
     EMBEDDINGS_FOLDER,
     REFERENCE_OUTPUTS,
     Record,
     record_warning,
 )
+from snugfit.reporting.trackers import Trackers
+from snugfit.system.units import parse_duration
 from snugfit.training import setup
 from snugfit.training.callbacks import Callbacks
 from snugfit.training.checkpointer import Checkpointer, run_record
@@ -34,11 +35,14 @@ from snugfit.training.progress import Progress
 from snugfit.training.reference import ReferenceOutputs
 from snugfit.training.resume import StoredRun, command_to_store
 from snugfit.training.signals import StopRequest
-from snugfit.units import parse_duration
 
 
 def train_once(
-    data: Any, options: TrainOptions, listener: Listener, stop: StopRequest, code: OwnCode = NO_CODE
+    data: Any,
+    options: TrainOptions,
+    listener: Listener,
+    stop: StopRequest,
+    code: UserCode = NO_CODE,
 ) -> Run:
     options, group = with_full_names(options), ProcessGroup.launched()
     # Only rank 0 prints, and only it touches the folder.
@@ -90,7 +94,7 @@ def run_folder(options: TrainOptions) -> RunFolder:
 def _train(
     data: Any,
     options: TrainOptions,
-    code: OwnCode,
+    code: UserCode,
     folder: RunFolder,
     stored: StoredRun | None,
     group: ProcessGroup,

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
+from snugfit.config.recipe import Recipe, fraction_or_count
 from snugfit.engine.optimizer import LayerStep
 from snugfit.engine.slices import Weight
 from snugfit.engine.update_rules import UpdateRule
-from snugfit.recipe import Recipe, fraction_or_count
 
 PLATEAU_VALIDATIONS = 3
 """The plateau schedule halves the rate after this many without a better score."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from snugfit.config.options import TrainOptions
+from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.data.sources import paths_in
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
@@ -16,14 +18,12 @@ from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Runner
 from snugfit.errors import InputError
-from snugfit.events import Listener, Notice, Started
 from snugfit.inference import loader
 from snugfit.inference.generation import Generator
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.registry import open_model
-from snugfit.options import TrainOptions
-from snugfit.own_code import NO_CODE, OwnCode
-from snugfit.results import Forecast
+from snugfit.records.events import Listener, Notice, Started
+from snugfit.records.results import Forecast
 from snugfit.training.disk_use import DiskUse
 from snugfit.training.job import Job, open_readers, prepare_job, with_full_names
 from snugfit.training.learner import Learner
@@ -92,7 +92,7 @@ def prepare(
     listener: Listener,
     stored: StoredRun | None = None,
     group: ProcessGroup | None = None,
-    code: OwnCode = NO_CODE,
+    code: UserCode = NO_CODE,
 ) -> Prepared:
     if data is None or options.model is None:
         raise InputError("Name the data and --model.")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from snugfit.errors import Interrupted
-from snugfit.units import parse_duration
+from snugfit.system.units import parse_duration
 
 
 class StopRequest:

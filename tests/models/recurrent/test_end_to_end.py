@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import snugfit
+from snugfit.config.recipe import Recipe
 from snugfit.data.encoders import marks
 from snugfit.models.recurrent.embeddings.characters import CharacterEmbedding
-from snugfit.recipe import Recipe
 from snugfit.training.schedule import first_beta
 from tests import tiny
 from tests.models.recurrent.test_foreign_files import embedded

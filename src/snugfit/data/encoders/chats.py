@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from snugfit.config.options import Long
 from snugfit.data.cells import Unusable
 from snugfit.data.encoders.chat_template import PLAIN_TEMPLATE, ChatTemplate
 from snugfit.data.encoders.encoder import Encoder, Example
@@ -14,7 +15,6 @@ from snugfit.data.encoders.loss_mask import mask_answers
 from snugfit.data.encoders.tokenizer import Tokenizer, truncate
 from snugfit.data.row import Row
 from snugfit.errors import InputError
-from snugfit.options import Long
 
 
 def template_of(tokens: HubTokenizer) -> ChatTemplate:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from snugfit.config.options import Long
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import truncate
 from snugfit.data.row import Row
-from snugfit.options import Long
 
 
 class Prompts(NamedTuple):

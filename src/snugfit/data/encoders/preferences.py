@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from snugfit.config.options import Long
 from snugfit.data.cells import Unusable
 from snugfit.data.encoders.chats import ChatEncoder
 from snugfit.data.encoders.encoder import Encoder, Example
@@ -10,7 +11,6 @@ from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import common_prefix_length
 from snugfit.data.row import Row
 from snugfit.errors import InputError
-from snugfit.options import Long
 
 Masked = tuple[list[int], list[bool]]
 """Token ids, and whether each belongs to the answer."""

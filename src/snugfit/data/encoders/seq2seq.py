@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from snugfit.config.options import Long
 from snugfit.data.batch import text_as_field
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import truncate
 from snugfit.data.row import Row
 from snugfit.errors import InputError
-from snugfit.options import Long
 
 # No token is longer, so the rest of a huge target need not be tokenized.
 _CHARACTERS_A_TOKEN = 64

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from snugfit.config.options import Long
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.tokenizer import Tokenizer, truncate
 from snugfit.data.row import Row
-from snugfit.options import Long
 
 
 class TextEncoder(Encoder):

@@ -9,8 +9,8 @@ from typing import Self, TypeVar
 
 import numpy as np
 
+from snugfit.config.options import Long
 from snugfit.errors import InputError
-from snugfit.options import Long
 
 T = TypeVar("T")
 PairTemplate = tuple[list[list[int]], list[list[int]] | None]

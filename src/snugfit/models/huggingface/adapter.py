@@ -9,7 +9,7 @@ import transformers
 
 from snugfit.errors import InputError
 from snugfit.models.huggingface.weight_files import SavedTensor, open_tensors
-from snugfit.run_files import (
+from snugfit.records.run_files import (
     ADAPTER_CONFIG,
     ADAPTER_FOLDER,
     ADAPTER_MODEL_CONFIG,

@@ -11,9 +11,10 @@ from typing import Any, Self
 import torch
 import transformers
 
+from snugfit.config.options import flag
+from snugfit.config.recipe import Recipe
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
-from snugfit.disk import cache_folder, writing_to
 from snugfit.errors import InputError
 from snugfit.models import head as heads
 from snugfit.models.head import Head
@@ -26,9 +27,8 @@ from snugfit.models.huggingface.sentence_files import files_of, has_sentence_fil
 from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model, with_labels
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
-from snugfit.options import flag
-from snugfit.recipe import Recipe
-from snugfit.run_files import ADAPTER_FOLDER
+from snugfit.records.run_files import ADAPTER_FOLDER
+from snugfit.system.disk import cache_folder, writing_to
 
 _LENGTH_IF_UNLIMITED = 512
 _TARGET_LENGTH = 256

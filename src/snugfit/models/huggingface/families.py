@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from snugfit.config.recipe import Recipe
 from snugfit.models.head import Head
 from snugfit.models.huggingface import bert, decoders, encoder_decoders, modernbert
 from snugfit.models.huggingface.packing import PackedBatch
-from snugfit.recipe import Recipe
 
 
 @dataclass(frozen=True)

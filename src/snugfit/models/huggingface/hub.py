@@ -11,8 +11,8 @@ from huggingface_hub import is_offline_mode
 from safetensors import SafetensorError
 from transformers.utils import logging
 
-from snugfit.disk import is_full_disk
 from snugfit.errors import InputError
+from snugfit.system.disk import is_full_disk
 
 
 @contextmanager

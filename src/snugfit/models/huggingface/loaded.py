@@ -7,9 +7,9 @@ from typing import Any
 
 import transformers
 
-from snugfit.disk import build_once, new_draft, stores_folder, writing_to
 from snugfit.errors import InputError
 from snugfit.models.huggingface.hub import quiet
+from snugfit.system.disk import build_once, new_draft, stores_folder, writing_to
 
 
 def saved_copy(model: Any, tokenizer: Any) -> str:

@@ -10,7 +10,7 @@ import peft
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.disk import link_or_copy
+from snugfit.config.recipe import Recipe
 from snugfit.engine.activation_checkpointing import layers_of
 from snugfit.engine.stored import stored_of
 from snugfit.engine.streamer import row_tiles
@@ -24,8 +24,8 @@ from snugfit.models.huggingface.weight_files import (
     to_save,
     write_safetensors,
 )
-from snugfit.recipe import Recipe
-from snugfit.run_files import ADAPTER_FOLDER, ADAPTER_MODEL_CONFIG, ADAPTER_WEIGHTS
+from snugfit.records.run_files import ADAPTER_FOLDER, ADAPTER_MODEL_CONFIG, ADAPTER_WEIGHTS
+from snugfit.system.disk import link_or_copy
 
 
 class _LoraLinear(peft.tuners.lora.Linear):

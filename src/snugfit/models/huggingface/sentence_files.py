@@ -10,7 +10,7 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from snugfit.errors import InputError, listing
 from snugfit.models.sentences import SentenceSettings
-from snugfit.run_files import SENTENCE_FILES
+from snugfit.records.run_files import SENTENCE_FILES
 
 _MODULES, _TRANSFORMER, _MODEL, _POOLING = SENTENCE_FILES
 # The older keys, which every version reads. Several modes are joined in this order.

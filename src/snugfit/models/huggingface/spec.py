@@ -12,8 +12,8 @@ import torch
 import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.labels import match_labels
-from snugfit.disk import replacing
 from snugfit.engine import host
 from snugfit.engine.monitor import between_layers
 from snugfit.engine.stored import stored_of
@@ -48,9 +48,9 @@ from snugfit.models.meta import give_zero_gradients, give_zero_weights, shared_z
 from snugfit.models.network import FastPaths, freeze
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import ModelSpec
-from snugfit.recipe import Recipe
-from snugfit.run_files import ADAPTER_MODEL_CONFIG, CHECKPOINT_FOLDER
-from snugfit.units import MIB
+from snugfit.records.run_files import ADAPTER_MODEL_CONFIG, CHECKPOINT_FOLDER
+from snugfit.system.disk import replacing
+from snugfit.system.units import MIB
 
 # A tile or two, on their way from the file's dtype to another.
 _LOADING_BYTES = 24 * MIB

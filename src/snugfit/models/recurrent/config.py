@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from snugfit.disk import share_weight_files
 from snugfit.errors import InputError
 from snugfit.models import head as heads
 from snugfit.models.head import Head
 from snugfit.models.recurrent.pickles import reading_weights
+from snugfit.system.disk import share_weight_files
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"

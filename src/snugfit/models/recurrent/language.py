@@ -17,7 +17,7 @@ from snugfit.models.recurrent.config import Config, save_model
 from snugfit.models.recurrent.network import RecurrentNetwork
 from snugfit.models.sampling import Decoding
 from snugfit.models.spec import TrainingSetup
-from snugfit.run_files import CARRIED_STATE
+from snugfit.records.run_files import CARRIED_STATE
 
 # Activation regularization (AR) and temporal AR of the last layer, from Merity et al. 2017.
 _AR_ALPHA, _TAR_BETA = 2.0, 1.0

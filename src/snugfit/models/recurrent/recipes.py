@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from snugfit.config.recipe import Recipe
 from snugfit.models.head import Head
 from snugfit.models.recurrent.body import DropoutRates
 from snugfit.models.recurrent.config import Config
-from snugfit.recipe import Recipe
 
 SIZES = {"awd-lstm": (1152, 3), "qrnn": (1550, 4), "char-lstm": (1024, 1), "bilstm-crf": (256, 1)}
 """Each family's default hidden size and number of layers."""

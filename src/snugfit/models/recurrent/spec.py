@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from snugfit.config.options import flag
+from snugfit.config.recipe import Recipe
 from snugfit.data.labels import match_labels
 from snugfit.errors import InputError
 from snugfit.models.meta import give_zero_gradients, give_zero_weights
@@ -14,8 +16,6 @@ from snugfit.models.network import FastPaths, Network
 from snugfit.models.recurrent.config import Config, Tensors, load_weights, read_tensors
 from snugfit.models.recurrent.recipes import SIZES
 from snugfit.models.spec import BaseModel, ModelSpec
-from snugfit.options import flag
-from snugfit.recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from snugfit.models.recurrent.embeddings.stack import StackedEmbeddings
 from snugfit.models.recurrent.network import RecurrentNetwork
 from snugfit.models.recurrent.time_steps import TimeSteps
 from snugfit.models.spec import TrainingSetup
-from snugfit.run_files import POOLED_VECTORS
+from snugfit.records.run_files import POOLED_VECTORS
 
 _WORD_DROPOUT, _LOCKED_DROPOUT = 0.05, 0.5
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import torch
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.chain import Chain
 from snugfit.data.encoders.spelling import WholeWords
 from snugfit.data.encoders.tokenizer import Tokenizer
-from snugfit.disk import flush, stores_folder
 from snugfit.errors import InputError
 from snugfit.models.head import TOKEN_LABELS, Head
 from snugfit.models.network import FastPaths, Network
@@ -25,9 +25,9 @@ from snugfit.models.recurrent.recipes import TAGGER
 from snugfit.models.recurrent.spec import RecurrentModel, RecurrentSpec
 from snugfit.models.recurrent.tagger import Tagger, TaggerNetwork
 from snugfit.models.spec import Corpus, TrainingSetup
-from snugfit.recipe import Recipe
-from snugfit.run_files import EMBEDDINGS_FOLDER, POOLED_VECTORS
-from snugfit.units import show_size
+from snugfit.records.run_files import EMBEDDINGS_FOLDER, POOLED_VECTORS
+from snugfit.system.disk import flush, stores_folder
+from snugfit.system.units import show_size
 
 
 @dataclass(frozen=True, kw_only=True)

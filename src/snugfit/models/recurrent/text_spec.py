@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 import torch
 
+from snugfit.config.options import NEW_MODELS
+from snugfit.config.recipe import Recipe
 from snugfit.data.encoders import marks
 from snugfit.data.encoders.characters import Characters, common_characters
 from snugfit.data.encoders.subwords import Subwords, learn_subwords, subwords_of
@@ -23,9 +25,7 @@ from snugfit.models.recurrent.recipes import dropout_rates, text_recipe
 from snugfit.models.recurrent.spec import RecurrentModel, RecurrentSpec
 from snugfit.models.recurrent.vocabulary import read_vocabulary, save_vocabulary
 from snugfit.models.spec import Corpus, TrainingSetup
-from snugfit.options import NEW_MODELS
-from snugfit.recipe import Recipe
-from snugfit.run_files import SENTENCEPIECE, VOCABULARY
+from snugfit.records.run_files import SENTENCEPIECE, VOCABULARY
 
 _SUBWORDS, _CHARACTERS = 15_000, 1_000
 _SUBWORD_EMBEDDING_SIZE, _CHARACTER_EMBEDDING_SIZE = 400, 100

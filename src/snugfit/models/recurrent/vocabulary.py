@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from snugfit.data.encoders.vocabulary import Vocabulary
-from snugfit.disk import replacing, write_json
 from snugfit.models.recurrent.pickles import reading_weights
-from snugfit.run_files import SENTENCEPIECE, VOCABULARY
+from snugfit.records.run_files import SENTENCEPIECE, VOCABULARY
+from snugfit.system.disk import replacing, write_json
 
 
 def read_vocabulary(folder: Path, family: str) -> Vocabulary:

@@ -14,7 +14,7 @@ from snugfit.models.recurrent.config import load_weights, save_model
 from snugfit.models.recurrent.embeddings.embedding import FrozenEmbedding, Sentences, model_digest
 from snugfit.models.recurrent.text_spec import TextModel
 from snugfit.models.recurrent.vocabulary import save_vocabulary
-from snugfit.units import MIB
+from snugfit.system.units import MIB
 
 
 class CharacterEmbedding(FrozenEmbedding):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from snugfit.disk import new_draft, writing_to
 from snugfit.models.recurrent.embeddings.embedding import Sentences
 from snugfit.models.recurrent.embeddings.key_value_file import KeyValueFile
-from snugfit.run_files import POOLED_VECTORS
+from snugfit.records.run_files import POOLED_VECTORS
+from snugfit.system.disk import new_draft, writing_to
 
 _COMBINE = {"min": np.minimum, "max": np.maximum, "mean": np.add}
 

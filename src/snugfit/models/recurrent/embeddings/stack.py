@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from snugfit.disk import stores_folder, writing_to
+from snugfit.config.options import NEW_MODELS
 from snugfit.errors import InputError
 from snugfit.models.recurrent.config import read_config
 from snugfit.models.recurrent.embeddings.characters import CharacterEmbedding
@@ -19,8 +19,8 @@ from snugfit.models.recurrent.embeddings.key_value_file import KeyValueFile
 from snugfit.models.recurrent.embeddings.words import VECTORS_FILE, WordVectors, cached_vectors
 from snugfit.models.recurrent.pickles import is_torch_file, reading_weights
 from snugfit.models.recurrent.text_spec import TextModel
-from snugfit.options import NEW_MODELS
-from snugfit.units import MIB
+from snugfit.system.disk import stores_folder, writing_to
+from snugfit.system.units import MIB
 
 MIN_FREE_DISK_BYTES = 2048 * MIB
 """With less free disk than this, vectors are not cached but computed whenever they are needed."""

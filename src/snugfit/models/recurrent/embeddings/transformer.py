@@ -7,10 +7,10 @@ import numpy as np
 import torch
 import transformers
 
+from snugfit.config.recipe import Recipe
 from snugfit.data.encoders.windows import Windows
 from snugfit.data.encoders.words import WordEncoder
 from snugfit.data.row import Row
-from snugfit.disk import share_weight_files
 from snugfit.engine.devices import Cpu
 from snugfit.engine.microbatch import MemorySettings, split
 from snugfit.engine.profile import RowLayout
@@ -19,7 +19,7 @@ from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.spec import load_without_head
 from snugfit.models.recurrent.embeddings.embedding import FrozenEmbedding, Sentences, model_digest
-from snugfit.recipe import Recipe
+from snugfit.system.disk import share_weight_files
 
 _MAX_TOKENS = 512
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from snugfit.disk import build_once, stores_folder
 from snugfit.errors import InputError
 from snugfit.models.recurrent.embeddings.embedding import FrozenEmbedding, Sentences
 from snugfit.models.recurrent.embeddings.key_value_file import KeyValueFile
 from snugfit.models.recurrent.embeddings.vector_files import read_vectors
 from snugfit.models.recurrent.pickles import reading_weights
+from snugfit.system.disk import build_once, stores_folder
 
 VECTORS_FILE = "vectors.sqlite"
 _WIDTH_KEY = b"\xff width"  # Invalid UTF-8, so that it cannot clash with a word.

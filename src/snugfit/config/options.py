@@ -15,9 +15,9 @@ from typing import Annotated, Any, Literal, Self, get_type_hints
 
 import cyclopts
 
+from snugfit.config.trainer_options import trainer_hint
 from snugfit.errors import InputError, did_you_mean
-from snugfit.trainer_options import trainer_hint
-from snugfit.units import parse_duration, parse_size
+from snugfit.system.units import parse_duration, parse_size
 
 READING, VALIDATION, BUDGET, RECIPE, RECURRENT, RUN = (
     cyclopts.Parameter(group=cyclopts.Group.create_ordered(name))

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from snugfit.recipe import Recipe
-from snugfit.results import Forecast
+from snugfit.config.recipe import Recipe
+from snugfit.records.results import Forecast
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import platformdirs
 from safetensors import SafetensorError
 
 from snugfit.errors import DiskError, InputError, SnugfitError
-from snugfit.units import show_size
+from snugfit.system.units import show_size
 
 _UNUSED_SECONDS = 30 * 86400
 _WAITS_FOR_A_FILE = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8)

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from snugfit.config.recipe import Recipe
 from snugfit.errors import InputError
-from snugfit.recipe import Recipe
 
 RECORD, LOG, REPORT = "run.json", "metrics.jsonl", "report.html"
 FOLDS, OUT_OF_FOLD = "folds.json", "out_of_fold.jsonl"

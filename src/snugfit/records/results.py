@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snugfit.run_files import REPORT
+from snugfit.records.run_files import REPORT
 
 
 @dataclass(frozen=True, kw_only=True)

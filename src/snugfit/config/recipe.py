@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from snugfit.options import RecipeOptions
+from snugfit.config.options import RecipeOptions
 
 
 @dataclass(frozen=True, kw_only=True)

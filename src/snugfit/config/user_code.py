@@ -10,7 +10,7 @@ Metrics = Mapping[str, Callable[[Any, Any], float]]
 
 
 @dataclass(frozen=True)
-class OwnCode:
+class UserCode:
     loss_fn: Callable[[Any, Any], Any] | None = None
     metrics: Metrics = field(default_factory=dict)
     callbacks: Sequence[Callable[[Any], object]] | None = None
@@ -59,4 +59,4 @@ class OwnCode:
         return missing
 
 
-NO_CODE = OwnCode()
+NO_CODE = UserCode()
