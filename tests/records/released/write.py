@@ -1,7 +1,7 @@
 """Write a folder of this directory with a release's own code.
 
     git archive RELEASE src | tar -x -C FOLDER
-    PYTHONPATH=FOLDER/src:. python tests/jobs/released/write.py NAME
+    PYTHONPATH=FOLDER/src:. python tests/records/released/write.py NAME
 
 Each job is stopped after its second step, and also run to its end for the weights to expect.
 """
