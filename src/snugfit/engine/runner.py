@@ -1,10 +1,19 @@
-"""Running a function over a batch's micro-batches, and again on smaller ones if memory runs out."""
+"""Trying a batch again with leaner settings, each time that memory runs out.
+
+The caller owns the order of work, and the runner only hands it attempts:
+
+    for attempt in runner.attempts(lengths):
+        with attempt:
+            for micro_batch in attempt:
+                ...
+"""
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from types import TracebackType
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +22,7 @@ import torch
 from snugfit.engine.budget import Budget
 from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
 from snugfit.engine.monitor import MemoryMonitor, is_out_of_memory
-from snugfit.engine.plan import Plan
+from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.errors import BudgetError
 from snugfit.system.units import MIB, show_size
 
@@ -25,6 +34,53 @@ _TRIES_AT_LEANEST = 4
 
 class RecoveryFailedError(BudgetError):
     """Not even one row fits any longer. No weight has changed, so the run can be saved."""
+
+
+class Attempt:
+    """One try at a batch. Running out of memory in its `with` block ends only that block.
+
+    The block should leave no tensor in a variable that outlives it, or recovery cannot free it.
+    """
+
+    def __init__(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        monitor: MemoryMonitor,
+        needs: MemoryNeeds,
+        contexts: Sequence[AbstractContextManager[object]],
+        *,
+        is_retry: bool,
+    ) -> None:
+        self.micro_batches, self._monitor, self._needs = micro_batches, monitor, needs
+        self._contexts, self._entered = contexts, ExitStack()
+        self.is_retry = is_retry
+        """Whether an earlier attempt has left gradients behind, which the caller must zero."""
+        self.ran_out_of_memory = False
+        self.blamed = micro_batches[0] if micro_batches else None
+        """The micro-batch that is running. Outside a loop over them, it is the first."""
+
+    def __enter__(self) -> None:
+        for context in self._contexts:
+            self._entered.enter_context(context)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        self._entered.close()
+        self.ran_out_of_memory = isinstance(error, Exception) and is_out_of_memory(error)
+        return self.ran_out_of_memory
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        """Each micro-batch, once the monitor has seen room for it. There may be several loops."""
+        for micro_batch in self.micro_batches:
+            self._expect(micro_batch)
+            self._monitor.check()
+            yield micro_batch
+        if self.micro_batches:
+            self._expect(self.micro_batches[0])
+
+    def _expect(self, micro_batch: MicroBatch) -> None:
+        self.blamed, self._monitor.headroom = micro_batch, self._needs.headroom(micro_batch)
 
 
 class Runner:
@@ -67,6 +123,33 @@ class Runner:
         self.needs = plan.needs
         if not self._earlier_settings:
             self.settings = plan.settings
+
+    def attempts(self, lengths: np.ndarray) -> Iterator[Attempt]:
+        """Until one succeeds. Each has micro-batches that cover these rows once."""
+        self._relax()
+        failures_at_leanest = 0
+        for number in itertools.count():
+            micro_batches = split(lengths, self.settings, self.needs.layout, self.budget.device)
+            yield (attempt := self._attempt(micro_batches, is_retry=number > 0))
+            if not attempt.ran_out_of_memory:
+                break
+            failures_at_leanest += not self._recover(attempt.blamed)
+            if failures_at_leanest == _TRIES_AT_LEANEST:
+                raise RecoveryFailedError(self._explain(attempt.blamed))
+        self._good_batches, self._waiting = self._good_batches + 1, False
+
+    def revisit(self, micro_batches: Sequence[MicroBatch]) -> Iterator[Attempt]:
+        """One attempt at an earlier attempt's micro-batches, which cannot be split anew.
+
+        If it runs out of memory, the settings are tightened and the caller must start again.
+        """
+        yield (attempt := self._attempt(micro_batches, is_retry=False))
+        if attempt.ran_out_of_memory:
+            self._recover(attempt.blamed)
+
+    def _attempt(self, micro_batches: Sequence[MicroBatch], *, is_retry: bool) -> Attempt:
+        contexts = self.monitor.watching(self._model), self._context()
+        return Attempt(micro_batches, self.monitor, self.needs, contexts, is_retry=is_retry)
 
     def run(
         self,
@@ -149,14 +232,14 @@ class Runner:
             self._warned.add(message)
             self._warn(message)
 
-    def _recover(self, failed: MicroBatch) -> bool:
+    def _recover(self, failed: MicroBatch | None) -> bool:
         """Tighten the settings, or wait for other programs. Returns False if neither can help."""
         self.recoveries += 1
         self.budget.release()
         if self._just_relaxed:
             self._good_batches_needed *= 2
         self._good_batches, self._just_relaxed = 0, False
-        if tighter := self._tighter_settings(failed):
+        if tighter := failed and self._tighter_settings(failed):
             self._earlier_settings.append(self.settings)
             self.settings = tighter
             return True
@@ -207,11 +290,11 @@ class Runner:
         while self.monitor.others_hold_memory() and pool.usable < enough:
             self._sleep(0.5)
 
-    def _explain(self, failed: MicroBatch) -> str:
+    def _explain(self, failed: MicroBatch | None) -> str:
         """Blame the row only if it needs more than the process holds beyond the plan."""
         pool = self.budget.compute
         unplanned = (used := pool.used()) - self.monitor.baseline
-        if unplanned <= self.needs.headroom(failed):
+        if failed and unplanned <= self.needs.headroom(failed):
             return self._exhausted(f"running one row of length {failed.tokens}")
         return (
             f"Memory ran out. With no row running, the process holds {show_size(used)} of "
