@@ -59,7 +59,7 @@ def test_backward_gives_the_unsplit_gradient(kind):
     loss, expected = unsplit(model, batch)
     guard = snugfit.Guard(model, torch.optim.AdamW(model.parameters()))
     assert guard.backward(batch).item() == pytest.approx(loss, rel=1e-5)
-    assert guard._own_loss._stock.network.packed
+    assert guard._model_loss._stock.network.packed
     assert tiny.relative_error(oracle.gradients(model), expected) < 1e-4
     shapes = micro_batch_shapes(model)
     found = guard.backward(batch)

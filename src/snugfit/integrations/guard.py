@@ -1,18 +1,19 @@
 """`snugfit.Guard`."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from snugfit.engine.microbatch import MicroBatch
-from snugfit.engine.strategies import Accumulation, BatchContext
+from snugfit.engine.runner import Attempt
 from snugfit.errors import InputError
 from snugfit.integrations import proofs, user_model
-from snugfit.integrations.own_loss import OwnLoss
-from snugfit.integrations.split_call import PaddingUsed, SplitCall
+from snugfit.integrations.accumulation import UserLoss, accumulate
+from snugfit.integrations.cached_call import CachedCall, PaddingUsed
+from snugfit.integrations.joined_outputs import index_of
+from snugfit.integrations.model_loss import ModelLoss
 from snugfit.integrations.splitter import Restart, Splitter, Work
 from snugfit.integrations.user_batch import UserBatch
 
@@ -36,7 +37,7 @@ class Guard:
     ) -> None:
         self._splitter = Splitter(model, ram, vram)
         self._splitter.memory.use_optimizer(optimizer)
-        self._own_loss = OwnLoss(self._splitter, _USE_ENCODE)
+        self._model_loss = ModelLoss(self._splitter, _USE_ENCODE)
         self._proved_losses: set[Hashable] = set()
         self._loss_reads_padding = False
 
@@ -64,7 +65,7 @@ class Guard:
         elif loss_fn:
             compute = functools.partial(self._summed, rows, loss_fn, scale)
         else:
-            compute = functools.partial(self._models_own, batch, scale)
+            compute = functools.partial(self._from_model, batch, scale)
         return self._splitter.step(compute, accumulate=accumulate)
 
     def forward(self, batch: Any) -> torch.Tensor:
@@ -73,38 +74,35 @@ class Guard:
         Where a mask let padding be trimmed, a token's logits there are zero.
         """
         rows, splitter = self._rows(batch), self._splitter
-        whole: list[torch.Tensor] = []
-
-        def logits_of(tensors: Any, checkpointing: bool = False) -> torch.Tensor:
-            return user_model.logits_of(splitter.model, tensors)
-
-        def work(micro_batch: MicroBatch) -> None:
-            width = int(micro_batch.lengths[0])
-            logits = logits_of(rows.micro_batch(micro_batch.rows, width))
-            logits, shape = logits.to(rows.home), [rows.count, *logits.shape[1:]]
-            if rows.width and logits.ndim > 2 and logits.shape[1] == width:
-                shape[1] = rows.width
-            if not whole:
-                if rows.home.type == splitter.device.type:
-                    splitter.memory.require(
-                        int(np.prod(shape)) * logits.itemsize, "the batch's logits"
-                    )
-                whole.append(logits.new_zeros(shape))
-            index: list[Any] = [torch.as_tensor(micro_batch.rows), *map(slice, logits.shape[1:])]
-            whole[0][tuple(index)] = logits
-
+        probe = rows.probing(lambda tensors, _: user_model.logits_of(splitter.model, tensors))
         with torch.no_grad(), splitter.running():
-            runner = splitter.runner(
-                rows, Work("logits", rows.probing(logits_of), can_shorten=True)
-            )
-            runner.run(rows.lengths, work)
-        return whole[0]
+            runner = splitter.runner(rows, Work("logits", probe, can_shorten=True))
+            for attempt in runner.attempts(rows.lengths):
+                with attempt:
+                    logits = self._joined_logits(rows, attempt)
+        return logits
+
+    def _joined_logits(self, rows: UserBatch, attempt: Attempt) -> torch.Tensor:
+        splitter = self._splitter
+        for micro_batch in attempt:
+            part = user_model.logits_of(splitter.model, rows.trimmed(micro_batch)).to(rows.home)
+            if not micro_batch.number:
+                shape = [rows.count, *part.shape[1:]]
+                if rows.width and part.ndim > 2 and shape[1] == micro_batch.lengths[0]:
+                    shape[1] = rows.width
+                if rows.home.type == splitter.device.type:
+                    splitter.memory.require(math.prod(shape) * part.itemsize, "the batch's logits")
+                whole = part.new_zeros(shape)
+            whole[index_of(micro_batch, part)] = part
+            # The plan has no room for these logits beside the next micro-batch's.
+            del part
+        return whole
 
     def _rows(self, batch: Any, *, may_trim: bool = True) -> UserBatch:
         may_trim = may_trim and not user_model.is_encoder_decoder(self._splitter.model)
         return UserBatch(batch, self._splitter.device, may_trim=may_trim)
 
-    def _models_own(self, batch: Any, scale: float) -> tuple[torch.Tensor, float]:
+    def _from_model(self, batch: Any, scale: float) -> tuple[torch.Tensor, float]:
         if not isinstance(batch, Mapping):
             raise InputError(
                 "Without loss_fn, the batch must be a dict that holds its targets, such "
@@ -112,58 +110,24 @@ class Guard:
                 "Otherwise give loss_fn(model, micro_batch), which returns a summed loss "
                 "and its count."
             )
-        return self._own_loss.backward([batch], scale), 1.0
+        return self._model_loss.backward([batch], scale), 1.0
 
     def _summed(
         self, rows: UserBatch, loss_fn: Callable[[Any, Any], Any], scale: float
     ) -> tuple[torch.Tensor, float]:
-        splitter, counts = self._splitter, []
-
-        def summed(tensors: Any) -> tuple[torch.Tensor, Any]:
-            result = loss_fn(splitter.model, tensors)
-            if not (
-                isinstance(result, tuple | list) and len(result) == 2 and _is_number(result[0])
-            ):
-                raise InputError(
-                    "loss_fn(model, micro_batch) must return two things: the sum of the "
-                    "micro-batch's losses, and how many there are. A mean alone cannot be "
-                    'weighted. For example: F.cross_entropy(..., reduction="sum"), len(labels).'
-                )
-            return result[0], result[1]
-
-        def run(tensors: Any, checkpointing: bool, probing: bool = True) -> torch.Tensor | None:
-            with splitter.checkpointed(checkpointing):
-                loss, count = summed(tensors)
-            if not count and not probing:
-                return None
-            # The batch's count is not known yet. Dividing by its rows keeps fp16 in range.
-            splitter.backward(loss * (scale / rows.count))
-            counts.append(float(count))
-            return loss.detach()
-
-        def forward_backward(indices: np.ndarray, micro_batch: MicroBatch) -> torch.Tensor | None:
-            tensors = rows.micro_batch(indices, int(micro_batch.lengths[0]))
-            return run(tensors, micro_batch.checkpointing, probing=False)
-
-        def reset() -> None:
-            counts.clear()
-            splitter.zero_gradients()
-
-        if (kind := _identity(loss_fn)) not in self._proved_losses:
-            if (adds_up := proofs.loss_adds_up(splitter, rows, summed)) is False:
+        kind = _identity(loss_fn)
+        loss = UserLoss(self._splitter, rows, loss_fn, kind)
+        if kind not in self._proved_losses:
+            if (adds_up := proofs.loss_adds_up(self._splitter, rows, loss.forward)) is False:
                 raise InputError(
                     "loss_fn gives some rows together another loss than the sum of theirs apart, "
                     "so splitting the batch would change it. If it returns a mean, return the sum. "
                     f"If it compares rows, as a contrastive loss does: {_USE_ENCODE}"
                 )
             self._proved_losses |= {kind} if adds_up else set()
-        runner = splitter.runner(rows, Work(kind, rows.probing(run), can_shorten=False))
-        counts.clear()
-        losses, _ = Accumulation(forward_backward).backward(
-            BatchContext(runner, rows.lengths, reset)
-        )
-        count = sum(counts) or 1
-        return sum(losses, torch.zeros((), device=splitter.device)) / count, rows.count / count
+        # The batch's count is not known yet. Dividing by its rows keeps fp16 in range.
+        summed, count = accumulate(self._splitter, loss, scale / rows.count)
+        return summed / (count or 1), rows.count / (count or 1)
 
     def _cached(
         self,
@@ -173,22 +137,18 @@ class Guard:
         scale: float,
     ) -> tuple[torch.Tensor, float]:
         splitter, rows = self._splitter, self._rows(batch, may_trim=not self._loss_reads_padding)
-        call = SplitCall(
+        call = CachedCall(
             splitter, rows, functools.partial(encode, splitter.model), _identity(encode)
         )
-        if not _is_number(loss := loss_fn(call.outputs, rows.whole())):
+        if not user_model.is_number(loss := loss_fn(call.outputs, rows.whole())):
             raise InputError("With encode=, loss_fn(encodings, batch) must return one number.")
         splitter.backward(loss * scale)
         try:
-            call.replay()
+            call.backward()
         except PaddingUsed:
             self._loss_reads_padding = True
             raise Restart from None
         return loss.detach(), 1.0
-
-
-def _is_number(loss: Any) -> bool:
-    return isinstance(loss, torch.Tensor) and loss.numel() == 1
 
 
 def _identity(function: Any) -> Hashable:

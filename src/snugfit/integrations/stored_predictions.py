@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree
 
 from snugfit.engine import mapped
-from snugfit.integrations.split_call import LARGE_BYTES
+from snugfit.integrations.joined_outputs import LARGE_BYTES
 from snugfit.integrations.user_batch import IGNORED
 from snugfit.system.disk import cache_folder, writing_to
 

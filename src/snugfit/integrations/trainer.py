@@ -14,8 +14,8 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from snugfit.engine import mapped
 from snugfit.errors import InputError
 from snugfit.integrations import user_model
-from snugfit.integrations.own_loss import OwnLoss
-from snugfit.integrations.split_model import SplitModel
+from snugfit.integrations.model_loss import ModelLoss
+from snugfit.integrations.patched_model import PatchedModel
 from snugfit.integrations.splitter import Splitter
 from snugfit.integrations.stored_predictions import StoredPredictions
 from snugfit.system.units import MIB, parse_size
@@ -47,8 +47,8 @@ class _Count(torch.Tensor):
 class _Engine:
     def __init__(self, model: torch.nn.Module, budget: dict[str, Any]) -> None:
         self.splitter = Splitter(model, **budget)
-        self.own_loss = OwnLoss(self.splitter, _IN_COMPUTE_LOSS)
-        self.split_model = SplitModel(self.splitter, self.own_loss)
+        self.model_loss = ModelLoss(self.splitter, _IN_COMPUTE_LOSS)
+        self.patched_model = PatchedModel(self.splitter, self.model_loss)
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -101,9 +101,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         scale = user_model.loss_scale(self.accelerator.scaler, engine.splitter.device)
         is_stock = type(self).compute_loss is transformers.Trainer.compute_loss
 
-        def own_loss() -> tuple[torch.Tensor, float]:
+        def model_loss() -> tuple[torch.Tensor, float]:
             with self.accelerator.autocast():
-                return engine.own_loss.backward(batches, scale, num_items_in_batch), 1.0
+                return engine.model_loss.backward(batches, scale, num_items_in_batch), 1.0
 
         def any_loss() -> tuple[torch.Tensor, float]:
             losses = [
@@ -113,7 +113,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return torch.stack(losses).sum(), 1.0
 
         plain = is_stock and self.compute_loss_func is None and self.label_smoother is None
-        return engine.splitter.step(own_loss if plain else any_loss)
+        return engine.splitter.step(model_loss if plain else any_loss)
 
     def _snugfit_backward(
         self, inputs: Any, batches: int, items: Any, scale: float
@@ -126,13 +126,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             with self.compute_loss_context_manager():
                 return self.compute_loss(self.model, copy.copy(inputs), num_items_in_batch=count)
 
-        split_model = self._snugfit.split_model
-        loss = split_model.run(compute)
+        patched_model = self._snugfit.patched_model
+        loss = patched_model.run(compute)
         # A loss that has not divided by the whole update's count is its own batch's mean.
         if (is_divided := getattr(self, "loss_is_scaled_for_ga", None)) is None:
             is_divided = _Count.was_read or self.compute_loss_func is not None
         loss = loss if is_divided else loss / batches
-        split_model.backward(loss * scale)
+        patched_model.backward(loss * scale)
         return loss.detach()
 
     def prediction_step(
@@ -145,7 +145,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
         generates = getattr(self.args, "predict_with_generate", False)
         with torch.no_grad(), engine.splitter.running():
-            return engine.split_model.run(
+            return engine.patched_model.run(
                 predict, needs_outputs=not (prediction_loss_only or generates)
             )
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from snugfit.engine.microbatch import MicroBatch
 from snugfit.errors import InputError
 
 IGNORED = -100
@@ -72,6 +73,10 @@ class UserBatch:
 
     def whole(self) -> Any:
         return self.micro_batch(np.arange(self.count), self.width or 1)
+
+    def trimmed(self, micro_batch: MicroBatch) -> Any:
+        """Its rows, padded only to the longest of them."""
+        return self.micro_batch(micro_batch.rows, int(micro_batch.lengths[0]))
 
     def micro_batch(self, rows: np.ndarray, width: int) -> Any:
         """Those rows on the model's device, without the padding past `width`."""

@@ -115,6 +115,10 @@ def is_stock(model: torch.nn.Module) -> bool:
     return type(without_peft(model)).__module__.startswith("transformers.models.")
 
 
+def is_number(loss: Any) -> bool:
+    return isinstance(loss, torch.Tensor) and loss.numel() == 1
+
+
 def loss_scale(scaler: Any, device: torch.device) -> float:
     """Through `scale`, since a GradScaler sets itself up there."""
     return float(scaler.scale(torch.ones((), device=device))) if scaler else 1.0

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from snugfit.engine.microbatch import MicroBatch
 from snugfit.errors import InputError
 from snugfit.integrations import user_model
-from snugfit.integrations.own_loss import OwnLoss
-from snugfit.integrations.split_call import OutputNeeded, PaddingUsed, SplitCall
+from snugfit.integrations.cached_call import CachedCall, PaddingUsed
+from snugfit.integrations.joined_outputs import OutputNeeded
+from snugfit.integrations.model_loss import ModelLoss
 from snugfit.integrations.splitter import Restart, Splitter, Work
 from snugfit.integrations.user_batch import UserBatch
 
 T = TypeVar("T")
 
 
-class SplitModel:
-    def __init__(self, splitter: Splitter, own_loss: OwnLoss) -> None:
-        self._splitter, self._own_loss = splitter, own_loss
-        self._calls: list[SplitCall] = []
+class PatchedModel:
+    def __init__(self, splitter: Splitter, model_loss: ModelLoss) -> None:
+        self._splitter, self._model_loss = splitter, model_loss
+        self._calls: list[CachedCall] = []
         self._needs_large = {True: False, False: False}
         """Whether the code has read a large output, with gradients and without."""
         self._may_trim = True
@@ -71,7 +71,7 @@ class SplitModel:
         self._splitter.backward(loss)
         try:
             while calls:
-                calls.pop().replay()
+                calls.pop().backward()
         except PaddingUsed:
             self._may_trim = False
             raise Restart from None
@@ -85,11 +85,11 @@ class SplitModel:
         )
         # Only a gradient can show that padding is read, so an evaluation trims less.
         may_trim = self._may_trim and (torch.is_grad_enabled() or "labels" in inputs)
-        rows, weights = self._own_loss.rows(inputs, may_trim=may_trim), None
+        rows, weights = self._model_loss.rows(inputs, may_trim=may_trim), None
         if has_loss:
-            counts = self._own_loss.denominator.counts(rows)
+            counts = self._model_loss.denominator.counts(rows)
             weights = counts / max(float(counts.sum() if items is None else items), 1)
-        call = SplitCall(
+        call = CachedCall(
             *(self._splitter, rows, lambda tensors: model(**tensors), ("forward", *inputs)),
             can_shorten=True,
             loss_weights=weights,
@@ -112,14 +112,13 @@ class SplitModel:
                 raise InputError("generate must return one sequence of token ids for each row.")
             return ids
 
-        def work(micro_batch: MicroBatch) -> torch.Tensor:
-            return generate(rows.micro_batch(micro_batch.rows, 1))
-
         runner = self._splitter.runner(rows, Work("generate", rows.probing(generate), False))
-        done = runner.run(rows.lengths, work)
-        width, config = max(ids.shape[1] for _, ids in done), model.generation_config
+        for attempt in runner.attempts(rows.lengths):
+            with attempt:
+                parts = [generate(rows.trimmed(micro_batch)) for micro_batch in attempt]
+        width, config = max(ids.shape[1] for ids in parts), model.generation_config
         filler = np.ravel(
             config.eos_token_id if config.pad_token_id is None else config.pad_token_id
         )[0]
         # Rows without a mask keep their order.
-        return torch.cat([F.pad(ids, (0, width - ids.shape[1]), value=filler) for _, ids in done])
+        return torch.cat([F.pad(ids, (0, width - ids.shape[1]), value=filler) for ids in parts])

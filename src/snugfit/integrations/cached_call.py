@@ -1,0 +1,129 @@
+"""Gradient caching for a user's function, whose outputs any loss may then read as a whole."""
+
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from snugfit.engine.gradient_cache import GradientCache
+from snugfit.engine.microbatch import MicroBatch
+from snugfit.engine.runner import Attempt
+from snugfit.errors import InputError
+from snugfit.integrations.joined_outputs import JoinedOutputs
+from snugfit.integrations.splitter import Restart, Splitter, Work
+from snugfit.integrations.user_batch import UserBatch
+
+_Cache = GradientCache[list[torch.Tensor]]
+
+
+class PaddingUsed(BaseException):
+    """The loss depends on outputs for padding that was trimmed."""
+
+
+class _Function:
+    """Runs in the autocast that it was made in, which the second pass is outside of."""
+
+    def __init__(self, splitter: Splitter, function: Callable[[Any], Any]) -> None:
+        self._splitter, self._function, device = splitter, function, splitter.device.type
+        self._autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def __call__(self, tensors: Any, checkpointing: bool = False) -> Any:
+        autocast = torch.autocast(self._splitter.device.type, *self._autocast, cache_enabled=False)
+        with (
+            autocast if self._autocast[1] else nullcontext(),
+            self._splitter.checkpointed(checkpointing),
+        ):
+            return self._function(tensors)
+
+    def probe(self, tensors: Any, checkpointing: bool) -> None:
+        leaves = _pytree.tree_leaves(self(tensors, checkpointing))
+        if leaves := [leaf for leaf in leaves if getattr(leaf, "requires_grad", False)]:
+            self._splitter.backward(leaves, [torch.zeros_like(leaf) for leaf in leaves])
+
+
+class CachedCall:
+    """Making one runs the first pass. After a loss's backward on `outputs`, call `backward`."""
+
+    def __init__(
+        self,
+        splitter: Splitter,
+        rows: UserBatch,
+        function: Callable[[Any], Any],
+        kind: Hashable,
+        *,
+        can_shorten: bool = False,
+        loss_weights: np.ndarray | None = None,
+        leave_out_large: bool = False,
+    ) -> None:
+        """With `loss_weights`, the first output is a mean loss, of which each row has this part."""
+        training = torch.is_grad_enabled()
+        if training and any(getattr(v, "requires_grad", False) for v in rows.values.values()):
+            raise InputError(
+                "An input that requires a gradient cannot be split into micro-batches."
+            )
+        self._splitter, self._rows, self._function = splitter, rows, _Function(splitter, function)
+        work = Work(kind, rows.probing(self._function.probe), can_shorten, retains=training)
+        self._runner = splitter.runner(rows, work)
+        for attempt in self._runner.attempts(rows.lengths):
+            with attempt:
+                self._first_pass(attempt, loss_weights, leave_out_large)
+        self._micro_batches, self.outputs = attempt.micro_batches, self._joined.for_a_loss()
+
+    def _first_pass(
+        self, attempt: Attempt, loss_weights: np.ndarray | None, leave_out_large: bool
+    ) -> None:
+        splitter, rows, function = self._splitter, self._rows, self._function
+        joined = JoinedOutputs(rows.count, splitter.memory, loss_weights, leave_out_large)
+
+        # This must not refer to `self`: a cycle would hold the outputs until Python collects it.
+        def forward(micro_batch: MicroBatch) -> list[torch.Tensor]:
+            # The first micro-batch keeps all of its padding, and so shows the joined shapes.
+            width = int(micro_batch.lengths[0]) if micro_batch.number else rows.width or 1
+            outputs = function(rows.micro_batch(micro_batch.rows, width), micro_batch.checkpointing)
+            return joined.select(outputs, len(micro_batch.rows))
+
+        cache = _Cache(forward, splitter.budget.device)
+        for micro_batch in attempt:
+            seed = int(torch.randint(2**62, ())) if splitter.model.training else 0
+            joined.add(micro_batch, cache.first_pass(micro_batch, seed))
+        # Only now, so that an attempt that fails leaves no tensor behind.
+        self._joined, self._cache = joined, cache
+
+    def backward(self) -> None:
+        """Backpropagate the outputs' gradients into the model."""
+        gradients = [whole.grad for whole in self._joined.tensors]
+        if all(gradient is None for gradient in gradients):
+            return
+        for attempt in self._runner.revisit(self._micro_batches):
+            with attempt:
+                for micro_batch in attempt:
+                    self._second_pass(micro_batch)
+            # Recovery comes next, and can free only the activations that are no longer retained.
+            del self._cache
+        if attempt.ran_out_of_memory:
+            raise Restart
+        # Each micro-batch has taken its part of the gradients. The rest is on trimmed padding.
+        reached = [n for n, g in enumerate(gradients) if g is not None and g.ndim > 1 and g.any()]
+        if reached and not self._is_zero_on_padding(reached):
+            raise PaddingUsed
+
+    def _second_pass(self, micro_batch: MicroBatch) -> None:
+        recomputed = not self._cache.is_retained(micro_batch)
+        parts = self._cache.second_pass(micro_batch)
+        if pairs := list(self._joined.take_gradients(micro_batch, parts, recomputed=recomputed)):
+            self._splitter.backward(*zip(*pairs, strict=True))
+
+    @torch.no_grad()
+    def _is_zero_on_padding(self, numbers: list[int]) -> bool:
+        """Such as TRL's log-probabilities. The zeros that stood for them were then right."""
+        row = self._rows.lengths.argmin(0, keepdims=True)
+        trimmed, padded = (
+            self._joined.select(self._function(self._rows.micro_batch(row, width)), rows=1)
+            for width in (int(self._rows.lengths[row[0]]), self._rows.width or 1)
+        )
+        for number in numbers:
+            padded[number][tuple(map(slice, trimmed[number].shape))] = 0
+        return not any(padded[number].any() for number in numbers)
