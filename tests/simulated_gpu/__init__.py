@@ -5,7 +5,16 @@
 
 It is a PrivateUse1 device that runs the CPU's kernels. Like CUDA, it refuses mixed devices, casts
 under autocast, has its own random state, and reserves memory in segments until none is left. It
-also counts the copies that would make the host wait.
+also counts the times that the host would wait.
+
+It captures and replays CUDA graphs. Capture computes nothing, allocates from a private pool, and
+refuses whatever makes the host wait. A replay reruns the recorded kernels on the same addresses.
+
+It keeps these faults of torch 2.11 to 2.13, so that code which meets one fails here too:
+- A failed capture leaves the generator unusable until a later capture ends well, and keeps its pool
+  until `torch._C._cuda_releasePool` is called.
+- Autograd does not pass `window_size` on to the efficient attention kernel's backward pass.
+- With `cu_seqlens`, that backward pass does not repeat the forward pass's dropout.
 
 Its `device.type` is "simulated", since torch keeps "cuda" for itself. So a test names the device as
 `find_device("cuda").torch`, not as "cuda", and code that compares the type with "cuda" takes its

@@ -6,6 +6,8 @@ import types
 
 import torch
 
+from tests.simulated_gpu import graphs, kernels
+
 
 class CudaError(enum.IntEnum):
     success = 0
@@ -37,17 +39,16 @@ class Runtime:
         return error
 
 
-class Stream:
-    """Each kernel has ended by the time it returns, so there is nothing to wait for."""
+class Stream(torch.Stream):
+    def __new__(cls, device=None, priority=0, **identity):
+        if identity:
+            return super().__new__(cls, **identity)
+        return super().__new__(cls, torch._C._get_privateuse1_backend_name())
 
-    def __init__(self, device=None, priority=0):
-        pass
 
-    def wait_stream(self, stream):
-        pass
-
-    def synchronize(self):
-        pass
+class Event(torch.Event):
+    def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
+        return super().__new__(cls, torch._C._get_privateuse1_backend_name())
 
 
 def _always(value):
@@ -78,11 +79,41 @@ def _device_functions(simulator):
         "get_arch_list": lambda: list(simulator.arch_list),
         "is_bf16_supported": is_bf16_supported,
         "cudart": _always(Runtime(simulator)),
+    }
+
+
+def _stream_functions(simulator):
+    library = graphs.CUDAGraph.library = simulator.library
+
+    def stream_of(number):
+        device_type = int(torch._C._autograd.DeviceType.PrivateUse1)
+        return Stream(stream_id=number, device_index=0, device_type=device_type)
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        before = library.gpu_current_stream()
+        library.gpu_set_stream(before if stream is None else stream.stream_id)
+        try:
+            yield
+        finally:
+            library.gpu_set_stream(before)
+
+    def synchronize(device=None):
+        with kernels.unseen():
+            torch.ops.simulated_gpu.synchronize()
+
+    return {
         "Stream": Stream,
-        "current_stream": _always(Stream()),
-        "stream": _always(contextlib.nullcontext()),
-        "is_current_stream_capturing": _always(False),
-        "synchronize": _always(None),
+        "Event": Event,
+        "default_stream": lambda device=None: stream_of(0),
+        "current_stream": lambda device=None: stream_of(library.gpu_current_stream()),
+        "set_stream": lambda stream: library.gpu_set_stream(stream.stream_id),
+        "stream": on_stream,
+        "synchronize": synchronize,
+        "is_current_stream_capturing": lambda: library.gpu_is_capturing(),
+        "CUDAGraph": graphs.CUDAGraph,
+        "graph": graphs.graph,
+        "graph_pool_handle": graphs.graph_pool_handle,
     }
 
 
@@ -121,19 +152,32 @@ def _memory_functions(simulator):
 def _random_functions():
     generator = torch.Generator()
     torch.ops.simulated_gpu.use_generator(generator)
-    return {
+    functions = {
+        "initial_seed": generator.initial_seed,
         "manual_seed": lambda seed: generator.manual_seed(int(seed)),
         "manual_seed_all": lambda seed: generator.manual_seed(int(seed)),
         "get_rng_state": lambda device=None: generator.get_state(),
         "set_rng_state": lambda new_state, device=None: generator.set_state(new_state),
     }
+    return {name: _refused_under_capture(name, function) for name, function in functions.items()}
+
+
+def _refused_under_capture(name, function):
+    def checked(*arguments, **options):
+        with kernels.unseen():
+            torch.ops.simulated_gpu.refuse_under_capture(f"the generator's {name}")
+        return function(*arguments, **options)
+
+    return checked
 
 
 def impersonate(simulator, device_type):
     memory = _memory_functions(simulator)
-    functions = _device_functions(simulator) | memory | _random_functions()
+    functions = _device_functions(simulator) | _stream_functions(simulator)
+    functions |= memory | _random_functions()
     vars(torch.cuda).update(functions)
     vars(torch.cuda.memory).update(memory)
+    torch._C._cuda_releasePool = lambda device, pool: simulator.library.gpu_release_pool(pool[1])
     torch.accelerator.empty_cache = memory["empty_cache"]
     torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type == device_type)
 

@@ -1,4 +1,4 @@
-"""CUDA's fused attention and cuDNN's LSTM.
+"""CUDA's fused attention over padded rows, its RMS norm, and cuDNN's LSTM.
 
 torch would compose these from small operators on an unknown device, and keep far more for the
 backward pass than CUDA does. Here the host does the arithmetic out of sight, in fp32, and the
@@ -12,9 +12,8 @@ import math
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import varlen
-from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.simulated_gpu import operations
+from tests.simulated_gpu import kernels, operations, packed_attention
 
 
 class _Kernel(torch.autograd.Function):
@@ -22,67 +21,59 @@ class _Kernel(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, compute, kept_bytes, seed, *inputs):
-        _check_devices(inputs)
+        kernels.check_devices(inputs)
         operations.note("fused kernel")
         device, dtype = inputs[0].device, inputs[0].dtype
         kept = [torch.empty(size, dtype=torch.uint8, device=device) for size in kept_bytes]
-        with _on_the_host(seed):
-            results = compute(*map(_to_host, inputs))
-        outputs = tuple(_to_device(result, device, dtype) for result in results)
-        ctx.compute, ctx.seed, ctx.inputs = compute, seed, len(inputs)
-        ctx.save_for_backward(*inputs, outputs[0], *kept)
+
+        count = len(inputs)
+
+        def run(*tensors):
+            with _seeded(tensors[count:]):
+                return compute(*map(kernels.widened, tensors[:count]))
+
+        ctx.run, ctx.inputs = run, len(inputs) + len(seed)
+        # The first result gives the shapes. Under capture its values are garbage, and are dropped.
+        with kernels.unseen():
+            results = run(*map(kernels.host_view, [*inputs, *seed]))
+        outputs = tuple(torch.empty_like(result, device=device, dtype=dtype) for result in results)
+        fill = run if torch.cuda.is_current_stream_capturing() else lambda *_: results
+        kernels.launch("a fused kernel", fill, [*inputs, *seed], outputs)
+        ctx.save_for_backward(*inputs, *seed, outputs[0], *kept)
         return outputs
 
     @staticmethod
     def backward(ctx, *of_outputs):
         operations.note("fused kernel's backward")
-        inputs = ctx.saved_tensors[: ctx.inputs]
+        inputs, run, count = ctx.saved_tensors[: ctx.inputs], ctx.run, ctx.inputs
         needed = [n for n, needs in enumerate(ctx.needs_input_grad[3:]) if needs]
-        with _on_the_host(ctx.seed), torch.enable_grad():
-            copies = [_to_host(t).requires_grad_(n in needed) for n, t in enumerate(inputs)]
-            found = torch.autograd.grad(
-                ctx.compute(*copies), [copies[n] for n in needed], [*map(_to_host, of_outputs)]
-            )
-        gradients = [None] * len(inputs)
-        for n, gradient in zip(needed, found, strict=True):
-            gradients[n] = _to_device(gradient, inputs[n].device, inputs[n].dtype)
-        return None, None, None, *gradients
+
+        def differentiate(*tensors):
+            copies = list(tensors[:count])
+            for n in needed:
+                copies[n] = kernels.widened(copies[n]).detach().requires_grad_()
+            of_results = [*map(kernels.widened, tensors[count:])]
+            with torch.enable_grad():
+                return torch.autograd.grad(run(*copies), [copies[n] for n in needed], of_results)
+
+        gradients = {n: torch.empty_like(inputs[n]) for n in needed}
+        name = "a fused kernel's backward"
+        kernels.launch(name, differentiate, [*inputs, *of_outputs], gradients.values())
+        return None, None, None, *map(gradients.get, range(len(ctx.needs_input_grad) - 3))
 
 
 @contextlib.contextmanager
-def _on_the_host(seed):
-    """Unseen by a dispatch mode that counts tensors, and with the same dropout both ways."""
-    with _disable_current_modes(), torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+def _seeded(seed):
+    """The same dropout both ways, and the host's random state left as it was."""
+    with torch.random.fork_rng([]):
+        if seed:
+            torch.default_generator.manual_seed(int(seed[0]))
         yield
 
 
-def _host_view(tensor):
-    with _disable_current_modes():
-        return torch.ops.simulated_gpu.host_view(tensor.detach())
-
-
-def _to_host(tensor):
-    view = _host_view(tensor)
-    return view.to(torch.promote_types(view.dtype, torch.float32))
-
-
-def _to_device(result, device, dtype):
-    tensor = torch.empty_like(result, device=device, dtype=dtype)
-    with _disable_current_modes():
-        _host_view(tensor).copy_(result)
-    return tensor
-
-
-def _check_devices(tensors):
-    if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
-        raise RuntimeError(f"Expected all tensors to be on the same device, but found {devices}")
-
-
 def _dropout_seed(rate, device):
-    """From the device's random state, which a kernel without dropout leaves as it is."""
-    with _disable_current_modes():
-        return int(_host_view(torch.randint(2**62, (), device=device))) if rate else 0
+    """A list of one seed, or of none."""
+    return [kernels.dropout_seed(rate, device)] if rate else []
 
 
 def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
@@ -102,33 +93,48 @@ def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False,
 
 
 def varlen_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size=(-1, -1)):
-    """Flash attention over unpadded rows, for self-attention only."""
-    if torch.cuda.get_device_capability() < (8, 0):
-        raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
-    if {query.dtype, key.dtype, value.dtype} not in ({torch.float16}, {torch.bfloat16}):
-        raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
-    if query.shape[-1] % 8 or query.shape[-1] > 256:
-        raise RuntimeError("head_size must be a multiple of 8, and at most 256")
-    _check_devices([query, cu_seq_q, cu_seq_k])
-    if not cu_seq_q.dtype == cu_seq_k.dtype == torch.int32:
-        raise RuntimeError("cu_seqlens must have dtype int32")
-    with _disable_current_modes():
-        lengths = [end - start for start, end in itertools.pairwise(_host_view(cu_seq_q).tolist())]
-    # The real kernel would silently leave the rest of such a row out.
-    assert max(lengths) <= min(max_q, max_k), "a row is longer than max_q or max_k"
-    left, right = (math.inf if side < 0 else side for side in window_size)
+    left, right = window_size
+    arguments = query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, 0.0, False, False
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(*arguments, window_size_left=left, window_size_right=right)[0]
 
-    def attend_row(*heads):
-        positions = torch.arange(len(heads[0]))
-        ahead = positions - positions[:, None]
-        heads = [part.transpose(0, 1) for part in heads]
-        seen = (-left <= ahead) & (ahead <= right)
-        return F.scaled_dot_product_attention(*heads, seen, enable_gqa=True).transpose(0, 1)
 
-    def compute(*heads):
-        return (torch.cat([*map(attend_row, *(part.split(lengths) for part in heads))]),)
+def rms_norm(inputs, shape, weight, eps):
+    """Keeps only the reciprocal of each root mean square."""
+    dims, wide = tuple(range(-len(shape), 0)), torch.promote_types(inputs.dtype, torch.float32)
+    eps = torch.finfo(wide).eps if eps is None else eps
+    weights = [] if weight is None else [weight]
+    if any(weight.dtype != inputs.dtype for weight in weights):
+        raise RuntimeError(f"expected scalar type {inputs.dtype} but found {weight.dtype}")
 
-    return _Kernel.apply(compute, [4 * query.shape[:-1].numel()], 0, query, key, value)[0]
+    def compute(inputs, weight=1.0):
+        inputs = kernels.widened(inputs)
+        scales = (inputs.square().mean(dims, keepdim=True) + eps).rsqrt()
+        return inputs * scales * weight, scales
+
+    kept_shape = inputs.shape[: -len(shape)] + (1,) * len(shape)
+    outputs = inputs.new_empty(inputs.shape), inputs.new_empty(kept_shape, dtype=wide)
+    kernels.launch("RMS norm", compute, [inputs.contiguous(), *weights], outputs)
+    return outputs
+
+
+def rms_norm_backward(of_output, inputs, shape, scales, weight, wanted):
+    dims, weights = tuple(range(-len(shape), 0)), [] if weight is None else [weight]
+
+    def compute(of_output, inputs, scales, weight=1.0):
+        of_output, normalized = kernels.widened(of_output), inputs * scales
+        of_normalized = of_output * weight
+        along = (of_normalized * normalized).mean(dims, keepdim=True)
+        of_weight = (of_output * normalized).reshape(-1, *shape).sum(0)
+        return itertools.compress(
+            [(of_normalized - normalized * along) * scales, of_weight], wanted
+        )
+
+    of_inputs = inputs.new_empty(inputs.shape) if wanted[0] else None
+    of_weight = torch.empty_like(weight) if wanted[1] else None
+    outputs = list(itertools.compress([of_inputs, of_weight], wanted))
+    kernels.launch("RMS norm's backward", compute, [of_output, inputs, scales, *weights], outputs)
+    return of_inputs, of_weight
 
 
 def _lstm(inputs, batch_sizes, state, weights, settings):
@@ -191,4 +197,7 @@ def register():
         _aten.impl("scaled_dot_product_attention", attention, key)
         _aten.impl("lstm.data", packed_lstm, key)
         _aten.impl("lstm.input", padded_lstm, key)
+    _aten.impl("_fused_rms_norm", rms_norm, "PrivateUse1")
+    _aten.impl("_fused_rms_norm_backward", rms_norm_backward, "PrivateUse1")
+    packed_attention.register(_aten)
     varlen.varlen_attn = varlen_attention

@@ -83,6 +83,8 @@ def load():
     library.gpu_memory.restype = ctypes.POINTER(Memory)
     library.gpu_copies.restype = ctypes.POINTER(Copies)
     library.gpu_last_error.restype = ctypes.POINTER(ctypes.c_int)
+    library.gpu_waits.restype = ctypes.POINTER(ctypes.c_int64)
+    library.gpu_is_capturing.restype = ctypes.c_bool
     library.gpu_pin.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
     library.gpu_unpin.argtypes = (ctypes.c_void_p,)
     library.gpu_unpin.restype = ctypes.c_bool

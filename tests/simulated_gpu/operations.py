@@ -11,7 +11,10 @@ _FREE = ("empty", "new_empty", "_unsafe_view", "unsafe_split", "resize_")
 
 
 class Operations(TorchDispatchMode):
-    """Copies count. An operation on a list of tensors counts once, and so does fused attention."""
+    """Copies count. An operation on a list of tensors counts once, and so does fused attention.
+
+    A graph's replay counts three: its launch, and two fills for the generator's seed and offset.
+    """
 
     def __init__(self):
         super().__init__()

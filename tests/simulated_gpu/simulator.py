@@ -11,7 +11,7 @@ import torch
 
 from snugfit.engine import devices
 from snugfit.system.units import MIB
-from tests.simulated_gpu import cuda, fused, library
+from tests.simulated_gpu import cuda, fused, graphs, library
 
 DEVICE_TYPE = "simulated"
 # The compute capability and the capacity of a T4 and of an A100.
@@ -26,6 +26,7 @@ class Simulator:
         self.library = library.load()
         self.memory = self.library.gpu_memory().contents
         self.copies = self.library.gpu_copies().contents
+        self._waits = self.library.gpu_waits().contents
         self.last_error = self.library.gpu_last_error().contents
         torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
         self.device = torch.device(DEVICE_TYPE, 0)
@@ -38,10 +39,21 @@ class Simulator:
         self.arch_list = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
         self.memory.context, self.memory.fraction = 300 * MIB, 1.0
         self.host_register_fails, self.last_error.value = False, 0
-        self.library.gpu_reset_memory()
+        self.library.gpu_reset()
+        graphs.default_capture_stream.cache_clear()
         self.reset_copies()
 
+    @property
+    def waits(self):
+        """How often the host has waited: for a blocking copy, a stream, an event or the device."""
+        return self._waits.value
+
+    @waits.setter
+    def waits(self, count):
+        self._waits.value = count
+
     def reset_copies(self):
+        self.waits = 0
         for name, _ in self.copies._fields_:
             setattr(self.copies, name, 0)
 

@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import varlen
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
 from snugfit.engine.devices import Cuda, find_device
 from snugfit.system.units import MIB
 from tests import tiny
+from tests.simulated_gpu.operations import Operations
 
 pytestmark = pytest.mark.gpu
 
@@ -131,18 +131,16 @@ def test_checkpointing_repeats_dropout_from_the_devices_own_random_state(simulat
     assert torch.equal(torch.get_rng_state(), host_state)
 
 
-def test_only_ampere_has_variable_length_attention(simulator):
-    heads = torch.randn(5, 2, 8, dtype=torch.float16, device=simulator.device)
-    edges = torch.tensor([0, 2, 5], dtype=torch.int32, device=simulator.device)
-    arguments = heads, heads, heads, edges, edges, 3, 3
-    if simulator.architecture == "turing":
-        with pytest.raises(RuntimeError, match="Ampere"):
-            varlen.varlen_attn(*arguments)
-        return
-    row = heads[2:].transpose(0, 1)
-    expected = F.scaled_dot_product_attention(row, row, row, is_causal=True).transpose(0, 1)
-    found = varlen.varlen_attn(*arguments, window_size=(-1, 0))
-    assert torch.allclose(found[2:], expected, atol=0.01)
+def test_rms_norm_is_one_kernel_each_way(simulator):
+    here = [torch.randn(shape, requires_grad=True) for shape in ((2, 3, 8), (8,))]
+    there = [tensor.detach().to(simulator.device).requires_grad_() for tensor in here]
+    with Operations() as operations:
+        for inputs, weight in (here, there):
+            output = F.rms_norm(inputs, [8], weight)
+            output.backward(output.detach())
+    assert operations.counts == {"_fused_rms_norm": 1, "_fused_rms_norm_backward": 1}
+    for expected, found in zip(here, there, strict=True):
+        assert torch.allclose(found.grad.cpu(), expected.grad, atol=1e-5)
 
 
 def test_each_call_of_an_lstm_keeps_a_copy_of_its_weights(simulator):

@@ -1,7 +1,8 @@
 // CUDA's caching allocator at its default settings, over the host's memory.
 //
 // It takes segments from the driver and cuts blocks out of them. A freed block stays reserved, and
-// a segment can go back only when all of it is free. The rules are those of torch's
+// a segment can go back only when all of it is free. A segment serves only the stream that first
+// asked for it, and under capture only the graph's private pool. The rules are those of torch's
 // CUDACachingAllocator.cpp, and the sizes those of c10/core/AllocatorConfig.h.
 #pragma once
 
@@ -9,10 +10,13 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
 #include <tuple>
+
+#include "streams.h"
 
 namespace simulated_gpu {
 
@@ -35,11 +39,12 @@ class CachingAllocator {
     std::lock_guard lock(mutex_);
     const int64_t size = round_up(requested, kMinBlockSize);
     const bool small = size <= kSmallSize;
-    Pool& pool = pool_of(small);
-    auto best_fit = [&] { return pool.lower_bound({size, 0, nullptr}); };
-    if (best_fit() == pool.end() && !reserve_segment(size, small)) {
+    const Owner owner{streams.is_capturing() ? streams.capture->pool : 0, current_stream, small};
+    FreeBlocks& candidates = free_blocks_[owner];
+    auto best_fit = [&] { return candidates.lower_bound({size, 0, nullptr}); };
+    if (best_fit() == candidates.end() && !reserve_segment(size, owner)) {
       release_free_segments();
-      if (!reserve_segment(size, small)) return nullptr;
+      if (!reserve_segment(size, owner)) return nullptr;
     }
     char* address = std::get<char*>(*best_fit());
     Block& block = take(address);
@@ -80,13 +85,40 @@ class CachingAllocator {
     release_free_segments();
   }
 
+  void retain_pool(int64_t pool) {
+    std::lock_guard lock(mutex_);
+    auto [found, is_new] = graphs_in_pool_.try_emplace(pool, 0);
+    TORCH_CHECK(is_new || found->second > 0,
+                "it->second->use_count > 0 INTERNAL ASSERT FAILED: every graph of this memory pool "
+                "is gone, so its handle cannot be used again.");
+    ++found->second;
+  }
+
+  void release_pool(int64_t pool) {
+    std::lock_guard lock(mutex_);
+    --graphs_in_pool_[pool];
+  }
+
+  // The number of the segment that holds this address, or 0.
+  int64_t segment_of(void* pointer) {
+    std::lock_guard lock(mutex_);
+    auto after = blocks_.upper_bound(static_cast<char*>(pointer));
+    if (after == blocks_.begin()) return 0;
+    const auto& [address, block] = *std::prev(after);
+    return pointer < address + block.size ? block.segment.number : 0;
+  }
+
+  bool has_segment(int64_t number) {
+    std::lock_guard lock(mutex_);
+    return !released_segments_.count(number);
+  }
+
   // Empties the GPU. Segments still in use stay mapped for their tensors, but count no longer.
   void reset() {
     std::lock_guard lock(mutex_);
     release_free_segments();
     blocks_.clear();
-    small_pool_.clear();
-    large_pool_.clear();
+    free_blocks_.clear();
     memory.allocated = memory.reserved = memory.max_allocated = memory.max_reserved = 0;
   }
 
@@ -98,9 +130,15 @@ class CachingAllocator {
   static constexpr int64_t kLargeBuffer = 20 * MiB;
   static constexpr int64_t kRoundLarge = 2 * MiB;
 
+  struct Owner {
+    int64_t pool;  // 0, or a private pool of graphs.
+    int stream;
+    bool small;
+    auto operator<=>(const Owner&) const = default;
+  };
   struct Segment {
     int64_t number, size;
-    bool small;
+    Owner owner;
   };
   struct Block {
     int64_t size;
@@ -109,27 +147,25 @@ class CachingAllocator {
   };
   // Free blocks by size, segment number and address. CUDA breaks ties by address alone, but the
   // addresses that mmap gives would make one run differ from the next.
-  using Pool = std::set<std::tuple<int64_t, int64_t, char*>>;
+  using FreeBlocks = std::set<std::tuple<int64_t, int64_t, char*>>;
 
   static int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
-
-  Pool& pool_of(bool small) { return small ? small_pool_ : large_pool_; }
 
   void put(char* address, Block block) {
     block.free = true;
     blocks_[address] = block;
-    pool_of(block.segment.small).insert({block.size, block.segment.number, address});
+    free_blocks_[block.segment.owner].insert({block.size, block.segment.number, address});
   }
 
   Block& take(char* address) {
     Block& block = blocks_.at(address);
     block.free = false;
-    pool_of(block.segment.small).erase({block.size, block.segment.number, address});
+    free_blocks_[block.segment.owner].erase({block.size, block.segment.number, address});
     return block;
   }
 
-  bool reserve_segment(int64_t block_size, bool small) {
-    const int64_t size = small                         ? kSmallBuffer
+  bool reserve_segment(int64_t block_size, Owner owner) {
+    const int64_t size = owner.small                   ? kSmallBuffer
                          : block_size < kMinLargeAlloc ? kLargeBuffer
                                                        : round_up(block_size, kRoundLarge);
     const auto allowed = static_cast<int64_t>(memory.fraction * memory.capacity);
@@ -138,18 +174,23 @@ class CachingAllocator {
     const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (address == MAP_FAILED) return false;
-    put(static_cast<char*>(address), {size, {++segments_, size, small}});
+    // Capture computes nothing, so its outputs must not pass for zeros. These bytes read as NaN.
+    if (owner.pool) std::memset(address, 0xff, size);
+    put(static_cast<char*>(address), {size, {++segments_, size, owner}});
     memory.reserved += size;
     memory.max_reserved = std::max(memory.max_reserved, memory.reserved);
     return true;
   }
 
   void release_free_segments() {
+    if (streams.capture) return;  // `cudaFree` would synchronize.
     for (auto next = blocks_.begin(); next != blocks_.end();) {
       const auto [address, block] = *next++;
       if (!block.free || block.size < block.segment.size) continue;
+      if (block.segment.owner.pool && graphs_in_pool_.at(block.segment.owner.pool)) continue;
       take(address);
       blocks_.erase(address);
+      released_segments_.insert(block.segment.number);
       munmap(address, block.size);
       memory.reserved -= block.size;
     }
@@ -157,7 +198,9 @@ class CachingAllocator {
 
   std::mutex mutex_;  // Backward runs in a thread of its own.
   std::map<char*, Block> blocks_;
-  Pool small_pool_, large_pool_;
+  std::map<Owner, FreeBlocks> free_blocks_;
+  std::map<int64_t, int> graphs_in_pool_;
+  std::set<int64_t> released_segments_;
   int64_t segments_ = 0;
 };
 

@@ -51,30 +51,55 @@ struct PinnedAllocator : c10::Allocator {
   }
 };
 
-inline void resize_storage(const c10::Storage& storage, size_t size) {
-  c10::DataPtr data = device_allocator.allocate(size);
-  if (const size_t kept = std::min(size, storage.nbytes())) {
-    std::memcpy(data.get(), storage.data(), kept);
-  }
-  storage.set_data_ptr_noswap(std::move(data));
-  storage.set_nbytes(size);
-}
+// Defined in tensors.h, since it launches a copy.
+inline void resize_storage(const c10::Storage& storage, size_t size);
 
-// One device with one stream. Each kernel ends before it returns, so there is never a wait.
+// Autograd uses these streams and events to run each backward operator on its forward's stream.
 struct DeviceGuard : c10::impl::NoOpDeviceGuardImpl<kDeviceType> {
-  static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+  static c10::Stream stream(int id) { return c10::Stream(c10::Stream::UNSAFE, kDevice, id); }
+  static Event& event(void* pointer) { return *static_cast<Event*>(pointer); }
 
   c10::Device getDevice() const override { return kDevice; }
   c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
-  c10::Stream getStream(c10::Device) const noexcept override { return stream(); }
-  c10::Stream getDefaultStream(c10::Device) const override { return stream(); }
-  c10::Stream getNewStream(c10::Device, int) const override { return stream(); }
-  c10::Stream exchangeStream(c10::Stream) const noexcept override { return stream(); }
-  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
-  void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
-  void synchronizeDevice(c10::DeviceIndex) const override {}
+  c10::Stream getStream(c10::Device) const noexcept override { return stream(current_stream); }
+  c10::Stream getDefaultStream(c10::Device) const override { return stream(kDefaultStream); }
+  c10::Stream getNewStream(c10::Device, int) const override { return stream(streams.create()); }
+
+  c10::Stream exchangeStream(c10::Stream next) const noexcept override {
+    return stream(std::exchange(current_stream, next.id()));
+  }
+
+  void record(void** pointer, const c10::Stream& stream, c10::DeviceIndex,
+              c10::EventFlag) const override {
+    if (!*pointer) *pointer = new Event;
+    event(*pointer) = streams.record(stream.id());
+  }
+
+  void destroyEvent(void* pointer, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Event*>(pointer);
+  }
+
+  void block(void* pointer, const c10::Stream& stream) const override {
+    if (pointer) streams.wait(stream.id(), event(pointer));
+  }
+
+  bool queryEvent(void* pointer) const override {
+    return !pointer || streams.query(event(pointer));
+  }
+
+  bool queryStream(const c10::Stream& stream) const override {
+    return streams.query(streams.record(stream.id()));
+  }
+
+  void synchronizeEvent(void* pointer) const override {
+    if (pointer) streams.synchronize(event(pointer), "synchronizing an event");
+  }
+
+  void synchronizeStream(const c10::Stream& stream) const override {
+    streams.synchronize(stream.id(), "synchronizing a stream");
+  }
+
+  void synchronizeDevice(c10::DeviceIndex) const override { streams.synchronize_device(); }
 };
 
 struct Hooks : at::PrivateUse1HooksInterface {

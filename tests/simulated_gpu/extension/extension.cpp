@@ -11,11 +11,28 @@ namespace simulated_gpu {
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, DeviceGuard);
 
+static int64_t launch_from_python(std::string name, Tensors reads, Tensors writes) {
+  check_kernel_launch();
+  return launch({std::move(name), std::move(reads), std::move(writes)});
+}
+
+static void refuse_under_capture(std::string what) {
+  if (streams.is_capturing()) streams.refuse(what);
+}
+
+// Whatever can throw is an operator, since ctypes cannot pass an exception on.
 TORCH_LIBRARY(simulated_gpu, m) {
   c10::SetAllocator(kDeviceType, &device_allocator);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   m.def("host_view", host_view);
   m.def("use_generator", [](at::Generator generator) { device_generator = generator; });
+  m.def("launch", launch_from_python);
+  m.def("refuse_under_capture", refuse_under_capture);
+  m.def("synchronize", [] { streams.synchronize_device(); });
+  m.def("begin_capture", begin_capture);
+  m.def("end_capture", end_capture);
+  m.def("begin_replay", begin_replay);
+  m.def("replay_from", replay_from);
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
@@ -77,9 +94,20 @@ Memory* gpu_memory() { return &caching_allocator.memory; }
 Copies* gpu_copies() { return &copies; }
 int* gpu_last_error() { return &last_error; }
 void gpu_empty_cache() { caching_allocator.empty_cache(); }
-void gpu_reset_memory() { caching_allocator.reset(); }
+int64_t* gpu_waits() { return &streams.waits; }
+int gpu_current_stream() { return current_stream; }
+void gpu_set_stream(int stream) { current_stream = stream; }
+bool gpu_is_capturing() { return streams.is_capturing(); }
+void gpu_destroy_graph(int number) { destroy_graph(number); }
+void gpu_release_pool(int pool) { caching_allocator.release_pool(pool); }
 void gpu_pin(void* start, size_t size) { pinned.add(start, size); }
 bool gpu_unpin(void* start) { return pinned.remove(start); }
+
+void gpu_reset() {
+  streams.reset();
+  caching_allocator.reset();
+  generator_expects_capture = false;
+}
 }
 
 }  // namespace simulated_gpu

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <utility>
 
+#include "streams.h"
+
 namespace simulated_gpu {
 
 // Python reads and writes these in place: keep `Copies` in library.py in step.
@@ -18,13 +20,21 @@ struct Copies {
 inline Copies copies{};
 
 inline void count_copy_to_device(int64_t bytes, bool blocking) {
+  if (blocking) streams.synchronize(current_stream, "a pageable or blocking copy to the device");
   copies.blocking_to_device += blocking;
   copies.bytes_to_device += bytes;
 }
 
 inline void count_copy_to_host(int64_t bytes, bool blocking) {
+  if (blocking) streams.synchronize(current_stream, "a pageable or blocking copy to the host");
   copies.blocking_to_host += blocking;
   copies.bytes_to_host += bytes;
+}
+
+// For an operator whose result, or the result's size, the host must learn.
+inline void count_read(const std::string& name) {
+  if (streams.is_capturing()) streams.refuse(name + " makes the host read a value");
+  count_copy_to_host(8, /*blocking=*/true);
 }
 
 class PinnedRanges {
@@ -61,10 +71,9 @@ constexpr int cudaErrorMemoryAllocation = 2;
 
 inline void check_kernel_launch() {
   if (const int code = std::exchange(last_error, 0)) {
-    const char* text = code == cudaErrorMemoryAllocation
-                           ? "CUDA error: out of memory"
-                           : "CUDA error: pointer does not correspond to a registered memory region";
-    throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, code, text);
+    cuda_error(code, code == cudaErrorMemoryAllocation
+                         ? "out of memory"
+                         : "pointer does not correspond to a registered memory region");
   }
 }
 

@@ -4,24 +4,25 @@
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 
-#include "device.h"
+#include "graphs.h"
 
 namespace simulated_gpu {
 
-using at::Tensor;
 using std::optional;
 
 inline const c10::DispatchKeySet kDispatchKeys{c10::DispatchKey::PrivateUse1};
 
 inline bool on_device(const Tensor& tensor) { return tensor.is_privateuseone(); }
 
-// A CPU tensor over the same bytes, which keeps them alive.
+// A CPU tensor over the same bytes. It keeps them alive, but not under capture: a graph holds only
+// addresses.
 inline Tensor host_view(const Tensor& tensor) {
   if (!on_device(tensor)) return tensor;
-  auto* owner = new c10::Storage(tensor.storage());
+  const c10::Storage& bytes = tensor.storage();
+  auto* owner = streams.is_capturing() ? nullptr : new c10::Storage(bytes);
   auto release = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
-  c10::Storage storage(c10::Storage::use_byte_size_t(), owner->nbytes(),
-                       c10::DataPtr(owner->mutable_data(), owner, release, c10::kCPU),
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes.nbytes(),
+                       c10::DataPtr(bytes.mutable_data(), owner, release, c10::kCPU),
                        c10::GetAllocator(c10::kCPU), /*resizable=*/true);
   auto view = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
@@ -41,6 +42,20 @@ inline Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                             optional<at::Device> = {}, optional<bool> = {}) {
   return at::detail::empty_strided_generic(sizes, strides, &device_allocator, kDispatchKeys,
                                            c10::dtype_or_default(dtype));
+}
+
+inline void launch_copy(const Tensor& source, const Tensor& target) {
+  launch({"a copy", {source}, {target}, [=] { target.copy_(source); }});
+}
+
+inline void resize_storage(const c10::Storage& storage, size_t size) {
+  c10::DataPtr data = device_allocator.allocate(size);
+  if (const int64_t kept = std::min(size, storage.nbytes())) {
+    launch_copy(at::from_blob(storage.mutable_data(), {kept}, at::kByte),
+                at::from_blob(data.get(), {kept}, at::kByte));
+  }
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(size);
 }
 
 inline void grow_storage_to_fit(const Tensor& tensor) {
@@ -85,7 +100,8 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
     auto count = on_device(target) ? count_copy_to_device : count_copy_to_host;
     count(target.nbytes(), /*blocking=*/!asynchronous);
   }
-  host_view(target).copy_(host_view(source));
+  // An alias, so that the graph keeps a host tensor's address even if the tensor is given another.
+  launch_copy(host_view(source).alias(), host_view(target).alias());
   return target;
 }
 
