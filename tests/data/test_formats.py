@@ -165,6 +165,19 @@ def test_an_accent_after_the_part_that_was_examined_is_never_garbled(read, monke
         read("rows.csv", rows.encode("latin-1"))
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("\x1b[31mdisk full\x1b(B\x1b[m \x01\x02", "utf-8"),
+        ("とても良いレストランでした", "iso-2022-jp"),
+        ("plain words only", "utf-16-le"),
+    ],
+)
+def test_bytes_below_128_may_be_ascii_or_another_encoding(read, text, encoding):
+    findings = read("rows.csv", f"text,label\n{text},a\nmore words,b\n".encode(encoding))
+    assert (findings.examples[0]["text"], findings.sources[0]["encoding"]) == (text, encoding)
+
+
 @pytest.mark.parametrize("more", [0, 5000])
 def test_a_byte_that_does_not_decode_names_its_line(read, more):
     content = CSV.encode() + b"plain,good\n" * more + b"caf\xe9,bad\n"
@@ -203,6 +216,7 @@ def test_half_an_emoji_does_not_cost_its_row(read):
         ("two.csv", "text,topic,sentiment\nsome words,a,b\n", "--label"),
         ("twice.csv", "text,text,label\nsome words,more,b\n", "--text"),
         ("none.csv", "", "empty"),
+        ("binary.csv", bytes(range(128)), "not text"),
         ("header.csv", "text,label\n", "empty"),
         ("gaps.csv", "text,label\n" + "rated,a\n" * 50 + "unrated,\n" * 20, "20 of 70 rows"),
         ("cut.csv.gz", gzip.compress(CSV.encode())[:-12], "cut short"),

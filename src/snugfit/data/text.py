@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
@@ -13,6 +14,7 @@ from snugfit.errors import InputError
 
 # Far more than chardet's default, since a file's first accent may come late.
 _DETECTION_BYTES = 48 * 2**20
+_ISO_2022_ESCAPE = re.compile(rb"\x1b(?:\$|\([IJ]|N)")
 
 
 def _unzipped(raw: io.BufferedReader) -> IO[bytes]:
@@ -22,12 +24,17 @@ def _unzipped(raw: io.BufferedReader) -> IO[bytes]:
 def _detect_encoding(path: Path) -> str:
     with path.open("rb") as raw, _unzipped(raw) as file:
         start = file.read(_DETECTION_BYTES)
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(start, max_bytes=len(start) + 1, encoding_era=era, prefer_superset=True)
-    # chardet calls ASCII Windows-1252, which would garble any later UTF-8 without an error. With
-    # a few control characters, it calls it binary.
-    if found["encoding"] in ("Windows-1252", None) and start.isascii() and b"\0" not in start:
-        return "utf-8"
+    # Plain ASCII is no evidence, so chardet is given none. It would answer Windows-1252, which
+    # garbles any later UTF-8 without an error, or call a text with a few control characters binary.
+    # UTF-16 and ISO-2022 can also keep below 128, but they show by their zeros and escapes.
+    is_plain = start.isascii() and b"\0" not in start and not _ISO_2022_ESCAPE.search(start)
+    found = chardet.detect(
+        b"" if is_plain else start,
+        max_bytes=len(start) + 1,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        prefer_superset=True,
+        empty_input_encoding="utf-8",
+    )
     if found["encoding"] is None:
         raise InputError("It is not text. If it is, name its --encoding.")
     return found["encoding"].lower()
