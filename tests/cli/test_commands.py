@@ -21,12 +21,14 @@ def test_help_and_check_import_no_torch(write_csv):
 @pytest.mark.skipif(sys.platform != "linux", reason="registers a destructor with the C library")
 def test_the_command_exits_without_running_its_libraries_destructors():
     script = (
-        "import atexit, ctypes; from snugfit.cli.main import main; c = ctypes.CDLL(None);"
+        "import atexit, ctypes; atexit.register(print, 'registered before snugfit');"
+        "from snugfit.cli.main import main; c = ctypes.CDLL(None);"
         "c.__cxa_atexit(c.abort, None, None); atexit.register(print, 'cleaned up'); main()"
     )
     command = [sys.executable, "-c", script, "check", "missing.csv"]
     shown = subprocess.run(command, capture_output=True, text=True)
-    assert (shown.returncode, shown.stdout) == (2, "cleaned up\n") and "missing.csv" in shown.stderr
+    assert (shown.returncode, shown.stdout) == (2, "cleaned up\nregistered before snugfit\n")
+    assert "missing.csv" in shown.stderr
 
 
 def test_train_evaluate_and_predict(command, model_folder, write_csv, tmp_path):

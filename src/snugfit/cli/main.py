@@ -62,13 +62,25 @@ def run(arguments: list[str]) -> int:
         return _run(arguments)
 
 
+class _ExitWhenReleased:
+    def __init__(self, status: int) -> None:
+        self._status = status
+
+    def __del__(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(self._status)
+
+
 def _exit_without_unloading_libraries(status: int) -> NoReturn:
-    """The destructors of a CUDA build of torch page in over 100 MiB, which can cross a budget."""
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(status)
+    """The destructors of a CUDA build of torch page in over 100 MiB, which can cross a budget.
+
+    A handler that called `os._exit` would skip those that were registered before it, such as
+    logging's. But `atexit` releases its handlers' arguments only once it has called them all.
+    """
+    atexit.register(lambda _: None, _ExitWhenReleased(status))
+    sys.exit(status)
 
 
 def main() -> None:
