@@ -141,7 +141,7 @@ class Model:
     ) -> Scores:
         """`report` names an HTML page to write, and `mistakes` a table of every mistake."""
         page, table = (
-            None if own is None else Path(own).expanduser() for own in (report, mistakes)
+            None if name is None else Path(name).expanduser() for name in (report, mistakes)
         )
         options = self._reading(reading)
         return self._predictor.evaluate(data, options, metrics=metrics, report=page, mistakes=table)
@@ -161,8 +161,8 @@ def load(folder: Folder, **options: Any) -> Model:
 
 def evaluate(folder: Folder, data: Any, **options: Any) -> Scores:
     """Score the model in `folder` on labelled rows."""
-    own = {name: options.pop(name, None) for name in ("metrics", "report", "mistakes")}
-    return load(folder, **options).evaluate(data, **own)
+    keywords = {name: options.pop(name, None) for name in ("metrics", "report", "mistakes")}
+    return load(folder, **options).evaluate(data, **keywords)
 
 
 def export(

@@ -82,7 +82,7 @@ def saved_input() -> Path:
             file.seek(0)
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
         folder = stores_folder() / f"input-{digest}"
-        build_once(folder, lambda own: (draft / _INPUT_NAME).rename(own / _INPUT_NAME))
+        build_once(folder, lambda target: (draft / _INPUT_NAME).rename(target / _INPUT_NAME))
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return folder / _INPUT_NAME

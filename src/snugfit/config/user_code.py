@@ -22,7 +22,7 @@ class UserCode:
             raise InputError("loss_fn must be a function of (outputs, targets).")
         metrics = {} if metrics is None else metrics
         if not isinstance(metrics, Mapping) or not all(
-            isinstance(name, str) and callable(own) for name, own in metrics.items()
+            isinstance(name, str) and callable(metric) for name, metric in metrics.items()
         ):
             raise InputError("metrics must map names to functions of (predictions, targets).")
         callbacks = [callbacks] if callable(callbacks) else callbacks

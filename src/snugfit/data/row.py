@@ -73,5 +73,5 @@ def rows_at(rows: Iterator[Row], indices: Iterable[int]) -> Iterator[Row]:
     row = None
     for index in indices:
         if row is None or row.index != index:
-            row = next(own for own in rows if own.index == index)
+            row = next(later for later in rows if later.index == index)
         yield row

@@ -39,7 +39,7 @@ class Split:
         if store.characters:
             extras["characters"] = [store.characters(row, row + 1) for row in rows]
         fields = list(map(store.fields, rows))
-        extras |= {name: [own[name] for own in fields] for name in fields[0]}
+        extras |= {name: [of_row[name] for of_row in fields] for name in fields[0]}
         extras |= {name: list(values[indices]) for name, values in self.computed.items()}
         return Batch(ids, unless_empty(type_ids), positions, targets, extras)
 

@@ -18,7 +18,7 @@ from snugfit.tasks.task import Task
 
 def check_outputs(report: Path | None, mistakes: Path | None, inputs: list[Path]) -> None:
     for option, path in {"--report": report, "--mistakes": mistakes}.items():
-        if path and path.exists() and any(path.samefile(own) for own in inputs):
+        if path and path.exists() and any(path.samefile(file) for file in inputs):
             raise InputError(f"{option} {path} is the input. Name another file.")
         if path and (not path.parent.is_dir() or (path.exists() and not path.is_file())):
             raise InputError(f"{option} {path} must be a file in a folder that exists.")
@@ -64,7 +64,7 @@ def write_mistakes(
 
     with writing_file(path) as draft:
         write_rows(
-            (list(cells(*own)) for own in zip(mistakes, rows, strict=True)),
+            (list(cells(mistake, row)) for mistake, row in zip(mistakes, rows, strict=True)),
             names,
             draft,
             path.suffix,

@@ -204,7 +204,7 @@ def _checked_error(model: Exportable, tokens: HubTokenizer, path: Path, toleranc
         for ours, theirs in zip(found, expected, strict=True):
             real = batch["attention_mask"].bool().numpy() if model.per_token else slice(None)
             wrong, whole = (
-                np.linalg.norm(own[real]) for own in (ours - theirs.numpy(), theirs.numpy())
+                np.linalg.norm(values[real]) for values in (ours - theirs.numpy(), theirs.numpy())
             )
             # Logits near 0 say little, so their size counts as at least 1.
             errors.append(float(wrong / max(float(whole), 1.0)))

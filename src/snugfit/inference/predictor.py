@@ -122,8 +122,8 @@ class Predictor:
                     predictions.append(
                         answer(Batch.of(encoder.encode(rows) if predictions else examples))
                     )
-            for example, *own in zip(examples, *predictions, strict=True):
-                yield self._answer(example, own, reader)
+            for example, *by_member in zip(examples, *predictions, strict=True):
+                yield self._answer(example, by_member, reader)
             done += len(rows)
             cut += sum(example.full_length > len(example.ids) for example in examples)
             self._listener(Reading(done, None))

@@ -81,10 +81,10 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
         findings.problems.extend(_pairs("Rows whose text has another label elsewhere", conflicts))
     findings.problems.extend(_pairs("Validation rows whose text is trained on", overlap))
     declared = as_declared_labels(options.labels).keys() if options.labels else None
-    for own in (survey, *valid):
-        if declared and (unknown := sorted(own.labels.keys() - declared)):
+    for surveyed in (survey, *valid):
+        if declared and (unknown := sorted(surveyed.labels.keys() - declared)):
             findings.problems.append(
-                f"{own.reader.name} has labels that --labels lacks: {listing(unknown)}."
+                f"{surveyed.reader.name} has labels that --labels lacks: {listing(unknown)}."
             )
     for other in valid:
         findings.problems.extend(f"Validation: {note}" for note in other.reader.account.warnings())

@@ -81,7 +81,7 @@ def folds_of(store: Store, recipe: Recipe) -> np.ndarray:
         # Each row goes by its rarest label, which is the likeliest to be missing from a fold.
         labels = [store.extras(row)[2].astype(np.int64) for row in range(len(store))]
         counts = np.bincount(np.concatenate(labels))
-        strata = np.array([own[counts[own].argmin()] if len(own) else -1 for own in labels])
+        strata = np.array([ids[counts[ids].argmin()] if len(ids) else -1 for ids in labels])
     return assign_folds(strata, recipe.folds, recipe.seed)
 
 

@@ -103,7 +103,7 @@ class RunFolder:
         only while it is as that run wrote it.
         """
         self._refuse_files_in_the_way([*ownership.RESERVED, *model_files])
-        cards = [self.path / name for name in CARDS if self._says(name, self._own_card())]
+        cards = [self.path / name for name in CARDS if self._says(name, self._earlier_card())]
         with writing_to(self.path):
             for path in (*ownership.earlier_files(self.path), *cards):
                 if path.is_dir() and not path.is_symlink():
@@ -114,7 +114,7 @@ class RunFolder:
                 with suppress(OSError):
                     (self.path / emptied).rmdir()
 
-    def _own_card(self) -> str | None:
+    def _earlier_card(self) -> str | None:
         """The model card as an earlier run here wrote it. If the user has edited it, it stays."""
         with suppress(InputError):
             if (record := read_record(self.path)) and record["finished"]:

@@ -166,15 +166,21 @@ class _CrossValidation:
     def _result(self, runs: list[Run], count: int) -> Run:
         done = [run for run in runs if run.finished]
         names = done[0].scores if done else ()
-        scores = {n: [own for run in done if (own := run.scores.get(n)) is not None] for n in names}
+        by_fold = {
+            n: [score for run in done if (score := run.scores.get(n)) is not None] for n in names
+        }
         return Run(
             out=self._out,
             finished=len(done) == count,
             step=sum(run.step for run in runs),
             steps=sum(run.steps for run in runs) + self._steps * (count - len(runs)),
             best_step=None,
-            scores={n: statistics.fmean(own) if own else None for n, own in scores.items()},
-            spread={n: statistics.stdev(own) if own[1:] else None for n, own in scores.items()},
+            scores={
+                n: statistics.fmean(scores) if scores else None for n, scores in by_fold.items()
+            },
+            spread={
+                n: statistics.stdev(scores) if scores[1:] else None for n, scores in by_fold.items()
+            },
             seconds=sum(run.seconds for run in runs),
             peak_ram_bytes=max((run.peak_ram_bytes for run in runs), default=0),
             peak_vram_bytes=max((run.peak_vram_bytes or 0 for run in runs), default=0) or None,
@@ -187,7 +193,7 @@ class _CrossValidation:
         summary |= {
             "scores": run.scores,
             "spread": run.spread,
-            "folds": [own.scores for own in run.folds],
+            "folds": [fold.scores for fold in run.folds],
         }
         with writing_to(self._out):
             write_json(self._out / FOLDS, summary | command_to_store(self._data, self._options))

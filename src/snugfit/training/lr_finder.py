@@ -46,12 +46,12 @@ def find_lr(
                 assert isinstance(event, Stepped)
                 listener(event)
                 done.append(event)
-                if stop.due or event.loss > 4 * max(own.loss for own in done[:10]):
+                if stop.due or event.loss > 4 * max(step.loss for step in done[:10]):
                     break
         report_overruns(planned.budget, listener)
     if not done:
         raise DivergedError("loss", 1)
-    return _sweep([own.lr for own in done], [own.loss for own in done], job.recipe.lr)
+    return _sweep([step.lr for step in done], [step.loss for step in done], job.recipe.lr)
 
 
 def _sweep(rates: list[float], losses: list[float], usual: float) -> Sweep:
@@ -62,8 +62,10 @@ def _sweep(rates: list[float], losses: list[float], usual: float) -> Sweep:
     suggestion = suggested(rates, smooth)
     ceiling = 1.5 * smooth[0]
     lines = [
-        Line(name, [(rate, loss) for rate, loss in zip(rates, own, strict=True) if loss <= ceiling])
-        for name, own in (("loss", losses), ("smoothed", smooth.tolist()))
+        Line(
+            name, [(rate, loss) for rate, loss in zip(rates, curve, strict=True) if loss <= ceiling]
+        )
+        for name, curve in (("loss", losses), ("smoothed", smooth.tolist()))
     ]
     if suggestion:
         span = [(suggestion, min(losses)), (suggestion, smooth[0])]

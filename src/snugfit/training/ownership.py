@@ -55,7 +55,7 @@ def earlier_files(folder: Path) -> list[Path]:
     names = [RECORD] if is_run else []
     inside = folder.glob(f"{CHECKPOINT_FOLDER}/*")
     if all(
-        own.name.startswith(("step-", "draft", ".", RECORD, REFERENCE_OUTPUTS)) for own in inside
+        path.name.startswith(("step-", "draft", ".", RECORD, REFERENCE_OUTPUTS)) for path in inside
     ):
         names.append(CHECKPOINT_FOLDER)
     if is_run or all(key in start_of(folder / LOG, 300) for key in (b'"grad_norm"', b'"pieces"')):
@@ -103,7 +103,7 @@ def _tokenizer_files(folder: Path) -> list[str]:
     names = [*_SENTENCEPIECE, "bpe.codes"]
     if (listed := folder / "vocab.txt").is_file():
         lines = listed.read_text(encoding="utf-8", errors="replace").split("\n")
-        names += [listed.name] * (known is None or list(known) == [own for own in lines if own])
+        names += [listed.name] * (known is None or list(known) == [line for line in lines if line])
     if (folder / "vocab.json").is_file() and known in (None, _json(folder / "vocab.json")):
         names += ["merges.txt", "vocab.json"]
     return [*names, *_TOKENIZER]

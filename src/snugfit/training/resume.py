@@ -80,7 +80,7 @@ class StoredRun:
         if weights is None:
             return open_model(str(options.model))
         if self.recipe.lora:
-            # A LoRA run resumes from the model that it started with, and its own adapter.
+            # A LoRA run resumes from the model that it started with, and the checkpoint's adapter.
             return open_model(str(options.model), run_folder=run_folder, adapters_from=weights)
         return open_model(str(weights), run_folder=run_folder)
 
@@ -108,7 +108,7 @@ class StoredRun:
         return options.updated(**stored | given | {"precision": precision})
 
     def check_code(self, code: UserCode) -> str | None:
-        """Refuse to resume without the run's own functions. Returns a notice if one looks new."""
+        """Refuse to resume without the user's functions. Returns a notice if one looks new."""
         before, now = self.record.get("own_code", {}), code.described()
         if not self.finished and (missing := code.missing_from(before)):
             raise InputError(

@@ -73,13 +73,13 @@ class PreferenceEncoder(Encoder):
         assert self._chats
         sides = row, replace(row, messages=row.rejected_messages)
         masked = [self._chats.masked(side) for side in sides]
-        notes += [note for *_, own in masked for note in own]
+        notes += [note for *_, side_notes in masked for note in side_notes]
         return [(ids, mask) for ids, mask, _ in masked]
 
     def _from_texts(self, row: Row) -> list[Masked]:
         tokens, ending = self._tokens, self._tokens.tokenizer.eos_token or ""
         answers = (answer.removesuffix(ending) for answer in (row.target or "", *row.negatives))
-        prompt, *bodies = tokens.encode_full([row.text, *(row.text + own for own in answers)])
+        prompt, *bodies = tokens.encode_full([row.text, *(row.text + answer for answer in answers)])
         # If a token joins the prompt's end to an answer's start, it counts as the answer's.
         start = len(tokens.before) + min(common_prefix_length(prompt, body) for body in bodies)
         sequences = ([*tokens.before, *body, *tokens.end] for body in bodies)
