@@ -109,11 +109,10 @@ class Model:
     """A trained model, ready to predict inside a budget. Made by `load`."""
 
     def __init__(self, folder: Folder, **options: Any) -> None:
-        self._options = UseOptions.of(options)
-        name = model_text(folder, "folder")
+        settled, name = UseOptions.of(options), model_text(folder, "folder")
         from snugfit.inference.predictor import Predictor
 
-        self._predictor = Predictor(name, self._options, _log)
+        self._predictor = Predictor(name, settled, _log)
 
     @property
     def labels(self) -> list[str]:
@@ -128,7 +127,7 @@ class Model:
     ) -> Iterator[Prediction]:
         """As `predict`, without holding all the answers."""
         columns = [keep] if isinstance(keep, str) else [str(column) for column in keep]
-        return self._predictor.predict(data, self._reading(reading), columns)
+        return self._predictor.predict(data, columns, reading=_reading(reading))
 
     def evaluate(
         self,
@@ -143,15 +142,18 @@ class Model:
         page, table = (
             None if name is None else Path(name).expanduser() for name in (report, mistakes)
         )
-        options = self._reading(reading)
-        return self._predictor.evaluate(data, options, metrics=metrics, report=page, mistakes=table)
+        return self._predictor.evaluate(
+            data, reading=_reading(reading), metrics=metrics, report=page, mistakes=table
+        )
 
-    def _reading(self, reading: dict[str, Any]) -> ReadOptions:
-        for name in reading.keys() & {"max_length", "long", "max_new_tokens", "ensemble"}:
-            raise InputError(f"Give {name} to snugfit.load, since the plan depends on it.")
-        for name in reading.keys() & {"temperature", "top_p", *TASK_OPTIONS}:
-            raise InputError(f"Give {name} to snugfit.load.")
-        return self._options.updated(**ReadOptions.of(reading).given())
+
+def _reading(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The reading options of one call to a loaded model, checked and converted."""
+    for name in keywords.keys() & {"max_length", "long", "max_new_tokens", "ensemble"}:
+        raise InputError(f"Give {name} to snugfit.load, since the plan depends on it.")
+    for name in keywords.keys() & {"temperature", "top_p", *TASK_OPTIONS}:
+        raise InputError(f"Give {name} to snugfit.load.")
+    return ReadOptions.of(keywords).given()
 
 
 def load(folder: Folder, **options: Any) -> Model:

@@ -152,7 +152,7 @@ def evaluate(
         from snugfit.inference.predictor import Predictor
 
         predictor = Predictor(folder, settled, terminal)
-        scores = asdict(predictor.evaluate(paths, settled, report=report, mistakes=mistakes))
+        scores = asdict(predictor.evaluate(paths, report=report, mistakes=mistakes))
     scores |= scores.pop("other")
     _show(json.dumps(scores) if as_json else f"{scores['rows']:,} rows: {scores_line(scores)}")
     if scores["by_label"] and not as_json:
@@ -184,16 +184,16 @@ def predict(
         columns = Columns(predictor.task.prediction_keys, predictor.task.labels, keep)
         if out is None:
             results = cast(IO[str], ResultStream(sys.stdout))
-            write_json_lines(predictor.predict(paths, settled, keep), results, columns.keys)
+            write_json_lines(predictor.predict(paths, keep), results, columns.keys)
             terminal.finish_reading()
             return 0
-        file = PredictionFile(out, predictor.identity(paths, settled, keep))
+        file = PredictionFile(out, predictor.identity(paths, keep))
         if file.restarted:
             terminal(Notice(f"{file.partial} is from another job, so it is started again."))
         if file.rows:
             terminal.say(f"Resuming after row {file.rows:,}.")
         try:
-            file.write(predictor.predict(paths, settled, keep, skip=file.rows), columns)
+            file.write(predictor.predict(paths, keep, skip=file.rows), columns)
         except KeyboardInterrupt:
             terminal.say(f"Stopped. {_what_is_kept(file)}")
             return 4

@@ -154,7 +154,16 @@ class Reader:
         target = self._given_schema.target if self._given_schema else None
         with _reading(path):
             if path:
-                table = open_table(path, options, target, expected, self._known_tags)
+                table = open_table(
+                    path,
+                    target,
+                    expected,
+                    self._known_tags,
+                    format=options.format,
+                    encoding=options.encoding,
+                    sheet=options.sheet,
+                    has_columns=bool(options.label or options.text or options.text_pair),
+                )
             else:
                 # Only prediction accepts bare word lists, or a single bare chat.
                 table = read_objects(self._data, target if self._purpose == "predict" else None)

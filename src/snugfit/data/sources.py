@@ -8,7 +8,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from snugfit.config.options import ReadOptions
 from snugfit.data.formats import conll, delimited, folder, jsons, lines
 from snugfit.data.messages import holds_messages
 from snugfit.data.schema import Target
@@ -65,19 +64,24 @@ def _suffix(path: Path) -> str:
 
 def open_table(
     path: Path,
-    options: ReadOptions,
     target: Target | None,
     expected: set[str],
     known_tags: Collection[str] | None,
+    *,
+    format: str | None,
+    encoding: str | None,
+    sheet: str | None,
+    has_columns: bool,
 ) -> Table:
     """`expected` holds the column names given by the user or by the trained model.
 
-    `known_tags` holds a tagger's tags when the file is opened for prediction.
+    `known_tags` holds a tagger's tags when the file is opened for prediction. `has_columns`
+    says that the user named a column, so that the file must be a table.
     """
     if path.is_dir():
-        return folder.read_folder(path, options.encoding)
+        return folder.read_folder(path, encoding)
     # pyarrow and openpyxl are imported lazily, since they take memory from the budget.
-    match options.format or _binary_format(path):
+    match format or _binary_format(path):
         case "parquet":
             from snugfit.data.formats.parquet import read_parquet
 
@@ -85,9 +89,9 @@ def open_table(
         case "excel":
             from snugfit.data.formats.excel import read_excel
 
-            return read_excel(path, options.sheet, expected)
-    file = TextFile(path, options.encoding)
-    format = options.format or _text_format(file, options, target, expected, known_tags)
+            return read_excel(path, sheet, expected)
+    file = TextFile(path, encoding)
+    format = format or _text_format(file, target, expected, known_tags, has_columns=has_columns)
     if format in ("csv", "tsv"):
         table = delimited.read_delimited(file, expected, tabs_only=format == "tsv")
     else:
@@ -99,7 +103,7 @@ def open_table(
             "fasttext": lines.read_fasttext,
             "text": lines.read_plain_text,
         }[format](file)
-    table.details |= {"encoding": file.encoding, "encoding_given": bool(options.encoding)}
+    table.details |= {"encoding": file.encoding, "encoding_given": bool(encoding)}
     table.bytes_read = lambda: file.bytes_read
     return table
 
@@ -121,10 +125,11 @@ def _binary_format(path: Path) -> str | None:
 
 def _text_format(
     file: TextFile,
-    options: ReadOptions,
     target: Target | None,
     expected: set[str],
     known_tags: Collection[str] | None,
+    *,
+    has_columns: bool,
 ) -> str:
     """Detect the format from the content where possible, since files are often misnamed."""
     suffix = _suffix(file.path)
@@ -147,7 +152,7 @@ def _text_format(
     tagged = target in (None, Target.TAGS) and suffix != ".csv"
     if tagged and conll.looks_like_conll(sample, None if suffix in _TABLE_SUFFIXES else known_tags):
         return "conll"
-    if suffix in _TABLE_SUFFIXES or options.label or options.text or options.text_pair:
+    if suffix in _TABLE_SUFFIXES or has_columns:
         return "csv"
     # Prose has commas too, so require a header or another separator to treat it as a table.
     dialect = delimited.find_dialect(sample, expected)

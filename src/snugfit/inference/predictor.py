@@ -1,7 +1,7 @@
 """`snugfit evaluate` and `snugfit predict`, by one model or by the average of several."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.config.options import ReadOptions, UseOptions
+from snugfit.config.options import UseOptions
 from snugfit.config.user_code import Metrics, UserCode
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
@@ -42,7 +42,8 @@ _ANSWERED_WORD_BYTES = 800
 
 class Predictor:
     def __init__(self, folder: str, options: UseOptions, listener: Listener) -> None:
-        self._listener, self._budget = listener, open_budget(options, listener)
+        self._options, self._listener = options, listener
+        self._budget = open_budget(options, listener)
         self._first = first = TrainedModel(folder, options, self._budget, listener)
         self.task, self._members = first.task, [first]
         for name in options.ensemble or ():
@@ -63,8 +64,9 @@ class Predictor:
     def _averaged(self, predictions: Sequence[np.ndarray]) -> np.ndarray:
         return self.task.average(predictions) if len(predictions) > 1 else predictions[0]
 
-    def _reader(self, data: Any, options: ReadOptions, **how: Any) -> Reader:
-        record = self._first.record
+    def _reader(self, data: Any, reading: Mapping[str, Any] | None, **how: Any) -> Reader:
+        """`reading` holds `ReadOptions` that overrule the predictor's for this data."""
+        record, options = self._first.record, self._options.updated(**reading or {})
         separator = options.label_separator or record.get("options", {}).get("label_separator")
         task = self.task
         options = options.updated(task=task.name, label_separator=separator)
@@ -90,9 +92,9 @@ class Predictor:
         if cut:
             self._listener(Notice(f"{cut:,} of {rows:,} rows were longer than the model reads."))
 
-    def identity(self, paths: list[Path], options: UseOptions, keep: Sequence[str]) -> str:
+    def identity(self, paths: list[Path], keep: Sequence[str]) -> str:
         """Differs between any two commands that could give other answers. The budget may change."""
-        given = {k: v for k, v in options.given().items() if k not in ("ram", "vram", "device")}
+        given = self._options.updated(ram=None, vram=None, device=None).given()
         names = [member.base.name for member in self._members]
         files = [file for name in names for kind in _WEIGHT_FILES for file in Path(name).glob(kind)]
         weights = sorted((file.stat().st_size, file.stat().st_mtime_ns) for file in files)
@@ -101,15 +103,15 @@ class Predictor:
     def predict(
         self,
         data: Any,
-        options: ReadOptions,
         keep: Sequence[str],
         *,
+        reading: Mapping[str, Any] | None = None,
         skip: int = 0,
         only: np.ndarray | None = None,
     ) -> Iterator[Prediction]:
         """`skip` is how many rows have their answers already. `only` picks rows by their index."""
         tags = self.task.labels if self.task.schema.target is Target.TAGS else None
-        reader = self._reader(data, options, purpose="predict", keep=keep, known_tags=tags)
+        reader = self._reader(data, reading, purpose="predict", keep=keep, known_tags=tags)
         done, cut = skip, 0
         predictors = [member.row_predictor(skip) for member in self._members]
         most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.rows_at_once
@@ -149,13 +151,13 @@ class Predictor:
     def evaluate(
         self,
         data: Any,
-        options: ReadOptions,
         *,
+        reading: Mapping[str, Any] | None = None,
         metrics: Metrics | None = None,
         report: Path | None = None,
         mistakes: Path | None = None,
     ) -> Scores:
-        reader = self._reader(data, options)
+        reader = self._reader(data, reading)
         check_outputs(report, mistakes, reader.paths or [])
         task = self._first.task_for(has_answers=reader.has_answers, roles=reader.roles)
         task = customised(task, UserCode.of(metrics=metrics))

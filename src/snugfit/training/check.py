@@ -1,6 +1,7 @@
 """`snugfit check`: how data is read, and what in it would harm a run."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,7 @@ _SEVERAL_SEQUENCES = (Target.TEXT, Target.MATCH, Target.SPAN, Target.PREFERENCE)
 
 
 def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
-    model, schema = _model(options), schema_of(options.task)
+    model, schema = _model(options.model), schema_of(options.task)
     how: dict[str, Any] = {
         "purpose": "check",
         "can_write": bool(model and model.is_encoder_decoder),
@@ -37,7 +38,8 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     if options.valid is not None:
         readers.append(Reader(options.valid, options.updated(max_rows=None), schema, **how))
     task = find_task(options.task or default_task_name(readers[0].schema), model)
-    tokenizer, encoder = _encoding(options, model, task, readers[0]) if model else (None, None)
+    given = options.given(RowOptions)
+    tokenizer, encoder = _encoding(given, model, task, readers[0]) if model else (None, None)
     show = 3 if options.show is None else options.show
     survey, *valid = (_surveyed(reader, encoder, show, listener) for reader in readers)
 
@@ -93,25 +95,26 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     return findings
 
 
-def _model(options: CheckOptions) -> "BaseModel | None":
-    if not options.model:
+def _model(name: str | None) -> "BaseModel | None":
+    if not name:
         return None
     # Imported late, since without --model a check needs no torch.
     from snugfit.models.registry import model_name, open_model
 
-    return open_model(model_name(options.model))
+    return open_model(model_name(name))
 
 
 def _encoding(
-    options: CheckOptions, model: "BaseModel", task: type[Task], reader: Reader
+    given: Mapping[str, Any], model: "BaseModel", task: type[Task], reader: Reader
 ) -> tuple[Tokenizer, Encoder]:
+    """`given` holds those of the `RowOptions` that the user gave."""
     model.check_head(task.head, task.name)
-    recipe = replace(model.default_recipe(task.head), **options.given(RowOptions))
-    tokenizer = model.tokenizer(task.head, recipe, options.max_length, reader.training_texts)
+    recipe, max_length = replace(model.default_recipe(task.head), **given), given.get("max_length")
+    tokenizer = model.tokenizer(task.head, recipe, max_length, reader.training_texts)
     if not (reader.has_answers or task.schema.target in _SEVERAL_SEQUENCES):
         return tokenizer, TextEncoder(tokenizer)
     default = task.default_max_length(tokenizer.max_length, has_answers=reader.has_answers)
-    tokenizer = tokenizer.limited_to(options.max_length or default)
+    tokenizer = tokenizer.limited_to(max_length or default)
     return tokenizer, task.encoder(tokenizer, model, recipe, has_answers=reader.has_answers)
 
 

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from snugfit.config.options import TrainOptions
 from snugfit.config.recipe import Recipe, fraction_or_count
 from snugfit.data.cells import as_declared_labels
 from snugfit.data.encoders.encoder import Encoder
@@ -47,15 +46,15 @@ def open_stores(
 
 
 def held_out_rows(
-    stores: list[Store], options: TrainOptions, recipe: Recipe, *, streamed: bool
+    stores: list[Store], recipe: Recipe, valid_column: str | None, *, streamed: bool
 ) -> np.ndarray:
     """Marks the rows of the training file that are for validation."""
     store = stores[0]
-    if options.valid_column or len(stores) > 1:
+    if valid_column or len(stores) > 1:
         held = store.held_out.astype(bool)
-        if options.valid_column and (held.all() or not held.any()):
+        if valid_column and (held.all() or not held.any()):
             marked = "every" if held.all() else "no"
-            raise InputError(f"--valid-column {options.valid_column} marks {marked} row.")
+            raise InputError(f"--valid-column {valid_column} marks {marked} row.")
         return held
     if recipe.folds:
         return folds_of(store, recipe) == (recipe.fold or 1)

@@ -1,9 +1,10 @@
 """A new run's recipe: the user's options, over the defaults of the model's family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
-from snugfit.config.options import RecipeOptions, TrainOptions, flag
+from snugfit.config.options import flag
 from snugfit.config.recipe import Recipe
 from snugfit.config.user_code import UserCode
 from snugfit.data.schema import Target
@@ -31,27 +32,32 @@ _TASK_OPTIONS = {
 
 
 def new_recipe(
-    options: TrainOptions, model: BaseModel, task: type[Task], warn: Callable[[str], None]
+    given: Mapping[str, Any],
+    model: BaseModel,
+    task: type[Task],
+    warn: Callable[[str], None],
+    *,
+    no_merge: bool,
 ) -> Recipe:
-    given, default = options.given(RecipeOptions), model.default_recipe(task.head)
+    """`given` holds those of the `RecipeOptions` that the user gave."""
+    default = model.default_recipe(task.head)
     if given.get("schedule") == "one-cycle":
         default = replace(default, warmup=0.3)
     if default.schedule == "plateau" and given.get("valid_size") == 0:
         default = replace(default, schedule="linear")
-    if rank := default.lora or options.lora:
+    if rank := default.lora or given.get("lora"):
         default = replace(default, lr=_LORA_LR, lora_alpha=default.lora_alpha or 2.0 * rank)
     elif default.stages and given.get("unfreeze_every") == 0:
         default = replace(default, lr=default.lr / 4)
-    elif options.freeze == "all" and default.optimizer == "adamw":
+    elif given.get("freeze") == "all" and default.optimizer == "adamw":
         default = replace(default, lr=max(default.lr, _HEAD_ONLY_LR))
     default = task.default_recipe(default, lora=bool(rank))
-    if given.get("optimizer", default.optimizer) != default.optimizer:
+    if (optimizer := given.get("optimizer", default.optimizer)) != default.optimizer:
         adam_lr = _HEAD_ONLY_LR if default.optimizer == "sgd" else default.lr
-        default = replace(default, lr=_OPTIMIZER_LR.get(options.optimizer, adam_lr), least_lr=0.0)
+        default = replace(default, lr=_OPTIMIZER_LR.get(optimizer, adam_lr), least_lr=0.0)
     recipe = replace(default, **given)
-    _refuse_unused_options(
-        {name for name, value in options.given().items() if value}, recipe, model, task
-    )
+    named = {name for name, value in {**given, "no_merge": no_merge}.items() if value}
+    _refuse_unused_options(named, recipe, model, task)
     model.check_recipe(recipe)
     if not default.lr / 30 <= recipe.lr <= default.lr * 10:
         effect = "often learns nothing" if recipe.lr > default.lr else "learns very slowly"
@@ -78,8 +84,8 @@ def refuse_unused_with_rows(
         raise InputError("loss_fn does not apply to a recurrent language model.")
 
 
-def with_metric(recipe: Recipe, options: TrainOptions, task: Task) -> Recipe:
-    metric = options.given().get("metric", task.own_metrics[0])
+def with_metric(recipe: Recipe, given: str | None, task: Task) -> Recipe:
+    metric = task.own_metrics[0] if given is None else given
     if metric not in task.own_metrics:
         raise InputError(
             f"--metric {metric} is not one of {listing(task.own_metrics)}."

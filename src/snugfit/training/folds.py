@@ -38,7 +38,7 @@ def train(
     code: UserCode = NO_CODE,
 ) -> Run:
     options = with_full_names(options)
-    out = run_folder(options).path
+    out = run_folder(options.out, options.model, options.embeddings).path
     stored = None if options.overwrite or read_record(out) else _read_summary(out)
     if options.fold or not (options.folds or stored):
         return train_once(data, options, listener, stop, code)
@@ -140,7 +140,7 @@ class _CrossValidation:
         options = UseOptions(**given).updated(max_rows=None)
         predictor = Predictor(str(self._folder(fold)), options, self._listen)
         held = self._indices[self._folds == fold]
-        answers = predictor.predict(self._data, options, self._target_columns, only=held)
+        answers = predictor.predict(self._data, self._target_columns, only=held)
         lines = (
             replace(answer, kept={"row": number, "fold": fold} | answer.kept)
             for number, answer in zip(held.tolist(), answers, strict=True)
@@ -195,5 +195,6 @@ class _CrossValidation:
             "spread": run.spread,
             "folds": [fold.scores for fold in run.folds],
         }
+        command = command_to_store(self._data, self._options.given())
         with writing_to(self._out):
-            write_json(self._out / FOLDS, summary | command_to_store(self._data, self._options))
+            write_json(self._out / FOLDS, summary | command)

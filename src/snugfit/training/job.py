@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.config.options import TrainOptions
+from snugfit.config.options import RecipeOptions, TrainOptions
 from snugfit.config.recipe import Recipe
 from snugfit.config.user_code import UserCode
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
@@ -80,7 +80,8 @@ def prepare_job(
     reader, has_answers = readers[0], readers[0].has_answers
     task_class = find_task(options.task or default_task_name(reader.schema), base)
     base.check_head(task_class.head, task_class.name)
-    recipe = stored or defaults.new_recipe(options, base, task_class, warn)
+    given, no_merge = options.given(RecipeOptions), bool(options.no_merge)
+    recipe = stored or defaults.new_recipe(given, base, task_class, warn, no_merge=no_merge)
 
     length = stored.max_length if stored else options.max_length
     tokenizer = base.tokenizer(task_class.head, recipe, length, reader.training_texts)
@@ -94,7 +95,7 @@ def prepare_job(
 
     # Only the rows show whether a classifier has several labels a row.
     task_class = find_task(task_class.name, base, several_labels=stores[0].several_labels)
-    held_out = dataset.held_out_rows(stores, options, recipe, streamed=encoder.streamed)
+    held_out = dataset.held_out_rows(stores, recipe, reader.valid_column, streamed=encoder.streamed)
     if options.labels:
         found = dataset.declared_labels(stores, readers, options.labels)
         if unused := [label for label in found if label not in stores[0].label_places]:
@@ -116,7 +117,7 @@ def prepare_job(
     defaults.refuse_unused_with_rows(recipe, task, code, base, has_answers=has_answers)
     for message in task.warnings():
         warn(message)
-    recipe = stored or defaults.with_metric(recipe, options, task)
+    recipe = stored or defaults.with_metric(recipe, given.get("metric"), task)
     training = TrainingSetup(recipe, train.store.distinct_ids(train.rows), encoder.stop_ids)
     spec = base.spec(task.head.with_labels(labels or task.head.labels), tokenizer, training)
     if warning := spec.disk_warning(sum(int(store.lengths.sum()) for store in stores)):

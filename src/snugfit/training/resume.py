@@ -1,11 +1,12 @@
 """The run that a folder already holds, and whether a command may resume it."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit.config.options import ReadOptions, TrainOptions, flag
+from snugfit.config.options import TrainOptions, flag
 from snugfit.config.recipe import Recipe
 from snugfit.config.user_code import UserCode
 from snugfit.data.schema import Target
@@ -27,9 +28,9 @@ def _full_paths(data: Any) -> list[str] | None:
     return [str(path.resolve()) for path in paths] if paths else None
 
 
-def command_to_store(data: Any, options: TrainOptions) -> dict[str, Any]:
-    """What `snugfit train --out DIR` needs to repeat the command."""
-    stored = {name: value for name, value in options.given().items() if name not in _NOT_STORED}
+def command_to_store(data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What `snugfit train --out DIR` needs to repeat the command with the `given` options."""
+    stored = {name: value for name, value in given.items() if name not in _NOT_STORED}
     if "valid" in stored:
         stored["valid"] = _full_paths(stored["valid"])
     return {"data": _full_paths(data), "options": stored}
@@ -123,16 +124,17 @@ class StoredRun:
             )
         return None
 
-    def check_rows(self, options: TrainOptions, rows: dict[str, Any]) -> str | None:
-        """Refuse other data. Returns a notice if a fix in snugfit explains the difference."""
+    def check_rows(self, rows: dict[str, Any], reading: Mapping[str, Any]) -> str | None:
+        """Refuse other data. Returns a notice if a fix in snugfit explains the difference.
+
+        `reading` holds the `ReadOptions` that the rows were read with.
+        """
         old = self.record["rows"]
         if rows["digests"] == old["digests"]:
             return None
         before = TrainOptions.of(self.record["options"])
-        reading = sorted(options.given(ReadOptions).keys() - {"seed", "max_length"})
-        changed = [
-            flag(name) for name in reading if getattr(options, name) != getattr(before, name)
-        ]
+        names = sorted(reading.keys() - {"seed", "max_length"})
+        changed = [flag(name) for name in names if reading[name] != getattr(before, name)]
         if _is_corrected(old, rows) and not changed:
             return (
                 "This version of snugfit corrects how some of this run's rows are read, and the "

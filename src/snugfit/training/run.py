@@ -2,12 +2,12 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from snugfit.config.options import TrainOptions
+from snugfit.config.options import ReadOptions, TrainOptions
 from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import RecoveryFailedError
@@ -28,7 +28,6 @@ from snugfit.training import setup
 from snugfit.training.callbacks import Callbacks
 from snugfit.training.checkpointer import Checkpointer, run_record
 from snugfit.training.folder import RunFolder
-from snugfit.training.job import with_full_names
 from snugfit.training.learner import Learner
 from snugfit.training.loop import train_steps
 from snugfit.training.progress import Progress
@@ -44,9 +43,11 @@ def train_once(
     stop: StopRequest,
     code: UserCode = NO_CODE,
 ) -> Run:
-    options, group = with_full_names(options), ProcessGroup.launched()
+    """The models in `options` have their full names."""
+    folder = run_folder(options.out, options.model, options.embeddings)
+    group = ProcessGroup.launched()
     # Only rank 0 prints, and only it touches the folder.
-    folder, listener = run_folder(options), listener if group.is_main else lambda event: None
+    listener = listener if group.is_main else lambda event: None
     with group.exiting_together(), ExitStack() as stack:
         lock = folder.locked(overwrite=bool(options.overwrite))
         record, *_ = group.all_gather(stack.enter_context(lock) if group.is_main else None)
@@ -62,10 +63,8 @@ def train_once(
         if stored and stored.finished:
             # If data is named, it must be the run's own for this to be the same command.
             if data is not None:
-                stored.check_rows(
-                    options,
-                    setup.prepare(data, options, stack, listener, stored, group, code).job.rows,
-                )
+                job = setup.prepare(data, options, stack, listener, stored, group, code).job
+                stored.check_rows(job.rows, options.given(ReadOptions))
             if group.is_main:
                 folder.checkpoints.remove()
             message = f"The run in {folder.path} is already finished. --overwrite trains it again."
@@ -79,14 +78,15 @@ def train_once(
         return _result(folder, record)
 
 
-def run_folder(options: TrainOptions) -> RunFolder:
-    if options.out is None:
+def run_folder(out: str | None, model: str | None, embeddings: Sequence[str]) -> RunFolder:
+    """The folder `out`, unless the run would write over a model that it reads."""
+    if out is None:
         raise InputError("Name the folder for the trained model with --out.")
-    path = Path(os.path.expanduser(options.out))
-    if options.model == str(out := path.resolve()):
+    path = Path(os.path.expanduser(out))
+    if model == str(full_path := path.resolve()):
         raise InputError("--model and --out are the same folder. Name another --out.")
-    for name in map(Path, options.embeddings):
-        if name == out or name.is_relative_to(out / EMBEDDINGS_FOLDER):
+    for name in map(Path, embeddings):
+        if name == full_path or name.is_relative_to(full_path / EMBEDDINGS_FOLDER):
             raise InputError(f"--embeddings {name} is the model in --out. Name another --out.")
     return RunFolder(path)
 
@@ -116,7 +116,7 @@ def _train(
         raise InputError(
             f"--model is an adapter of the model in {folder.path}. Name another --out."
         )
-    if correction := stored and stored.check_rows(options, prepared.job.rows):
+    if correction := stored and stored.check_rows(prepared.job.rows, options.given(ReadOptions)):
         listener(Notice(correction))
     planned = setup.plan_and_load(
         prepared, listener, stored, folder.path if group.is_main else None
@@ -132,7 +132,7 @@ def _train(
     progress = progress or learner.new_progress()
     learner.runner.recoveries += progress.recoveries
     record = functools.partial(
-        run_record, planned, learner, progress, command_to_store(data, options)
+        run_record, planned, learner, progress, command_to_store(data, options.given())
     )
     checkpointer = None
     if group.is_main:
