@@ -1,11 +1,12 @@
 """What earlier releases stored must open, and resume to the weights that they would have reached.
 
-Each folder under `released` holds rows, a run that the release stopped after its second step, and
-the weights that it finished with. `released/write.py` wrote those of format 2.
+Each folder under `released` holds a job that a release stopped, with its inputs and the result that
+the release finished it with. `released/write.py` wrote all but `format-1`.
 """
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,19 +16,35 @@ import snugfit
 from snugfit.engine.parameters import ParameterStore
 from snugfit.errors import InputError
 from tests import tiny
+from tests.records.released.fingerprints import as_if_unmoved
 
 RELEASED = Path(__file__).with_name("released")
+NAMING_THE_FOLDER = ("**/run.json", "**/folds.json", "format-3-*/**/adapter_config.json")
 
 
 @pytest.fixture
 def copy_of(tmp_path):
     def copy(name):
         folder = shutil.copytree(RELEASED / name, tmp_path / name)
-        for file in folder.rglob("run.json"):
-            file.write_text(file.read_text().replace('"HERE', json.dumps(str(folder))[:-1]))
+        for pattern in NAMING_THE_FOLDER:
+            for file in tmp_path.glob(pattern):
+                before = file.read_bytes()
+                after = before.replace(b'"HERE', json.dumps(str(folder))[:-1].encode())
+                # A checkpoint records each file's size, which the trailing spaces keep the same.
+                file.write_bytes(after.rstrip(b" ").ljust(len(before)))
         return folder
 
     return copy
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def assert_same_answers(found, expected):
+    for answer, wanted in zip(json_lines(found), json_lines(expected), strict=True):
+        assert answer.pop("scores") == pytest.approx(wanted.pop("scores"), abs=1e-5)
+        assert answer == pytest.approx(wanted, abs=1e-5)
 
 
 def test_a_stopped_run_of_format_1_predicts_and_resumes(copy_of):
@@ -48,6 +65,57 @@ def test_a_stopped_run_of_format_2_predicts_and_resumes(copy_of, caplog, job):
     assert len(snugfit.load(out, device="cpu").predict(["w1 w2"])) == 1
     assert snugfit.train(out=out).finished and "corrects" not in caplog.text
     assert tiny.update_error(tiny.weights(out), tiny.weights(release), start) < 1e-3
+
+
+@pytest.mark.parametrize("job", ["classifier", "chat-lora", "preference"])
+def test_a_stopped_run_of_format_3_predicts_and_resumes(copy_of, caplog, job):
+    """The preference run has trained, so it cannot go on without its reference.npz."""
+    release = copy_of(f"format-3-{job}")
+    out = release / "stopped"
+    start = tiny.weights(release / "base" if job == "chat-lora" else out)
+    assert len(snugfit.load(out, device="cpu").predict(["w1 w2"])) == 1
+    assert snugfit.train(out=out).finished and "corrects" not in caplog.text
+    assert tiny.update_error(tiny.weights(out), tiny.weights(release), start) < 1e-3
+
+
+def test_a_stopped_cross_validation_keeps_its_first_fold_and_resumes(copy_of):
+    release = copy_of("folds-1")
+    out, expected = release / "stopped", json.loads((release / "folds.json").read_text())
+    run = snugfit.train(out=out)
+    assert run.finished and run.scores == pytest.approx(expected["scores"], abs=1e-5)
+    assert_same_answers(out / "out_of_fold.jsonl", release / "out_of_fold.jsonl")
+    first = "stopped/fold-1/metrics.jsonl"
+    assert (release / first).read_bytes() == (RELEASED / "folds-1" / first).read_bytes()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its fingerprint covers POSIX paths")
+def test_a_stopped_prediction_goes_on_after_its_last_row(copy_of, command):
+    release = copy_of("predict-progress-1")
+    out = release / "stopped/answers.jsonl"
+    with as_if_unmoved(release):
+        done = command(
+            *("predict", release / "base", release / "rows.jsonl", "--keep", "text"),
+            *("--precision", "fp32", "--device", "cpu", "--out", out),
+        )
+    assert done.status == 0 and "Resuming after row 11." in done.err
+    assert_same_answers(out, release / "whole.jsonl")
+
+
+def test_an_export_is_known_by_its_list_of_files(copy_of):
+    release = copy_of("export-1")
+    with pytest.raises(InputError, match="holds an earlier export"):
+        snugfit.export(release / "base", release / "exported")
+    (release / "exported/notes.txt").write_text("Mine.")
+    with pytest.raises(InputError, match="not an export's"):
+        snugfit.export(release / "base", release / "exported", overwrite=True)
+
+
+@pytest.mark.exhaustive
+def test_an_export_is_replaced_by_one_with_the_same_description(copy_of):
+    release, name = copy_of("export-1"), "exported/snugfit-export.json"
+    expected = json.loads((release / name).read_text())
+    snugfit.export(release / "base", release / "exported", overwrite=True)
+    assert json.loads((release / name).read_text()) == expected
 
 
 @pytest.mark.parametrize("job", ["classifier", "chat-lora"])

@@ -1,9 +1,9 @@
-"""Write a folder of this directory with a release's own code.
+"""Write folders of this directory with a release's code.
 
-    git archive RELEASE src | tar -x -C FOLDER
-    PYTHONPATH=FOLDER/src:. python tests/records/released/write.py NAME
+    git archive RELEASE src tests | tar -x -C FOLDER
+    PYTHONPATH=FOLDER/src:FOLDER python tests/records/released/write.py NAME...
 
-Each job is stopped after its second step, and also run to its end for the weights to expect.
+Each job is stopped on its way, and also run to its end for the result to expect.
 """
 
 import json
@@ -11,7 +11,11 @@ import os
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from unittest import mock
+
+from fingerprints import as_if_unmoved
 
 import snugfit
 from tests import tiny
@@ -31,23 +35,12 @@ def chats(**more):
 
 
 def annotated():
-    """The rejected rows have words of their own, and so embedding rows of their own."""
+    """Only the rejected rows have these words, so leaving them out changes the embedding rows."""
     rejected = [{"text": f"w{150 + n}", "label": "cat", "answer": "reject"} for n in range(4)]
     return [row | {"answer": "accept"} for row in tiny.records(24, longest=8)] + rejected
 
 
-JOBS = {
-    "classifier": ("bert", "classify", tiny.records(24, longest=8), {}),
-    "chat-lora": ("llama", "causal", chats(), {"lora": 2}),
-    "recurrent": (None, None, tiny.records(24, longest=8), {"hidden_size": 8, "layers": 2}),
-    "corrected-chat-lora": ("llama", "causal", chats(system="w7 w8"), {"lora": 2}),
-    "corrected-classifier": ("bert", "classify", annotated(), {}),
-}
-
-
-def write(name, target):
-    family, kind, rows, own = JOBS[name]
-    options = RECIPE | own | {"model": "base" if family else "awd-lstm"}
+def save_inputs(family, kind, rows):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     if family:
         small = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -55,17 +48,97 @@ def write(name, target):
         tokenizer = tiny.tokenizer()
         tokenizer.chat_template = CHATML if kind == "causal" else None
         tokenizer.save_pretrained("base")
+
+
+def stopped_run(family, kind, rows, *, with_result=True, **changes):
+    """Started twice, and stopped at its first chance. Each job returns the files to keep."""
+    save_inputs(family, kind, rows)
+    options = RECIPE | changes | {"model": "base" if family else "awd-lstm"}
     snugfit.train("rows.jsonl", out="whole", **options)
     for _ in range(2):
         snugfit.train("rows.jsonl", out="stopped", time_limit="0.001s", **options)
+    result = ["whole/model.safetensors"] * with_result
+    return ["rows.jsonl", "stopped", *["base"] * ("lora" in changes), *result]
+
+
+def stopped_folds():
+    """Stopped in the second of three folds."""
+    save_inputs("bert", "classify", RECORDS)
+    options = RECIPE | {"model": "base", "folds": 3, "max_steps": 2, "valid_size": None}
+    snugfit.train("rows.jsonl", out="whole", **options)
+    while not Path("stopped/fold-2").exists():
+        snugfit.train("rows.jsonl", out="stopped", time_limit="0.001s", **options)
+    return ["rows.jsonl", "base", "stopped", "whole/folds.json", "whole/out_of_fold.jsonl"]
+
+
+def stopped_prediction():
+    """Stopped by Ctrl-C after 11 rows."""
+    from snugfit.cli.main import run
+    from snugfit.inference.predictor import Predictor
+
+    save_inputs("bert", "classify", RECORDS)
+    job = ["predict", "base", "rows.jsonl", "--keep", "text", "--precision", "fp32"]
+    job += ["--device", "cpu", "--out"]
+    assert run([*job, "whole.jsonl"]) == 0
+    answer, answered = Predictor._answer, []
+
+    def interrupted(*given):
+        if len(answered) == 11:
+            raise KeyboardInterrupt
+        answered.append(answer(*given))
+        return answered[-1]
+
+    Path("stopped").mkdir()
+    with as_if_unmoved(Path.cwd()), mock.patch.object(Predictor, "_answer", interrupted):
+        assert run([*job, "stopped/answers.jsonl"]) == 4
+    return ["rows.jsonl", "base", "stopped", "whole.jsonl"]
+
+
+def export():
+    import onnx
+
+    save_inputs("bert", "classify", RECORDS)
+    snugfit.export("base", "exported")
+    # torch notes each node's stack trace, with this computer's paths.
+    model = onnx.load("exported/model.onnx")
+    for node in model.graph.node:
+        del node.metadata_props[:]
+    onnx.save(model, "exported/model.onnx")
+    return ["base", "exported"]
+
+
+RECORDS = tiny.records(24, longest=8)
+JOBS = {
+    "format-2-classifier": partial(stopped_run, "bert", "classify", RECORDS),
+    "format-2-chat-lora": partial(stopped_run, "llama", "causal", chats(), lora=2),
+    "format-2-recurrent": partial(stopped_run, None, None, RECORDS, hidden_size=8, layers=2),
+    "format-2-corrected-chat-lora": partial(
+        stopped_run, "llama", "causal", chats(system="w7 w8"), with_result=False, lora=2
+    ),
+    "format-2-corrected-classifier": partial(
+        stopped_run, "bert", "classify", annotated(), with_result=False
+    ),
+    "format-3-classifier": partial(stopped_run, "bert", "classify", RECORDS),
+    "format-3-chat-lora": partial(stopped_run, "llama", "causal", chats(), lora=2),
+    "format-3-preference": lambda: stopped_run(
+        "llama", "causal", tiny.rows_for("preference", 24, longest=8)
+    ),
+    "folds-1": stopped_folds,
+    "predict-progress-1": stopped_prediction,
+    "export-1": export,
+}
+
+
+def write(job, target):
     ignored = shutil.ignore_patterns(".snugfit.lock", "report.html", "README.md")
-    for folder in ("stopped", *["base"] * ("lora" in own)):
-        shutil.copytree(folder, target / folder, ignore=ignored)
-    shutil.copy("rows.jsonl", target)
-    if not name.startswith("corrected"):
-        shutil.copy("whole/model.safetensors", target)
-    # The tests put the folder's own place where the temporary one was. A checkpoint records the
-    # size of each file, so spaces make up the difference.
+    target.mkdir()
+    for path in map(Path, job()):
+        if path.is_dir():
+            shutil.copytree(path, target / path.name, ignore=ignored)
+        else:
+            shutil.copy(path, target)
+    # The tests put the copy's path where the temporary one was. A checkpoint records the size of
+    # each file, so spaces make up the difference.
     for file in target.rglob("*.json"):
         text = file.read_text()
         file.write_text(text.replace(str(Path.cwd()), "HERE").ljust(len(text)))
@@ -73,9 +146,10 @@ def write(name, target):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        target = Path(__file__).resolve().with_name(f"format-2-{name}")
-        with tempfile.TemporaryDirectory() as folder:
+        target = Path(__file__).resolve().with_name(name)
+        # The long name leaves enough spaces for any copy's path.
+        with tempfile.TemporaryDirectory(prefix="x" * 240) as folder:
             before = Path.cwd()
             os.chdir(folder)
-            write(name, target)
+            write(JOBS[name], target)
             os.chdir(before)
