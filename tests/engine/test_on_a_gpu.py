@@ -75,7 +75,7 @@ def test_weights_waste_none_of_the_allocators_segments(model_folder, gpu):
     spec = tiny.spec(model_folder("llama", **sizes))
     before = torch.cuda.memory_reserved()
     network = spec.build(gpu, torch.float32, FastPaths(False, False))
-    assert torch.cuda.memory_reserved() - before < network.weight_bytes() + 8 * MIB
+    assert torch.cuda.memory_reserved() - before < network.weights.nbytes() + 8 * MIB
 
 
 def test_a_processes_first_plan_is_like_its_second(model_folder):

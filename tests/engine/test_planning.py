@@ -81,7 +81,7 @@ def test_probe_lengths_without_weights_predict_a_large_real_micro_batch(
     spec, cpu = tiny.spec(model_folder(family), Recipe()), torch.device("cpu")
     empty = spec.build_without_weights(cpu, torch.float32, FastPaths())
     real = spec.build(cpu, torch.float32, FastPaths())
-    for weight in real.weights:
+    for weight in real.weights.trained:
         weight.accumulate_in(torch.zeros(weight.size))
 
     def work(network, lengths):

@@ -14,7 +14,7 @@ from snugfit.engine.plan import MemoryNeeds
 from snugfit.engine.planner import Planner
 from snugfit.engine.profile import RowLayout
 from snugfit.engine.runner import Runner
-from snugfit.engine.slices import Weight
+from snugfit.engine.slices import TrainedWeight
 from snugfit.engine.strategies import BatchContext, Encoded, GradientCaching
 from tests import oracle, tiny
 
@@ -74,7 +74,9 @@ def test_optimizer_state_is_restored_by_name_whatever_the_order_and_slices(tmp_p
     shapes = {"matrix": (7, 9), "bias": (5,), "other": (3, 30), "norm": (33,)}
 
     def store_of(names, slice_numel):
-        weights = [Weight(name, torch.nn.Parameter(torch.zeros(shapes[name]))) for name in names]
+        weights = [
+            TrainedWeight(name, torch.nn.Parameter(torch.zeros(shapes[name]))) for name in names
+        ]
         return ParameterStore(weights, state_arrays=2, state_place=place, slice_numel=slice_numel)
 
     def expected(weight, within):
@@ -82,16 +84,16 @@ def test_optimizer_state_is_restored_by_name_whatever_the_order_and_slices(tmp_p
         return torch.stack([first, -first])
 
     saved = store_of(list(shapes), 40)
-    for part in saved.slices:
+    for part in saved.layout.slices:
         staged = saved.read(part)
         for weight, within, in_slice in part.segments:
             staged.state[:, in_slice] = expected(weight, within)
         saved.write(part, staged)
-    index = saved.save_state(tmp_path / "state")
+    index = saved.state.save(tmp_path / "state")
 
     loaded = store_of(["norm", "other", "matrix"], 64)
-    loaded.load_state(tmp_path / "state", index)
-    for part in loaded.slices:
+    loaded.state.load(tmp_path / "state", index)
+    for part in loaded.layout.slices:
         state = loaded.read(part).state
         for weight, within, in_slice in part.segments:
             assert torch.equal(state[:, in_slice], expected(weight, within))

@@ -135,7 +135,7 @@ def test_recovery_moves_the_weights_off_the_device(
 
         def forward_backward(*micro_batch):
             loss = accumulation.forward_backward(*micro_batch)
-            if len(steps) > 3 and self.network.bytes_to_offload():
+            if len(steps) > 3 and self.network.weights.bytes_to_offload():
                 raise MemoryError
             return loss
 
@@ -157,7 +157,7 @@ def test_a_failure_to_move_the_weights_ends_with_a_checkpoint(train, model_folde
     def failing_in_step_4(self, batch, lr, progress, position):
         if progress.step == 3:
             patch.setattr("snugfit.tasks.classify.Classify.backward", out_of_memory)
-            patch.setattr("snugfit.engine.parameters.allocate", out_of_memory)
+            patch.setattr("snugfit.engine.gradients.allocate", out_of_memory)
         return step(self, batch, lr, progress, position)
 
     with monkeypatch.context() as patch, pytest.raises(snugfit.BudgetError, match="be moved"):

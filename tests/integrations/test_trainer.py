@@ -258,7 +258,7 @@ def test_mixed_precision_stays_close(tmp_path):
     ours = build(snugfit.Trainer, "gpt2", "causal", tmp_path, settings=settings | {"bf16": True})
     start = weights_of(ours)
     ours.train()
-    assert ours._snugfit.model_loss._stock.network.dtype == torch.bfloat16
+    assert ours._snugfit.model_loss._stock.network.weights.dtype == torch.bfloat16
     (stock := build(transformers.Trainer, "gpt2", "causal", tmp_path, settings=settings)).train()
     assert 1e-4 < tiny.update_error(weights_of(ours), weights_of(stock), start) < 0.1
 

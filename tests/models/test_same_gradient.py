@@ -20,15 +20,15 @@ def network_gradients(folder, rows, cuts, *, checkpointing=False, dtype=torch.fl
     spec = tiny.spec(folder, Recipe(dropout=rate), np.concatenate(ids))
     network = spec.build(torch.device("cpu"), dtype, FastPaths())
     network.module.train()
-    for weight in network.weights:
+    for weight in network.weights.trained:
         weight.accumulate_in(torch.zeros(weight.size))
     labels = oracle.padded(rows)["labels"]
     torch.manual_seed(0)
     for micro_batch in np.split(np.arange(len(rows)), list(cuts)):
         logits = network(Batch([ids[row] for row in micro_batch]), checkpointing=checkpointing)
         (F.cross_entropy(logits, labels[micro_batch], reduction="sum") / len(rows)).backward()
-    found = {weight.name: weight.gradient for weight in network.weights}
-    for weight in network.weights:
+    found = {weight.name: weight.gradient for weight in network.weights.trained}
+    for weight in network.weights.trained:
         if weight.active_rows is not None:
             table = torch.zeros_like(weight.parameter)
             found[weight.name] = table.index_copy(0, weight.active_rows, weight.gradient)
@@ -98,7 +98,7 @@ def test_a_model_whose_layers_have_moved_is_padded(model_folder, monkeypatch):
 def test_only_a_table_with_no_other_user_trains_by_active_rows(model_folder):
     def active(family):
         network, _ = network_gradients(model_folder(family), tiny.records(4), [])
-        return [weight.name for weight in network.weights if weight.active_rows is not None]
+        return [weight.name for weight in network.weights.trained if weight.active_rows is not None]
 
     assert active("roberta") == ["roberta.embeddings.word_embeddings.weight"]
     assert active("bart") == []

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.engine.parameters import ParameterStore
+from snugfit.engine.optimizer_state import OptimizerState
 from snugfit.errors import InputError
 from tests import tiny
 from tests.records.released.fingerprints import as_if_unmoved
@@ -133,14 +133,16 @@ def test_the_other_weights_keep_their_optimizer_state_when_the_tokens_change(cop
     (file,) = out.glob("snugfit-checkpoint/step-*/moments.bin")
     stored = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.float32)
     stored = torch.cat([stored, stored.new_zeros(-len(stored) % 32)]).view(2, -1)
-    load = ParameterStore.load_state
+    load = OptimizerState.load
 
     def keep_a_copy(self, *given, **options):
         load(self, *given, **options)
-        restored.append(self._state.read(slice(None)).clone())
-        restored.append(max(part.span.stop for part in self.slices if part.active_rows is not None))
+        restored.append(self.read(slice(0, self._layout.size)).clone())
+        restored.append(
+            max(part.span.stop for part in self._layout.slices if part.active_rows is not None)
+        )
 
-    monkeypatch.setattr(ParameterStore, "load_state", keep_a_copy)
+    monkeypatch.setattr(OptimizerState, "load", keep_a_copy)
     snugfit.train(out=out)
     moments, table_end = restored
     # Each weight starts at a multiple of 16.

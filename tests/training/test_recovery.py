@@ -8,6 +8,7 @@ from benchmarks.outside import logged_steps
 from snugfit.engine import host
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.models.huggingface.network import TransformerNetwork
+from snugfit.models.huggingface.saver import TransformerSaver
 from snugfit.training import run as training_run
 from snugfit.training import setup
 from snugfit.training.learner import Learner
@@ -64,16 +65,16 @@ def test_any_operation_may_run_out_of_memory(
 @pytest.mark.parametrize("spelling", faults.SPELLINGS, ids=lambda spelling: spelling[1][:24])
 def test_saving_may_run_out_of_memory_half_way(train, monkeypatch, spelling):
     expected = {name: value.clone() for name, value in tiny.weights(train().out).items()}
-    save, calls = TransformerNetwork.save, []
+    save, calls = TransformerSaver.save, []
 
-    def save_every_other_time(network, folder):
+    def save_every_other_time(saver, folder):
         calls.append(folder)
         if len(calls) % 2:
             (folder / "model.safetensors").write_bytes(b"half")
             raise spelling[0](spelling[1])
-        save(network, folder)
+        save(saver, folder)
 
-    monkeypatch.setattr(TransformerNetwork, "save", save_every_other_time)
+    monkeypatch.setattr(TransformerSaver, "save", save_every_other_time)
     run = train(checkpoint_every="0s")
     assert run.recoveries == 3
     assert tiny.same_bits(tiny.weights(run.out), expected)
@@ -143,7 +144,7 @@ def test_other_errors_are_not_taken_for_running_out_of_memory(train, monkeypatch
     def broken(*arguments):
         raise RuntimeError("shapes cannot be multiplied")
 
-    monkeypatch.setattr("snugfit.engine.parameters.ParameterStore.gradient_norm", broken)
+    monkeypatch.setattr("snugfit.engine.gradients.Gradients.norm", broken)
     with pytest.raises(RuntimeError, match="shapes"):
         train()
 

@@ -13,7 +13,7 @@ import pytest
 import snugfit
 from benchmarks.outside import SNUGFIT, logged_steps, measure
 from snugfit.engine.microbatch import MemorySettings
-from snugfit.engine.parameters import ParameterStore
+from snugfit.engine.optimizer_state import OptimizerState
 from snugfit.training.learner import Learner
 from tests import tiny
 from tests.sampling import exhaustive
@@ -148,7 +148,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(
 
     job += ["--out", tmp_path / "out", "--checkpoint-every", "0s"]
     with monkeypatch.context() as patch:
-        at_step(patch, 2, lambda: patch.setattr(ParameterStore, "save_state", no_room))
+        at_step(patch, 2, lambda: patch.setattr(OptimizerState, "save", no_room))
         full = command(*job)
     assert full.status == 4 and "No space left" in full.err
     assert "after step 2" in command(*job).err

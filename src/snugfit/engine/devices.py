@@ -1,5 +1,6 @@
 """Everything that differs between a CPU, an NVIDIA GPU and Apple's GPU."""
 
+import functools
 import os
 import re
 import shutil
@@ -11,11 +12,13 @@ from typing import ClassVar
 import torch
 
 from snugfit.engine import host, onednn
+from snugfit.engine.products import Products
 from snugfit.errors import InputError
 from snugfit.system import launch
 from snugfit.system.units import MIB
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TORCH_PRODUCTS = Products()
 
 
 class Device:
@@ -29,6 +32,14 @@ class Device:
     """The optimizer updates this many numbers at a time."""
     min_slack = 1.0
     """Bytes that the allocator holds for each byte of activations, however often it is trimmed."""
+    launches_kernels = True
+    """Whether the host only queues the work, and pays for each operation however small it is."""
+    batches_launches = False
+    """Whether one operation on several tensors, joined or in a list, beats one on each."""
+    captures_graphs = False
+    """Whether a step can be captured as a CUDA graph, and replayed."""
+    product_columns: int | None = None
+    """A very wide product in fp32 is fastest this many columns at a time."""
 
     max_micro_batch_tokens: int
     # The planner prices time in tokens: an overhead of 48 takes as long as training on 48 tokens.
@@ -42,6 +53,10 @@ class Device:
 
     def best_precision(self) -> str:
         return "fp32"
+
+    def products(self, dtype: torch.dtype, shape: torch.Size | None = None) -> Products:
+        """How to multiply tokens in `dtype` by a matrix of this shape, or by any wide one."""
+        return _TORCH_PRODUCTS
 
     def used(self) -> int:
         return host.resident()
@@ -86,6 +101,18 @@ class Cpu(Device):
     # Larger micro-batches are no faster, and their tensors are too large for glibc to reuse.
     max_micro_batch_tokens = 2048
     slice_numel = 2**20
+    launches_kernels = False
+    # An LM head's logits take up to a third less time than in one product.
+    product_columns = 1024
+
+    def products(self, dtype: torch.dtype, shape: torch.Size | None = None) -> Products:
+        if dtype not in onednn.HALF:
+            return _TORCH_PRODUCTS
+        return (
+            onednn.WIDE_PRODUCTS
+            if shape is None or onednn.is_wide(shape)
+            else onednn.NARROW_PRODUCTS
+        )
 
     def best_precision(self) -> str:
         # Without these instructions bf16 is emulated, and far slower than fp32.
@@ -97,7 +124,10 @@ class Cpu(Device):
 class Cuda(Device):
     option = "--vram"
     separate_memory = has_allocator_limit = True
+    batches_launches = captures_graphs = True
     micro_batch_overhead = 1024
+    graph_overhead = 128
+    """What a micro-batch costs when it is replayed as a graph, in tokens."""
     state_overhead: ClassVar[dict[str, int]] = {"device": 0, "ram": 5000, "disk": 30000}
     max_micro_batch_tokens = 65536
     # A segment goes back to the driver only when all of its blocks are free.
@@ -169,6 +199,15 @@ class Mps(Device):
     def seed(self, seed: int) -> None:
         super().seed(seed)
         torch.mps.manual_seed(seed)
+
+
+@functools.cache
+def device_of(device: torch.device) -> Device:
+    """For code that has only a tensor. Measure and limit memory through the budget's `Device`.
+
+    Any other accelerator is driven as CUDA is.
+    """
+    return {"cpu": Cpu, "mps": Mps}.get(device.type, Cuda)(str(device))
 
 
 def find_device(name: str | None) -> Device:

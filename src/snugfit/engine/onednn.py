@@ -9,7 +9,7 @@ one of a few sizes. The plan then counts a kernel for every shape that can occur
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from snugfit.engine.products import Products
 from snugfit.system.units import MIB
 
 aten = torch.ops.aten
@@ -93,45 +94,61 @@ def _round_up(size: int, least_step: int) -> int:
     return -(-size // step) * step
 
 
-def padded(rows: torch.Tensor) -> torch.Tensor:
-    """[tokens, features], with rows of zeros up to a rounded count if oneDNN will multiply it."""
-    if not is_half_on_cpu(rows.device, rows.dtype) or rounded(len(rows)) == len(rows):
-        return rows
-    return torch.cat([rows, rows.new_zeros(rounded(len(rows)) - len(rows), rows.shape[1])])
+def is_wide(shape: torch.Size) -> bool:
+    return min(shape) >= _NARROW
 
 
-def is_wide(matrix: torch.Tensor) -> bool:
-    return min(matrix.shape) >= _NARROW
+class _HalfProducts(Products):
+    """For a narrow matrix, which is multiplied in fp32."""
+
+    def matmul(
+        self,
+        left: torch.Tensor,
+        right: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        with choosing_kernel(left, use_onednn=self.compiles_kernels) as in_fp32:
+            # Products into a reused buffer follow one another, and a probe would add up the copies.
+            if not in_fp32 or (out is not None and _probing.get()):
+                return super().matmul(left, right, bias, out=out)
+            bias = bias if bias is None else bias.float()
+            product = F.linear(left.float(), right.float().T, bias)
+            return product.to(left.dtype) if out is None else out.copy_(product)
+
+    def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+        total.add_(self.matmul(left, right))
+
+    def sum_rows(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        # Given a dtype, a CPU first copies all the rows to it. Without one it still adds in fp32,
+        # and rounds only the result. In fp16 that result could overflow.
+        if rows.dtype == torch.bfloat16:
+            return rows.sum(0).to(dtype)
+        return super().sum_rows(rows, dtype)
 
 
-def matmul(
-    left: torch.Tensor,
-    right: torch.Tensor,
-    bias: torch.Tensor | None = None,
-    *,
-    out: torch.Tensor | None = None,
-    use_onednn: bool = True,
-) -> torch.Tensor:
-    """`left @ right + bias`, on any device. With `use_onednn`, the operands must be `padded`."""
-    with choosing_kernel(left, use_onednn=use_onednn) as in_fp32:
-        # Products into a reused buffer follow one another, and a probe would add up their copies.
-        if not in_fp32 or (out is not None and _probing.get()):
-            how: dict[str, Any] = {} if out is None else {"out": out}
-            if bias is None:
-                return torch.mm(left, right, **how)
-            return torch.addmm(bias, left, right, **how)
-        product = F.linear(left.float(), right.float().T, bias if bias is None else bias.float())
-        return product.to(left.dtype) if out is None else out.copy_(product)
+class _OneDnnProducts(_HalfProducts):
+    """For a wide matrix. The token count is rounded up, so that kernels are reused."""
+
+    compiles_kernels = True
+
+    def padded(self, rows: torch.Tensor) -> torch.Tensor:
+        if not (missing := rounded(len(rows)) - len(rows)):
+            return rows
+        return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])])
+
+    def padded_tokens(self, tokens: int) -> int:
+        return rounded(tokens)
+
+    def chunk_tokens(self, most: int) -> int:
+        return most // 64 * 64 or most
+
+    def in_stock_code(self, model: torch.nn.Module) -> AbstractContextManager[Any]:
+        return RoundedProducts(model)
 
 
-def add_product(
-    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, use_onednn: bool = True
-) -> None:
-    """`total += left @ right`, where `total` may be more precise than the operands."""
-    if total.dtype == left.dtype and not is_half_on_cpu(left.device, left.dtype):
-        total.addmm_(left, right)
-    else:
-        total.add_(matmul(left, right, use_onednn=use_onednn))
+NARROW_PRODUCTS, WIDE_PRODUCTS = _HalfProducts(), _OneDnnProducts()
 
 
 @contextmanager
@@ -156,7 +173,7 @@ def matrices_of(model: torch.nn.Module) -> list[torch.nn.Parameter]:
 
 
 def count_wide_shapes(model: torch.nn.Module) -> int:
-    return len({matrix.shape for matrix in matrices_of(model) if is_wide(matrix)})
+    return len({matrix.shape for matrix in matrices_of(model) if is_wide(matrix.shape)})
 
 
 def count_kernels(shapes: int, most_tokens: int, *, training: bool, longest_row: int = 0) -> int:
@@ -180,7 +197,7 @@ class RoundedProducts(TorchDispatchMode):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self._matrices = {frozenset(own.shape) for own in matrices_of(model) if is_wide(own)}
+        self._matrices = {frozenset(m.shape) for m in matrices_of(model) if is_wide(m.shape)}
         self.saw_half_precision = False
         self.shapes_seen: set[tuple[object, ...]] = set()
 
@@ -204,13 +221,13 @@ class RoundedProducts(TorchDispatchMode):
     ) -> torch.Tensor | None:
         rows, inner, columns = *left.shape, right.shape[1]
         if frozenset((inner, columns)) in self._matrices:
-            left = padded(left)
+            left = WIDE_PRODUCTS.padded(left)
         elif frozenset((rows, columns)) in self._matrices:
-            left, right = padded(left.T).T, padded(right)
+            left, right = WIDE_PRODUCTS.padded(left.T).T, WIDE_PRODUCTS.padded(right)
         else:
             return None
         self.shapes_seen.add((left.shape, left.stride(), right.shape, right.stride()))
-        product = matmul(left, right, bias)
+        product = WIDE_PRODUCTS.matmul(left, right, bias)
         # A copy, since autograd takes an operation's result to own its storage.
         return product if len(product) == rows else product[:rows].clone()
 

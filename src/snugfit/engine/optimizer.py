@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from snugfit.engine.parameters import Actions, ParameterStore, Staged
-from snugfit.engine.slices import Slice, Weight
+from snugfit.engine.slices import Slice, TrainedWeight
 from snugfit.engine.update_rules import UpdateRule, lamb_step
 
 # Before torch 2.13, MPS's fused Adam ignores `grad_scale` and its fused SGD refuses it.
@@ -42,15 +42,15 @@ class Optimizer:
         if rule.name != "lamb":
             for weight in weights:
                 yield from self._decay_table(weight, by_depth[weight.depth].lr * rule.weight_decay)
-        for part in store.slices_with_state:
+        for part in store.layout.slices_with_state:
             if part.depth in by_depth:
                 yield from self._update_slice(part, rule, by_depth[part.depth], scale)
         if rule.name == "lamb":
             for weight in weights:
                 yield from lamb_step(store, weight, by_depth[weight.depth].lr, rule.weight_decay)
-        yield store.zero_gradients if rule.name == "lamb" else store.finish_update
+        yield store.gradients.zero if rule.name == "lamb" else store.gradients.finish_update
 
-    def _decay_table(self, weight: Weight, decay: float) -> Actions:
+    def _decay_table(self, weight: TrainedWeight, decay: float) -> Actions:
         """Inactive embedding rows have no gradient and no state, but must still decay.
 
         One pass over the table costs about 0.5% of a step. Unlike lazy decay, it leaves the table

@@ -1,17 +1,27 @@
 """Trained weights, and how they are cut into the slices that the optimizer works through."""
 
+import itertools
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from snugfit.engine.stored import StoredMatrix, stored_of
+from snugfit.engine.devices import device_of
+from snugfit.engine.stored import StoredWeight
+from snugfit.engine.weight import ResidentWeight, weight_of
+
+_ALIGNMENT = 16
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 @dataclass(eq=False)
-class Weight:
+class TrainedWeight:
     """A parameter that is trained."""
 
     name: str
@@ -20,12 +30,17 @@ class Weight:
     """How many layers below the head it lies. Weights of one depth share a learning rate."""
     active_rows: torch.Tensor | None = None
     """For an embedding table, the only rows that can get a gradient. The others only decay."""
-    gradient: torch.Tensor | None = None
-    """None if the weight is offloaded, since its gradient then is too."""
 
     @property
-    def stored(self) -> StoredMatrix | None:
-        return stored_of(self.parameter)
+    def stored(self) -> StoredWeight | None:
+        """The weight, if it is offloaded."""
+        weight = weight_of(self.parameter)
+        return weight if isinstance(weight, StoredWeight) else None
+
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        """None if the weight is offloaded, since its gradient then is too."""
+        return ResidentWeight(self.parameter).gradient
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,14 +56,14 @@ class Weight:
     def decays(self) -> bool:
         return self.parameter.ndim > 1
 
-    def accumulate_in(self, buffer: torch.Tensor) -> None:
-        self.gradient = buffer.view(self.shape)
-        if self.active_rows is None:
-            self.parameter.grad = self.gradient
+    def accumulate_in(self, buffer: torch.Tensor | None) -> None:
+        ResidentWeight(self.parameter).gradient = (
+            None if buffer is None else buffer.view(self.shape)
+        )
 
 
 class _Segment(NamedTuple):
-    weight: Weight
+    weight: TrainedWeight
     within_weight: slice
     within_slice: slice
 
@@ -74,7 +89,7 @@ class Slice:
         return self.matrix_rows is not None
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> TrainedWeight:
         return self.segments[0].weight
 
     @property
@@ -84,7 +99,46 @@ class Slice:
         return slice(within.start // width, within.stop // width)
 
 
-def add_slices(slices: list[Slice], weight: Weight, offset: int, shift: int, longest: int) -> None:
+class SliceLayout:
+    """Where each weight lies in the flat arrays of optimizer state, and the slices of those.
+
+    The offsets never change. The slices do when weights leave the device.
+    """
+
+    def __init__(
+        self, weights: Sequence[TrainedWeight], slice_numel: int, offloadable: Collection[str]
+    ) -> None:
+        """`offloadable` names the weights that are off the device, or may leave it later."""
+        # The many small biases and norms go together, so that they end up in few slices.
+        self.weights = sorted(weights, key=lambda w: (w.name in offloadable, not w.decays))
+        *starts, self.size = itertools.accumulate(
+            (aligned(w.size) for w in self.weights), initial=0
+        )
+        self.offsets = {w.name: start for w, start in zip(self.weights, starts, strict=True)}
+        self.offloadable, self.slice_numel = offloadable, min(self.size, slice_numel)
+        self.device, self.dtype = device_of(weights[0].parameter.device), weights[0].parameter.dtype
+        self.slices: list[Slice] = []
+
+    def cut(self) -> None:
+        """For the places where the weights now are."""
+        self.slices, position = [], 0
+        for weight in self.weights:
+            offset = self.offsets[weight.name]
+            if stored := weight.stored:
+                self.slices += _offloaded_slices(weight, stored, offset, self.slice_numel)
+            else:
+                _add_slices(self.slices, weight, offset, offset - position, self.slice_numel)
+                position += aligned(weight.size)
+
+    @property
+    def slices_with_state(self) -> list[Slice]:
+        """A slice of an offloaded embedding table may have no active row."""
+        return [part for part in self.slices if part.span.stop > part.span.start]
+
+
+def _add_slices(
+    slices: list[Slice], weight: TrainedWeight, offset: int, shift: int, longest: int
+) -> None:
     """For a weight on the device, whose state starts at `offset`. It may join the last slice."""
     width = 1 if weight.active_rows is None else weight.shape[1]
     for start in range(0, weight.size, step := longest // width * width):
@@ -112,8 +166,8 @@ def add_slices(slices: list[Slice], weight: Weight, offset: int, shift: int, lon
         )
 
 
-def offloaded_slices(
-    weight: Weight, stored: StoredMatrix, offset: int, longest: int
+def _offloaded_slices(
+    weight: TrainedWeight, stored: StoredWeight, offset: int, longest: int
 ) -> list[Slice]:
     """Each is some whole rows of the matrix, and has state for the active ones among them."""
     (count, width), slices = stored.shape, []

@@ -5,7 +5,7 @@ Such a matrix is offloaded to RAM or disk, or is frozen and kept in a smaller fo
 bypasses the layers in `models/layers.py` fails visibly, and cannot compute with wrong numbers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,20 +13,24 @@ import torch
 
 from snugfit.engine.regions import MemoryRegion, Region, as_bytes
 from snugfit.engine.streamer import Extent, Streamer, row_tiles
+from snugfit.engine.weight import ALL_ROWS, ResidentWeight, Tiles, Weight
 
-ALL_ROWS = slice(None)
 # An offloaded embedding table is looked up in RAM, for this many tokens at a time.
 _ROWS_IN_RAM = 512
-Tiles = Iterator[tuple[slice, torch.Tensor]]
 
 
-class StoredMatrix:
+class StoredWeight(Weight):
+    """Rows in `dtype`. Another format overrides `size`, `_encode`, `_decode` and `view`."""
+
+    is_resident = False
+
     def __init__(
         self, shape: torch.Size, dtype: torch.dtype, region: Region, place: str, streamer: Streamer
     ) -> None:
         self.shape, self.dtype, self.streamer = shape, dtype, streamer
         self.region, self.place = region, place
         self.spans = row_tiles(shape, streamer.device)
+        self.half_copy = None
         self.gradient: StoredGradient | None = None
 
     @staticmethod
@@ -36,7 +40,8 @@ class StoredMatrix:
 
     def attach(self, parameter: torch.nn.Parameter, filler: float = torch.nan) -> None:
         """Take the place of the parameter's own values."""
-        parameter.grad = None
+        resident = ResidentWeight(parameter)
+        resident.gradient = resident.half_copy = None
         parameter.data = torch.full((), filler, device=self.streamer.device).expand(self.shape)
         vars(parameter)["stored"] = self
 
@@ -56,22 +61,31 @@ class StoredMatrix:
             return tile
         return self.streamer.buffer("values", tile.shape, dtype).copy_(tile)
 
-    def tiles(self, dtype: torch.dtype) -> Tiles:
-        """Each span of rows with its values on the device, which the next tile may overwrite."""
-        for rows in self.spans:
-            data = self.streamer.fetch(self._extent(rows))
-            yield rows, self._decode(data, rows.stop - rows.start, dtype)
-
-    def view(self, dtype: torch.dtype) -> torch.Tensor | None:
-        """The whole matrix, if it is on the device in this dtype."""
-        if self.place != "device" or type(self) is not StoredMatrix or dtype != self.dtype:
+    def view(self) -> torch.Tensor | None:
+        if self.place != "device":
             return None
         assert isinstance(self.region, MemoryRegion)
-        return self.region.data.view(dtype).view(self.shape)
+        return self.region.data.view(self.dtype).view(self.shape)
+
+    def tiles(self, dtype: torch.dtype) -> Tiles:
+        whole = self.whole(dtype)
+        return self.small_tiles(dtype) if whole is None else [(ALL_ROWS, whole)]
+
+    def small_tiles(self, dtype: torch.dtype, buffer: torch.Tensor | None = None) -> Tiles:
+        whole = self.whole(dtype)
+        for rows in self.spans:
+            if whole is not None:
+                yield rows, whole[rows]
+            else:
+                data = self.streamer.fetch(self._extent(rows))
+                yield rows, self._decode(data, rows.stop - rows.start, dtype)
+
+    def parts(self, numel: int) -> Iterable[torch.Tensor]:
+        return (tile for _, tile in self.small_tiles(torch.float32))
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
-        """These rows, in fp32. Only they are read."""
-        if (table := self.view(self.dtype)) is not None:
+        """In fp32. Only these rows are read."""
+        if (table := self.view()) is not None:
             return table[ids].float()
         rows = torch.empty(*ids.shape, self.shape[1], device=ids.device)
         outs = rows.view(-1, self.shape[1]).split(_ROWS_IN_RAM)
@@ -79,6 +93,19 @@ class StoredMatrix:
             distinct, positions = part.unique(return_inverse=True)
             out.copy_(_read_rows(self.region, distinct, self.shape[1], self.dtype)[positions])
         return rows
+
+    def gradient_spans(self) -> Iterable[slice]:
+        return self.spans
+
+    @contextmanager
+    def adding_to_gradient(self, rows: slice) -> Iterator[torch.Tensor]:
+        assert self.gradient
+        yield (tile := self.gradient.read(rows))
+        self.gradient.write(rows, tile)
+
+    def index_add_to_gradient(self, rows: torch.Tensor, values: torch.Tensor) -> None:
+        if self.gradient:
+            self.gradient.index_add(rows, values)
 
     def fill(self, read: Callable[[int, int], torch.Tensor]) -> None:
         """`read(start, stop)` gives those elements of the flattened matrix."""
@@ -151,26 +178,3 @@ def _read_rows(region: Region, ids: torch.Tensor, width: int, dtype: torch.dtype
     for row, out in zip(ids.tolist(), rows, strict=True):
         region.read(row * out.nbytes, out)
     return rows
-
-
-def stored_of(parameter: torch.Tensor) -> StoredMatrix | None:
-    return vars(parameter).get("stored")
-
-
-def tiles_of(parameter: torch.Tensor, dtype: torch.dtype) -> Tiles:
-    """Any parameter's values. A plain one is a single tile."""
-    if not (stored := stored_of(parameter)):
-        return iter([(ALL_ROWS, parameter.detach().to(dtype))])
-    whole = stored.view(dtype)
-    return stored.tiles(dtype) if whole is None else iter([(ALL_ROWS, whole)])
-
-
-@contextmanager
-def adding_to_gradient(parameter: torch.Tensor, rows: slice) -> Iterator[torch.Tensor]:
-    """Give these rows of any matrix's gradient on the device, to be changed in place."""
-    if (stored := stored_of(parameter)) and stored.gradient:
-        yield (tile := stored.gradient.read(rows))
-        stored.gradient.write(rows, tile)
-    else:
-        assert parameter.grad is not None
-        yield parameter.grad[rows]

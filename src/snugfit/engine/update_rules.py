@@ -7,7 +7,7 @@ import torch
 from torch.optim.sgd import sgd
 
 from snugfit.engine.parameters import Actions, Block, ParameterStore
-from snugfit.engine.slices import Weight
+from snugfit.engine.slices import TrainedWeight
 
 Tensors = list[torch.Tensor]
 
@@ -54,7 +54,7 @@ class UpdateRule:
             )
 
 
-def lamb_step(store: ParameterStore, weight: Weight, lr: float, decay: float) -> Actions:
+def lamb_step(store: ParameterStore, weight: TrainedWeight, lr: float, decay: float) -> Actions:
     """LAMB's step (You et al. 2020), once the weight's gradient has been replaced by Adam's step.
 
     The trust ratio makes a matrix move by `lr` times its own norm. Biases and norms have none.

@@ -27,10 +27,10 @@ def retry_in_fp32(network: Network, runner: Runner, work: Callable[[], T]) -> T:
     try:
         return work()
     except FloatingPointError:
-        if network.dtype != torch.float16:
+        if network.weights.dtype != torch.float16:
             raise
     # Retry outside the except block, whose traceback still holds the first try's tensors.
-    with network.in_fp32():
+    with network.weights.in_fp32():
         result = work()
     runner.warn_once(OVERFLOW_WARNING)
     return result

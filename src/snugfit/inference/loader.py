@@ -15,9 +15,9 @@ from snugfit.engine import onednn
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost, fit_cost, probe_lengths
 from snugfit.engine.devices import DTYPES, find_device, unusable_gpu_warning
+from snugfit.engine.gradients import Gradients
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.monitor import is_out_of_memory
-from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.planner import Planner
 from snugfit.engine.runner import RecoveryFailedError
@@ -65,16 +65,16 @@ def choose_precision(
 
 def model_needs(spec: ModelSpec, network: Network, budget: Budget) -> dict[str, Any]:
     """The fields of MemoryNeeds that training and inference share."""
-    weights, logits = network.weight_bytes(), network.lm_head.nbytes if network.lm_head else 0
-    casting, streaming = network.streaming_bytes()
+    weights, logits = network.weights.nbytes(), network.lm_head.nbytes if network.lm_head else 0
+    casting, streaming = network.weights.streaming_bytes()
     return {
         "layout": network.layout,
-        "offloadable": network.offloadable(),
+        "offloadable": network.weights.offloadable(),
         "streaming_buffers": streaming,
         "weights": weights,
         # On their way to a GPU, compact matrices are converted in RAM.
         "loading": spec.loading_bytes(weights) + (casting if budget.vram else 0),
-        "half": network.half_precision_needs(),
+        "half": network.weights.half_precision_needs(),
         "buffers": {"logits": logits, "embedding": network.embedding_bytes, "casting": casting},
         "peak_so_far": budget.peak_ram(),
     }
@@ -100,7 +100,7 @@ def measure_cost(
     )
     padded = generating or network.layout.padded
     cost = fit_cost(network.module, probe, probes, padded=padded, seen_products=seen_products)
-    return cost.with_workspace(network.half_precision_needs().workspace)
+    return cost.with_workspace(network.weights.half_precision_needs().workspace)
 
 
 def task_cost(
@@ -144,23 +144,23 @@ def explaining_oom(doing: str) -> Iterator[None]:
 
 
 def offload_weights(
-    network: Network, budget: Budget, plan: Plan, store: ParameterStore | None = None
+    network: Network, budget: Budget, plan: Plan, gradients: Gradients | None = None
 ) -> bool:
     """For recovery: move what is still on the device to RAM or disk. Says whether it did.
 
     Any gradients are lost.
     """
-    if (size := network.bytes_to_offload()) <= plan.needs.streaming_buffers:
+    if (size := network.weights.bytes_to_offload()) <= plan.needs.streaming_buffers:
         return False
     ram = budget.ram
     place = "ram" if budget.vram and ram.used() + size <= ram.usable else "disk"
     if place == "disk" and shutil.disk_usage(cache_folder()).free < size:
         return False
-    if store:
-        store.free_gradients()
-    moved = attempt(lambda: network.offload(place))
+    if gradients:
+        gradients.free()
+    moved = attempt(lambda: network.weights.offload(place))
     budget.release()
-    if store and not attempt(store.allocate_gradients):
+    if gradients and not attempt(gradients.allocate):
         raise RecoveryFailedError("Memory ran out, and the weights could not be moved elsewhere.")
     return moved
 
@@ -218,7 +218,9 @@ def plan_and_load(
                     gone = needs.offloadable[: plan.settings.offloaded]
                     copies = needs.half.copies - sum(matrix.half_copy_bytes for matrix in gone)
                     reserve(device, [copies * (dtype != torch.float32)])
-                    network.keep_half_copies(lambda shape, kind: allocate(shape, device, kind))
+                    network.weights.keep_half_copies(
+                        lambda shape, kind: allocate(shape, device, kind)
+                    )
                 return PlannedModel(plan, network)
         # The real weights have shown that a fast path is wrong for this model, so plan again.
         same_packing = network.fast_paths.packed == fast_paths.packed

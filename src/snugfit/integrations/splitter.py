@@ -272,7 +272,7 @@ class Splitter:
         self, rows: UserBatch, network: Network | None
     ) -> tuple[HalfPrecision, dict[str, int]]:
         if network:
-            return replace(network.half_precision_needs(), copies=0), {}
+            return replace(network.weights.half_precision_needs(), copies=0), {}
         if not self._products.saw_half_precision:
             return HalfPrecision(), {}
         shapes, seen = onednn.count_wide_shapes(self.model), len(self._products.shapes_seen)
@@ -311,7 +311,7 @@ class Splitter:
         if cost:
             workspace = onednn.WORKSPACE_BYTES * self._products.saw_half_precision
             cost = cost.with_workspace(
-                work.network.half_precision_needs().workspace if work.network else workspace
+                work.network.weights.half_precision_needs().workspace if work.network else workspace
             )
             planned.costs[checkpointing] = cost, np.inf if shortened else rows.numbers_a_row
         if training:

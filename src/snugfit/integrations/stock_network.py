@@ -118,7 +118,8 @@ class StockNetwork:
         _set_classes(self._our_classes)
         device = self.network.device.type
         enabled = torch.is_autocast_enabled(device)
-        self.network.multiply_in(torch.get_autocast_dtype(device) if enabled else torch.float32)
+        dtype = torch.get_autocast_dtype(device) if enabled else torch.float32
+        self.network.weights.multiply_in(dtype, self.network.lm_head)
         try:
             yield
         finally:

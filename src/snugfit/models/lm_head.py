@@ -9,15 +9,13 @@ from dataclasses import dataclass
 
 import torch
 
-from snugfit.engine import onednn
-from snugfit.engine.stored import Tiles, adding_to_gradient, stored_of
+from snugfit.engine.devices import device_of
 from snugfit.engine.streamer import row_tiles
+from snugfit.engine.weight import Tiles, weight_of
 from snugfit.models.layers import Linear
 
 _CHUNK_NUMEL = 2**24
 _MAX_CHUNK_TOKENS = 1024
-# A CPU computes logits up to a third faster in products of this many words than in one of them all.
-_CPU_PRODUCT_WORDS = 1024
 # Probabilities below e^-50 change no sum, and as subnormal numbers they would slow a CPU greatly.
 _MIN_LOG_PROBABILITY = -50.0
 
@@ -52,7 +50,7 @@ class ChunkedLMHead:
         """Each chunk of tokens and its [tokens, vocabulary] result, which the next overwrites."""
         half = self._half if self.layer.half_dtype else None
         chunks = -(-len(hidden) // len(self._logits))
-        # Chunks of equal size multiply fastest, unless oneDNN would have to pad each of them.
+        # Chunks of equal size multiply fastest, unless each of them would have to be padded.
         size = half.chunk_tokens if half else -(-len(hidden) // max(chunks, 1))
         for start in range(0, len(hidden), max(size, 1)):
             span = slice(start, min(start + size, len(hidden)))
@@ -67,8 +65,8 @@ class ChunkedLMHead:
             yield span, torch.log_softmax(logits, 1, out=logits)
 
     def _multiply(self, hidden: torch.Tensor, *, out: torch.Tensor) -> None:
-        for words, tile in self.layer.tiles(hidden.dtype):
-            size = _CPU_PRODUCT_WORDS if tile.is_cpu else len(tile)
+        for words, tile in weight_of(self.layer.weight).tiles(hidden.dtype):
+            size = device_of(tile.device).product_columns or len(tile)
             for part, logits in zip(tile.split(size), out[:, words].split(size, 1), strict=True):
                 torch.mm(hidden, part.T, out=logits)
 
@@ -83,10 +81,10 @@ class ChunkedLMHead:
         if self._half and self.layer.half_dtype:
             return self._half.backward(grad_logits, hidden, scale, trains=trains)
         grad_hidden = torch.zeros_like(hidden)
-        for words, tile in self.layer.tiles(hidden.dtype):
+        for words, tile in weight_of(self.layer.weight).tiles(hidden.dtype):
             grad_hidden.addmm_(grad_logits[:, words], tile)
             if trains:
-                with adding_to_gradient(weight, words) as grad_weight:
+                with weight_of(weight).adding_to_gradient(words) as grad_weight:
                     grad_weight.addmm_(grad_logits[:, words].T, hidden, alpha=scale)
         return grad_hidden.mul_(scale)
 
@@ -100,45 +98,39 @@ class _HalfProducts:
 
     def __init__(self, layer: Linear, max_tokens: int, dtype: torch.dtype) -> None:
         self._layer, weight = layer, layer.weight
-        rounds = weight.is_cpu and max_tokens > 64
-        self.chunk_tokens = max_tokens // 64 * 64 if rounds else max_tokens
-        self._spans = row_tiles(weight.shape, weight.device)
-        size, tokens = self._spans[0].stop, onednn.rounded(self.chunk_tokens)
+        self._products = device_of(weight.device).products(dtype)
+        self.chunk_tokens = self._products.chunk_tokens(max_tokens)
+        size = row_tiles(weight.shape, weight.device)[0].stop
+        tokens = self._products.padded_tokens(self.chunk_tokens)
         self._logits = weight.new_empty(tokens * size, dtype=dtype)
         self._matrix = weight.new_empty(size, weight.shape[1], dtype=dtype)
         self.nbytes = self._logits.nbytes + self._matrix.nbytes
 
     def _tiles(self) -> Tiles:
-        weight, half_copy = self._layer.weight, self._layer.half_copy
-        if half_copy is not None:
-            return ((words, half_copy[words]) for words in self._spans)
-        if stored := stored_of(weight):
-            return stored.tiles(self._matrix.dtype)
-        parts = ((words, weight.detach()[words]) for words in self._spans)
-        return ((words, self._matrix[: len(part)].copy_(part)) for words, part in parts)
+        return weight_of(self._layer.weight).small_tiles(self._matrix.dtype, self._matrix)
 
     def _logits_buffer(self, tokens: int, words: int) -> torch.Tensor:
         return self._logits[: tokens * words].view(tokens, words)
 
     def forward(self, hidden: torch.Tensor, *, out: torch.Tensor) -> None:
-        rows = onednn.padded(hidden)
+        rows = self._products.padded(hidden)
         for words, tile in self._tiles():
             logits = self._logits_buffer(len(rows), len(tile))
-            out[:, words] = onednn.matmul(rows, tile.T, out=logits)[: len(hidden)]
+            out[:, words] = self._products.matmul(rows, tile.T, out=logits)[: len(hidden)]
 
     def backward(
         self, grad_logits: torch.Tensor, hidden: torch.Tensor, scale: float, *, trains: bool
     ) -> torch.Tensor:
-        rows, tokens = onednn.padded(hidden), len(hidden)
+        rows, tokens = self._products.padded(hidden), len(hidden)
         grad_hidden, product_buffer = grad_logits.new_zeros(rows.shape), torch.empty_like(rows)
         for words, tile in self._tiles():
             scaled = self._logits_buffer(len(rows), len(tile))
             torch.mul(grad_logits[:, words], scale, out=scaled[:tokens])
             scaled[tokens:].zero_()
-            grad_hidden += onednn.matmul(scaled, tile, out=product_buffer)
+            grad_hidden += self._products.matmul(scaled, tile, out=product_buffer)
             if trains:
-                product = onednn.matmul(scaled.T, rows, out=self._matrix[: len(tile)])
-                with adding_to_gradient(self._layer.weight, words) as grad_weight:
+                product = self._products.matmul(scaled.T, rows, out=self._matrix[: len(tile)])
+                with weight_of(self._layer.weight).adding_to_gradient(words) as grad_weight:
                     grad_weight.add_(product)
         return grad_hidden[:tokens]
 

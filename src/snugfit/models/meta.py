@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from snugfit.engine.regions import MemoryRegion
-from snugfit.engine.stored import StoredGradient, StoredMatrix, Tiles
+from snugfit.engine.stored import StoredGradient, StoredWeight
 from snugfit.engine.streamer import Streamer, row_tiles
-from snugfit.models.network import Allocate, Network
+from snugfit.engine.weight import Allocate, Tiles
+from snugfit.models.network import Network
 
 _LARGEST_BLOCK = 2**24
 
@@ -25,7 +26,7 @@ def shared_zeros(sizes: Iterable[int], device: torch.device) -> Allocate:
     return lambda shape, kind: block().view(kind)[: shape.numel()].view(shape)
 
 
-class _ZeroMatrix(StoredMatrix):
+class _ZeroWeight(StoredWeight):
     """For a matrix too large for the block. One tile allocates as much as all of them would."""
 
     def __init__(self, shape: torch.Size, zeros: Allocate, streamer: Streamer) -> None:
@@ -38,7 +39,7 @@ class _ZeroMatrix(StoredMatrix):
     def _tile_shape(self) -> torch.Size:
         return torch.Size([self.spans[0].stop, self.shape[1]])
 
-    def tiles(self, dtype: torch.dtype) -> Tiles:
+    def small_tiles(self, dtype: torch.dtype, buffer: torch.Tensor | None = None) -> Tiles:
         yield self.spans[0], self._zeros(self._tile_shape, dtype)
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
@@ -74,7 +75,7 @@ def give_zero_weights(
         values = weights(torch.Size([0]) if is_large else shape, torch.float32)
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, parameter.requires_grad))
         if is_large:
-            _ZeroMatrix(shape, weights, streamer).attach(parameter, filler=0.0)
+            _ZeroWeight(shape, weights, streamer).attach(parameter, filler=0.0)
     buffers = shared_zeros((-(-buffer.nbytes // 4) for buffer in model.buffers()), device)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -86,7 +87,7 @@ def give_zero_weights(
 
 
 def give_zero_gradients(network: Network) -> None:
-    weights = [weight for weight in network.weights if not weight.stored]
+    weights = [weight for weight in network.weights.trained if not weight.stored]
     gradients = shared_zeros((weight.size for weight in weights), network.device)
     for weight in weights:
         weight.accumulate_in(gradients(torch.Size(weight.shape), torch.float32))

@@ -1,7 +1,7 @@
 """A loaded model, as the training loop and the tasks see it whatever its family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Batch, Rows
-from snugfit.engine.profile import HalfPrecision, Offloadable, RowLayout
-from snugfit.engine.slices import Weight
+from snugfit.engine.profile import RowLayout
 from snugfit.engine.strategies import Encoded
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLMHead
 from snugfit.models.sampling import Decoding
-
-Allocate = Callable[[torch.Size, torch.dtype], torch.Tensor]
+from snugfit.models.saver import Saver
+from snugfit.models.weights import NetworkWeights
 
 
 def freeze(depths: dict[torch.nn.Parameter, int], what: str | None) -> None:
@@ -53,10 +52,8 @@ class Network(ABC):
 
     module: torch.nn.Module
     device: torch.device
-    dtype = torch.float32
-    """Of matrix products."""
-    weights: list[Weight]
-    """The parameters that are trained."""
+    weights: NetworkWeights
+    saver: Saver
     layout: RowLayout
     supports_checkpointing = False
     lm_head: ChunkedLMHead | None = None
@@ -88,55 +85,9 @@ class Network(ABC):
     def dummy_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
         """Rows of token ids that this network can train on, for the memory probes."""
 
-    def weight_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.module.parameters(), *self.module.buffers()))
-
-    def offloadable(self) -> list[Offloadable]:
-        """The matrices that can leave the device. Ask this of a network without weights."""
-        return []
-
-    def streaming_bytes(self) -> tuple[int, int]:
-        """The buffers that stored matrices always need, and those that offloading adds."""
-        return 0, 0
-
-    def bytes_to_offload(self) -> int:
-        """What `offload` would move."""
-        return 0
-
-    def offload(self, place: str) -> None:
-        """Move every offloadable matrix that is still on the device to `ram` or `disk`."""
-
-    def half_precision_needs(self) -> HalfPrecision:
-        return HalfPrecision()
-
-    def keep_half_copies(self, allocate: Allocate) -> None:
-        """From now on, cast each matrix once a step and not for every product."""
-
-    def weights_changed(self) -> None:
-        """Refresh whatever is derived from the weights, such as those copies."""
-
-    def in_fp32(self) -> AbstractContextManager[None]:
-        """For rows that overflow in fp16."""
-        return nullcontext()
-
     def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
         """The context that a micro-batch's forward and backward passes must run in."""
         return nullcontext()
-
-    @abstractmethod
-    def save(self, folder: Path) -> None: ...
-
-    def saved_bytes(self, *, merged: bool = False) -> int:
-        """About what `save` or `save_merged` writes."""
-        return self.weight_bytes()
-
-    def load_adapter(self, folder: Path) -> None:
-        """With LoRA, `save` writes only the adapter. This reads it back."""
-        raise NotImplementedError
-
-    def save_merged(self, folder: Path) -> None:
-        """With LoRA, write a stock model that has the adapter merged into it."""
-        raise NotImplementedError
 
     def carried_state(self) -> list[torch.Tensor]:
         """State that this step passes to the next. It is zero for rows that another process ran."""

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from snugfit.engine.stored import stored_of
-from snugfit.models.layers import Linear
+from snugfit.engine.devices import device_of
+from snugfit.engine.weight import weight_of
+from snugfit.models.layers import Linear, is_plain_linear
 
 # Copying a larger matrix would take longer than the launches that it saves.
 _MAX_JOINED_NUMEL = 2**22
@@ -18,7 +19,7 @@ _MAX_JOINED_NUMEL = 2**22
 
 def project(input: torch.Tensor, layers: Sequence[Any]) -> Sequence[torch.Tensor]:
     """Each layer's output. `input` is [tokens, features], in the precision of the products."""
-    if not input.is_cuda or not _can_join(layers):
+    if not device_of(input.device).batches_launches or not _can_join(layers):
         return [layer(input) for layer in layers]
     joined = _JoinedProduct.apply(input, layers, *_parameters(layers))
     return joined.split([len(layer.weight) for layer in layers], dim=1)
@@ -30,7 +31,7 @@ def _parameters(layers: Sequence[Linear]) -> list[torch.Tensor]:
 
 
 def _can_join(layers: Sequence[Any]) -> bool:
-    if any(type(layer) is not Linear or stored_of(layer.weight) for layer in layers):
+    if not all(map(is_plain_linear, layers)):
         return False
     parameters = _parameters(layers)
     return (
@@ -41,9 +42,9 @@ def _can_join(layers: Sequence[Any]) -> bool:
 
 
 def _joined_weight(layers: Sequence[Linear], dtype: torch.dtype) -> torch.Tensor:
-    copies = [layer.half_copy for layer in layers]
-    if all(copy is not None and copy.dtype == dtype for copy in copies):
-        return torch.cat(copies)  # type: ignore[arg-type]
+    matrices: Any = [weight_of(layer.weight).whole(dtype) for layer in layers]
+    if all(matrix is not None for matrix in matrices):
+        return torch.cat(matrices)
     return torch.cat([layer.weight for layer in layers]).to(dtype)
 
 

@@ -97,7 +97,9 @@ class Checkpointer:
             # Saving the untrained model shows that saving works, and makes the folder loadable from
             # the start. Nothing has been learnt yet, so there is no need to wait for the disk.
             network = self._learner.network
-            self._saving(lambda: folder.checkpoints.publish_saved(network.save, durable=False))
+            self._saving(
+                lambda: folder.checkpoints.publish_saved(network.saver.save, durable=False)
+            )
             self._check_disk_space()
         self._saved_at = time.monotonic()
 
@@ -137,13 +139,13 @@ class Checkpointer:
         try:
             if progress.best_step in (None, progress.step):
                 self._learner.check_weights(progress.step)
-                self._saving(lambda: folder.checkpoints.publish_saved(network.save))
+                self._saving(lambda: folder.checkpoints.publish_saved(network.saver.save))
             elif self._planned.merges:
                 # The last adapter is about to be replaced by the best one.
                 self.save()
-                network.load_adapter(folder.path / ADAPTER_FOLDER)
+                network.saver.load_adapter(folder.path / ADAPTER_FOLDER)
             if self._planned.merges:
-                self._saving(lambda: folder.checkpoints.publish_saved(network.save_merged))
+                self._saving(lambda: folder.checkpoints.publish_saved(network.saver.save_merged))
         except DiskError:
             # Perhaps a program only has the old files open. A checkpoint then keeps the work.
             with suppress(DiskError):

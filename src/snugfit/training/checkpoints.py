@@ -40,9 +40,9 @@ class Checkpoints:
             with writing_to(self._out):
                 draft = self._fresh_draft()
                 try:
-                    network.save(draft)
+                    network.saver.save(draft)
                     network.save_carried_state(draft)
-                    index = store.save_state(draft / OPTIMIZER_STATE)
+                    index = store.state.save(draft / OPTIMIZER_STATE)
                     state = {
                         "format_version": FORMAT_VERSION,
                         "progress": asdict(progress),
@@ -88,7 +88,7 @@ class Checkpoints:
         path = checkpoint / OPTIMIZER_STATE
         index = state.get("optimizer_state") or _index_before_version_3(path, store)
         tables = [name for name, weight in store.weights.items() if weight.active_rows is not None]
-        store.load_state(path, index, skip=() if same_rows else tables)
+        store.state.load(path, index, skip=() if same_rows else tables)
 
     def publish(self, source: Path, *, durable: bool = True) -> None:
         """Make the model in `source` the one in the run's folder."""
@@ -131,7 +131,7 @@ def _index_before_version_3(path: Path, store: ParameterStore) -> dict[str, Any]
         return -(-size // 16) * 16
 
     weights = sorted(store.weights.values(), key=lambda weight: not weight.decays)
-    size = aligned(path.stat().st_size // (4 * max(store.state_arrays, 1)))
+    size = aligned(path.stat().st_size // (4 * max(store.state.arrays, 1)))
     # Only an embedding table's size can have changed, so it is whatever the others leave.
     table_size = size - sum(aligned(w.size) for w in weights if w.active_rows is None)
     sizes = (aligned(w.size) if w.active_rows is None else table_size for w in weights)

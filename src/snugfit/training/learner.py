@@ -62,9 +62,11 @@ class Learner:
         self.job, self.network, self.store, self.runner = job, network, store, runner
         self.group, self._before_micro_batch = ProcessGroup(), before_micro_batch
         self._optimizer, self._generator = Optimizer(store), generator
-        self._unfreezing_steps = schedule.unfreezing_steps(job.recipe, job.steps, network.weights)
+        self._unfreezing_steps = schedule.unfreezing_steps(
+            job.recipe, job.steps, network.weights.trained
+        )
         # In fp16 the loss is multiplied by a large scale, so that small gradients do not vanish.
-        self._scales_loss = network.dtype == torch.float16
+        self._scales_loss = network.weights.dtype == torch.float16
 
     def new_progress(self) -> Progress:
         return Progress(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1)
@@ -74,7 +76,7 @@ class Learner:
     ) -> StepResult:
         """Train on one batch, and advance `progress`."""
         # Under gradual unfreezing, each depth starts to train at a step of its own.
-        for weight in self.network.weights:
+        for weight in self.network.weights.trained:
             weight.parameter.requires_grad_(progress.step >= self._unfreezing_steps[weight.depth])
         gradient = self._gradient_in_fp16 if self._scales_loss else self._gradient
         result = gradient(batch, progress, position)
@@ -96,10 +98,10 @@ class Learner:
         loss, micro_batches = self.backward(batch, progress.step, progress.loss_scale, position)
         loss = self.group.sum(loss)
         self.group.all_reduce(
-            itertools.chain(self.store.gradient_buckets(), self.network.carried_state())
+            itertools.chain(self.store.gradients.buckets(), self.network.carried_state())
         )
         # Use rank 0's norm everywhere: ranks that round differently would clip differently.
-        norm = self.runner.retry_on_oom(self.store.gradient_norm) if self.group.is_main else 0.0
+        norm = self.runner.retry_on_oom(self.store.gradients.norm) if self.group.is_main else 0.0
         return StepResult(loss, self.group.sum(norm) / progress.loss_scale, micro_batches)
 
     def _gradient_in_fp16(
@@ -108,11 +110,11 @@ class Learner:
         """A batch that overflows is redone at a lower scale, where GradScaler would skip it."""
         before = progress.loss_scale, progress.steps_at_scale
         while not (result := self._gradient(batch, progress, position)).is_finite:
-            self.runner.retry_on_oom(self.store.zero_gradients)
+            self.runner.retry_on_oom(self.store.gradients.zero)
             if not math.isfinite(result.loss) or progress.loss_scale < _LEAST_LOSS_SCALE:
                 # The forward pass overflows, so the scale was not at fault.
                 progress.loss_scale, progress.steps_at_scale = before
-                with self.network.in_fp32():
+                with self.network.weights.in_fp32():
                     result = self._gradient(batch, progress, position)
                 if result.is_finite:
                     self.runner.warn_once(OVERFLOW_WARNING)
@@ -150,7 +152,7 @@ class Learner:
         with torch.enable_grad():
             losses, micro_batches = self._strategy(batch, loss_scale / count).backward(
                 BatchContext(
-                    self.runner, batch.lengths, self.store.zero_gradients, seed, self.group
+                    self.runner, batch.lengths, self.store.gradients.zero, seed, self.group
                 )
             )
         loss = self.runner.retry_on_oom(
@@ -198,7 +200,7 @@ class Learner:
         by_depth = schedule.layer_steps(recipe, step, lr, self._unfreezing_steps)
         for action in self._optimizer.update_actions(rule, by_depth, scale):
             self.runner.retry_on_oom(action)
-        self.runner.retry_on_oom(self.network.weights_changed)
+        self.runner.retry_on_oom(self.network.weights.refresh_half_copies)
 
     def predict(self, batch: Batch) -> np.ndarray:
         task, check = self.job.task, self._before_micro_batch

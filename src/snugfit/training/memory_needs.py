@@ -25,7 +25,7 @@ _BATCHES_PLANNED = 100
 
 def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     recipe, task, train, valid, layout = job.recipe, job.task, job.train, job.valid, network.layout
-    if not network.weights:
+    if not network.weights.trained:
         raise InputError(f"--freeze {recipe.freeze} leaves nothing of this model to train.")
     seen_products: set[Any] = set()
 
@@ -66,7 +66,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
         task.scoring_bytes(valid.lengths) if valid else 0, TOKEN_BYTES * longest.sum()
     )
     state_arrays = update_rule(recipe).state_arrays
-    store = store_bytes(network.weights, state_arrays, budget.device.slice_numel)
+    store = store_bytes(network.weights.trained, state_arrays, budget.device.slice_numel)
     return MemoryNeeds(
         **needs,
         **store,

@@ -127,7 +127,7 @@ def _train(
         learner.runner.retry_on_oom(
             lambda: restore(checkpoint, network, learner.store, same_rows=not correction)
         )
-    group.check_same(weights=[weight.shape for weight in learner.network.weights])
+    group.check_same(weights=[weight.shape for weight in learner.network.weights.trained])
 
     progress = progress or learner.new_progress()
     learner.runner.recoveries += progress.recoveries

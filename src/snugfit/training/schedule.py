@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from snugfit.config.recipe import Recipe, fraction_or_count
 from snugfit.engine.optimizer import LayerStep
-from snugfit.engine.slices import Weight
+from snugfit.engine.slices import TrainedWeight
 from snugfit.engine.update_rules import UpdateRule
 
 PLATEAU_VALIDATIONS = 3
@@ -27,7 +27,9 @@ def _in_stage(recipe: Recipe, step: int, steps: int) -> tuple[float, int, int, i
     return peak, step, min(warmup, steps - 1) if recipe.warmup < 1 else warmup, steps
 
 
-def unfreezing_steps(recipe: Recipe, steps: int, weights: Iterable[Weight]) -> dict[int, int]:
+def unfreezing_steps(
+    recipe: Recipe, steps: int, weights: Iterable[TrainedWeight]
+) -> dict[int, int]:
     """For each depth, the first step at which its weights train."""
     every = fraction_or_count(recipe.unfreeze_every, steps)
     depths = sorted({weight.depth for weight in weights})

@@ -123,8 +123,8 @@ def plan_and_load(
     saved_bytes = [0, 0]
 
     def measure(network: Network) -> MemoryNeeds:
-        merged = network.saved_bytes(merged=True) if prepared.merges else 0
-        saved_bytes[:] = network.saved_bytes(), merged
+        merged = network.saver.saved_bytes(merged=True) if prepared.merges else 0
+        saved_bytes[:] = network.saver.saved_bytes(), merged
         return training_needs(job, network, budget)
 
     planned = loader.plan_and_load(
@@ -156,23 +156,23 @@ def start_learner(
     host.trim()
     with loader.explaining_oom("making room for the optimizer"):
         store = ParameterStore(
-            network.weights,
+            network.weights.trained,
             state_arrays=update_rule(job.recipe).state_arrays,
             state_place=plan.settings.optimizer_state,
             slice_numel=budget.device.slice_numel,
             offloadable=plan.places.keys(),
         )
-    stack.callback(store.close)
+    stack.callback(store.state.close)
 
     def move_state(place: str) -> bool:
         pool = {"device": budget.compute, "ram": budget.ram}.get(place)
         budget.release()
         if pool and pool.used() + plan.needs.optimizer_state > pool.usable:
             return False
-        return loader.attempt(lambda: store.move_state(place))
+        return loader.attempt(lambda: store.state.move(place))
 
     recovery: dict[str, Any] = {
-        "offload_weights": lambda: loader.offload_weights(network, budget, plan, store),
+        "offload_weights": lambda: loader.offload_weights(network, budget, plan, store.gradients),
         "sleep": stop.sleep,
         "warn": lambda message: listener(Notice(message)),
     }
@@ -199,7 +199,7 @@ def _dry_run(job: Job, learner: Learner) -> None:
     if chunk := learner.network.layout.chunk_length:
         longest = replace(longest, ids=[longest.ids[0][: 2 * chunk]])
     learner.backward(longest, step=0)
-    learner.runner.retry_on_oom(learner.store.zero_gradients)
+    learner.runner.retry_on_oom(learner.store.gradients.zero)
     learner.update(step=0, lr=0.0, scale=0.0)
     if job.valid:
         # If the weights give no finite output, step 1 will report it.

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from snugfit.engine.stored import stored_of
 from snugfit.models.head import Head
 from snugfit.models.huggingface.attention import attend, attend_from_first
 from snugfit.models.huggingface.packing import PackedBatch
-from snugfit.models.layers import Linear
+from snugfit.models.layers import is_plain_linear
 from snugfit.models.projections import project
 
 _POSITIONS_AFTER_PADDING_ID = {"roberta", "camembert", "xlm-roberta"}
@@ -117,17 +116,16 @@ def _embed(base: Any, batch: PackedBatch) -> torch.Tensor:
     return base.embeddings_project(hidden) if hasattr(base, "embeddings_project") else hidden
 
 
-def _is_plain(layer: Any) -> bool:
-    """Whether it has no LoRA adapter, and its weight is an fp32 tensor on the device."""
-    return type(layer) is Linear and not stored_of(layer.weight)
-
-
 def _layer(
     block: _Block, hidden: torch.Tensor, batch: PackedBatch, heads: int, last: bool
 ) -> torch.Tensor:
     # A classifier reads only each row's first token, so the last layer computes only that one.
     # The shortcut uses the key and value matrices directly, so it needs them plain.
-    if last and batch.output_positions is None and _is_plain(block.key) and _is_plain(block.value):
+    if (
+        last
+        and batch.output_positions is None
+        and all(map(is_plain_linear, (block.key, block.value)))
+    ):
         tokens, hidden = hidden, hidden.index_select(0, batch.starts)
         query = block.query(hidden).unflatten(1, (heads, -1))
         dropout = block.attention_dropout

@@ -12,8 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from snugfit.config.recipe import Recipe
 from snugfit.engine.activation_checkpointing import layers_of
-from snugfit.engine.stored import stored_of
-from snugfit.engine.streamer import row_tiles
+from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError, listing
 from snugfit.models.head import Head
 from snugfit.models.huggingface.adapter import KEY_PREFIX, TASK_TYPES, Adapter
@@ -173,10 +172,5 @@ def _merged(layer: Any) -> Iterator[torch.Tensor]:
     left, right = layer.lora_B["default"].weight.detach(), layer.lora_A["default"].weight.detach()
     if layer.fan_in_fan_out:
         left, right = right.T, left.T
-    weight = layer.weight
-    if stored := stored_of(weight):
-        tiles = stored.tiles(torch.float32)
-    else:
-        tiles = ((rows, weight.detach()[rows]) for rows in row_tiles(weight.shape, weight.device))
-    for rows, tile in tiles:
+    for rows, tile in weight_of(layer.weight).small_tiles(torch.float32):
         yield torch.addmm(tile, left[rows], right, alpha=layer.scaling["default"])

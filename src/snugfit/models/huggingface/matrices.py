@@ -8,7 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.engine.activation_checkpointing import layers_of
-from snugfit.engine.stored import StoredMatrix
+from snugfit.engine.stored import StoredWeight
 from snugfit.models.huggingface import nf4, pretrained
 
 _STREAMING_OPERATIONS = {"_LinearFunctionBackward", "LookupBackward"}
@@ -45,8 +45,8 @@ class Matrix:
     """False for an embedding table that is only looked up."""
 
     @property
-    def stored_class(self) -> type[StoredMatrix]:
-        return nf4.NF4Matrix if self.quantized else StoredMatrix
+    def stored_class(self) -> type[StoredWeight]:
+        return nf4.NF4Weight if self.quantized else StoredWeight
 
     @property
     def nbytes(self) -> int:

@@ -1,37 +1,28 @@
 """A Hugging Face model, made ready to run micro-batches."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
 from snugfit.data.batch import Batch, Rows
-from snugfit.engine import onednn
 from snugfit.engine.activation_checkpointing import checkpointed, layers_of
-from snugfit.engine.profile import HalfPrecision, Offloadable, RowLayout
-from snugfit.engine.stored import stored_of
+from snugfit.engine.devices import device_of
+from snugfit.engine.profile import RowLayout
 from snugfit.engine.tensors import to_device
 from snugfit.models import layers
 from snugfit.models.head import Head
-from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.hub import quiet
-from snugfit.models.huggingface.matrices import FrozenFormat, Matrix
 from snugfit.models.huggingface.packing import PackedBatch
-from snugfit.models.huggingface.placement import Placement
-from snugfit.models.huggingface.pretrained import save_pretrained
-from snugfit.models.huggingface.weights import (
-    check_vocabulary,
-    depths_of,
-    trained_weights,
-    users_of_parameters,
-)
+from snugfit.models.huggingface.saver import TransformerSaver
+from snugfit.models.huggingface.trained_weights import check_vocabulary, trained_weights
+from snugfit.models.huggingface.weights import TransformerWeights
 from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
-from snugfit.models.network import Allocate, FastPaths, Network
+from snugfit.models.network import FastPaths, Network
 from snugfit.models.sampling import Decoding
 from snugfit.models.spec import TrainingSetup
 
@@ -39,6 +30,8 @@ Outputs = torch.Tensor | ChunkedLogits
 
 
 class TransformerNetwork(Network):
+    weights: TransformerWeights
+
     def __init__(
         self,
         model: Any,
@@ -46,13 +39,13 @@ class TransformerNetwork(Network):
         sample: np.ndarray,
         training: TrainingSetup | None,
         fast_paths: FastPaths,
-        placement: Placement | None = None,
+        weights: TransformerWeights | None = None,
     ) -> None:
-        self._placement = placement or Placement([], FrozenFormat(), model.device)
+        self.weights = weights or TransformerWeights(model, model.device)
+        self.saver = TransformerSaver(model, self.weights)
         self.module: Any = model.eval()
-        self.device, self.dtype = model.device, model.dtype
+        self.device = model.device
         self._head_spec, self._sample = head, sample
-        self._linears: list[layers.Linear] = []
         self._family = family_of(model.config.model_type)
         self._blocks = layers_of(model) if model.supports_gradient_checkpointing else []
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
@@ -66,23 +59,24 @@ class TransformerNetwork(Network):
         self.packed = self.packed and self._packed_forward_runs()
         self.layout = RowLayout(padded=not self.packed)
         self.supports_checkpointing = self.packed or bool(self._blocks)
-        self.weights = []
         if training:
-            self._choose_weights(training)
+            check_vocabulary(model, training.active_ids)
+            output = self.trace_stock_forward([5, 3], self.lm_head)
+            self.weights.trained = trained_weights(model, output, head, training, sample)
 
     @property
     def fast_paths(self) -> FastPaths:
         return FastPaths(self.packed, self.lm_head is not None)
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        half = self.dtype != self.module.dtype
-        return torch.autocast(self.device.type, self.dtype) if half else nullcontext()
+        half = self.weights.dtype != self.module.dtype
+        return torch.autocast(self.device.type, self.weights.dtype) if half else nullcontext()
 
     def __call__(self, batch: Batch, *, checkpointing: bool = False) -> Outputs:
         return self._forward(batch.sequences(), checkpointing)
 
     def _forward(self, batch: Batch, checkpointing: bool = False) -> Outputs:
-        self._placement.streamer.begin_pass()
+        self.weights.begin_pass()
         with self._autocast():
             if not self.packed:
                 return self._padded_forward(batch, checkpointing, self.lm_head)
@@ -103,7 +97,9 @@ class TransformerNetwork(Network):
 
     def _packed_forward(self, batch: Batch, checkpointing: bool) -> torch.Tensor:
         assert self._family.packed_forward
-        packed = PackedBatch(batch, self.device, self.dtype, checkpointing, self._reads_positions)
+        packed = PackedBatch(
+            batch, self.device, self.weights.dtype, checkpointing, self._reads_positions
+        )
         return self._family.packed_forward(self.module, packed, self._head_spec)
 
     def _padded(self, rows: Rows, filler: int = 0, *, left: bool = False) -> torch.Tensor:
@@ -217,148 +213,14 @@ class TransformerNetwork(Network):
                 self.packed, self.layout = False, RowLayout(padded=True)
                 self.lm_head = self.lm_head if matches(self._forward(batch)) else None
 
-    def _choose_weights(self, training: TrainingSetup) -> None:
-        check_vocabulary(self.module, training.active_ids)
-        with torch.enable_grad():
-            output = self._padded_forward(self._dummy_batch([5, 3]), False, self.lm_head)
-        self.weights, only_looked_up = trained_weights(self.module, output, depths_of(self.module))
-        table = self.module.get_input_embeddings()
-        # Masking puts random tokens into rows, and SGD's momentum accumulates every row's decay.
-        needs_all_rows = self._head_spec.type == "MaskedLM" or training.recipe.couples_decay
-        if type(table) is layers.Embedding and only_looked_up and not needs_all_rows:
-            (weight,) = (weight for weight in self.weights if weight.parameter is table.weight)
-            probed = [self.module.config.pad_token_id, *self._sample]
-            table.train_only(weight, np.union1d(training.active_ids, probed))
-
-    def multiply_in(self, dtype: torch.dtype) -> None:
-        """Do matrix products in `dtype`, over weights that stay as they are."""
-        if dtype != self.dtype:
-            self._linears = [m for m in self.module.modules() if isinstance(m, layers.Linear)]
-            self._switch_to(dtype)
-            if self.lm_head:
-                self.lm_head.multiply_in(dtype)
-
-    def _switch_to(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        for layer in self._linears:
-            layer.half_dtype = dtype if dtype != self.module.dtype else None
-
-    @contextmanager
-    def in_fp32(self) -> Iterator[None]:
-        before = self.dtype
-        self._switch_to(self.module.dtype)
-        try:
-            yield
-        finally:
-            self._switch_to(before)
-
-    def find_streamable(self, matrices: Sequence[Matrix]) -> None:
-        """Trace the stock forward, to see which of these matrices only their own layers read."""
-        frozen = [matrix.parameter for matrix in matrices if not matrix.parameter.requires_grad]
-        for parameter in frozen:
-            parameter.requires_grad_(True)
-        with torch.enable_grad():
-            output: Any = self._padded_forward(self._dummy_batch([3]), False, None)
-        users = users_of_parameters(output)
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-        streamable = [matrix for matrix in matrices if matrix.is_streamed_in(users)]
-        self._placement = Placement(streamable, self._placement.frozen_format, self.device)
-
-    def offloadable(self) -> list[Offloadable]:
-        return self._placement.offloadable(self.dtype, self.weights, self.lm_head)
-
-    def weight_bytes(self) -> int:
-        saved = sum(m.parameter.nbytes - m.nbytes for m in self._placement.matrices)
-        return super().weight_bytes() - saved
-
-    def streaming_bytes(self) -> tuple[int, int]:
-        return self._placement.buffer_bytes(self.weights)
-
-    def bytes_to_offload(self) -> int:
-        gradients = {weight.name: 4 * weight.size for weight in self.weights}
-        return sum(m.nbytes + gradients.get(m.name, 0) for m in self._placement.on_device())
-
-    def offload(self, place: str) -> None:
-        for layer in self._linears:
-            layer.half_copy = layer.half_bias = None
-        self._placement.offload(place)
-
-    def half_precision_needs(self) -> HalfPrecision:
-        matrices = self._placement.matrices
-        sizes = {
-            layer.weight: layer.weight.numel() * self.dtype.itemsize for layer in self._linears
-        }
-        copies = sum(matrix.half_copy_bytes for matrix in self.offloadable())
-        copies += sum(map(sizes.__getitem__, sizes.keys() - {m.parameter for m in matrices}))
-        # The LM head and the compact matrices are cast by tiles, in buffers of their own.
-        by_tiles: set[torch.Tensor] = {m.parameter for m in matrices if m.is_compact}
-        by_tiles |= {self.lm_head.layer.weight} if self.lm_head else set()
-        workspace = max(map(sizes.__getitem__, sizes.keys() - by_tiles), default=0)
-        if not onednn.is_half_on_cpu(self.device, self.dtype):
-            return HalfPrecision(copies, workspace)
-        # The head has two shapes, since its last tile is shorter.
-        shapes = onednn.count_wide_shapes(self.module) + bool(self.lm_head)
-        tiles = self._placement.count_tile_shapes(self.lm_head)
-        if any(m.quantized or (m.is_compact and m.dtype != self.dtype) for m in matrices):
-            shapes, tiles = shapes + tiles, 0
-        return HalfPrecision(copies, workspace + onednn.WORKSPACE_BYTES, shapes, tiles)
-
-    def keep_half_copies(self, allocate: Allocate) -> None:
-        for layer in self._linears:
-            stored = stored_of(layer.weight)
-            values = stored.view(stored.dtype) if stored else layer.weight.detach()
-            if values is not None and values.dtype != self.dtype:
-                layer.half_copy = allocate(values.shape, self.dtype).copy_(values)
-                if layer.bias is not None:
-                    layer.half_bias = layer.bias.detach().to(self.dtype)
-
-    def weights_changed(self) -> None:
-        copies, values = [], []
-        for layer in self._linears:
-            for copy, parameter in ((layer.half_copy, layer.weight), (layer.half_bias, layer.bias)):
-                if copy is not None and parameter.requires_grad:
-                    copies.append(copy)
-                    values.append(parameter.detach())
-        if copies:
-            torch._foreach_copy_(copies, values)
+    @torch.enable_grad()
+    def trace_stock_forward(
+        self, lengths: Sequence[int] = (3,), head: ChunkedLMHead | None = None
+    ) -> Outputs:
+        """On dummy rows. The outputs' autograd graph shows what reads each parameter."""
+        return self._padded_forward(self._dummy_batch(lengths), False, head)
 
     def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
-        stock = generating or not self.packed
-        if stock and onednn.is_half_on_cpu(self.device, self.dtype):
-            return onednn.RoundedProducts(self.module)
-        return nullcontext()
-
-    @property
-    def _has_adapter(self) -> bool:
-        return hasattr(self.module, "peft_config")
-
-    def save(self, folder: Path) -> None:
-        with quiet():
-            if not self._has_adapter:
-                save_pretrained(self.module, folder, self.module.state_dict(keep_vars=True))
-                return
-            from snugfit.models.huggingface import lora
-
-            lora.save_adapter(
-                self.module, folder, self._placement.frozen_format.quantization_config
-            )
-
-    def saved_bytes(self, *, merged: bool = False) -> int:
-        if self._has_adapter and not merged:
-            return sum(4 * weight.size for weight in self.weights)
-        itemsize = self._placement.frozen_format.dtype.itemsize if merged else 4
-        return itemsize * sum(parameter.numel() for parameter in self.module.parameters())
-
-    def load_adapter(self, folder: Path) -> None:
-        from snugfit.models.huggingface import lora
-
-        adapter = Adapter.open(folder)
-        assert adapter
-        lora.restore(self.module, adapter, heads=True)
-
-    def save_merged(self, folder: Path) -> None:
-        from snugfit.models.huggingface import lora
-
-        with quiet():
-            lora.save_merged(self.module, folder, self._placement.frozen_format.dtype)
+        if self.packed and not generating:
+            return nullcontext()
+        return device_of(self.device).products(self.weights.dtype).in_stock_code(self.module)

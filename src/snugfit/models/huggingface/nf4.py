@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from snugfit.engine.regions import as_bytes
-from snugfit.engine.stored import StoredMatrix
+from snugfit.engine.stored import StoredWeight
 from snugfit.errors import InputError
 from snugfit.models.huggingface.weight_files import SavedTensor, read_into
 
@@ -52,12 +52,15 @@ def _dequantize(packed: torch.Tensor, absmax: torch.Tensor, numel: int, dtype: t
     return bitsandbytes().dequantize_4bit(packed.view(-1, 1), state).view(-1)
 
 
-class NF4Matrix(StoredMatrix):
+class NF4Weight(StoredWeight):
     """A tile is each block's largest magnitude in fp32, and then two numbers in each byte."""
 
     @staticmethod
     def size(shape: torch.Size, dtype: torch.dtype) -> int:
         return 4 * -(-shape.numel() // _BLOCK) + -(-shape.numel() // 2)
+
+    def view(self) -> None:
+        return None
 
     def _encode(self, values: torch.Tensor) -> torch.Tensor:
         device = self.streamer.device if self.streamer.device.type == "cuda" else "cpu"

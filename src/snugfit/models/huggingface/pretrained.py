@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from snugfit.engine import host
 from snugfit.engine.regions import as_bytes
-from snugfit.engine.stored import stored_of
+from snugfit.engine.weight import weight_of
 from snugfit.models.huggingface.weight_files import (
     SavedTensor,
     TensorToSave,
@@ -161,7 +161,7 @@ def _under_original_keys(
     on_meta = {
         key: torch.empty(tensor.shape, device="meta")
         for key, tensor in state.items()
-        if stored_of(tensor) or tensor in replaced
+        if not weight_of(tensor).is_resident or tensor in replaced
     }
     real = {id(stand_in): state[key] for key, stand_in in on_meta.items()}
     with torch.no_grad(), suppress(RuntimeError):

@@ -29,7 +29,7 @@ class Seq2SeqNetwork(TransformerNetwork):
         assert self._family.seq2seq_forward
         starts = group_starts(batch.lengths, self.device)
         sources, targets = (
-            PackedBatch(Batch(side), self.device, self.dtype, checkpointing, False, starts)
+            PackedBatch(Batch(side), self.device, self.weights.dtype, checkpointing, False, starts)
             for side in self._sides(batch)
         )
         return self._family.seq2seq_forward(self.module, sources, targets)

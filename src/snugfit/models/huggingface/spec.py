@@ -16,7 +16,7 @@ from snugfit.config.recipe import Recipe
 from snugfit.data.labels import match_labels
 from snugfit.engine import host
 from snugfit.engine.monitor import between_layers
-from snugfit.engine.stored import stored_of
+from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError
 from snugfit.models.head import EMBEDDING, SEQ2SEQ_LM, Head
 from snugfit.models.huggingface import nf4
@@ -26,7 +26,6 @@ from snugfit.models.huggingface.heads import label_axes, relabel
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.matrices import FrozenFormat, find_matrices
 from snugfit.models.huggingface.network import TransformerNetwork
-from snugfit.models.huggingface.placement import Placement
 from snugfit.models.huggingface.pretrained import (
     Pretrained,
     Sources,
@@ -36,6 +35,7 @@ from snugfit.models.huggingface.pretrained import (
     usually_untied,
 )
 from snugfit.models.huggingface.seq2seq_network import Seq2SeqNetwork
+from snugfit.models.huggingface.trained_weights import depths_of
 from snugfit.models.huggingface.weight_files import (
     SavedTensor,
     find_weight_files,
@@ -43,7 +43,7 @@ from snugfit.models.huggingface.weight_files import (
     open_tensors,
     read_whole,
 )
-from snugfit.models.huggingface.weights import depths_of
+from snugfit.models.huggingface.weights import TransformerWeights
 from snugfit.models.meta import give_zero_gradients, give_zero_weights, shared_zeros
 from snugfit.models.network import FastPaths, freeze
 from snugfit.models.sentences import SentenceSettings
@@ -179,13 +179,14 @@ class HuggingFaceSpec(ModelSpec):
         self._prepare(model)
         matrices = find_matrices(model, self.frozen_format, training=bool(self.training))
         give_zero_weights(model, device, [matrix.parameter for matrix in matrices])
-        network = self._network(model, fast_paths, Placement([], self.frozen_format, device))
+        weights = TransformerWeights(model, device, self.frozen_format)
+        network = self._network(model, fast_paths, weights)
         if matrices:
-            network.find_streamable(matrices)
-        network.multiply_in(dtype)
+            weights.find_streamable(matrices, network.trace_stock_forward)
+        weights.multiply_in(dtype, network.lm_head)
         plain = (m.weight for m in model.modules() if isinstance(m, torch.nn.Linear))
-        sizes = [weight.numel() for weight in plain if not stored_of(weight)]
-        network.keep_half_copies(shared_zeros(sizes, device))
+        sizes = [weight.numel() for weight in plain if weight_of(weight).is_resident]
+        weights.keep_half_copies(shared_zeros(sizes, device))
         give_zero_gradients(network)
         return network
 
@@ -197,20 +198,20 @@ class HuggingFaceSpec(ModelSpec):
         self._prepare(model)
         matrices = find_matrices(model, self.frozen_format, training=bool(self.training))
         streamable = [matrix for matrix in matrices if matrix.name in self.places]
-        placement = Placement(streamable, self.frozen_format, device)
+        weights = TransformerWeights(model, device, self.frozen_format, streamable)
         upcast = self.half_copies and dtype == torch.float32 and not self.training
-        placement.load(model, sources, self.places, upcast=upcast)
+        weights.load(sources, self.places, upcast=upcast)
         if adapter := self.resumed_adapter or self.adapter:
             from snugfit.models.huggingface import lora
 
             with loading_from(str(adapter.folder)):
                 lora.restore(model, adapter, heads=adapter is self.resumed_adapter)
         # No monitor watches these trial passes, and freed tiles would pile up in the heap.
-        uses_tiles = any(stored_of(matrix.parameter) for matrix in streamable)
+        uses_tiles = not all(weight_of(matrix.parameter).is_resident for matrix in streamable)
         with between_layers(model, host.trim) if uses_tiles else nullcontext():
-            network = self._network(model, fast_paths, placement)
+            network = self._network(model, fast_paths, weights)
             network.verify_fast_paths(self.max_length)
-        network.multiply_in(dtype)
+        weights.multiply_in(dtype, network.lm_head)
         return network
 
     def _check_resumed_base(self) -> None:
@@ -225,9 +226,9 @@ class HuggingFaceSpec(ModelSpec):
             )
 
     def _network(
-        self, model: Any, fast_paths: FastPaths, placement: Placement
+        self, model: Any, fast_paths: FastPaths, weights: TransformerWeights
     ) -> TransformerNetwork:
-        arguments = model, self.head, self.sample, self.training, fast_paths, placement
+        arguments = model, self.head, self.sample, self.training, fast_paths, weights
         if self.sentence_settings:
             return EmbeddingNetwork(self.sentence_settings, *arguments)
         return (Seq2SeqNetwork if self.head == SEQ2SEQ_LM else TransformerNetwork)(*arguments)

@@ -18,8 +18,8 @@ from transformers.utils.hub import cached_file
 
 from snugfit.engine import host
 from snugfit.engine.regions import FileRegion, OpenFile, as_bytes
-from snugfit.engine.stored import stored_of
 from snugfit.engine.tensors import allocate
+from snugfit.engine.weight import weight_of
 
 _PART_NUMEL = 2**21
 _DTYPES = {
@@ -142,14 +142,8 @@ class TensorToSave(NamedTuple):
 
 def to_save(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> TensorToSave:
     """A parameter or buffer wherever it is. `dtype` applies if it holds floating-point numbers."""
-
-    def parts() -> Iterable[torch.Tensor]:
-        if stored := stored_of(tensor):
-            return (tile for _, tile in stored.tiles(torch.float32))
-        return tensor.detach().reshape(-1).split(_PART_NUMEL)
-
     saved_dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
-    return TensorToSave(tensor.shape, saved_dtype, parts)
+    return TensorToSave(tensor.shape, saved_dtype, lambda: weight_of(tensor).parts(_PART_NUMEL))
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, TensorToSave]) -> None:

@@ -1,72 +1,251 @@
-"""A transformer's weights: which of them train, and their depths."""
+"""A transformer's weights: their place (device, RAM or disk), their precision and their bytes."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
-from snugfit.engine.activation_checkpointing import layers_of
-from snugfit.engine.slices import Weight
-from snugfit.errors import InputError
-from snugfit.models.lm_head import ChunkedLogits
+from snugfit.engine import host, onednn
+from snugfit.engine.devices import device_of
+from snugfit.engine.profile import HalfPrecision, Offloadable
+from snugfit.engine.regions import Region, new_regions
+from snugfit.engine.stored import StoredWeight
+from snugfit.engine.streamer import Streamer, row_tiles
+from snugfit.engine.tensors import reserve
+from snugfit.engine.weight import Allocate, weight_of
+from snugfit.models.huggingface.matrices import FrozenFormat, Matrix
+from snugfit.models.huggingface.pretrained import Sources
+from snugfit.models.huggingface.trained_weights import users_of_parameters
+from snugfit.models.huggingface.weight_files import FileTensor, MemoryTensor, read_whole
+from snugfit.models.layers import Linear
+from snugfit.models.lm_head import ChunkedLMHead
+from snugfit.models.weights import NetworkWeights
+
+_IN_FP32 = FrozenFormat()
 
 
-def depths_of(model: Any) -> dict[torch.nn.Parameter, int]:
-    """0 for the head, 1 for the top layer, and so on down to the embeddings."""
-    blocks = layers_of(model.base_model)
-    inside = {p: len(blocks) - n for n, block in enumerate(blocks) for p in block.parameters()}
-    tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    depths, depth = dict.fromkeys(model.parameters(), 0), len(blocks) + 1
-    for parameter in model.base_model.parameters():
-        depth = inside.get(parameter, depth)
-        if parameter in tables and parameter not in inside:
-            depths[parameter] = len(blocks) + 1
-        # What follows the top layer, such as a last norm or a pooler, counts as head.
-        elif parameter in inside or depth > 1 or not blocks:
-            depths[parameter] = depth
-    return depths
+class TransformerWeights(NetworkWeights):
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        frozen_format: FrozenFormat = _IN_FP32,
+        streamable: Sequence[Matrix] = (),
+    ) -> None:
+        super().__init__(model)
+        self.frozen_format, self._device = frozen_format, device
+        self.dtype = self._parameter_dtype = model.dtype
+        self._linears: list[Linear] = []
+        self._lm_head: ChunkedLMHead | None = None
+        self._stream(streamable)
+
+    def _stream(self, matrices: Sequence[Matrix]) -> None:
+        self.matrices, device = matrices, self._device
+        shapes = [matrix.parameter.shape for matrix in matrices]
+        self._tile_numel = max((row_tiles(s, device)[0].stop * s[1] for s in shapes), default=0)
+        self._itemsize = max((matrix.dtype.itemsize for matrix in matrices), default=4)
+        self.streamer = Streamer(device, self._tile_numel, self._itemsize)
+
+    def find_streamable(self, matrices: Sequence[Matrix], trace: Callable[[], Any]) -> None:
+        """`trace` runs the stock forward, to show which matrices only their own layers read."""
+        frozen = [matrix.parameter for matrix in matrices if not matrix.parameter.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        users = users_of_parameters(trace())
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        self._stream([matrix for matrix in matrices if matrix.is_streamed_in(users)])
+
+    def begin_pass(self) -> None:
+        self.streamer.begin_pass()
+
+    # Precision.
+
+    def multiply_in(self, dtype: torch.dtype, lm_head: ChunkedLMHead | None) -> None:
+        """Do matrix products in `dtype`, over weights that stay as they are.
+
+        Call this once the fast paths are verified, and before asking what the weights take.
+        """
+        self._lm_head = lm_head
+        if dtype != self.dtype:
+            self._linears = [m for m in self._module.modules() if isinstance(m, Linear)]
+            self._switch_to(dtype)
+            if lm_head:
+                lm_head.multiply_in(dtype)
+
+    def _switch_to(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        for layer in self._linears:
+            layer.half_dtype = dtype if dtype != self._parameter_dtype else None
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        before = self.dtype
+        self._switch_to(self._parameter_dtype)
+        try:
+            yield
+        finally:
+            self._switch_to(before)
+
+    def _linear_parameters(self) -> list[torch.nn.Parameter]:
+        pairs = ((layer.weight, layer.bias) for layer in self._linears)
+        return list(dict.fromkeys(p for pair in pairs for p in pair if p is not None))
+
+    def keep_half_copies(self, allocate: Allocate) -> None:
+        for layer in self._linears:
+            weight = weight_of(layer.weight)
+            if (values := weight.view()) is None or values.dtype == self.dtype:
+                continue
+            if weight.half_copy is None:
+                weight.half_copy = allocate(values.shape, self.dtype).copy_(values)
+            if layer.bias is not None:
+                weight_of(layer.bias).half_copy = layer.bias.detach().to(self.dtype)
+
+    def refresh_half_copies(self) -> None:
+        copies, values = [], []
+        for parameter in self._linear_parameters():
+            if parameter.requires_grad and (copy := weight_of(parameter).half_copy) is not None:
+                copies.append(copy)
+                values.append(parameter.detach())
+        if copies:
+            torch._foreach_copy_(copies, values)
+
+    # What the planner needs to know.
+
+    def nbytes(self) -> int:
+        return super().nbytes() - sum(m.parameter.nbytes - m.nbytes for m in self.matrices)
+
+    def offloadable(self) -> list[Offloadable]:
+        """In the order to offload them in.
+
+        Frozen matrices come first, since they are never written. Within each kind, the embeddings
+        are the cheapest to stream, and the LM head is the dearest.
+        """
+        gradients, lm_head = self._gradient_bytes(), self._lm_head
+        chunks = {lm_head.layer.weight: lm_head.chunk_tokens} if lm_head else {}
+        described = [
+            Offloadable(
+                name=matrix.name,
+                numel=matrix.parameter.numel(),
+                nbytes=matrix.nbytes,
+                gradient_bytes=gradients.get(matrix.name, 0),
+                half_copy_bytes=_copy_bytes(matrix, self.dtype, training=bool(self.trained)),
+                copied_to_disk=not matrix.in_own_files,
+                multiplied=matrix.multiplied,
+                chunk_tokens=chunks.get(matrix.parameter),
+            )
+            for matrix in self.matrices
+        ]
+        described.sort(key=lambda m: (bool(m.gradient_bytes), m.multiplied, bool(m.chunk_tokens)))
+        return described
+
+    def _gradient_bytes(self) -> dict[str, int]:
+        return {weight.name: 4 * weight.size for weight in self.trained}
+
+    def bytes_to_offload(self) -> int:
+        gradients = self._gradient_bytes()
+        return sum(m.nbytes + gradients.get(m.name, 0) for m in self._on_device())
+
+    def streaming_bytes(self) -> tuple[int, int]:
+        tile = 4 * self._tile_numel
+        # Even a matrix in the products' precision is cast to be saved, or to redo an overflow.
+        casting = tile * any(matrix.is_compact for matrix in self.matrices)
+        # bitsandbytes makes a new tensor for each tile, while the one before is still in use.
+        casting += tile * any(matrix.quantized for matrix in self.matrices)
+        trains = bool({w.name for w in self.trained} & {matrix.name for matrix in self.matrices})
+        return casting, 2 * self._tile_numel * self._itemsize + tile * (trains + (not casting))
+
+    def half_precision_needs(self) -> HalfPrecision:
+        matrices, lm_head = self.matrices, self._lm_head
+        sizes = {
+            layer.weight: layer.weight.numel() * self.dtype.itemsize for layer in self._linears
+        }
+        copies = sum(matrix.half_copy_bytes for matrix in self.offloadable())
+        copies += sum(map(sizes.__getitem__, sizes.keys() - {m.parameter for m in matrices}))
+        # The LM head and the compact matrices are cast by tiles, in buffers of their own.
+        by_tiles: set[torch.Tensor] = {m.parameter for m in matrices if m.is_compact}
+        by_tiles |= {lm_head.layer.weight} if lm_head else set()
+        workspace = max(map(sizes.__getitem__, sizes.keys() - by_tiles), default=0)
+        if not device_of(self._device).products(self.dtype).compiles_kernels:
+            return HalfPrecision(copies, workspace)
+        # The head has two shapes, since its last tile is shorter.
+        shapes = onednn.count_wide_shapes(self._module) + bool(lm_head)
+        tiles = self._count_tile_shapes(lm_head)
+        if any(m.quantized or (m.is_compact and m.dtype != self.dtype) for m in matrices):
+            shapes, tiles = shapes + tiles, 0
+        return HalfPrecision(copies, workspace + onednn.WORKSPACE_BYTES, shapes, tiles)
+
+    def _count_tile_shapes(self, lm_head: ChunkedLMHead | None) -> int:
+        """The LM head is left out, since it is always multiplied by tiles."""
+        weights = {matrix.parameter for matrix in self.matrices if matrix.multiplied}
+        shapes = {weight.shape for weight in weights - {lm_head and lm_head.layer.weight}}
+        tiles = {(s, rows.stop - rows.start) for s in shapes for rows in row_tiles(s, self._device)}
+        return sum(rows < shape[0] for shape, rows in tiles)
+
+    # Moving the weights.
+
+    def load(self, sources: Sources, places: Mapping[str, str], *, upcast: bool) -> None:
+        """Read every weight into its place. With `upcast`, those on the device become fp32."""
+        copied: dict[str, list[Matrix]] = defaultdict(list)
+        plain = dict.fromkeys(self._module.parameters())
+        for matrix in self.matrices:
+            place, saved = places[matrix.name], sources.get(matrix.parameter)
+            upcasts = upcast and _copy_bytes(matrix, torch.float32, training=False)
+            if place == "device" and (upcasts or not matrix.is_compact):
+                continue
+            del plain[matrix.parameter]
+            if place == "disk" and matrix.in_own_files and isinstance(saved, FileTensor):
+                stored = StoredWeight(saved.shape, saved.dtype, saved.region, place, self.streamer)
+                stored.attach(matrix.parameter)
+            else:
+                copied[place].append(matrix)
+        reserve(self._device, (tensor.nbytes for tensor in (*plain, *copied["device"])))
+        for parameter in plain:
+            saved = sources.pop(parameter, None)
+            parameter.data = (
+                read_whole(saved, self._device)
+                if saved
+                else parameter.detach().to(self._device).contiguous()
+            )
+        for place, matrices in copied.items():
+            for matrix, region in self._with_regions(matrices, place):
+                self._store(matrix, region, place, sources)
+        self._module.to(self._device)
+
+    def _on_device(self) -> list[Matrix]:
+        return [m for m in self.matrices if weight_of(m.parameter).place == "device"]
+
+    def offload(self, place: str) -> None:
+        """If this fails, each matrix is still whole somewhere."""
+        for parameter in self._linear_parameters():
+            weight_of(parameter).half_copy = None
+        for matrix, region in self._with_regions(self._on_device(), place):
+            if isinstance(weight := weight_of(matrix.parameter), StoredWeight):
+                weight.move_to(region, place)
+            else:
+                self._store(matrix, region, place, {})
+
+    def _with_regions(self, matrices: list[Matrix], place: str) -> list[tuple[Matrix, Region]]:
+        regions = new_regions(place, [matrix.nbytes for matrix in matrices], self._device)
+        return list(zip(matrices, regions, strict=True))
+
+    def _store(self, matrix: Matrix, region: Region, place: str, sources: Sources) -> None:
+        parameter = matrix.parameter
+        stored = matrix.stored_class(parameter.shape, matrix.dtype, region, place, self.streamer)
+        stored.fill((sources.pop(parameter, None) or MemoryTensor(parameter)).read)
+        stored.attach(parameter)
+        # glibc reuses few of the tiles that this has freed, so they would add up over the matrices.
+        host.trim()
 
 
-def trained_weights(
-    model: Any, output: torch.Tensor | ChunkedLogits, depths: dict[torch.nn.Parameter, int]
-) -> tuple[list[Weight], bool]:
-    """As in a plain loop, a parameter that the output does not depend on is left alone.
-
-    Also says whether the input table is only ever looked up. One with any other user, such as a
-    decoder or a tied head, may have a gradient in every row.
-    """
-    users = users_of_parameters(output.hidden if isinstance(output, ChunkedLogits) else output)
-    if isinstance(output, ChunkedLogits):
-        for parameter in output.head.layer.parameters():
-            users[id(parameter)].append("head")
-    weights = [
-        Weight(name, parameter, depths[parameter])
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad and id(parameter) in users
-    ]
-    return weights, users[id(model.get_input_embeddings().weight)] == ["LookupBackward"]
-
-
-def check_vocabulary(model: Any, ids: np.ndarray) -> None:
-    if ids.max() >= (rows := len(model.get_input_embeddings().weight)):
-        raise InputError(
-            f"The tokenizer gives the id {ids.max()}, but the model has only {rows} embeddings. "
-            "Save the model with its own tokenizer."
-        )
-
-
-def users_of_parameters(output: torch.Tensor) -> dict[int, list[str]]:
-    """The operations that read each parameter on the way to `output`, by the parameter's id."""
-    users: dict[int, list[str]] = defaultdict(list)
-    waiting: list[Any] = [output.grad_fn] if output.grad_fn else []
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        for source, _ in node.next_functions:
-            if hasattr(source, "variable"):
-                users[id(source.variable)].append(node.name())
-            elif source is not None and source not in seen:
-                seen.add(source)
-                waiting.append(source)
-    return users
+def _copy_bytes(matrix: Matrix, dtype: torch.dtype, *, training: bool) -> int:
+    """What it adds to keep the matrix in the products' precision, and not cast it for each."""
+    if not matrix.multiplied or matrix.quantized or matrix.dtype == dtype:
+        return 0
+    if dtype != torch.float32:
+        return matrix.parameter.numel() * dtype.itemsize
+    # Training pays little for casting, but generation would cast every matrix for every token.
+    # An fp32 copy replaces the stored matrix.
+    return 0 if training else matrix.parameter.nbytes - matrix.nbytes

@@ -63,7 +63,7 @@ class ClassifierNetwork(RecurrentNetwork, CoupledNetwork):
         if not training or training.recipe.couples_decay:
             return
         # Tokens that never occur in the data get no gradient, so they need no optimizer state.
-        for weight in self.weights:
+        for weight in self.weights.trained:
             if weight.parameter is model.body.embedding.weight:
                 model.body.embedding.train_only(weight, np.union1d(training.active_ids, [0]))
 

@@ -13,7 +13,7 @@ from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
 from snugfit.models.network import EpochPosition
 from snugfit.models.recurrent.body import Body, DropoutRates, locked_dropout
 from snugfit.models.recurrent.cells import State
-from snugfit.models.recurrent.config import Config, save_model
+from snugfit.models.recurrent.config import Config
 from snugfit.models.recurrent.network import RecurrentNetwork
 from snugfit.models.sampling import Decoding
 from snugfit.models.spec import TrainingSetup
@@ -57,9 +57,7 @@ class LanguageNetwork(RecurrentNetwork):
         }
         self._tar_scale = 1.0
         self._new_states: list[torch.Tensor] = []
-
-    def weight_bytes(self) -> int:
-        return super().weight_bytes() + sum(states.nbytes for states in self._carried.values())
+        self.weights.other_bytes = sum(states.nbytes for states in self._carried.values())
 
     def begin_batch(self, batch: Batch, position: EpochPosition) -> None:
         self._body.prepare_step()
@@ -110,12 +108,6 @@ class LanguageNetwork(RecurrentNetwork):
             generated = np.column_stack([generated, logits.argmax(1).cpu().numpy()])
             inputs = list(generated[:, -1:])
         return [row[np.isin(row, stops).cumsum() == 0] for row in generated]
-
-    def save(self, folder: Path) -> None:
-        tensors = self.module.state_dict()
-        if self.lm_head.layer.weight is self._body.embedding.weight:
-            del tensors["head.weight"]
-        save_model(folder, self.config, tensors)
 
     def carried_state(self) -> list[torch.Tensor]:
         return self._new_states

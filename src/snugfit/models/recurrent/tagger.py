@@ -17,7 +17,7 @@ from snugfit.models.recurrent.crf import CrfScores
 from snugfit.models.recurrent.embeddings.embedding import Sentences, batched
 from snugfit.models.recurrent.embeddings.pooled_vectors import PooledVectors
 from snugfit.models.recurrent.embeddings.stack import StackedEmbeddings
-from snugfit.models.recurrent.network import RecurrentNetwork
+from snugfit.models.recurrent.network import RecurrentNetwork, RecurrentSaver, RecurrentWeights
 from snugfit.models.recurrent.time_steps import TimeSteps
 from snugfit.models.spec import TrainingSetup
 from snugfit.records.run_files import POOLED_VECTORS
@@ -69,6 +69,18 @@ class Tagger(torch.nn.Module):
         return CrfScores(self.head(values), self.head.transitions, steps)
 
 
+class _PoolSaver(RecurrentSaver):
+    def __init__(
+        self, model: Tagger, config: Config, weights: RecurrentWeights, pool: PooledVectors
+    ) -> None:
+        super().__init__(model, config, weights)
+        self._pool = pool
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        self._pool.table.copy_committed(folder / POOLED_VECTORS)
+
+
 class TaggerNetwork(RecurrentNetwork):
     def __init__(
         self,
@@ -80,9 +92,9 @@ class TaggerNetwork(RecurrentNetwork):
     ) -> None:
         super().__init__(model, config, training)
         self._stack, self._pool, self.embedding_bytes = stack, pool, stack.working_bytes
-
-    def weight_bytes(self) -> int:
-        return super().weight_bytes() + self._stack.weight_bytes
+        self.weights.other_bytes = stack.weight_bytes
+        if pool:
+            self.saver = _PoolSaver(model, config, self.weights, pool)
 
     def begin_batch(self, batch: Batch, position: EpochPosition) -> None:
         stack, pool, sentences = self._stack, self._pool, _sentences(batch)
@@ -120,11 +132,6 @@ class TaggerNetwork(RecurrentNetwork):
             if self._pool:
                 self._pool.read(sentences, contextual, pooled, in_table=self.module.training)
         return vectors
-
-    def save(self, folder: Path) -> None:
-        super().save(folder)
-        if self._pool:
-            self._pool.table.copy_committed(folder / POOLED_VECTORS)
 
 
 def _sentences(batch: Batch) -> Sentences:

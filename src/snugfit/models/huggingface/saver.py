@@ -1,0 +1,46 @@
+"""Saving a transformer as a stock model, or as an adapter that peft loads."""
+
+from pathlib import Path
+from typing import Any
+
+from snugfit.models.huggingface.adapter import Adapter
+from snugfit.models.huggingface.hub import quiet
+from snugfit.models.huggingface.pretrained import save_pretrained
+from snugfit.models.huggingface.weights import TransformerWeights
+from snugfit.models.saver import Saver
+
+
+class TransformerSaver(Saver):
+    """`lora` is imported only where there is an adapter, since importing peft is slow."""
+
+    def __init__(self, model: Any, weights: TransformerWeights) -> None:
+        self._model, self._weights, self._format = model, weights, weights.frozen_format
+        self._has_adapter = hasattr(model, "peft_config")
+
+    def save(self, folder: Path) -> None:
+        with quiet():
+            if not self._has_adapter:
+                save_pretrained(self._model, folder, self._model.state_dict(keep_vars=True))
+                return
+            from snugfit.models.huggingface import lora
+
+            lora.save_adapter(self._model, folder, self._format.quantization_config)
+
+    def saved_bytes(self, *, merged: bool = False) -> int:
+        if self._has_adapter and not merged:
+            return sum(4 * weight.size for weight in self._weights.trained)
+        itemsize = self._format.dtype.itemsize if merged else 4
+        return itemsize * sum(parameter.numel() for parameter in self._model.parameters())
+
+    def load_adapter(self, folder: Path) -> None:
+        from snugfit.models.huggingface import lora
+
+        adapter = Adapter.open(folder)
+        assert adapter
+        lora.restore(self._model, adapter, heads=True)
+
+    def save_merged(self, folder: Path) -> None:
+        from snugfit.models.huggingface import lora
+
+        with quiet():
+            lora.save_merged(self._model, folder, self._format.dtype)

@@ -1,0 +1,88 @@
+"""A transformer's weights: which of them train, and their depths."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.engine.activation_checkpointing import layers_of
+from snugfit.engine.slices import TrainedWeight
+from snugfit.errors import InputError
+from snugfit.models import layers
+from snugfit.models.head import Head
+from snugfit.models.lm_head import ChunkedLogits
+from snugfit.models.spec import TrainingSetup
+
+
+def depths_of(model: Any) -> dict[torch.nn.Parameter, int]:
+    """0 for the head, 1 for the top layer, and so on down to the embeddings."""
+    blocks = layers_of(model.base_model)
+    inside = {p: len(blocks) - n for n, block in enumerate(blocks) for p in block.parameters()}
+    tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    depths, depth = dict.fromkeys(model.parameters(), 0), len(blocks) + 1
+    for parameter in model.base_model.parameters():
+        depth = inside.get(parameter, depth)
+        if parameter in tables and parameter not in inside:
+            depths[parameter] = len(blocks) + 1
+        # What follows the top layer, such as a last norm or a pooler, counts as head.
+        elif parameter in inside or depth > 1 or not blocks:
+            depths[parameter] = depth
+    return depths
+
+
+def trained_weights(
+    model: Any,
+    output: torch.Tensor | ChunkedLogits,
+    head: Head,
+    training: TrainingSetup,
+    sample: np.ndarray,
+) -> list[TrainedWeight]:
+    """As in a plain loop, a parameter that the output does not depend on is left alone.
+
+    If it can, the input table trains only the rows of the data's tokens and of `sample`.
+    """
+    depths = depths_of(model)
+    users = users_of_parameters(output.hidden if isinstance(output, ChunkedLogits) else output)
+    if isinstance(output, ChunkedLogits):
+        for parameter in output.head.layer.parameters():
+            users[id(parameter)].append("head")
+    weights = [
+        TrainedWeight(name, parameter, depths[parameter])
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and id(parameter) in users
+    ]
+    table = model.get_input_embeddings()
+    # A table with any other user, such as a decoder or a tied head, may have a gradient in any row.
+    only_looked_up = users[id(table.weight)] == ["LookupBackward"]
+    # Masking puts random tokens into rows, and SGD's momentum accumulates every row's decay.
+    needs_all_rows = head.type == "MaskedLM" or training.recipe.couples_decay
+    if type(table) is layers.Embedding and only_looked_up and not needs_all_rows:
+        (weight,) = (weight for weight in weights if weight.parameter is table.weight)
+        probed = [model.config.pad_token_id, *sample]
+        table.train_only(weight, np.union1d(training.active_ids, probed))
+    return weights
+
+
+def check_vocabulary(model: Any, ids: np.ndarray) -> None:
+    if ids.max() >= (rows := len(model.get_input_embeddings().weight)):
+        raise InputError(
+            f"The tokenizer gives the id {ids.max()}, but the model has only {rows} embeddings. "
+            "Save the model with its own tokenizer."
+        )
+
+
+def users_of_parameters(output: torch.Tensor) -> dict[int, list[str]]:
+    """The operations that read each parameter on the way to `output`, by the parameter's id."""
+    users: dict[int, list[str]] = defaultdict(list)
+    waiting: list[Any] = [output.grad_fn] if output.grad_fn else []
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        for source, _ in node.next_functions:
+            if hasattr(source, "variable"):
+                users[id(source.variable)].append(node.name())
+            elif source is not None and source not in seen:
+                seen.add(source)
+                waiting.append(source)
+    return users

@@ -1,0 +1,55 @@
+"""A network's weights as a whole: which train, where they are, their bytes and their precision."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from snugfit.engine.profile import HalfPrecision, Offloadable
+from snugfit.engine.slices import TrainedWeight
+from snugfit.engine.weight import Allocate
+
+
+class NetworkWeights:
+    """The defaults suit weights that stay on the device, and are multiplied as they are."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self.trained: list[TrainedWeight] = []
+        self.dtype = torch.float32
+        """Of matrix products."""
+
+    def nbytes(self) -> int:
+        """With nothing offloaded, and no copies in half precision."""
+        tensors = *self._module.parameters(), *self._module.buffers()
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def offloadable(self) -> list[Offloadable]:
+        """The matrices that can leave the device. Ask this of a network without real weights."""
+        return []
+
+    def streaming_bytes(self) -> tuple[int, int]:
+        """The buffers that stored matrices always need, and those that offloading adds."""
+        return 0, 0
+
+    def bytes_to_offload(self) -> int:
+        """What `offload` would move."""
+        return 0
+
+    def offload(self, place: str) -> None:
+        """Move every offloadable matrix that is still on the device to `ram` or `disk`."""
+
+    def begin_pass(self) -> None:
+        """Call this before each forward pass, so that the order of reads can be learnt."""
+
+    def half_precision_needs(self) -> HalfPrecision:
+        return HalfPrecision()
+
+    def keep_half_copies(self, allocate: Allocate) -> None:
+        """From now on, cast each matrix once a step and not for every product."""
+
+    def refresh_half_copies(self) -> None:
+        """Call this after each update. The copies keep their addresses."""
+
+    def in_fp32(self) -> AbstractContextManager[None]:
+        """For rows that overflow in fp16."""
+        return nullcontext()
