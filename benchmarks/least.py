@@ -1,51 +1,78 @@
-"""Run a workload at the least budget that `plan` states, or at another, and read its peak."""
+"""Run workloads at the least budget that `plan` states, or at another, and read their peaks.
+
+The exit status is 1 if a run is refused or goes over its budget.
+"""
 
 import argparse
+import itertools
 import json
+import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.outside import SNUGFIT, measure
+from benchmarks.outside import SNUGFIT, measure, positive
 from benchmarks.workloads import MINILM, WORKLOADS, snugfit_arguments
 
 MIB = 2**20
 DEMO = [Path(__file__).parents[1] / "examples/tickets.csv", "--model", MINILM]
 DEMO += ["--batch-size", 8, "--epochs", 8, "--lr", 1e-4]
+DOES_NOT_FIT = 3
+"""snugfit's exit status for a budget that is too small."""
 
 
-def table_row(job: list, ram: str) -> list:
+def job_arguments(name: str, args: argparse.Namespace) -> list:
+    if name == "demo":
+        return [*DEMO, "--max-steps", args.steps]
+    workload = WORKLOADS[name].with_model_in(args.data)
+    valid_size = args.valid_size or 4 * workload.batch_size
+    job = snugfit_arguments(workload, args.data / workload.file)
+    return [*job, "--max-steps", args.steps, "--valid-size", valid_size]
+
+
+def least_bytes(job: list) -> int:
     refusal = measure([*SNUGFIT, "plan", *job, "--ram", "100MiB", "--json"])
-    least = json.loads(refusal.stdout)["min_ram_bytes"]
-    budget = {"least": ["--ram", least], "none": []}.get(ram, ["--ram", ram])
+    if refusal.status != DOES_NOT_FIT:
+        refusal.checked()
+    return json.loads(refusal.stdout)["min_ram_bytes"]
+
+
+def run_in_budget(job: list) -> tuple[list, bool]:
+    """The cells for the steps, forecast, peak and recoveries, and whether the budget held."""
     with tempfile.TemporaryDirectory() as out:
-        peak = measure([*SNUGFIT, "train", *job, *budget, "--out", out]).checked().peak_bytes
+        run = measure([*SNUGFIT, "train", *job, "--out", out])
+        if run.status == DOES_NOT_FIT:
+            return [0, "", "REFUSED", ""], False
+        peak = run.checked().peak_bytes
         record = json.loads(Path(out, "run.json").read_text())
-    plan = record["plan"]
-    return [
-        *(plan["precision"], record["step"], least // MIB, ram, plan["peak_ram_bytes"] // MIB),
-        f"{peak // MIB}{' OVER' * (peak > plan['ram_bytes'])}",
-        record["recoveries"],
-    ]
+    forecast, held = record["plan"]["peak_ram_bytes"], peak <= record["plan"]["ram_bytes"]
+    peak_cell = f"{peak // MIB}{'' if held else ' OVER'}"
+    return [record["step"], forecast // MIB, peak_cell, record["recoveries"]], held
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=["demo", *WORKLOADS])
+    parser.add_argument("workloads", nargs="+", choices=["demo", *WORKLOADS])
     parser.add_argument("--data", type=Path, help="the folder of data sets")
     parser.add_argument("--precision", nargs="+", default=["fp32", "bf16"])
     parser.add_argument("--ram", nargs="+", default=["least", "none"], help="or sizes")
-    parser.add_argument("--steps", type=int, default=150, help="the demo runs to its end")
+    parser.add_argument("--steps", type=positive, default=150, help="the demo has at most 56")
+    parser.add_argument("--valid-size", type=positive, help="in rows; default: four batches")
     args = parser.parse_args()
-    job = DEMO
-    if workload := WORKLOADS.get(args.workload):
-        job = snugfit_arguments(workload, args.data / workload.file)
-        job += ["--max-steps", args.steps, "--valid-size", 4 * workload.batch_size]
-    print("| workload | precision | steps | least | --ram | forecast | peak | recoveries |")
+    if not args.data and set(args.workloads) != {"demo"}:
+        parser.error("Every workload but the demo needs --data.")
+    print("| workload | precision | least | --ram | steps | forecast | peak | recoveries |")
     print("|" + " --- |" * 8)
-    for precision in args.precision:
+    all_held = True
+    for name, precision in itertools.product(args.workloads, args.precision):
+        job = [*job_arguments(name, args), "--device", "cpu", "--precision", precision]
+        least = least_bytes(job)
         for ram in args.ram:
-            cells = table_row([*job, "--device", "cpu", "--precision", precision], ram)
-            print("|", " | ".join(map(str, [args.workload, *cells])), "|", flush=True)
+            budget = {"least": ["--ram", least], "none": []}.get(ram, ["--ram", ram])
+            cells, held = run_in_budget([*job, *budget])
+            all_held &= held
+            cells = [name, precision, least // MIB, ram, *cells]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+    sys.exit(0 if all_held else 1)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,13 @@
 """Train a workload with sentence-transformers or TRL, and log its steps as snugfit does."""
 
-import argparse
 from pathlib import Path
 
 import datasets
 import torch
 
-from benchmarks import stock
+from benchmarks import peers, stock
 from benchmarks.trainer_peer import has_bf16, logging_trainer, recipe_settings
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 
 
 def cached_loss(workload: Workload, file: Path, settings: dict, size: str):
@@ -46,14 +45,8 @@ PEERS = {"cached": cached_loss, "trl": dpo}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("peer", help="cached:SIZE, trl or trl:fast")
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", type=int, required=True)
-    args = parser.parse_args()
-    workload, (peer, *variant) = WORKLOADS[args.workload], args.peer.split(":")
+    args, workload = peers.start(__doc__)
+    peer, *variant = args.peer.split(":")
     settings = recipe_settings(workload, args.out, args.steps)
     settings |= {"per_device_train_batch_size": workload.batch_size, "bf16": has_bf16()}
     PEERS[peer](workload, args.data / workload.file, settings, *variant).train()

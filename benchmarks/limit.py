@@ -1,5 +1,7 @@
 """The hardware's limit for a workload: its necessary matrix operations at the best matrix rate."""
 
+import functools
+import multiprocessing
 import time
 from pathlib import Path
 
@@ -12,13 +14,26 @@ from benchmarks.workloads import Workload
 from snugfit.engine.devices import DTYPES, find_device
 
 _SHAPES = ((512, 768, 3072), (2048, 768, 3072), (2048, 3072, 768))
+# A GPU finishes the smaller products in less time than it takes to launch one and wait for it.
+_GPU_SHAPES = ((8192, 8192, 8192),)
 
 
 def matrix_rate() -> float:
     """Operations a second: the best of a few shapes, each over a third of a second."""
+    return _gpu_rate() if find_device(None).separate_memory else _best_rate(_SHAPES)
+
+
+@functools.cache
+def _gpu_rate() -> float:
+    """Measured in another process, so that this one holds no CUDA context beside the timed runs."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_best_rate, [_GPU_SHAPES])
+
+
+def _best_rate(shapes: tuple[tuple[int, int, int], ...]) -> float:
     device = find_device(None)
     how, best = {"dtype": DTYPES[device.best_precision()], "device": device.torch}, 0.0
-    for rows, inner, columns in _SHAPES:
+    for rows, inner, columns in shapes:
         left, right = torch.randn(rows, inner, **how), torch.randn(inner, columns, **how)
         out, began, count = left @ right, time.perf_counter(), 0
         while (seconds := time.perf_counter() - began) < 1 / 3:
@@ -29,8 +44,13 @@ def matrix_rate() -> float:
     return best
 
 
-def operations_a_token(workload: Workload, data: Path) -> float:
-    """6 for each weight and token that the loss depends on, and attention's own products."""
+def operations_a_token(workload: Workload, data: Path) -> float | None:
+    """6 for each weight and token that the loss depends on, and attention's products.
+
+    It is worked out only for training every weight of one stack of layers.
+    """
+    if workload.lora or workload.kind in ("seq2seq", "embed", "preference"):
+        return None
     config = transformers.AutoConfig.from_pretrained(workload.model)
     rows = stock.read_rows(workload, data / workload.file)
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)

@@ -1,8 +1,10 @@
-"""Running a command while its memory is read from outside."""
+"""Running a command while its memory is read from outside, and reading its speed from its log."""
 
 import contextlib
+import itertools
 import json
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -29,7 +31,7 @@ class Measured:
         return self
 
 
-def _high_water_mark(process: psutil.Process) -> int:
+def high_water_mark(process: psutil.Process) -> int:
     """The kernel's own mark where there is one, which misses no spike between two readings."""
     status = Path(f"/proc/{process.pid}/status")
     if status.exists():
@@ -54,7 +56,7 @@ def measure(
                     sought, found = now, process.children(True)
                     children = [child for child in found if now - child.create_time() > 2]
                 living = filter(psutil.Process.is_running, children)
-                peak = max(peak, sum(map(_high_water_mark, [process, *living])))
+                peak = max(peak, sum(map(high_water_mark, [process, *living])))
                 meanwhile(process)
             time.sleep(0.1)
         stdout.seek(0)
@@ -76,3 +78,28 @@ def drop_cached_pages(process: psutil.Process) -> None:
 def logged_steps(out: Path) -> list[dict]:
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if "tokens" in line]
+
+
+def tokens_a_second(logged: list[dict], warm_up_steps: int) -> float:
+    """The speed after the warm-up. A step in which a peer compiled a graph is left out too."""
+    timed = [
+        (step["tokens"], step["seconds"] - before["seconds"])
+        for before, step in itertools.pairwise(logged[warm_up_steps - 1 :])
+        if step.get("compiled_graphs") == before.get("compiled_graphs")
+    ]
+    if not timed:
+        raise RuntimeError("No step after the warm-up was free of compilation.")
+    return sum(tokens for tokens, _ in timed) / sum(seconds for _, seconds in timed)
+
+
+def spread(values: list[float], digits: int) -> str:
+    """The median, and the range if there are several values."""
+    low, middle, high = (f"{f(values):.{digits}f}" for f in (min, statistics.median, max))
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
+
+
+def positive(text: str) -> int:
+    """An argument's type, for counts of steps and rounds."""
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number

@@ -1,30 +1,20 @@
 """Train a LoRA workload with peft in a plain loop, and log its steps as snugfit does."""
 
-import argparse
 import json
 import time
-from pathlib import Path
 
 import peft
 import torch
 import transformers
 
-from benchmarks import stock
-from benchmarks.workloads import BETAS, RECIPE, WORKLOADS
+from benchmarks import peers, stock
+from benchmarks.workloads import BETAS, RECIPE
 from snugfit.engine.devices import DTYPES, find_device
-
-PEERS = ("peft", "peft_checkpointing")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("peer", choices=PEERS)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", type=int, required=True)
-    args = parser.parse_args()
-    workload, device = WORKLOADS[args.workload], find_device(None)
+    args, workload = peers.start(__doc__)
+    device = find_device(None)
     dtype = DTYPES[device.best_precision()]
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)

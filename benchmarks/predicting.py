@@ -9,7 +9,7 @@ import transformers
 
 import snugfit
 from benchmarks import stock
-from benchmarks.speed import spread
+from benchmarks.outside import spread
 from benchmarks.workloads import WORKLOADS
 from snugfit.engine.devices import DTYPES, find_device
 
@@ -37,7 +37,7 @@ def main() -> None:
         )
 
         def piped(size: int):
-            return lambda own: [answer["label"] for answer in pipeline(own, batch_size=size)]
+            return lambda rows: [answer["label"] for answer in pipeline(rows, batch_size=size)]
 
         trials = {size: timed(piped(size), texts[:192])[0] for size in _BATCH_SIZES}
         print(
@@ -45,12 +45,12 @@ def main() -> None:
             {k: round(v, 1) for k, v in trials.items()},
         )
         sides = (
-            lambda own: [a.label for a in model.predict(own)],
+            lambda rows: [a.label for a in model.predict(rows)],
             piped(max(trials, key=trials.get)),
         )
         rounds = [[timed(side, texts) for side in sides] for _ in range(args.rounds)]
     ours, theirs = ([speed for speed, _ in side] for side in zip(*rounds, strict=True))
-    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    ratios = [speed / other for speed, other in zip(ours, theirs, strict=True)]
     agreed = sum(map(str.__eq__, *(labels for _, labels in rounds[0])))
     print(f"predict {spread(ours, 1)}, pipeline {spread(theirs, 1)}, ratio {spread(ratios, 2)}")
     print(f"They agree on {agreed} of {len(texts)} labels.")

@@ -8,8 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import stock
-from benchmarks.outside import SNUGFIT, logged_steps, measure
-from benchmarks.speed import spread
+from benchmarks.outside import SNUGFIT, logged_steps, measure, spread
 from benchmarks.workloads import WORKLOADS, flags
 from snugfit.data.encoders.subwords import Subwords
 from snugfit.data.splits import Order
@@ -40,8 +39,8 @@ def speed_of(out: Path, first: int, last: int) -> float:
 def report(rounds: list[dict[str, tuple[float, int]]], mark: str) -> None:
     print(f"| side | tokens/s | × {mark} | peak MiB |\n| --- | --- | --- | --- |")
     for side in rounds[0]:
-        speeds, peaks = zip(*(own[side] for own in rounds), strict=True)
-        ratios = [own[side][0] / own[mark][0] for own in rounds]
+        speeds, peaks = zip(*(results[side] for results in rounds), strict=True)
+        ratios = [results[side][0] / results[mark][0] for results in rounds]
         print(
             f"| {side} | {spread(list(speeds), 0)} | {spread(ratios, 2)} | {max(peaks)} |",
             flush=True,
@@ -54,10 +53,10 @@ def ulmfit_speed(args: argparse.Namespace, out: Path) -> None:
     for _ in range(args.rounds):
         rounds.append(sides := {})
         for ram in ("1536MiB", "3.6GiB"):
-            peak = train(file, out / "own", **options, ram=ram, max_steps=_ULMFIT_STEPS)
-            sides[f"snugfit in {ram}"] = speed_of(out / "own", 2, _ULMFIT_STEPS), peak
+            peak = train(file, out / "ours", **options, ram=ram, max_steps=_ULMFIT_STEPS)
+            sides[f"snugfit in {ram}"] = speed_of(out / "ours", 2, _ULMFIT_STEPS), peak
         tokens, rows = (
-            Subwords(read_vocabulary(out / "own", "awd-lstm"), 1400),
+            Subwords(read_vocabulary(out / "ours", "awd-lstm"), 1400),
             stock.read_rows(REVIEWS, file),
         )
         labels, order = stock.labels_of(REVIEWS, rows), Order(len(rows), 16, 0)
@@ -91,14 +90,17 @@ def stacked_speed(args: argparse.Namespace, out: Path) -> None:
         # No round may find another's vectors.
         os.environ["SNUGFIT_CACHE"] = str(out / f"cache{number}")
         options = {"model": "bilstm-crf", "hidden_size": 128, "valid_size": 0}
-        own = train(file, out / "own", *embeddings, **options, max_steps=epoch + _FLAIR_STEPS)
+        our_peak = train(file, out / "ours", *embeddings, **options, max_steps=epoch + _FLAIR_STEPS)
         peak = peer(
             args.flair, "flair", out / "peer", "--file", file, *embeddings, "--steps", _FLAIR_STEPS
         )
         rounds.append(
             {
-                "snugfit, first epoch": (speed_of(out / "own", 1, epoch), own),
-                "snugfit, later": (speed_of(out / "own", epoch + 1, epoch + _FLAIR_STEPS), own),
+                "snugfit, first epoch": (speed_of(out / "ours", 1, epoch), our_peak),
+                "snugfit, after the first epoch": (
+                    speed_of(out / "ours", epoch + 1, epoch + _FLAIR_STEPS),
+                    our_peak,
+                ),
                 "Flair": (speed_of(out / "peer", 3, _FLAIR_STEPS), peak),
             }
         )
@@ -123,7 +125,7 @@ def ulmfit_peaks(args: argparse.Namespace, out: Path) -> None:
     )
     for size in (16, 256):
         options = shared | {"model": lm, "batch_size": size, "unfreeze_every": 0, "max_steps": 1}
-        show(f"batch {size}", train(file, out / "own", **options), out / "own")
+        show(f"batch {size}", train(file, out / "ours", **options), out / "ours")
 
 
 def _write_tagged(path: Path, rows: list[tuple]) -> Path:
@@ -142,8 +144,8 @@ def stacked_peaks(args: argparse.Namespace, out: Path) -> None:
         "epochs": 1,
     }
     file = _write_tagged(out / "long.conll", [*rows, (["see", "ab" * 20_000], ["O", "O"])])
-    peak = train(file, out / "own", *_characters(args, out, 1024), **options, hidden_size=128)
-    show("a token of 40,000 characters", peak, out / "own")
+    peak = train(file, out / "ours", *_characters(args, out, 1024), **options, hidden_size=128)
+    show("a token of 40,000 characters", peak, out / "ours")
     small = _characters(args, out, 32)
     for count in (12_000, 160_000):
         # One word of each sentence is new, so that sentences differ and the table keeps growing.
@@ -154,8 +156,8 @@ def stacked_peaks(args: argparse.Namespace, out: Path) -> None:
         file = _write_tagged(out / "many.conll", many)
         show(
             f"{count:,} sentences",
-            train(file, out / "own", *small, **options, hidden_size=16),
-            out / "own",
+            train(file, out / "ours", *small, **options, hidden_size=16),
+            out / "ours",
         )
 
 
@@ -192,8 +194,8 @@ def banking77(args: argparse.Namespace, out: Path) -> None:
         # A new model trains all its layers at once by itself.
         without = new | recipe if recipe else {"model": out / "untrained"}
         for side, options in {"with": with_stage, "without": without}.items():
-            train(training, out / "own", **options)
-            print(f"banking77, {name}, {side} the stage:", tested(out / "own", test), flush=True)
+            train(training, out / "ours", **options)
+            print(f"banking77, {name}, {side} the stage:", tested(out / "ours", test), flush=True)
 
 
 def main() -> None:

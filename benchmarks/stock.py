@@ -1,6 +1,7 @@
 """The workloads' files as rows for stock models, made without any of snugfit's code."""
 
 import csv
+import json
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ AUTO_CLASSES = {
     "tag": transformers.AutoModelForTokenClassification,
     "masked": transformers.AutoModelForMaskedLM,
     "causal": transformers.AutoModelForCausalLM,
+    "chat": transformers.AutoModelForCausalLM,
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
 }
 PROBLEM_TYPES = {"regress": "regression", "multi-label": "multi_label_classification"}
@@ -34,6 +36,8 @@ def read_rows(workload: Workload, path: Path) -> list[tuple]:
             return list(zip(frame["text"], map(str, frame["label"]), strict=True))
         case "seq2seq":
             return list(read_frame(path).itertuples(index=False))
+        case "chat":
+            return [tuple(json.loads(line)["messages"]) for line in lines]
         case "regress" | "embed":
             return [((first, second), float(score)) for first, second, score in csv.reader(lines)]
         case "multi-label":
@@ -52,11 +56,11 @@ def preferences(path: Path) -> list[dict]:
     return [
         {
             "prompt": [{"role": "user", "content": f"Describe this restaurant: {facts}"}],
-            "chosen": [{"role": "assistant", "content": own}],
-            "rejected": [{"role": "assistant", "content": other}],
+            "chosen": [{"role": "assistant", "content": chosen}],
+            "rejected": [{"role": "assistant", "content": rejected}],
         }
-        for facts, own, other in zip(frame["mr"], frame["ref"], others, strict=True)
-        if own != other
+        for facts, chosen, rejected in zip(frame["mr"], frame["ref"], others, strict=True)
+        if chosen != rejected
     ]
 
 
@@ -73,6 +77,8 @@ def features(workload: Workload, rows: list[tuple], tokenizer, labels: list[str]
         ids = [token for line in lines for token in line]
         blocks = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
         return [{"input_ids": block, "labels": block} for block in blocks]
+    if kind == "chat":
+        return [_chat_features(question, answer, tokenizer, size) for question, answer in rows]
     made = []
     for given, target in rows:
         texts = given if kind == "regress" else [given]
@@ -95,21 +101,31 @@ def features(workload: Workload, rows: list[tuple], tokenizer, labels: list[str]
     return made
 
 
+def _chat_features(question: dict, answer: dict, tokenizer, max_length: int) -> dict:
+    """The loss covers only the answer, with the token that ends it."""
+    prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
+    ids = tokenizer.apply_chat_template([question, answer])["input_ids"]
+    labels = [-100] * len(prompt) + ids[len(prompt) :]
+    return {"input_ids": ids[:max_length], "labels": labels[:max_length]}
+
+
 def collator(workload: Workload, tokenizer):
     return {
         "tag": transformers.DataCollatorForTokenClassification,
         "masked": transformers.DataCollatorForLanguageModeling,
         "seq2seq": transformers.DataCollatorForSeq2Seq,
+        "chat": transformers.DataCollatorForSeq2Seq,
         "causal": lambda tokenizer: transformers.default_data_collator,
     }.get(workload.kind, transformers.DataCollatorWithPadding)(tokenizer)
 
 
-def new_model(workload: Workload, labels: list[str]):
+def new_model(workload: Workload, labels: list[str], **settings):
     auto = AUTO_CLASSES.get(workload.kind, transformers.AutoModelForSequenceClassification)
-    if workload.kind in ("masked", "causal", "seq2seq"):
-        return auto.from_pretrained(workload.model)
+    if workload.kind in ("masked", "causal", "chat", "seq2seq"):
+        return auto.from_pretrained(workload.model, **settings)
     return auto.from_pretrained(
         workload.model,
         id2label=dict(enumerate(labels)),
         problem_type=PROBLEM_TYPES.get(workload.kind),
+        **settings,
     )

@@ -1,68 +1,89 @@
-"""The speed table: five workloads beside the tuned Trainer, on a GPU if there is one."""
+"""The speed table: each workload beside its fastest peer, on a GPU if there is one."""
 
 import argparse
 import statistics
-import tempfile
-from pathlib import Path
 
-from benchmarks import generated, limit, speed
-from benchmarks.workloads import WORKLOADS
+from benchmarks import generated, limit, peers, speed
+from benchmarks.outside import spread
+from benchmarks.rounds import Method, Results, on_gpu, run_rounds
+from benchmarks.workloads import GPU_TARGETS, WORKLOADS
 from snugfit.engine.devices import find_device
 
-HEADER = ["workload", "tokens/s", "the Trainer's", "ratio", "share of limit", "peak MiB"]
-HEADER += ["the Trainer's", "step 1 begins, s", "the Trainer's"]
+
+def verdict(name: str, results: Results, peer: str | None) -> str:
+    """Whether the GPU target is met. That of `chats` also allows no more VRAM than Unsloth's."""
+    if name not in GPU_TARGETS:
+        return ""
+    target = f"{GPU_TARGETS[name]}×"
+    is_chat, unsloth = WORKLOADS[name].kind == "chat", results.fastest(["unsloth"])
+    if not peer or (is_chat and not (unsloth and results.fastest(["liger"]))):
+        return f"{target}: not judged, since a peer was not run"
+    if statistics.median(results.ratios("snugfit", peer)) < GPU_TARGETS[name]:
+        return f"{target}: missed"
+    if is_chat:
+        ours, theirs = (results.values(variant, "vram_mib") for variant in ("snugfit", unsloth))
+        if None in ours:
+            return f"{target}: not judged, since VRAM was not read"
+        if max(ours) > max(theirs):
+            return f"{target}: missed, with more VRAM than Unsloth's {max(theirs):.0f} MiB"
+    return f"{target}: met"
 
 
 def table_row(
-    name: str, data: Path, samplers: list[str], rounds: int, timed_steps: int | None
-) -> list[str]:
-    workload = WORKLOADS[name].with_model_in(data)
-    results = speed.run_rounds(name, data, ["snugfit", *samplers], rounds, timed_steps)
-    # The slower sampler has run only once.
-    tuned = max(
-        samplers, key=lambda side: (len(results[side]), results[side][0]["tokens_a_second"])
-    )
-    sides = results["snugfit"], results[tuned]
-    ours, theirs = ([run["tokens_a_second"] for run in runs] for runs in sides)
-    best_rate = max(run["matrix_rate"] for runs in results.values() for run in runs)
-    share = statistics.median(ours) * limit.operations_a_token(workload, data) / best_rate
-    return [
-        f"`{name}`",
-        f"{statistics.median(ours):.0f}",
-        f"{statistics.median(theirs):.0f}, {tuned}",
-        speed.spread([own / other for own, other in zip(ours, theirs, strict=True)], 2),
-        f"{share:.0%}",
-        *(f"{max(run['peak_mib'] for run in runs):.0f}" for runs in sides),
-        *(f"{statistics.median(run['start_seconds'] for run in runs):.1f}" for runs in sides),
-    ]
+    name: str, results: Results, peer: str | None, operations_a_token: float | None, *, gpu: bool
+) -> dict[str, str]:
+    def median_speed(results: Results, variant: str, field: str) -> str:
+        return f"{statistics.median(results.values(variant, field)):.0f}"
+
+    def both_sides(title: str, cell, field: str) -> dict[str, str]:
+        theirs = cell(results, peer, field) if peer else ""
+        return {title: cell(results, "snugfit", field), f"peer's {title}": theirs}
+
+    row = {"workload": f"`{name}`", "peer": peer or "none was run"}
+    row |= both_sides("tokens/s", median_speed, "tokens_a_second")
+    row["ratio"] = spread(results.ratios("snugfit", peer), 2) if peer else ""
+    if gpu:
+        row["target"] = verdict(name, results, peer)
+        row |= both_sides("VRAM MiB", speed.peak, "vram_mib")
+        row |= both_sides("warm-up, s", speed.seconds, "warm_up_seconds")
+    row["share of limit"] = speed.share_of_limit(results, "snugfit", operations_a_token)
+    row |= both_sides("RAM MiB", speed.peak, "peak_mib")
+    return row | both_sides("start-up, s", speed.seconds, "start_seconds")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--data", type=Path, help="the folder of data sets")
-    source.add_argument("--generated", action="store_true", help="random weights, made-up rows")
-    parser.add_argument("--only", nargs="+", choices=generated.STAND_INS)
+    Method.add_options(parser)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=generated.STAND_INS,
+        default=list(GPU_TARGETS),
+        help="default: all but chats-8b",
+    )
     parser.add_argument(
         "--samplers",
         nargs="+",
-        choices=speed.TUNED,
-        default=speed.TUNED,
+        choices=peers.TUNED,
+        default=peers.TUNED,
         help="the Trainer's; the fastest counts",
     )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--timed-steps", type=int, help="default: the workload's")
     args = parser.parse_args()
-    device = find_device(None)
-    print(f"On {device.torch} in {device.best_precision()}. Peaks are of RAM.\n")
-    print("|", " | ".join(HEADER), "|\n|" + " --- |" * len(HEADER))
-    with tempfile.TemporaryDirectory() as scratch:
-        data = args.data or Path(scratch)
-        for name in args.only or generated.STAND_INS:
-            if args.generated:
-                generated.write(name, data)
-            cells = table_row(name, data, args.samplers, args.rounds, args.timed_steps)
-            print("|", " | ".join(cells), "|", flush=True)
+    method, device, notes = Method.of(args), find_device(None), []
+    print(f"On {device.torch} in {device.best_precision()}.\n")
+    for name in args.only:
+        rivals = peers.CHAT_PEERS if WORKLOADS[name].kind == "chat" else args.samplers
+        with generated.data_folder(name, args.data) as data:
+            results = run_rounds(name, data, ["snugfit", *rivals], method)
+            workload = method.workload(name, data)
+            operations = limit.operations_a_token(workload, data)
+        row = table_row(name, results, results.fastest(rivals), operations, gpu=on_gpu())
+        speed.print_table([row], header=not notes)
+        steps = (
+            f"{workload.timed_steps} steps were timed, after {workload.warm_up_steps} to warm up."
+        )
+        notes.append(" ".join([f"- `{name}`:", steps, *speed.not_run_lines(results)]))
+    print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":

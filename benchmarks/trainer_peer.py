@@ -1,6 +1,5 @@
 """Train a workload with Hugging Face's Trainer, logging steps as snugfit's metrics.jsonl does."""
 
-import argparse
 import importlib
 import json
 import math
@@ -9,11 +8,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from torch._dynamo.utils import counters
 
-from benchmarks import stock
-from benchmarks.workloads import BETAS, RECIPE, TRIALS, WORKLOADS, Workload
-
-PEERS = ("default", "group_by_length", "batch_rebalance", "leanest", "snugfit_trainer")
+from benchmarks import peers, stock
+from benchmarks.workloads import BETAS, RECIPE, TRIALS, Workload
 
 
 def has_bf16() -> bool:
@@ -21,6 +19,11 @@ def has_bf16() -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     cpu = Path("/proc/cpuinfo")
     return cpu.exists() and "bf16" in cpu.read_text()
+
+
+def half_precision() -> dict:
+    """bf16 where the hardware has it, and else fp16 on a GPU, as snugfit chooses."""
+    return {"bf16": has_bf16(), "fp16": torch.cuda.is_available() and not has_bf16()}
 
 
 def peer_settings(peer: str, batch_size: int) -> dict:
@@ -39,7 +42,7 @@ def peer_settings(peer: str, batch_size: int) -> dict:
         "gradient_accumulation_steps": parts,
         "train_sampling_strategy": peer,
         "optim": "adamw_torch_fused",
-        "bf16": has_bf16(),
+        **half_precision(),
     }
 
 
@@ -94,33 +97,27 @@ class StepLog(transformers.TrainerCallback):
             torch.accelerator.synchronize()
         seconds = time.perf_counter() - self.began
         line = {"step": state.global_step, "tokens": self.trainer.tokens, "seconds": seconds}
+        line["compiled_graphs"] = counters["stats"]["unique_graphs"]
         self.trainer.tokens = 0
         with self.path.open("a") as log:
             print(json.dumps(line), file=log)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=[*WORKLOADS, *TRIALS])
-    parser.add_argument("peer", choices=PEERS)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", type=int)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args, workload = peers.start(__doc__)
     trial = TRIALS.get(args.workload)
-    workload = trial.workload if trial else WORKLOADS[args.workload].with_model_in(args.data)
 
     transformers.set_seed(args.seed)
     rows = stock.read_rows(workload, args.data / workload.file)[: trial and trial.train_rows]
     labels = stock.labels_of(workload, rows)
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     features = stock.features(workload, rows, tokenizer, labels)
-    model = stock.new_model(workload, labels)
+    model = stock.new_model(workload, labels, **peers.model_settings(args.switches))
     prefix = "Seq2Seq" * (workload.kind == "seq2seq")
     settings = getattr(transformers, f"{prefix}TrainingArguments")(
-        **recipe_settings(workload, args.out, args.steps or (trial or workload).steps, args.seed),
+        **recipe_settings(workload, args.out, args.steps, args.seed),
         **peer_settings(args.peer, workload.batch_size),
+        torch_compile="compile" in args.switches,
     )
     library = importlib.import_module(
         "snugfit" if args.peer == "snugfit_trainer" else "transformers"

@@ -22,15 +22,16 @@ class Workload:
     """What snugfit must be told about the file."""
     lr: float = 3e-5
     timed_steps: int = 20
-    untimed_steps: int = 2
+    warm_up_steps: int = 2
+    """Steps before the timed ones. They have nothing to do with the learning rate's warm-up."""
     lora: int | None = None
 
     @property
     def steps(self) -> int:
-        return self.untimed_steps + self.timed_steps
+        return self.warm_up_steps + self.timed_steps
 
     def with_model_in(self, data: Path) -> "Workload":
-        """A model in the data's own folder of models stands in for the Hub's of that name."""
+        """A model in the data's folder of models stands in for the Hub's of that name."""
         folder = data / MODELS_FOLDER / self.model
         return replace(self, model=str(folder)) if folder.is_dir() else self
 
@@ -46,10 +47,11 @@ class Trial:
     test_rows: int | None = None
 
 
-_LONG = {"timed_steps": 6, "untimed_steps": 1}
-_LARGE = {"timed_steps": 3, "untimed_steps": 1}
+_LONG = {"timed_steps": 6, "warm_up_steps": 1}
+_LARGE = {"timed_steps": 3, "warm_up_steps": 1}
 _MASKED = {"task": "lm", "long": "start"}
 _E2E = {"text": "mr", "label": "ref", "max_target_length": 128}
+_CHATS = {"kind": "chat", "options": {"task": "lm"}, "lr": 2e-4, "lora": 16}
 WORKLOADS = {
     "tweets": Workload("tweet_sentiment/train.csv", 32, 144),
     "reviews": Workload("movie_reviews/train.jsonl", 16, 512, **_LONG),
@@ -82,7 +84,13 @@ WORKLOADS = {
         lr=1e-6,
         **_LONG,
     ),
+    "chats": Workload("chats/train.jsonl", 8, 2048, "generated/qwen3-0.6b", **_CHATS, **_LONG),
+    "chats-8b": Workload(
+        "chats-8b/train.jsonl", 8, 2048, "generated/llama-3-8b", **_CHATS, **_LARGE
+    ),
 }
+GPU_TARGETS = {"tweets": 4, "reviews": 2, "mlm": 4, "causal": 2, "ner": 4, "chats": 1.5}
+"""The speed that snugfit aims for on a GPU, as a multiple of the fastest peer's."""
 
 _PAIRS = {"task": "regress", "text": 0, "text_pair": 1, "label": 2}
 _LISTS = {"text": 0, "label": 1, "label_separator": ","}
@@ -118,6 +126,8 @@ def flags(options: dict) -> list:
 
 
 def snugfit_arguments(workload: Workload, file: Path) -> list:
-    own = {name: getattr(workload, name) for name in ("model", "batch_size", "max_length", "lr")}
-    own |= {"lora": workload.lora} if workload.lora else {}
-    return [file, *flags(RECIPE | own | workload.options), "--betas", *BETAS]
+    options = {
+        name: getattr(workload, name) for name in ("model", "batch_size", "max_length", "lr")
+    }
+    options |= {"lora": workload.lora} if workload.lora else {}
+    return [file, *flags(RECIPE | options | workload.options), "--betas", *BETAS]
