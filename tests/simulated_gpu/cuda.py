@@ -171,6 +171,18 @@ def _refused_under_capture(name, function):
     return checked
 
 
+def _watched(tolist):
+    """`tolist` reads pinned memory without calling an operator."""
+
+    def watched(tensor):
+        with kernels.unseen():
+            if type(tensor) is torch.Tensor and tensor.is_cpu:
+                torch.ops.simulated_gpu.read_on_host("tolist", tensor)
+        return tolist(tensor)
+
+    return watched
+
+
 def impersonate(simulator, device_type):
     memory = _memory_functions(simulator)
     functions = _device_functions(simulator) | _stream_functions(simulator)
@@ -179,6 +191,7 @@ def impersonate(simulator, device_type):
     vars(torch.cuda.memory).update(memory)
     torch._C._cuda_releasePool = lambda device, pool: simulator.library.gpu_release_pool(pool[1])
     torch.accelerator.empty_cache = memory["empty_cache"]
+    torch.Tensor.tolist = _watched(torch.Tensor.tolist)
     torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type == device_type)
 
     # Checkpointing, `fork_rng` and autocast look for a module named after the device's type.

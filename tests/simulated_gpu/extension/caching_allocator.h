@@ -65,6 +65,9 @@ class CachingAllocator {
     auto found = blocks_.find(static_cast<char*>(pointer));
     if (found == blocks_.end()) return;  // From before the last `reset`.
     memory.allocated -= found->second.size;
+    for (int stream : std::exchange(found->second.recorded_streams, {})) {
+      races.forget_stream(found->first, found->second.size, stream);
+    }
     const int64_t segment = found->second.segment.number;
     auto merges = [&](auto other) {
       return other->second.free && other->second.segment.number == segment;
@@ -78,6 +81,14 @@ class CachingAllocator {
       found = std::prev(blocks_.erase(found));
     }
     put(found->first, found->second);
+  }
+
+  // CUDA would hold the freed block back until this stream is done. Here it is done at once.
+  void record_stream(void* pointer, int stream) {
+    std::lock_guard lock(mutex_);
+    auto found = blocks_.find(static_cast<char*>(pointer));
+    if (found == blocks_.end() || found->second.segment.owner.stream == stream) return;
+    found->second.recorded_streams.push_back(stream);
   }
 
   void empty_cache() {
@@ -100,9 +111,9 @@ class CachingAllocator {
   }
 
   // The number of the segment that holds this address, or 0.
-  int64_t segment_of(void* pointer) {
+  int64_t segment_of(const char* pointer) {
     std::lock_guard lock(mutex_);
-    auto after = blocks_.upper_bound(static_cast<char*>(pointer));
+    auto after = blocks_.upper_bound(const_cast<char*>(pointer));
     if (after == blocks_.begin()) return 0;
     const auto& [address, block] = *std::prev(after);
     return pointer < address + block.size ? block.segment.number : 0;
@@ -144,6 +155,7 @@ class CachingAllocator {
     int64_t size;
     Segment segment;
     bool free = true;
+    std::vector<int> recorded_streams;
   };
   // Free blocks by size, segment number and address. CUDA breaks ties by address alone, but the
   // addresses that mmap gives would make one run differ from the next.
@@ -191,6 +203,7 @@ class CachingAllocator {
       take(address);
       blocks_.erase(address);
       released_segments_.insert(block.segment.number);
+      races.forget(address, block.size);
       munmap(address, block.size);
       memory.reserved -= block.size;
     }

@@ -5,7 +5,7 @@
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
-#include "fallback.h"
+#include "host.h"
 
 namespace simulated_gpu {
 
@@ -13,7 +13,10 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, DeviceGuard);
 
 static int64_t launch_from_python(std::string name, Tensors reads, Tensors writes) {
   check_kernel_launch();
-  return launch({std::move(name), std::move(reads), std::move(writes)});
+  Kernel kernel{std::move(name)};
+  for (const Tensor& tensor : reads) add_spans(kernel.spans, tensor, /*written=*/false);
+  for (const Tensor& tensor : writes) add_spans(kernel.spans, tensor, /*written=*/true);
+  return launch(std::move(kernel));
 }
 
 static void refuse_under_capture(std::string what) {
@@ -28,6 +31,7 @@ TORCH_LIBRARY(simulated_gpu, m) {
   m.def("use_generator", [](at::Generator generator) { device_generator = generator; });
   m.def("launch", launch_from_python);
   m.def("refuse_under_capture", refuse_under_capture);
+  m.def("read_on_host", [](std::string name, Tensor tensor) { use_on_host(name, tensor, false); });
   m.def("synchronize", [] { streams.synchronize_device(); });
   m.def("begin_capture", begin_capture);
   m.def("end_capture", end_capture);
@@ -37,6 +41,10 @@ TORCH_LIBRARY(simulated_gpu, m) {
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+}
+
+TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&watch_host>());
 }
 
 // torch allows `parameter.data = tensor` between the CPU and CUDA, and `Module.to` relies on it.
@@ -53,7 +61,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("resize_", resize_);
   m.impl("set_.source_Storage_storage_offset", set_storage_);
   m.impl("_copy_from", copy_from);
-  m.impl("record_stream", [](Tensor&, c10::Stream) {});
+  m.impl("record_stream", [](Tensor& tensor, c10::Stream stream) {
+    caching_allocator.record_stream(tensor.storage().mutable_data(), stream.id());
+  });
 
   // These only change a tensor's description, and work for any device.
   m.impl("set_.source_Storage", at::native::set_);

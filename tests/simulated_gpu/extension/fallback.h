@@ -22,7 +22,8 @@ inline Names kSynchronizing{
     "aten::bincount"};
 // Tensor cores add up half-precision products in fp32. So do we, which on a CPU without
 // half-precision instructions is also many times faster than torch's own kernel.
-inline Names kMatrixProducts{"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::addmv"};
+inline Names kMatrixProducts{
+    "aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::addmv"};
 
 // The device's random state. Python owns it, and hands it over once.
 inline at::Generator& device_generator = *new at::Generator;
@@ -119,6 +120,7 @@ class Call {
     Stack results = compute(op_, on_host(host_view));
     adopt(results, [](const Tensor& device, const Tensor& host) { host_view(device).copy_(host); });
     launch(kernel());
+    if (reads_a_value()) streams.finish_launch();
     return results;
   }
 
@@ -231,9 +233,9 @@ class Call {
   Kernel kernel() const {
     Kernel kernel{name_};
     for (const Operand& operand : operands_) {
-      (operand.written ? kernel.writes : kernel.reads).push_back(host_view(operand.device));
+      add_spans(kernel.spans, operand.device, operand.written);
     }
-    for (const Tensor& tensor : created_) kernel.writes.push_back(host_view(tensor));
+    for (const Tensor& tensor : created_) add_spans(kernel.spans, tensor, /*written=*/true);
     return kernel;
   }
 

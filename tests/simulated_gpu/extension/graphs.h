@@ -15,11 +15,47 @@ namespace simulated_gpu {
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
 
+// A dispatch key that torch leaves free. While it is on, host.h sees the thread's operators.
+constexpr auto kWatchHost = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+// Adds each unbroken run of the tensor's bytes. Too many runs are taken as one, gaps included.
+inline void add_spans(std::vector<Span>& spans, const Tensor& tensor, bool written,
+                      bool pinned = false) {
+  if (tensor.numel() == 0) return;
+  const auto* start = static_cast<const char*>(tensor.data_ptr());
+  if (tensor.is_non_overlapping_and_dense()) {
+    return spans.push_back({start, start + tensor.nbytes(), written, pinned});
+  }
+  constexpr size_t kMostRuns = 16;
+  std::multimap<int64_t, int64_t> sizes;  // By their strides, in bytes.
+  for (int64_t i = 0; i < tensor.dim(); ++i) {
+    sizes.emplace(tensor.stride(i) * tensor.itemsize(), tensor.size(i));
+  }
+  int64_t length = tensor.itemsize();
+  std::vector<const char*> starts{start};
+  for (const auto& [stride, size] : sizes) {
+    const size_t runs = starts.size();
+    if (stride <= length || runs * size > kMostRuns) {
+      length += stride * (size - 1);
+    } else {
+      for (size_t i = runs; i < runs * size; ++i) starts.push_back(starts[i - runs] + stride);
+    }
+  }
+  for (const char* first : starts) spans.push_back({first, first + length, written, pinned});
+}
+
 struct Kernel {
   std::string name;
-  Tensors reads, writes;      // CPU tensors over the device's memory, or over pinned memory.
+  std::vector<Span> spans;
   std::function<void()> run;  // Empty for a kernel that Python runs.
 };
+
+inline void execute(const Kernel& kernel, const Clock& known) {
+  races.launch(kernel.name, kernel.spans, current_stream, known);
+  if (races.pinned_memory_is_in_use()) c10::impl::tls_set_dispatch_key_included(kWatchHost, true);
+  const c10::impl::ExcludeDispatchKeyGuard unwatched(kWatchHost);
+  if (kernel.run) kernel.run();
+}
 
 struct Graph {
   std::vector<Kernel> kernels;
@@ -42,18 +78,14 @@ inline void use_generator() {
 
 // Returns the kernel's place in the graph under capture, and else -1.
 inline int64_t launch(Kernel kernel) {
-  streams.launch();
+  const Clock known = streams.launch();
   if (!streams.is_capturing()) {
-    if (kernel.run) kernel.run();
+    execute(kernel, known);
     return -1;
   }
   Graph& graph = graphs.at(streams.capture->number);
-  for (const Tensors* tensors : {&kernel.reads, &kernel.writes}) {
-    for (const Tensor& tensor : *tensors) {
-      if (auto segment = caching_allocator.segment_of(tensor.data_ptr())) {
-        graph.segments.insert(segment);
-      }
-    }
+  for (const Span& span : kernel.spans) {
+    if (!span.pinned) graph.segments.insert(caching_allocator.segment_of(span.start));
   }
   graph.kernels.push_back(std::move(kernel));
   return graph.kernels.size() - 1;
@@ -93,16 +125,16 @@ inline void begin_replay(int64_t number) {
     cuda_error(700, "an illegal memory access was encountered: the graph uses a tensor that was "
                     "freed, and its memory has gone back to the driver");
   }
-  streams.launch();
 }
 
 // Runs the kernels from `first` on, and stops at one that Python runs. Returns its place, or -1.
 inline int64_t replay_from(int64_t number, int64_t first) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const std::vector<Kernel>& kernels = graphs.at(number).kernels;
+  const Clock known = streams.launch();
   for (size_t place = first; place < kernels.size(); ++place) {
+    execute(kernels[place], known);
     if (!kernels[place].run) return place;
-    kernels[place].run();
   }
   return -1;
 }

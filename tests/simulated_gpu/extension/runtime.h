@@ -46,7 +46,10 @@ class PinnedRanges {
 
   bool remove(const void* start) {
     std::lock_guard lock(mutex_);
-    return sizes_.erase(static_cast<const char*>(start));
+    auto range = sizes_.extract(static_cast<const char*>(start));
+    // CUDA's host allocator reuses a block only once the copies that use it have ended.
+    if (range) races.forget(start, range.mapped());
+    return !range.empty();
   }
 
   bool contains(const void* pointer) {

@@ -1,30 +1,21 @@
 // Streams, the order that waits put between them, and what a stream may do while it is captured.
 //
-// Each kernel runs to its end when it is launched. The order is kept all the same, in vector clocks.
+// Each kernel ends before its launch returns. The order is kept all the same, in vector clocks.
 #pragma once
 
 #include <c10/util/Exception.h>
 
-#include <algorithm>
-#include <array>
 #include <cstdint>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <thread>
 
+#include "races.h"
+
 namespace simulated_gpu {
 
-// The default stream, and the pool of 32 that `torch.cuda.Stream()` hands out in turn.
-constexpr int kDefaultStream = 0, kStreams = 33;
 inline thread_local int current_stream = kDefaultStream;
-
-// For each stream, how many of its launches are known to have ended.
-using Clock = std::array<int64_t, kStreams>;
-
-inline void merge(Clock& clock, const Clock& other) {
-  for (int i = 0; i < kStreams; ++i) clock[i] = std::max(clock[i], other[i]);
-}
 
 struct Event {
   Clock clock{};
@@ -97,7 +88,7 @@ class Streams {
       if (forbidden || event.capture == capture->number) refuse(what);
     }
     ++waits;
-    merge(host_, event.clock);
+    tell_host(event.clock);
   }
 
   void synchronize(int stream, const std::string& what) { synchronize(record(stream), what); }
@@ -106,16 +97,21 @@ class Streams {
     std::lock_guard lock(mutex_);
     if (capture) refuse("synchronizing the device");
     ++waits;
-    for (const Clock& clock : clocks_) merge(host_, clock);
+    Clock all{};
+    for (const Clock& clock : clocks_) merge(all, clock);
+    tell_host(all);
   }
 
   // Work is always found to have ended, which tells the host as much as a wait would.
   bool query(const Event& event) {
     std::lock_guard lock(mutex_);
     if (capture && event.capture == capture->number) refuse("asking whether work has ended");
-    merge(host_, event.clock);
+    tell_host(event.clock);
     return true;
   }
+
+  // For a launch that blocks the host. Its wait was counted before it.
+  void finish_launch() { query(record(current_stream)); }
 
   [[noreturn]] void refuse(const std::string& what) {
     invalidate(900, "operation not permitted when stream is capturing: " + what);
@@ -138,12 +134,18 @@ class Streams {
 
   void reset() {
     capture.reset();
+    races.reset();
     synchronize_device();
     current_stream = kDefaultStream;
     waits = created_ = 0;
   }
 
  private:
+  void tell_host(const Clock& ended) {
+    merge(host_, ended);
+    races.host_has_waited(host_);
+  }
+
   [[noreturn]] void invalidate(int code, const std::string& text) {
     capture->invalidated = true;
     cuda_error(code, text);

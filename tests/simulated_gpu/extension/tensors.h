@@ -45,14 +45,27 @@ inline Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
 }
 
 inline void launch_copy(const Tensor& source, const Tensor& target) {
-  launch({"a copy", {source}, {target}, [=] { target.copy_(source); }});
+  // Aliases, so that a graph keeps a host tensor's address even if the tensor is given another.
+  Kernel kernel{"a copy", {}, [from = host_view(source).alias(), to = host_view(target).alias()] {
+                  to.copy_(from);
+                }};
+  for (const Tensor* tensor : {&source, &target}) {
+    const bool is_pinned = !on_device(*tensor) && pinned.contains(tensor->data_ptr());
+    if (on_device(*tensor) || is_pinned) {
+      add_spans(kernel.spans, *tensor, /*written=*/tensor == &target, is_pinned);
+    }
+  }
+  launch(std::move(kernel));
 }
 
 inline void resize_storage(const c10::Storage& storage, size_t size) {
   c10::DataPtr data = device_allocator.allocate(size);
-  if (const int64_t kept = std::min(size, storage.nbytes())) {
-    launch_copy(at::from_blob(storage.mutable_data(), {kept}, at::kByte),
-                at::from_blob(data.get(), {kept}, at::kByte));
+  if (const size_t kept = std::min(size, storage.nbytes())) {
+    const auto* from = static_cast<const char*>(storage.data());
+    auto* to = static_cast<char*>(data.get());
+    launch({"a resize",
+            {{from, from + kept, /*written=*/false}, {to, to + kept, /*written=*/true}},
+            [=] { std::memcpy(to, from, kept); }});
   }
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(size);
@@ -92,6 +105,7 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
     const bool plain = source.dtype() == target.dtype() && source.sizes() == target.sizes() &&
                        source.is_contiguous() && target.is_contiguous();
     if (!plain) check_kernel_launch();
+    launch_copy(source, target);
   } else {
     // CUDA gathers a host tensor with gaps in a temporary one, which is not pinned.
     const Tensor& host = on_device(source) ? target : source;
@@ -99,9 +113,9 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
         non_blocking && host.is_non_overlapping_and_dense() && pinned.contains(host.data_ptr());
     auto count = on_device(target) ? count_copy_to_device : count_copy_to_host;
     count(target.nbytes(), /*blocking=*/!asynchronous);
+    launch_copy(source, target);
+    if (!asynchronous) streams.finish_launch();
   }
-  // An alias, so that the graph keeps a host tensor's address even if the tensor is given another.
-  launch_copy(host_view(source).alias(), host_view(target).alias());
   return target;
 }
 
