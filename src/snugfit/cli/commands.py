@@ -27,10 +27,12 @@ from snugfit.reporting.terminal import Terminal, printable
 from snugfit.system import launch
 from snugfit.system.disk import is_full_disk, writing_file
 from snugfit.system.units import show_size
+from snugfit.system.version import VERSION
 from snugfit.training.signals import StopRequest
 
 app = App(
     name="snugfit",
+    version=VERSION,
     help="Fine-tune text models inside a memory budget.",
     help_format="plaintext",
     default_parameter=Parameter(negative=(), show_default=False),

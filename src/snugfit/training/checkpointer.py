@@ -16,6 +16,7 @@ from snugfit.reporting.card import model_card
 from snugfit.reporting.report import report_page
 from snugfit.system.disk import writing_to
 from snugfit.system.units import show_size
+from snugfit.system.version import VERSION
 from snugfit.tasks.review import with_texts
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
@@ -25,7 +26,7 @@ from snugfit.training.setup import Planned
 
 T = TypeVar("T")
 
-_LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers", "safetensors", "numpy")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy")
 
 
 def run_record(
@@ -56,7 +57,8 @@ def run_record(
         "recoveries": learner.runner.recoveries,
         "peak_ram_bytes": budget.peak_ram(),
         "peak_vram_bytes": budget.peak_vram(),
-        "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "versions": {"snugfit": VERSION}
+        | {name: importlib.metadata.version(name) for name in _LIBRARIES},
     }
 
 
