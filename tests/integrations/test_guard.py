@@ -1,4 +1,5 @@
 import functools
+import weakref
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 
 import snugfit
+from snugfit.engine.budget import Budget
 from snugfit.engine.devices import Cpu
 from snugfit.engine.planner import Planner
 from snugfit.integrations import offloading
@@ -268,6 +270,37 @@ def test_encode_replays_dropout_and_survives_running_out_of_memory(monkeypatch, 
     assert len(replayed[0]) == 12 and loss.item() == pytest.approx(
         in_batch_loss(replayed, None).item()
     )
+
+
+@pytest.mark.parametrize("failing_pass", ["first", "second"])
+def test_encodings_are_freed_before_recovery_and_after_the_step(monkeypatch, failing_pass):
+    model, batch = model_and_batch("classifier")
+    guard, encodings, alive_at_recovery = snugfit.Guard(model), [], []
+
+    def alive():
+        return sum(encoding() is not None for encoding in encodings)
+
+    def fail_once(*_):
+        if not alive_at_recovery:
+            raise MemoryError
+
+    def encode(model, micro_batch):
+        views = two_views(model, micro_batch)
+        encodings.append(weakref.ref(views[0]))
+        if is_planned and len(encodings) == 2:
+            assert alive() == 2
+            if failing_pass == "first":
+                fail_once()
+            views[0].register_hook(fail_once)
+        return views
+
+    is_planned = False
+    guard.backward(batch, encode=encode, loss_fn=in_batch_loss)
+    is_planned = True
+    encodings.clear()
+    monkeypatch.setattr(Budget, "release", lambda budget: alive_at_recovery.append(alive()))
+    guard.backward(batch, encode=encode, loss_fn=in_batch_loss)
+    assert alive_at_recovery == [0] and not alive()
 
 
 def test_a_loss_fn_that_returns_a_mean_is_told_so():

@@ -1,5 +1,7 @@
 """`snugfit.Trainer` against the stock Trainer on unsplit batches."""
 
+import weakref
+
 import datasets
 import numpy as np
 import peft
@@ -201,6 +203,26 @@ def test_any_compute_loss_is_exact(request, monkeypatch, tmp_path, kind, compute
     assert_same_run(ours, stock)
     # Without trimming, the limit of 100 counts rows and not tokens.
     assert max(sizes) < 12 or compute_loss is reading_padding
+
+
+def test_retained_micro_batches_do_not_hold_logits_that_were_left_out(monkeypatch, tmp_path):
+    monkeypatch.setattr("snugfit.integrations.joined_outputs.LARGE_BYTES", 1000)
+    logits, alive = [], []
+
+    def compute_loss(self, model, inputs, **_):
+        loss = model(**inputs).loss
+        alive.append(sum(storage() is not None for storage in logits))
+        return loss
+
+    def note(module, inputs, output):
+        if output.requires_grad:
+            logits.append(weakref.ref(output.untyped_storage()))
+
+    custom = overriding(snugfit.Trainer, compute_loss)
+    trainer = build(custom, "gpt2", "causal", tmp_path, settings={"max_steps": 1})
+    trainer.model.lm_head.register_forward_hook(note)
+    trainer.train()
+    assert len(logits) > 1 and alive == [0]
 
 
 @pytest.mark.parametrize(
