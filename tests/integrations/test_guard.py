@@ -80,7 +80,7 @@ def test_an_enclosing_autocast_does_not_shrink_the_micro_batches():
         guard.forward(batch)
         guard.backward(batch)
     assert tiny.relative_error(oracle.gradients(model), expected) < 0.1
-    costs = [planned.costs[False][0] for planned in guard._splitter._planned.values()]
+    costs = [planned.costs[False][0] for planned in guard._guarded.planner._planned.values()]
     assert len(costs) == 2 and all(cost.peak([512]) < 64 * 2**20 for cost in costs)
 
 
@@ -257,8 +257,8 @@ def test_encode_replays_dropout_and_survives_running_out_of_memory(monkeypatch, 
         views = two_views(model, micro_batch)
         if torch.is_grad_enabled():
             graphs.update(
-                (tuple(ids[ids != 1].tolist()), own)
-                for ids, *own in zip(micro_batch["input_ids"], *views, strict=True)
+                (tuple(ids[ids != 1].tolist()), pair)
+                for ids, *pair in zip(micro_batch["input_ids"], *views, strict=True)
             )
         return views
 
@@ -266,7 +266,7 @@ def test_encode_replays_dropout_and_survives_running_out_of_memory(monkeypatch, 
     with faults.FailingOperation(failing) as fault:
         loss = guard.backward(batch, encode=encode, loss_fn=in_batch_loss)
     assert fault.seen > 1300
-    replayed = [torch.stack([own[side] for own in list(graphs.values())]) for side in (0, 1)]
+    replayed = [torch.stack([pair[side] for pair in list(graphs.values())]) for side in (0, 1)]
     assert len(replayed[0]) == 12 and loss.item() == pytest.approx(
         in_batch_loss(replayed, None).item()
     )
@@ -306,10 +306,10 @@ def test_encodings_are_freed_before_recovery_and_after_the_step(monkeypatch, fai
 def test_a_loss_fn_that_returns_a_mean_is_told_so():
     model, batch = model_and_batch("classifier")
     with pytest.raises(snugfit.InputError, match="must return two things"):
-        snugfit.Guard(model).backward(batch, loss_fn=lambda model, own: model(**own).loss)
+        snugfit.Guard(model).backward(batch, loss_fn=lambda model, rows: model(**rows).loss)
     with pytest.raises(snugfit.InputError, match="return the sum"):
         snugfit.Guard(model).backward(
-            batch, loss_fn=lambda model, own: (model(**own).loss, len(own["labels"]))
+            batch, loss_fn=lambda model, rows: (model(**rows).loss, len(rows["labels"]))
         )
 
 
@@ -336,13 +336,13 @@ def test_streamed_frozen_weights_and_offloaded_state_change_nothing(monkeypatch,
     monkeypatch.setattr(offloading, "_MIN_FROZEN_NUMEL", 1)
     (model, batch), (stock, _) = model_and_batch("causal"), model_and_batch("causal")
     start = {name: values.clone() for name, values in stock.state_dict().items()}
-    for own in (model, stock):
-        own.transformer.h[0].requires_grad_(False)
-    optimizer, plain = (make(own.parameters(), lr=0.01) for own in (model, stock))
+    for either in (model, stock):
+        either.transformer.h[0].requires_grad_(False)
+    optimizer, plain = (make(either.parameters(), lr=0.01) for either in (model, stock))
     guard = snugfit.Guard(model, optimizer)
     for step in range(4):
         if step == 1:
-            memory = guard._splitter.memory
+            memory = guard._guarded.memory
             assert memory.stream_frozen_weights() and memory.offload_state("disk")
         guard.backward(batch)
         optimizer.step()

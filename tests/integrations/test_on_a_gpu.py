@@ -38,9 +38,9 @@ def contrastive(vectors, batch):
 
 def test_guard_caches_gradients_and_steps_with_its_state_in_ram():
     plain, ours = (without_dropout(tiny.model("bert")) for _ in range(2))
-    start = {name: own.clone() for name, own in plain.state_dict().items()}
+    start = {name: weight.clone() for name, weight in plain.state_dict().items()}
     ours.to(find_device("cuda").torch)
-    optimizers = [torch.optim.AdamW(own.parameters(), eps=1e-5) for own in (plain, ours)]
+    optimizers = [torch.optim.AdamW(model.parameters(), eps=1e-5) for model in (plain, ours)]
     guard = snugfit.Guard(ours, optimizers[1])
     for seed in range(2):
         batch = oracle.padded(tiny.records(12, seed))
@@ -75,7 +75,7 @@ def test_the_trainer_gives_the_stock_weights_and_predictions(tmp_path, compute_l
         trainer.train()
         assert trainer.model.device == device
         logits = trainer.predict(features("classify", 8)).predictions
-        return start, {name: own.cpu() for name, own in weights_of(trainer).items()}, logits
+        return start, {name: weight.cpu() for name, weight in weights_of(trainer).items()}, logits
 
     start, expected, expected_logits = trained(transformers.Trainer, torch.device("cpu"))
     _, found, logits = trained(snugfit.Trainer, find_device("cuda").torch)

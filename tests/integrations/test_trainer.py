@@ -64,10 +64,10 @@ def features(kind, count=48):
     made, tokenizer = [], tiny.tokenizer()
     for number, row in enumerate(tiny.rows_for("classify" if kind == "qa" else kind, count)):
         batch = oracle.stock_batch("classify" if kind == "qa" else kind, [row], tokenizer, 0)
-        own = {key: values[0].tolist() for key, values in batch.items()}
+        feature = {key: values[0].tolist() for key, values in batch.items()}
         if kind == "qa":
-            own["start_positions"], own["end_positions"] = own.pop("labels"), number % 2
-        made.append(own)
+            feature["start_positions"], feature["end_positions"] = feature.pop("labels"), number % 2
+        made.append(feature)
     return made
 
 
@@ -99,7 +99,7 @@ def assert_same_run(ours, stock, tolerance=1e-3, **how):
     ours.train(**how)
     stock.train()
     assert tiny.update_error(weights_of(ours), weights_of(stock), start) < tolerance
-    found, expected = ([own["loss"] for own in t.state.log_history[:-1]] for t in (ours, stock))
+    found, expected = ([log["loss"] for log in t.state.log_history[:-1]] for t in (ours, stock))
     assert found == pytest.approx(expected, rel=tolerance / 10)
     assert [type(module) for module in ours.model.modules()] == classes
 
@@ -111,7 +111,7 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind", "own", "fast"),
+    ("family", "kind", "options", "fast"),
     [
         *(("bert", "classify", {}, True), ("mpnet", "regress", {}, True)),
         *(("roberta", "multi-label", {}, True), ("distilbert", "tag", {}, True)),
@@ -126,14 +126,14 @@ def with_lora(model):
     ],
 )
 def test_a_script_gives_the_stock_losses_and_weights(
-    monkeypatch, tmp_path, family, kind, own, fast
+    monkeypatch, tmp_path, family, kind, options, fast
 ):
     calls, backward = [], StockNetwork.backward
     monkeypatch.setattr(
         StockNetwork, "backward", lambda *given: calls.append(1) or backward(*given)
     )
     trainers = [
-        build(base, family, kind, tmp_path, **own)
+        build(base, family, kind, tmp_path, **options)
         for base in (snugfit.Trainer, transformers.Trainer)
     ]
     assert_same_run(*trainers)
@@ -250,7 +250,8 @@ def test_accumulation_gives_the_whole_batchs_update(
 
     def short_once(monitor):
         """In the second update, once its first batch has left gradients."""
-        if failures and ours.state.global_step == 1 and ours._snugfit.splitter.has_gradients:
+        gradients = ours._snugfit.guarded.gradients
+        if failures and ours.state.global_step == 1 and gradients.has_finished_batch:
             raise failures.pop()
         check(monitor)
 
@@ -268,7 +269,7 @@ def test_offloaded_optimizer_state_is_saved_and_resumed(offloaded, tmp_path, opt
         for base in (snugfit.Trainer, transformers.Trainer)
     )
     assert_same_run(ours, stock, resume_from_checkpoint=str(tmp_path / "first/checkpoint-2"))
-    assert ours._snugfit.splitter.memory.offloaded_state
+    assert ours._snugfit.guarded.memory.offloaded_state
     found, expected = (
         torch.load(f"{t.args.output_dir}/checkpoint-4/optimizer.pt") for t in (ours, stock)
     )
@@ -339,7 +340,7 @@ def test_the_mixin_trains_and_logs_as_sft_trainer(replayed, tmp_path):
         )
 
 
-class OwnLoss(torch.nn.Module):
+class CustomModel(torch.nn.Module):
     def __init__(self, model, weights=None):
         super().__init__()
         self.inner, self.weights = model, weights
@@ -355,7 +356,7 @@ class OwnLoss(torch.nn.Module):
 def test_a_model_of_ones_own_is_split_only_as_far_as_that_is_proved(tmp_path):
     assert_same_run(
         *(
-            build(base, "bert", "classify", tmp_path, prepare=OwnLoss)
+            build(base, "bert", "classify", tmp_path, prepare=CustomModel)
             for base in (snugfit.Trainer, transformers.Trainer)
         )
     )
@@ -364,10 +365,10 @@ def test_a_model_of_ones_own_is_split_only_as_far_as_that_is_proved(tmp_path):
         "bert",
         "classify",
         tmp_path,
-        prepare=lambda m: OwnLoss(m, torch.tensor([1.0, 1, 2])),
+        prepare=lambda m: CustomModel(m, torch.tensor([1.0, 1, 2])),
     )
     with pytest.raises(
-        snugfit.InputError, match=r"OwnLoss's own loss is not a plain mean.*compute_loss"
+        snugfit.InputError, match=r"CustomModel's own loss is not a plain mean.*compute_loss"
     ):
         uneven.train()
 
@@ -375,9 +376,9 @@ def test_a_model_of_ones_own_is_split_only_as_far_as_that_is_proved(tmp_path):
 def test_what_cannot_be_exact_is_refused_by_name(tmp_path):
     with pytest.raises(snugfit.InputError, match="neftune_noise_alpha"):
         build(snugfit.Trainer, "bert", "classify", tmp_path, settings={"neftune_noise_alpha": 5})
-    own_step = type("Custom", (snugfit.Trainer,), {"training_step": lambda *given: None})
+    overridden = type("Custom", (snugfit.Trainer,), {"training_step": lambda *given: None})
     with pytest.raises(snugfit.InputError, match="overridden training_step"):
-        build(own_step, "bert", "classify", tmp_path)
+        build(overridden, "bert", "classify", tmp_path)
     with pytest.raises(snugfit.InputError, match="TrainerMixin first"):
         type("Custom", (transformers.Seq2SeqTrainer, snugfit.TrainerMixin), {})
     of_a_part = overriding(

@@ -10,8 +10,9 @@ from snugfit.data.batch import Batch
 from snugfit.engine.microbatch import MicroBatch
 from snugfit.errors import InputError
 from snugfit.integrations import proofs, user_model
-from snugfit.integrations.splitter import Splitter, Work
+from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.user_batch import UserBatch
+from snugfit.integrations.work_planner import Work
 
 if TYPE_CHECKING:
     from snugfit.integrations.stock_network import StockNetwork
@@ -29,15 +30,15 @@ class SummedLoss(Protocol):
         """Backpropagate `scale` times the rows' summed loss. None if they have no target."""
 
 
-def accumulate(splitter: Splitter, loss: SummedLoss, scale: float) -> Sum:
+def accumulate(guarded: GuardedModel, loss: SummedLoss, scale: float) -> Sum:
     """Add the gradient of `scale` times the batch's summed loss to the step's gradients."""
-    runner = splitter.runner(loss.rows, loss.work())
+    runner = guarded.planner.runner(loss.rows, loss.work())
     for attempt in runner.attempts(loss.rows.lengths):
         with attempt:
             if attempt.is_retry:
-                splitter.zero_gradients()
+                guarded.gradients.zero()
             parts = [loss.backward(micro_batch, scale) for micro_batch in attempt]
-    sums, zero = [part for part in parts if part], torch.zeros((), device=splitter.device)
+    sums, zero = [part for part in parts if part], torch.zeros((), device=guarded.device)
     return sum((summed for summed, _ in sums), zero), sum(count for _, count in sums)
 
 
@@ -45,13 +46,13 @@ class UserLoss:
     """Guard's `loss_fn(model, micro_batch)`, which gives a summed loss and its count."""
 
     def __init__(
-        self, splitter: Splitter, rows: UserBatch, loss_fn: Callable[..., Any], kind: Hashable
+        self, guarded: GuardedModel, rows: UserBatch, loss_fn: Callable[..., Any], kind: Hashable
     ) -> None:
-        self._splitter, self.rows, self._loss_fn, self._kind = splitter, rows, loss_fn, kind
+        self._guarded, self.rows, self._loss_fn, self._kind = guarded, rows, loss_fn, kind
 
     def forward(self, tensors: Any, checkpointing: bool = False) -> tuple[torch.Tensor, Any]:
-        with self._splitter.checkpointed(checkpointing):
-            result = self._loss_fn(self._splitter.model, tensors)
+        with self._guarded.contexts.checkpointed(checkpointing):
+            result = self._loss_fn(self._guarded.model, tensors)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if not (is_pair and user_model.is_number(result[0])):
             raise InputError(
@@ -65,37 +66,37 @@ class UserLoss:
         return Work(self._kind, self.rows.probing(self._probe), can_shorten=False)
 
     def _probe(self, tensors: Any, checkpointing: bool) -> None:
-        self._splitter.backward(self.forward(tensors, checkpointing)[0])
+        self._guarded.gradients.backward(self.forward(tensors, checkpointing)[0])
 
     def backward(self, micro_batch: MicroBatch, scale: float) -> Sum | None:
         loss, count = self.forward(self.rows.trimmed(micro_batch), micro_batch.checkpointing)
         if not count:
             return None
-        self._splitter.backward(loss * scale)
+        self._guarded.gradients.backward(loss * scale)
         return loss.detach(), float(count)
 
 
 class ForwardLoss:
     """The mean loss that the model's forward returns. Each row has `counts` of its terms."""
 
-    def __init__(self, splitter: Splitter, rows: UserBatch, counts: np.ndarray) -> None:
-        self._splitter, self.rows, self._counts = splitter, rows, counts
+    def __init__(self, guarded: GuardedModel, rows: UserBatch, counts: np.ndarray) -> None:
+        self._guarded, self.rows, self._counts = guarded, rows, counts
 
     def _mean(self, tensors: Any, checkpointing: bool) -> torch.Tensor:
-        with self._splitter.checkpointed(checkpointing):
-            return proofs.mean_loss(self._splitter.model(**tensors)).float()
+        with self._guarded.contexts.checkpointed(checkpointing):
+            return proofs.mean_loss(self._guarded.model(**tensors)).float()
 
     def work(self) -> Work:
         return Work("forward loss", self.rows.probing(self._probe), can_shorten=True)
 
     def _probe(self, tensors: Any, checkpointing: bool) -> None:
-        self._splitter.backward(self._mean(tensors, checkpointing))
+        self._guarded.gradients.backward(self._mean(tensors, checkpointing))
 
     def backward(self, micro_batch: MicroBatch, scale: float) -> Sum | None:
         if not (count := int(self._counts[micro_batch.rows].sum())):
             return None
         loss = self._mean(self.rows.trimmed(micro_batch), micro_batch.checkpointing) * count
-        self._splitter.backward(loss * scale)
+        self._guarded.gradients.backward(loss * scale)
         return loss.detach(), count
 
 

@@ -12,9 +12,11 @@ from snugfit.engine.gradient_cache import GradientCache
 from snugfit.engine.microbatch import MicroBatch
 from snugfit.engine.runner import Attempt
 from snugfit.errors import InputError
+from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.joined_outputs import JoinedOutputs
-from snugfit.integrations.splitter import Restart, Splitter, Work
+from snugfit.integrations.step_gradients import Restart
 from snugfit.integrations.user_batch import UserBatch
+from snugfit.integrations.work_planner import Work
 
 _Cache = GradientCache[list[torch.Tensor]]
 
@@ -26,22 +28,22 @@ class PaddingUsed(BaseException):
 class _Function:
     """Runs in the autocast that it was made in, which the second pass is outside of."""
 
-    def __init__(self, splitter: Splitter, function: Callable[[Any], Any]) -> None:
-        self._splitter, self._function, device = splitter, function, splitter.device.type
+    def __init__(self, guarded: GuardedModel, function: Callable[[Any], Any]) -> None:
+        self._guarded, self._function, device = guarded, function, guarded.device.type
         self._autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
     def __call__(self, tensors: Any, checkpointing: bool = False) -> Any:
-        autocast = torch.autocast(self._splitter.device.type, *self._autocast, cache_enabled=False)
+        autocast = torch.autocast(self._guarded.device.type, *self._autocast, cache_enabled=False)
         with (
             autocast if self._autocast[1] else nullcontext(),
-            self._splitter.checkpointed(checkpointing),
+            self._guarded.contexts.checkpointed(checkpointing),
         ):
             return self._function(tensors)
 
     def probe(self, tensors: Any, checkpointing: bool) -> None:
         leaves = _pytree.tree_leaves(self(tensors, checkpointing))
         if leaves := [leaf for leaf in leaves if getattr(leaf, "requires_grad", False)]:
-            self._splitter.backward(leaves, [torch.zeros_like(leaf) for leaf in leaves])
+            self._guarded.gradients.backward(leaves, [torch.zeros_like(leaf) for leaf in leaves])
 
 
 class CachedCall:
@@ -49,7 +51,7 @@ class CachedCall:
 
     def __init__(
         self,
-        splitter: Splitter,
+        guarded: GuardedModel,
         rows: UserBatch,
         function: Callable[[Any], Any],
         kind: Hashable,
@@ -64,9 +66,9 @@ class CachedCall:
             raise InputError(
                 "An input that requires a gradient cannot be split into micro-batches."
             )
-        self._splitter, self._rows, self._function = splitter, rows, _Function(splitter, function)
+        self._guarded, self._rows, self._function = guarded, rows, _Function(guarded, function)
         work = Work(kind, rows.probing(self._function.probe), can_shorten, retains=training)
-        self._runner = splitter.runner(rows, work)
+        self._runner = guarded.planner.runner(rows, work)
         for attempt in self._runner.attempts(rows.lengths):
             with attempt:
                 self._first_pass(attempt, loss_weights, leave_out_large)
@@ -75,8 +77,8 @@ class CachedCall:
     def _first_pass(
         self, attempt: Attempt, loss_weights: np.ndarray | None, leave_out_large: bool
     ) -> None:
-        splitter, rows, function = self._splitter, self._rows, self._function
-        joined = JoinedOutputs(rows.count, splitter.memory, loss_weights, leave_out_large)
+        guarded, rows, function = self._guarded, self._rows, self._function
+        joined = JoinedOutputs(rows.count, guarded.memory, loss_weights, leave_out_large)
 
         # This must not refer to `self`: a cycle would hold the outputs until Python collects it.
         def forward(micro_batch: MicroBatch) -> list[torch.Tensor]:
@@ -85,9 +87,9 @@ class CachedCall:
             outputs = function(rows.micro_batch(micro_batch.rows, width), micro_batch.checkpointing)
             return joined.select(outputs, len(micro_batch.rows))
 
-        cache = _Cache(forward, splitter.budget.device)
+        cache = _Cache(forward, guarded.budget.device)
         for micro_batch in attempt:
-            seed = int(torch.randint(2**62, ())) if splitter.model.training else 0
+            seed = int(torch.randint(2**62, ())) if guarded.model.training else 0
             joined.add(micro_batch, cache.first_pass(micro_batch, seed))
         # Only now, so that an attempt that fails leaves no tensor behind.
         self._joined, self._cache = joined, cache
@@ -114,7 +116,7 @@ class CachedCall:
         recomputed = not self._cache.is_retained(micro_batch)
         parts = self._cache.second_pass(micro_batch)
         if pairs := list(self._joined.take_gradients(micro_batch, parts, recomputed=recomputed)):
-            self._splitter.backward(*zip(*pairs, strict=True))
+            self._guarded.gradients.backward(*zip(*pairs, strict=True))
 
     @torch.no_grad()
     def _is_zero_on_padding(self, numbers: list[int]) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from snugfit.errors import InputError
 from snugfit.integrations import proofs, user_model
 from snugfit.integrations.accumulation import UserLoss, accumulate
 from snugfit.integrations.cached_call import CachedCall, PaddingUsed
+from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.joined_outputs import index_of
 from snugfit.integrations.model_loss import ModelLoss
-from snugfit.integrations.splitter import Restart, Splitter, Work
+from snugfit.integrations.step_gradients import Restart
 from snugfit.integrations.user_batch import UserBatch
+from snugfit.integrations.work_planner import Work
 
 _USE_ENCODE = (
     "Give encode(model, micro_batch), which returns a tensor or a tuple with a row for each row, "
@@ -35,9 +38,9 @@ class Guard:
         ram: str | int | None = None,
         vram: str | int | None = None,
     ) -> None:
-        self._splitter = Splitter(model, ram, vram)
-        self._splitter.memory.use_optimizer(optimizer)
-        self._model_loss = ModelLoss(self._splitter, _USE_ENCODE)
+        self._guarded = GuardedModel(model, ram, vram)
+        self._guarded.memory.use_optimizer(optimizer)
+        self._model_loss = ModelLoss(self._guarded, _USE_ENCODE)
         self._proved_losses: set[Hashable] = set()
         self._loss_reads_padding = False
 
@@ -57,41 +60,44 @@ class Guard:
         tensor or tuple with a row for each row, and `loss_fn(encodings, batch)` the whole batch's
         loss. `accumulate` adds to the gradients that are there.
         """
-        rows, scale = self._rows(batch), user_model.loss_scale(scaler, self._splitter.device)
+        rows, scale = self._rows(batch), user_model.loss_scale(scaler, self._guarded.device)
         if encode and not loss_fn:
             raise InputError("encode= needs loss_fn(encodings, batch), the whole batch's loss.")
-        if encode and loss_fn:
-            compute = functools.partial(self._cached, batch, encode, loss_fn, scale)
-        elif loss_fn:
-            compute = functools.partial(self._summed, rows, loss_fn, scale)
-        else:
-            compute = functools.partial(self._from_model, batch, scale)
-        return self._splitter.step(compute, accumulate=accumulate)
+        gradients = self._guarded.gradients
+        with gradients.step(accumulate=accumulate), self._guarded.contexts.running():
+            while True:
+                gradients.start()
+                with suppress(Restart):
+                    if encode and loss_fn:
+                        return self._backward_cached(batch, encode, loss_fn, scale)
+                    if loss_fn:
+                        return self._backward_summed(rows, loss_fn, scale)
+                    return self._backward_model_loss(batch, scale)
 
     def forward(self, batch: Any) -> torch.Tensor:
         """The model's logits for the batch, without gradients, on the batch's device.
 
         Where a mask let padding be trimmed, a token's logits there are zero.
         """
-        rows, splitter = self._rows(batch), self._splitter
-        probe = rows.probing(lambda tensors, _: user_model.logits_of(splitter.model, tensors))
-        with torch.no_grad(), splitter.running():
-            runner = splitter.runner(rows, Work("logits", probe, can_shorten=True))
+        rows, guarded = self._rows(batch), self._guarded
+        probe = rows.probing(lambda tensors, _: user_model.logits_of(guarded.model, tensors))
+        with torch.no_grad(), guarded.contexts.running():
+            runner = guarded.planner.runner(rows, Work("logits", probe, can_shorten=True))
             for attempt in runner.attempts(rows.lengths):
                 with attempt:
                     logits = self._joined_logits(rows, attempt)
         return logits
 
     def _joined_logits(self, rows: UserBatch, attempt: Attempt) -> torch.Tensor:
-        splitter = self._splitter
+        guarded = self._guarded
         for micro_batch in attempt:
-            part = user_model.logits_of(splitter.model, rows.trimmed(micro_batch)).to(rows.home)
+            part = user_model.logits_of(guarded.model, rows.trimmed(micro_batch)).to(rows.home)
             if not micro_batch.number:
                 shape = [rows.count, *part.shape[1:]]
                 if rows.width and part.ndim > 2 and shape[1] == micro_batch.lengths[0]:
                     shape[1] = rows.width
-                if rows.home.type == splitter.device.type:
-                    splitter.memory.require(math.prod(shape) * part.itemsize, "the batch's logits")
+                if rows.home.type == guarded.device.type:
+                    guarded.memory.require(math.prod(shape) * part.itemsize, "the batch's logits")
                 whole = part.new_zeros(shape)
             whole[index_of(micro_batch, part)] = part
             # The plan has no room for these logits beside the next micro-batch's.
@@ -99,10 +105,10 @@ class Guard:
         return whole
 
     def _rows(self, batch: Any, *, may_trim: bool = True) -> UserBatch:
-        may_trim = may_trim and not user_model.is_encoder_decoder(self._splitter.model)
-        return UserBatch(batch, self._splitter.device, may_trim=may_trim)
+        may_trim = may_trim and not user_model.is_encoder_decoder(self._guarded.model)
+        return UserBatch(batch, self._guarded.device, may_trim=may_trim)
 
-    def _from_model(self, batch: Any, scale: float) -> tuple[torch.Tensor, float]:
+    def _backward_model_loss(self, batch: Any, scale: float) -> torch.Tensor:
         if not isinstance(batch, Mapping):
             raise InputError(
                 "Without loss_fn, the batch must be a dict that holds its targets, such "
@@ -110,15 +116,15 @@ class Guard:
                 "Otherwise give loss_fn(model, micro_batch), which returns a summed loss "
                 "and its count."
             )
-        return self._model_loss.backward([batch], scale), 1.0
+        return self._model_loss.backward([batch], scale)
 
-    def _summed(
+    def _backward_summed(
         self, rows: UserBatch, loss_fn: Callable[[Any, Any], Any], scale: float
-    ) -> tuple[torch.Tensor, float]:
+    ) -> torch.Tensor:
         kind = _identity(loss_fn)
-        loss = UserLoss(self._splitter, rows, loss_fn, kind)
+        loss = UserLoss(self._guarded, rows, loss_fn, kind)
         if kind not in self._proved_losses:
-            if (adds_up := proofs.loss_adds_up(self._splitter, rows, loss.forward)) is False:
+            if (adds_up := proofs.loss_adds_up(self._guarded, rows, loss.forward)) is False:
                 raise InputError(
                     "loss_fn gives some rows together another loss than the sum of theirs apart, "
                     "so splitting the batch would change it. If it returns a mean, return the sum. "
@@ -126,29 +132,30 @@ class Guard:
                 )
             self._proved_losses |= {kind} if adds_up else set()
         # The batch's count is not known yet. Dividing by its rows keeps fp16 in range.
-        summed, count = accumulate(self._splitter, loss, scale / rows.count)
-        return summed / (count or 1), rows.count / (count or 1)
+        summed, count = accumulate(self._guarded, loss, scale / rows.count)
+        self._guarded.gradients.factor = rows.count / (count or 1)
+        return summed / (count or 1)
 
-    def _cached(
+    def _backward_cached(
         self,
         batch: Any,
         encode: Callable[[Any, Any], Any],
         loss_fn: Callable[[Any, Any], Any],
         scale: float,
-    ) -> tuple[torch.Tensor, float]:
-        splitter, rows = self._splitter, self._rows(batch, may_trim=not self._loss_reads_padding)
+    ) -> torch.Tensor:
+        guarded, rows = self._guarded, self._rows(batch, may_trim=not self._loss_reads_padding)
         call = CachedCall(
-            splitter, rows, functools.partial(encode, splitter.model), _identity(encode)
+            guarded, rows, functools.partial(encode, guarded.model), _identity(encode)
         )
         if not user_model.is_number(loss := loss_fn(call.outputs, rows.whole())):
             raise InputError("With encode=, loss_fn(encodings, batch) must return one number.")
-        splitter.backward(loss * scale)
+        guarded.gradients.backward(loss * scale)
         try:
             call.backward()
         except PaddingUsed:
             self._loss_reads_padding = True
             raise Restart from None
-        return loss.detach(), 1.0
+        return loss.detach()
 
 
 def _identity(function: Any) -> Hashable:

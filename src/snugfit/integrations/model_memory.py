@@ -14,7 +14,7 @@ _OFFLOADED_STEP_BYTES = 6 * 4 * offloading.SLICE_NUMEL
 
 class ModelMemory:
     def __init__(self, model: torch.nn.Module, budget: Budget) -> None:
-        self._model, self._budget, self._device = model, budget, budget.device.torch
+        self._model, self._budget, self._device = model, budget, budget.device
         self.optimizer: torch.optim.Optimizer | None = None
         self.offloaded_state: offloading.OffloadedState | None = None
         self.streaming_bytes = 0

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from snugfit.engine import host, mapped
+from snugfit.engine.devices import Device
 from snugfit.errors import InputError
 
 SLICE_NUMEL = 2**21
@@ -18,8 +19,8 @@ _MIN_FROZEN_NUMEL = 2**16
 _ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
-def can_offload(optimizer: Any, device: torch.device) -> bool:
-    if type(optimizer) not in _ELEMENTWISE or not (device.type == "cuda" or mapped.CAN_EVICT):
+def can_offload(optimizer: Any, device: Device) -> bool:
+    if type(optimizer) not in _ELEMENTWISE or not (device.separate_memory or mapped.CAN_EVICT):
         return False
     groups = optimizer.param_groups
     plain = not any(group.get("capturable") or group.get("differentiable") for group in groups)
@@ -75,8 +76,8 @@ class OffloadedState:
                 tensors = mapped.mapped_zeros(likes)
             else:
                 tensors = [torch.zeros(shape, dtype=dtype) for shape, dtype in likes]
-            for own, tensor in zip(lacking, tensors, strict=True):
-                self._ours[own][name] = tensor
+            for owner, tensor in zip(lacking, tensors, strict=True):
+                self._ours[owner][name] = tensor
         return self._ours[parameter][name]
 
     def _step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

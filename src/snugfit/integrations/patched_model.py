@@ -12,17 +12,19 @@ import torch.nn.functional as F
 from snugfit.errors import InputError
 from snugfit.integrations import user_model
 from snugfit.integrations.cached_call import CachedCall, PaddingUsed
+from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.joined_outputs import OutputNeeded
 from snugfit.integrations.model_loss import ModelLoss
-from snugfit.integrations.splitter import Restart, Splitter, Work
+from snugfit.integrations.step_gradients import Restart
 from snugfit.integrations.user_batch import UserBatch
+from snugfit.integrations.work_planner import Work
 
 T = TypeVar("T")
 
 
 class PatchedModel:
-    def __init__(self, splitter: Splitter, model_loss: ModelLoss) -> None:
-        self._splitter, self._model_loss = splitter, model_loss
+    def __init__(self, guarded: GuardedModel, model_loss: ModelLoss) -> None:
+        self._guarded, self._model_loss = guarded, model_loss
         self._calls: list[CachedCall] = []
         self._needs_large = {True: False, False: False}
         """Whether the code has read a large output, with gradients and without."""
@@ -30,7 +32,7 @@ class PatchedModel:
 
     def run(self, code: Callable[[], T], *, needs_outputs: bool = False) -> T:
         """Run code that calls the model. It runs again if it reads an output that was left out."""
-        model, training = self._splitter.model, torch.is_grad_enabled()
+        model, training = self._guarded.model, torch.is_grad_enabled()
         originals = {n: getattr(model, n) for n in ("forward", "generate") if hasattr(model, n)}
 
         @contextmanager
@@ -68,17 +70,17 @@ class PatchedModel:
                 "compute_loss never called the model itself, so there is no batch to split. Call "
                 "model(**inputs) and not one of its parts, or use snugfit.Guard with encode=."
             )
-        self._splitter.backward(loss)
+        self._guarded.gradients.backward(loss)
         try:
             while calls:
                 calls.pop().backward()
         except PaddingUsed:
             self._may_trim = False
             raise Restart from None
-        self._splitter.has_gradients = True
+        self._guarded.gradients.has_finished_batch = True
 
     def _forward(self, inputs: dict[str, Any], needs_large: bool) -> Any:
-        model, items = self._splitter.model, inputs.pop("num_items_in_batch", None)
+        model, items = self._guarded.model, inputs.pop("num_items_in_batch", None)
         inputs = {key: value for key, value in inputs.items() if value is not None}
         has_loss = inputs.get("return_loss") or any(
             "label" in k or k.endswith("_positions") for k in inputs
@@ -90,7 +92,7 @@ class PatchedModel:
             counts = self._model_loss.denominator.counts(rows)
             weights = counts / max(float(counts.sum() if items is None else items), 1)
         call = CachedCall(
-            *(self._splitter, rows, lambda tensors: model(**tensors), ("forward", *inputs)),
+            *(self._guarded, rows, lambda tensors: model(**tensors), ("forward", *inputs)),
             can_shorten=True,
             loss_weights=weights,
             leave_out_large=not needs_large,
@@ -100,9 +102,9 @@ class PatchedModel:
 
     @torch.no_grad()
     def _generate(self, inputs: dict[str, Any]) -> torch.Tensor:
-        model: Any = self._splitter.model
+        model: Any = self._guarded.model
         inputs = {k: v for k, v in inputs.items() if k != "labels"}
-        rows = UserBatch(inputs, self._splitter.device, may_trim=False)
+        rows = UserBatch(inputs, self._guarded.device, may_trim=False)
 
         def generate(tensors: Any, checkpointing: bool = False) -> torch.Tensor:
             ids = model.generate(**{"use_cache": True} | tensors)
@@ -112,7 +114,7 @@ class PatchedModel:
                 raise InputError("generate must return one sequence of token ids for each row.")
             return ids
 
-        runner = self._splitter.runner(rows, Work("generate", rows.probing(generate), False))
+        runner = self._guarded.planner.runner(rows, Work("generate", rows.probing(generate), False))
         for attempt in runner.attempts(rows.lengths):
             with attempt:
                 parts = [generate(rows.trimmed(micro_batch)) for micro_batch in attempt]

@@ -11,7 +11,8 @@ from torch.utils import _pytree
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.errors import InputError
 from snugfit.integrations import user_model
-from snugfit.integrations.splitter import Splitter, warn
+from snugfit.integrations.guarded_model import GuardedModel
+from snugfit.integrations.model_contexts import warn
 from snugfit.integrations.user_batch import IGNORED, UserBatch
 
 _TRIAL_ROWS = 4
@@ -23,7 +24,7 @@ def _random_state() -> object:
 
 
 def loss_adds_up(
-    splitter: Splitter, rows: UserBatch, summed: Callable[[Any], tuple[Any, Any]]
+    guarded: GuardedModel, rows: UserBatch, summed: Callable[[Any], tuple[Any, Any]]
 ) -> bool | None:
     """Whether a few rows' summed loss is that of their two halves. None if they cannot tell."""
     if rows.count < 2:
@@ -31,7 +32,7 @@ def loss_adds_up(
     chosen = rows.lengths.argsort(kind="stable")[:_TRIAL_ROWS]
     parts, width = [chosen, *np.array_split(chosen, 2), chosen], int(rows.lengths[chosen].max())
     try:
-        with splitter.checking():
+        with guarded.contexts.checking():
             before = _random_state()
             results = [summed(rows.micro_batch(part, width)) for part in parts]
             whole, first, second, again = (float(loss) if count else 0.0 for loss, count in results)
@@ -48,10 +49,11 @@ def loss_adds_up(
         return True
     if not (whole or first or second):
         return None
-    return abs(whole - first - second) <= splitter.tolerance(1e-3) * (abs(first) + abs(second))
+    tolerance = guarded.contexts.products.tolerance(1e-3)
+    return abs(whole - first - second) <= tolerance * (abs(first) + abs(second))
 
 
-def ignores_padding(splitter: Splitter, rows: UserBatch) -> bool | None:
+def ignores_padding(guarded: GuardedModel, rows: UserBatch) -> bool | None:
     """Whether the shortest row's outputs stay the same without its padding. None if it has none."""
     row = rows.lengths.argmin(0, keepdims=True)
     if not rows.width or (length := int(rows.lengths[row[0]])) == rows.width:
@@ -59,16 +61,17 @@ def ignores_padding(splitter: Splitter, rows: UserBatch) -> bool | None:
     # Enough padding to show an effect, without a long row's logits.
     widths = length, min(length + 8, rows.width)
     try:
-        with splitter.checking():
+        with guarded.contexts.checking():
             outputs = [
-                _pytree.tree_leaves(splitter.model(**rows.micro_batch(row, n))) for n in widths
+                _pytree.tree_leaves(guarded.model(**rows.micro_batch(row, n))) for n in widths
             ]
     except Exception as error:
         return None if is_out_of_memory(error) else False
+    tolerance = guarded.contexts.products.tolerance(1e-4)
     for trimmed, padded in zip(*outputs, strict=True):
         if isinstance(trimmed, torch.Tensor) and trimmed.is_floating_point():
             kept = padded[tuple(map(slice, trimmed.shape))].nan_to_num()
-            if (trimmed.nan_to_num() - kept).norm() > splitter.tolerance(1e-4) * kept.norm():
+            if (trimmed.nan_to_num() - kept).norm() > tolerance * kept.norm():
                 return False
     return True
 
@@ -85,13 +88,13 @@ def mean_loss(output: Any) -> torch.Tensor:
 
 
 class Denominator:
-    """What a model's own loss is the mean over: its labels, the labels after the first, or rows.
+    """What a model's loss is the mean over: its labels, the labels after the first, or rows.
 
-    That is known for transformers' own classes. For any other, trials rule the wrong ones out.
+    That is known for transformers' classes. For any other, trials rule the wrong ones out.
     """
 
-    def __init__(self, splitter: Splitter, remedy: str) -> None:
-        model, self._splitter, self._remedy = splitter.model, splitter, remedy
+    def __init__(self, guarded: GuardedModel, remedy: str) -> None:
+        model, self._guarded, self._remedy = guarded.model, guarded, remedy
         causal = getattr(model, "can_generate", bool)() and not user_model.is_encoder_decoder(model)
         self._candidates = (
             ["shifted", "labels", "rows"] if causal else ["labels", "shifted", "rows"]
@@ -105,7 +108,7 @@ class Denominator:
 
     def counts(self, rows: UserBatch) -> np.ndarray:
         """Each row's part of the denominator."""
-        model = self._splitter.model
+        model = self._guarded.model
         if getattr(getattr(model, "config", None), "output_router_logits", False):
             raise InputError(
                 "output_router_logits adds a load-balancing loss over the whole batch, so "
@@ -147,19 +150,20 @@ class Denominator:
         self._is_tried = True
 
     def _rule_out(self, rows: UserBatch, chosen: np.ndarray) -> None:
-        splitter, width = self._splitter, rows.width or 1
-        with splitter.checking():
+        guarded, width = self._guarded, rows.width or 1
+        with guarded.contexts.checking():
             parts = (rows.micro_batch(part, width) for part in (chosen, *chosen[:, None]))
-            whole, *alone = (float(mean_loss(splitter.model(**part))) for part in parts)
+            whole, *alone = (float(mean_loss(guarded.model(**part))) for part in parts)
+        tolerance = guarded.contexts.products.tolerance(2e-5)
 
         def explains(name: str) -> bool:
             counts = _counts(name, rows)[chosen]
             error = counts @ np.nan_to_num(alone) - whole * counts.sum()
-            return abs(error) <= splitter.tolerance(2e-5) * abs(whole) * counts.sum()
+            return abs(error) <= tolerance * abs(whole) * counts.sum()
 
         if not (remaining := [name for name in self._candidates if explains(name)]):
             raise InputError(
-                f"{type(splitter.model).__name__}'s own loss is not a plain mean over its rows or "
+                f"{type(guarded.model).__name__}'s own loss is not a plain mean over its rows or "
                 f"labels, so splitting the batch would change it. {self._remedy}"
             )
         self._candidates = remaining

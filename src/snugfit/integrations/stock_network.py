@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from snugfit.data.batch import Batch
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.integrations import user_model
+from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.proofs import mean_loss
-from snugfit.integrations.splitter import Splitter
 from snugfit.integrations.user_batch import IGNORED
 from snugfit.models import head as heads
 from snugfit.models.huggingface.network import TransformerNetwork
@@ -61,9 +61,9 @@ class StockNetwork:
             _set_classes(self._stock_classes)
 
     @classmethod
-    def proved(cls, splitter: Splitter, batch: Mapping[str, Any]) -> Self | None:
+    def proved(cls, guarded: GuardedModel, batch: Mapping[str, Any]) -> Self | None:
         """None unless our loss equals the model's own on two tiny rows."""
-        model = user_model.without_peft(splitter.model)
+        model = user_model.without_peft(guarded.model)
         head = next(
             (head for end, head in _HEADS.items() if type(model).__name__.endswith(end)), None
         )
@@ -73,7 +73,7 @@ class StockNetwork:
         mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
         row = int(mask.sum(1).argmax())
         try:
-            with splitter.checking(), user_model.in_full_precision(model, splitter.device):
+            with guarded.contexts.checking(), user_model.in_full_precision(model, guarded.device):
                 found = cls(model, head, batch["input_ids"][row][mask[row]].cpu().numpy())
                 return found if found._matches_stock_loss(batch["labels"][:1]) else None
         except (
@@ -85,7 +85,7 @@ class StockNetwork:
             MemoryError,
         ) as error:
             if is_out_of_memory(error):
-                splitter.budget.release()
+                guarded.budget.release()
             return None
 
     def _matches_stock_loss(self, row_label: torch.Tensor) -> bool:

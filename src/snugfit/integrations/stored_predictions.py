@@ -35,7 +35,7 @@ class StoredPredictions:
     def joined(self) -> Any:
         """As the Trainer joins them: arrays, padded with -100. A large one stays on disk."""
         if self._joined is None and self._batches:
-            wholes = [_allocate(own) for own in zip(*self._batches, strict=True)]
+            wholes = [_allocate(parts) for parts in zip(*self._batches, strict=True)]
             done = [0] * len(wholes)
             self._file.seek(0)
             for batch in self._batches:
@@ -60,7 +60,7 @@ class StoredPredictions:
 
 def _allocate(parts: tuple[tuple[torch.Size, torch.dtype], ...]) -> np.ndarray:
     shapes, dtype = [shape for shape, _ in parts], parts[0][1]
-    shape = torch.Size([sum(own[0] for own in shapes), *max(own[1:] for own in shapes)])
+    shape = torch.Size([sum(part[0] for part in shapes), *max(part[1:] for part in shapes)])
     if shape.numel() * dtype.itemsize < LARGE_BYTES:
         return torch.zeros(shape, dtype=dtype).numpy()
     return mapped.mapped_zeros([(shape, dtype)])[0].numpy()

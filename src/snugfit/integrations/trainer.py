@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +14,10 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from snugfit.engine import mapped
 from snugfit.errors import InputError
 from snugfit.integrations import user_model
+from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.model_loss import ModelLoss
 from snugfit.integrations.patched_model import PatchedModel
-from snugfit.integrations.splitter import Splitter
+from snugfit.integrations.step_gradients import Restart
 from snugfit.integrations.stored_predictions import StoredPredictions
 from snugfit.system.units import MIB, parse_size
 
@@ -46,9 +47,9 @@ class _Count(torch.Tensor):
 
 class _Engine:
     def __init__(self, model: torch.nn.Module, budget: dict[str, Any]) -> None:
-        self.splitter = Splitter(model, **budget)
-        self.model_loss = ModelLoss(self.splitter, _IN_COMPUTE_LOSS)
-        self.patched_model = PatchedModel(self.splitter, self.model_loss)
+        self.guarded = GuardedModel(model, **budget)
+        self.model_loss = ModelLoss(self.guarded, _IN_COMPUTE_LOSS)
+        self.patched_model = PatchedModel(self.guarded, self.model_loss)
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -76,10 +77,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     @property
     def _snugfit(self) -> _Engine:
         """Made late, since `model_init` and `train` may replace the model and the optimizer."""
-        if not self._snugfit_engine or self._snugfit_engine.splitter.model is not self.model:
+        if not self._snugfit_engine or self._snugfit_engine.guarded.model is not self.model:
             self._snugfit_engine = None
             self._snugfit_engine = _Engine(self.model, self._snugfit_budget)
-        self._snugfit_engine.splitter.memory.use_optimizer(
+        self._snugfit_engine.guarded.memory.use_optimizer(
             getattr(self.optimizer, "optimizer", self.optimizer)
         )
         return self._snugfit_engine
@@ -98,22 +99,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         batches, self._snugfit_batches, engine = self._snugfit_batches, [], self._snugfit
         model.train()
         getattr(self.optimizer, "train", lambda: None)()
-        scale = user_model.loss_scale(self.accelerator.scaler, engine.splitter.device)
+        scale = user_model.loss_scale(self.accelerator.scaler, engine.guarded.device)
         is_stock = type(self).compute_loss is transformers.Trainer.compute_loss
-
-        def model_loss() -> tuple[torch.Tensor, float]:
-            with self.accelerator.autocast():
-                return engine.model_loss.backward(batches, scale, num_items_in_batch), 1.0
-
-        def any_loss() -> tuple[torch.Tensor, float]:
-            losses = [
-                self._snugfit_backward(own, len(batches), num_items_in_batch, scale)
-                for own in batches
-            ]
-            return torch.stack(losses).sum(), 1.0
-
         plain = is_stock and self.compute_loss_func is None and self.label_smoother is None
-        return engine.splitter.step(model_loss if plain else any_loss)
+        with engine.guarded.gradients.step(), engine.guarded.contexts.running():
+            while True:
+                engine.guarded.gradients.start()
+                with suppress(Restart):
+                    if plain:
+                        with self.accelerator.autocast():
+                            return engine.model_loss.backward(batches, scale, num_items_in_batch)
+                    losses = [
+                        self._snugfit_backward(batch, len(batches), num_items_in_batch, scale)
+                        for batch in batches
+                    ]
+                    return torch.stack(losses).sum()
 
     def _snugfit_backward(
         self, inputs: Any, batches: int, items: Any, scale: float
@@ -128,7 +128,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
         patched_model = self._snugfit.patched_model
         loss = patched_model.run(compute)
-        # A loss that has not divided by the whole update's count is its own batch's mean.
+        # A loss that has not divided by the whole update's count is the mean over one batch.
         if (is_divided := getattr(self, "loss_is_scaled_for_ga", None)) is None:
             is_divided = _Count.was_read or self.compute_loss_func is not None
         loss = loss if is_divided else loss / batches
@@ -144,7 +144,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return step(model, copy.copy(inputs), prediction_loss_only, *args, **kwargs)
 
         generates = getattr(self.args, "predict_with_generate", False)
-        with torch.no_grad(), engine.splitter.running():
+        with torch.no_grad(), engine.guarded.contexts.running():
             return engine.patched_model.run(
                 predict, needs_outputs=not (prediction_loss_only or generates)
             )
@@ -180,20 +180,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             yield
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._snugfit.splitter.budget.release()
+        self._snugfit.guarded.budget.release()
         with mapped.evicting():
             super()._save_checkpoint(*args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        splitter, files = (
-            self._snugfit.splitter,
-            [Path(checkpoint or "", n) for n in (OPTIMIZER_NAME, SCHEDULER_NAME)],
-        )
+        memory = self._snugfit.guarded.memory
+        files = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
         if checkpoint and all(file.is_file() for file in files):
-            gradients = sum(own.nbytes for own in self.model.parameters() if own.requires_grad)
-            if state := splitter.memory.offload_state_unless_it_fits(
-                gradients + _ROOM_FOR_ACTIVATIONS
-            ):
+            gradients = sum(p.nbytes for p in self.model.parameters() if p.requires_grad)
+            if state := memory.offload_state_unless_it_fits(gradients + _ROOM_FOR_ACTIVATIONS):
                 load = functools.partial(torch.load, map_location="cpu", weights_only=True)
                 state.load(load(files[0], mmap=True))
                 self.lr_scheduler.load_state_dict(load(files[1]))

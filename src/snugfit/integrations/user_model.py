@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from snugfit.engine.devices import device_of
 from snugfit.errors import InputError
 
 _CHECKPOINTING = "gradient_checkpointing"
@@ -63,17 +64,17 @@ def _setting(owners: Sequence[Any], name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        for owner, own in reversed(list(zip(owners, before, strict=True))):
-            setattr(owner, name, own)
+        for owner, earlier in reversed(list(zip(owners, before, strict=True))):
+            setattr(owner, name, earlier)
 
 
 @contextmanager
-def without_own_savings(model: torch.nn.Module) -> Iterator[None]:
+def without_cache_or_checkpointing(model: torch.nn.Module) -> Iterator[None]:
     """The plan decides on activation checkpointing. A decoder's cache only wastes memory here."""
     modules = list(model.modules())
     configs = [getattr(module, "config", None) for module in modules]
     with (
-        _setting([own for own in configs if getattr(own, "use_cache", False)], "use_cache", False),
+        _setting([c for c in configs if getattr(c, "use_cache", False)], "use_cache", False),
         _setting(
             [m for m in modules if vars(m).get(_CHECKPOINTING) is True], _CHECKPOINTING, False
         ),
@@ -87,13 +88,13 @@ def in_eval_mode(model: torch.nn.Module) -> AbstractContextManager[None]:
 
 @contextmanager
 def replaced(model: Any, name: str, method: Any) -> Iterator[None]:
-    own = {key: value for key, value in vars(model).items() if key == name}
+    earlier = {key: value for key, value in vars(model).items() if key == name}
     vars(model)[name] = method
     try:
         yield
     finally:
         del vars(model)[name]
-        vars(model).update(own)
+        vars(model).update(earlier)
 
 
 @contextmanager
@@ -151,7 +152,8 @@ def optimizer_needs(
             p.nbytes for p in trained if counting_all or not optimizer.state.get(p)
         )
         if trained and not group.get("fused"):
-            foreach = trained[0].is_cuda if group.get("foreach") is None else group["foreach"]
+            if (foreach := group.get("foreach")) is None:
+                foreach = device_of(trained[0].device).batches_launches
             sizes = [parameter.nbytes for parameter in trained]
             borrowed = max(borrowed, sum(sizes) if foreach else 2 * max(sizes))
     return state, borrowed

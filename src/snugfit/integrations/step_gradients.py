@@ -1,0 +1,83 @@
+"""The gradients of one step of a user's model, which can be thrown away until the step ends."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from snugfit.engine.budget import Budget
+from snugfit.integrations import user_model
+from snugfit.integrations.model_memory import ModelMemory, refusal
+from snugfit.system.units import MIB
+
+_MOST_STARTS = 40
+
+
+class Restart(BaseException):
+    """The step must `start` again. It passes through the user's `except Exception`."""
+
+
+class StepGradients:
+    def __init__(self, model: torch.nn.Module, budget: Budget, memory: ModelMemory) -> None:
+        self._model, self._budget, self._memory = model, budget, memory
+        self.trained: list[torch.Tensor] = []
+        self.has_finished_batch = False
+        """Whether they include a finished batch's part, which zeroing them would lose."""
+        self.factor = 1.0
+        """What they are multiplied by when the step ends."""
+        self._versions: list[int] = []
+        self._starts = 0
+
+    @contextmanager
+    def step(self, *, accumulate: bool = False) -> Iterator[None]:
+        """Call `start` in it, and again after each `Restart`.
+
+        With `accumulate`, the earlier gradients are added at the end, or put back after an error.
+        """
+        memory, self._starts = self._memory, 0
+        self.trained = trained = user_model.trained_parameters(self._model, memory.optimizer)
+        earlier = [parameter.grad if accumulate else None for parameter in trained]
+        user_model.drop_gradients(trained)
+        try:
+            gradient_bytes = sum(parameter.nbytes for parameter in trained)
+            memory.offload_state_unless_it_fits(gradient_bytes)
+            wanted = gradient_bytes + sum(memory.optimizer_needs())
+            memory.require(wanted, "gradients and the optimizer")
+            with torch.enable_grad():
+                yield
+        except BaseException:
+            for parameter, gradient in zip(trained, earlier, strict=True):
+                parameter.grad = gradient
+            raise
+        for parameter, before, version in zip(trained, earlier, self._versions, strict=True):
+            assert parameter.grad is not None
+            # As in a plain loop, a weight that the loss does not reach gets no gradient.
+            if parameter.grad._version == version:
+                parameter.grad = before
+                continue
+            if self.factor != 1:
+                parameter.grad *= self.factor
+            if before is not None:
+                parameter.grad = before.add_(parameter.grad)
+        memory.free_bytes(wanted=sum(memory.optimizer_needs()))
+
+    def start(self) -> None:
+        if self._starts == _MOST_STARTS:
+            raise refusal(self._budget.compute, "this batch", self._budget.compute.limit + 64 * MIB)
+        self._starts, self.has_finished_batch, self.factor = self._starts + 1, False, 1.0
+        self.zero()
+
+    def zero(self) -> None:
+        """Undo a probe, or a batch that ran out of memory."""
+        if self.has_finished_batch:
+            raise Restart
+        user_model.drop_gradients(self.trained)
+        gradients = [torch.zeros_like(parameter) for parameter in self.trained]
+        self._versions = [gradient._version for gradient in gradients]
+        for parameter, gradient in zip(self.trained, gradients, strict=True):
+            parameter.grad = gradient
+
+    def backward(self, tensors: Any, gradients: Any = None) -> None:
+        with torch.autocast(self._budget.device.torch.type, enabled=False):
+            torch.autograd.backward(tensors, gradients)
