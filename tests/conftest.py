@@ -144,8 +144,8 @@ def small_tiles(monkeypatch):
     """Make every matrix of a tiny model offloadable, in several tiles."""
     monkeypatch.setattr("snugfit.models.huggingface.pretrained.MIN_MATRIX_NUMEL", 1)
     monkeypatch.setattr("snugfit.engine.streamer._ROW_MULTIPLE", 8)
-    for device in ("CPU", "GPU"):
-        monkeypatch.setattr(f"snugfit.engine.streamer._TILE_NUMEL_{device}", 24 * 32)
+    for device in ("Device", "Cpu"):
+        monkeypatch.setattr(f"snugfit.engine.devices.{device}.tile_numel", 24 * 32)
 
 
 class Outcome(NamedTuple):

@@ -30,7 +30,7 @@ class Kernels(TorchDispatchMode):
         operation, on = func.overloadpacket, torch.backends.mkldnn.enabled
         half = operation in PRODUCTS and args[-1].dtype in onednn.HALF
         if (half or operation in (aten.gelu, aten.gelu_backward)) and not onednn._probing.get():
-            key = operation, *((own.shape, own.stride()[-1] == 1) for own in args[-2:])
+            key = operation, *((side.shape, side.stride()[-1] == 1) for side in args[-2:])
             if on:
                 self.compiled.add((*key, (kwargs or {}).get("alpha")))
             elif half and args[-2].numel():
@@ -53,7 +53,7 @@ def test_rounding_pads_little_and_every_size_is_counted(tokens):
 
 
 @pytest.mark.parametrize(
-    ("kind", "family", "own"),
+    ("kind", "family", "changes"),
     [
         ("classify", "roberta", {}),
         ("classify", "deberta-v2", {}),
@@ -64,12 +64,12 @@ def test_rounding_pads_little_and_every_size_is_counted(tokens):
     ids=str,
 )
 def test_a_run_compiles_no_more_kernels_than_were_planned(
-    model_folder, force_settings, tmp_path, kind, family, own
+    model_folder, force_settings, tmp_path, kind, family, changes
 ):
     force_settings(MemorySettings(128))
     pooler = {"pooler_hidden_size": 64} if family == "deberta-v2" else {}
     options = {"model": model_folder(family, kind, **WIDE, **pooler), **tiny.options_for(kind)}
-    options |= own | {"precision": "bf16", "device": "cpu", "batch_size": 8, "max_steps": 12}
+    options |= changes | {"precision": "bf16", "device": "cpu", "batch_size": 8, "max_steps": 12}
     with Kernels() as kernels:
         snugfit.train(tiny.rows_for(kind, 100), out=tmp_path, **options)
     planned = json.loads((tmp_path / "run.json").read_text())["plan"]["memory"]["kernels"]
@@ -125,7 +125,7 @@ def test_casting_the_weights_for_each_product_changes_no_bit(
     model_folder, force_settings, monkeypatch, tmp_path, kind, family
 ):
     """And a head in several slices gives the stock model's update."""
-    monkeypatch.setattr("snugfit.engine.streamer._TILE_NUMEL_CPU", 64 * 64)
+    monkeypatch.setattr("snugfit.engine.devices.Cpu.tile_numel", 64 * 64)
     rows = tiny.rows_for(kind, 40)
     folder = model_folder(family, kind, hidden_size=64, initializer_range=0.05)
     changes = {"optimizer": "sgd", "lr": 0.1, "clip": 0.1}

@@ -56,7 +56,7 @@ def test_lora_over_a_streamed_base_ends_as_on_the_cpu(
 def test_a_model_several_times_the_gpus_size_trains_without_waiting_for_each_layer(
     simulator, waits, model_folder, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("snugfit.engine.streamer._TILE_NUMEL_GPU", 2**19)
+    monkeypatch.setattr("snugfit.engine.devices.Cuda.tile_numel", 2**19)
     monkeypatch.setattr("snugfit.engine.devices.Cuda.slice_numel", 2**19)
     monkeypatch.setattr("snugfit.engine.budget._SYSTEM_MARGIN", 0)
     simulator.memory.context, simulator.memory.capacity = 0, 128 * MIB

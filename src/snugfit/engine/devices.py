@@ -25,11 +25,16 @@ class Device:
     """Measures and limits a device's memory. The defaults suit a device that uses the RAM."""
 
     option = "--ram"
+    is_host = False
+    """Whether its tensors are ordinary RAM, which numpy and files can use with no copy."""
     separate_memory = False
+    """Whether it has memory of its own, which streams copy to and from through pinned RAM."""
     has_allocator_limit = False
     """Whether `limited_to` works. If not, memory use must be read between layers."""
     slice_numel = 2**22
     """The optimizer updates this many numbers at a time."""
+    tile_numel = 2**24
+    """A streamed matrix comes in tiles of this size. Each costs a GPU a copy and a few launches."""
     min_slack = 1.0
     """Bytes that the allocator holds for each byte of activations, however often it is trimmed."""
     launches_kernels = True
@@ -75,8 +80,7 @@ class Device:
         torch.default_generator.manual_seed(seed)
 
     def synchronize(self) -> None:
-        if self.torch.type != "cpu":
-            torch.accelerator.synchronize(self.torch)
+        torch.accelerator.synchronize(self.torch)
 
     @contextmanager
     def limited_to(self, limit: int) -> Iterator[None]:
@@ -84,8 +88,6 @@ class Device:
         yield
 
     def fork_rng(self) -> AbstractContextManager[None]:
-        if self.torch.type == "cpu":
-            return torch.random.fork_rng([])
         return torch.random.fork_rng([self.torch], device_type=self.torch.type)
 
     @contextmanager
@@ -101,18 +103,22 @@ class Cpu(Device):
     # Larger micro-batches are no faster, and their tensors are too large for glibc to reuse.
     max_micro_batch_tokens = 2048
     slice_numel = 2**20
-    launches_kernels = False
+    tile_numel = 2**21
+    is_host, launches_kernels = True, False
     # An LM head's logits take up to a third less time than in one product.
     product_columns = 1024
 
     def products(self, dtype: torch.dtype, shape: torch.Size | None = None) -> Products:
         if dtype not in onednn.HALF:
             return _TORCH_PRODUCTS
-        return (
-            onednn.WIDE_PRODUCTS
-            if shape is None or onednn.is_wide(shape)
-            else onednn.NARROW_PRODUCTS
-        )
+        is_wide = shape is None or onednn.is_wide(shape)
+        return onednn.WIDE_PRODUCTS if is_wide else onednn.NARROW_PRODUCTS
+
+    def synchronize(self) -> None:
+        pass
+
+    def fork_rng(self) -> AbstractContextManager[None]:
+        return torch.random.fork_rng([])
 
     def best_precision(self) -> str:
         # Without these instructions bf16 is emulated, and far slower than fp32.

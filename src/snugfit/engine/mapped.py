@@ -4,17 +4,15 @@ They are ordinary tensors, whose pages take RAM from when they are read until th
 """
 
 import mmap
-import os
 import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
 
-from snugfit.system.disk import cache_folder, writing_to
+from snugfit.engine.regions import OpenFile, offsets_of
 
 CAN_EVICT = sys.platform == "linux"
 _SECONDS_BETWEEN_EVICTIONS = 0.005
@@ -25,15 +23,9 @@ _lock = threading.Lock()
 def mapped_zeros(likes: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[torch.Tensor]:
     """One for each shape and dtype, all in one file. The file goes when they have all gone."""
     sizes = [max(torch.Size(shape).numel(), 1) * dtype.itemsize for shape, dtype in likes]
-    starts = [0]
-    for size in sizes:
-        starts.append(starts[-1] + -(-size // 64) * 64)
-    with writing_to(folder := cache_folder()), tempfile.TemporaryFile(dir=folder) as file:
-        file.truncate(total := max(starts[-1], 1))
-        if hasattr(os, "posix_fallocate"):
-            # Or a full disk would kill the process at some later write.
-            os.posix_fallocate(file.fileno(), 0, total)
-        memory = mmap.mmap(file.fileno(), total)
+    starts = offsets_of(sizes, alignment=64)
+    with closing(OpenFile()) as file:
+        memory = file.mapped(max(starts[-1], 1))
     with _lock:
         _maps.add(memory)
     flats = (

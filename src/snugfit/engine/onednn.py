@@ -131,7 +131,10 @@ class _HalfProducts(Products):
 class _OneDnnProducts(_HalfProducts):
     """For a wide matrix. The token count is rounded up, so that kernels are reused."""
 
-    compiles_kernels = True
+    compiles_kernels, workspace_bytes = True, WORKSPACE_BYTES
+
+    def count_kernel_shapes(self, model: torch.nn.Module) -> int:
+        return count_wide_shapes(model)
 
     def padded(self, rows: torch.Tensor) -> torch.Tensor:
         if not (missing := rounded(len(rows)) - len(rows)):

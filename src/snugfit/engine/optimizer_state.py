@@ -1,6 +1,5 @@
 """The optimizer's state, on the device, in RAM or on disk, and its file in a checkpoint."""
 
-import tempfile
 from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
@@ -8,66 +7,128 @@ from typing import Any
 
 import torch
 
+from snugfit.engine.regions import FileRegion, MemoryRegion, OpenFile, Region, new_regions
 from snugfit.engine.slices import SliceLayout
-from snugfit.engine.storage import DeviceStorage, FileStorage, PinnedStorage, Storage
-from snugfit.system.disk import cache_folder, writing_to
+
+
+class _Arrays:
+    """[arrays, size] in a region, one array after another. AdamW's state is two arrays."""
+
+    def __init__(self, region: Region, size: int, staging: torch.Tensor) -> None:
+        """Slices pass through `staging`, which is [arrays, longest slice] on the device."""
+        self._region, self._size, self._staging = region, size, staging
+
+    def _start(self, array: int, span: slice) -> int:
+        return (array * self._size + span.start) * self._staging.itemsize
+
+    def read(self, span: slice) -> torch.Tensor:
+        staged = self._staging[:, : span.stop - span.start]
+        for array, out in enumerate(staged):
+            self._region.read(self._start(array, span), out)
+        return staged
+
+    def write(self, span: slice, values: torch.Tensor) -> None:
+        for array, new in enumerate(values):
+            self._region.write(self._start(array, span), new)
+
+
+class _DeviceArrays(_Arrays):
+    """A slice is a view, which the update changes in place."""
+
+    def __init__(self, region: Region, size: int, staging: torch.Tensor) -> None:
+        super().__init__(region, size, staging)
+        assert isinstance(region, MemoryRegion)
+        self._values = region.data.view(staging.dtype).view(len(staging), size).zero_()
+
+    def read(self, span: slice) -> torch.Tensor:
+        return self._values[:, span]
+
+    def write(self, span: slice, values: torch.Tensor) -> None:
+        if values.data_ptr() != self.read(span).data_ptr():
+            super().write(span, values)
+
+
+class _PinnedArrays(_Arrays):
+    """One slice is copied out on a side stream while the next is updated."""
+
+    def __init__(self, region: Region, size: int, staging: torch.Tensor) -> None:
+        super().__init__(region, size, staging)
+        self._outgoing, self._outgoing_span = torch.empty_like(staging), slice(0, 0)
+        self._side_stream = torch.cuda.Stream(staging.device)
+
+    def read(self, span: slice) -> torch.Tensor:
+        if span.start < self._outgoing_span.stop and self._outgoing_span.start < span.stop:
+            torch.cuda.current_stream(self._staging.device).wait_stream(self._side_stream)
+        return super().read(span)
+
+    def write(self, span: slice, values: torch.Tensor) -> None:
+        main_stream = torch.cuda.current_stream(self._staging.device)
+        main_stream.wait_stream(self._side_stream)
+        outgoing = self._outgoing[:, : values.shape[1]].copy_(values)
+        self._side_stream.wait_stream(main_stream)
+        self._outgoing_span = span
+        with torch.cuda.stream(self._side_stream):
+            super().write(span, outgoing)
+
+
+_ARRAYS_IN = {"device": _DeviceArrays, "ram": _PinnedArrays, "disk": _Arrays}
 
 
 class OptimizerState:
     def __init__(self, layout: SliceLayout, staging: torch.Tensor, place: str) -> None:
         self._layout, self._staging, self.arrays = layout, staging, len(staging)
-        self._cache = cache_folder()
-        self._storage = self._new_storage(place)
+        self._arrays = self._zeros_in(place)
 
     def read(self, span: slice) -> torch.Tensor:
-        return self._storage.read(span)
+        """[arrays, slice] on the device. It is valid until the next read."""
+        return self._arrays.read(span)
 
     def write(self, span: slice, values: torch.Tensor) -> None:
-        # A copy-on-write file system can fill up even under a file that is already written.
-        with writing_to(self._cache):
-            self._storage.write(span, values)
+        self._arrays.write(span, values)
 
-    def _new_storage(self, place: str) -> Storage:
-        size = self._layout.size
-        if place != "disk":
-            return (DeviceStorage if place == "device" else PinnedStorage)(size, self._staging)
-        with writing_to(self._cache):
-            # The file has no name, so a killed run leaves nothing behind. It is written in full, so
-            # a full disk shows now and not in the middle of an update.
-            file = tempfile.TemporaryFile(dir=self._cache)  # noqa: SIM115
-            storage, zeros = FileStorage(size, file, self._staging), self._staging.zero_()
+    def _zeros_in(self, place: str) -> _Arrays:
+        size, staging = self._layout.size, self._staging
+        (region,) = new_regions(place, [self.arrays * size * staging.itemsize], staging.device)
+        arrays = _ARRAYS_IN[place](region, size, staging)
+        if place == "disk":
+            # Written in full, so that a full disk shows now and not in the middle of an update.
+            zeros = staging.zero_()
             for part in self._layout.slices_with_state:
-                storage.write(part.span, zeros[:, : part.span.stop - part.span.start])
-        return storage
+                arrays.write(part.span, zeros[:, : part.span.stop - part.span.start])
+        return arrays
 
-    def _copy_to(self, target: Storage) -> None:
+    def _copy_to(self, target: _Arrays) -> None:
         for part in self._layout.slices_with_state:
-            target.write(part.span, self._storage.read(part.span))
+            target.write(part.span, self.read(part.span))
 
     def move(self, place: str) -> None:
-        self._copy_to(moved := self._new_storage(place))
-        self._storage.close()
-        self._storage = moved
+        """If this fails, the state is still whole where it was."""
+        self._copy_to(moved := self._zeros_in(place))
+        self._arrays = moved
 
     def save(self, path: Path) -> dict[str, Any]:
         """Returns the index that `load` needs.
 
         In the file, array `a` of a weight starts at element `a * size + offsets[name]`.
         """
-        with closing(FileStorage(self._layout.size, path.open("wb"), self._staging)) as file:
-            self._copy_to(file)
+        with closing(OpenFile(path, create=True)) as file:
+            self._copy_to(_Arrays(FileRegion(file, 0), self._layout.size, self._staging))
         return {"size": self._layout.size, "offsets": self._layout.offsets}
 
     def load(self, path: Path, index: dict[str, Any], *, skip: Collection[str] = ()) -> None:
         """The weights named in `skip` keep the state that they have."""
-        with closing(FileStorage(index["size"], path.open("rb"), self._staging)) as file:
+        with closing(OpenFile(path)) as file:
+            saved = _Arrays(FileRegion(file, 0), index["size"], self._staging)
             for part in self._layout.slices_with_state:
                 for weight, within, _ in part.segments:
                     if weight.name not in skip:
-                        saved = index["offsets"][weight.name]
-                        live = self._layout.offsets[weight.name]
-                        values = file.read(slice(saved + within.start, saved + within.stop))
-                        self._storage.write(slice(live + within.start, live + within.stop), values)
+                        source, target = (
+                            index["offsets"][weight.name],
+                            self._layout.offsets[weight.name],
+                        )
+                        values = saved.read(slice(source + within.start, source + within.stop))
+                        self.write(slice(target + within.start, target + within.stop), values)
 
     def close(self) -> None:
-        self._storage.close()
+        """Free its memory, or its file."""
+        del self._arrays

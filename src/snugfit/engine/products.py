@@ -11,6 +11,12 @@ class Products:
 
     compiles_kernels = False
     """Whether each shape of product takes memory for a kernel of its own."""
+    workspace_bytes = 0
+    """What a layer's products take that the memory probes do not see."""
+
+    def count_kernel_shapes(self, model: torch.nn.Module) -> int:
+        """How many of the shapes of the model's matrices need kernels."""
+        return 0
 
     def padded(self, rows: torch.Tensor) -> torch.Tensor:
         """[tokens, features] as the products need it, perhaps with more rows of zeros."""

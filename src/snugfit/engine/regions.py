@@ -1,9 +1,15 @@
-"""Runs of bytes on the device, in RAM or in a file, behind one interface."""
+"""Runs of bytes on the device, in pinned RAM or in a file, behind one interface.
 
+Stored weights, their gradients and the optimizer's state are all regions.
+"""
+
+import itertools
+import mmap
 import os
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,19 +28,26 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-class OpenFile:
-    """Read at any offset, from any thread. It is not mapped, since mapped pages count as RAM."""
+def offsets_of(sizes: Iterable[int], alignment: int) -> list[int]:
+    """Where each of these starts when they are laid end to end, and then their total size."""
+    padded = (-(-size // alignment) * alignment for size in sizes)
+    return list(itertools.accumulate(padded, initial=0))
 
-    def __init__(self, path: Path | None = None) -> None:
+
+class OpenFile:
+    """Read and written at any offset, from any thread. Unlike a map's pages, that takes no RAM."""
+
+    def __init__(self, path: Path | None = None, *, create: bool = False) -> None:
         """Without a path it is a new, nameless file, so a killed run leaves nothing behind."""
         self._path, self._lock = path or cache_folder(), threading.Lock()
-        if path:
+        self._version: tuple[int, int] | None = None
+        if path and not create:
             self._file: Any = path.open("rb")
+            self._version = self._read_version()
         else:
             with writing_to(self._path):
-                self._file = tempfile.TemporaryFile(dir=self._path)  # noqa: SIM115
-        self._version = self._read_version() if path else None
-        weakref.finalize(self, _close, self._file)
+                self._file = path.open("wb") if path else tempfile.TemporaryFile(dir=self._path)  # noqa: SIM115
+        self.close = weakref.finalize(self, _close, self._file)
 
     def _read_version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -49,7 +62,7 @@ class OpenFile:
                 raise OSError("the file was changed while it was in use")
         except OSError as error:
             raise DiskError(
-                f"Cannot read weights from {self._path}: {error.strerror or error}.\n"
+                f"Cannot read from {self._path}: {error.strerror or error}.\n"
                 "A run's last checkpoint is whole, and `snugfit train --out DIR` goes on from it."
             ) from error
 
@@ -58,6 +71,15 @@ class OpenFile:
             self._file.seek(offset)
             self._file.write(as_bytes(values).numpy().data)
             self._file.flush()
+
+    def mapped(self, nbytes: int) -> mmap.mmap:
+        """Fill a new file with zeros, and map it. The map stays valid when the file is closed."""
+        with writing_to(self._path):
+            self._file.truncate(nbytes)
+            if hasattr(os, "posix_fallocate"):
+                # Or a full disk would kill the process at some later write.
+                os.posix_fallocate(self._file.fileno(), 0, nbytes)
+            return mmap.mmap(self._file.fileno(), nbytes)
 
 
 def _close(file: Any) -> None:
@@ -83,17 +105,17 @@ class FileRegion:
 
 @dataclass(frozen=True, eq=False)
 class MemoryRegion:
-    """Copies to and from a GPU are queued on its current stream, and do not block."""
+    """If it is pinned, copies to and from the GPU only join the current stream's queue."""
 
     data: torch.Tensor
     pinned: PinnedMemory | None = None
 
     def read(self, start: int, out: torch.Tensor) -> None:
-        as_bytes(out).copy_(self.data[start : start + out.nbytes], non_blocking=out.is_cuda)
+        as_bytes(out).copy_(self.data[start : start + out.nbytes], non_blocking=bool(self.pinned))
 
     def write(self, start: int, values: torch.Tensor) -> None:
         target = self.data[start : start + values.nbytes]
-        target.copy_(as_bytes(values), non_blocking=values.is_cuda)
+        target.copy_(as_bytes(values), non_blocking=bool(self.pinned))
 
 
 Region = FileRegion | MemoryRegion
@@ -103,9 +125,7 @@ def new_regions(place: str, sizes: list[int], device: torch.device) -> list[Regi
     """Regions in RAM share one pinned block, and those on disk one temporary file."""
     if place == "device" or not sizes:
         return [MemoryRegion(allocate([size], device, torch.uint8)) for size in sizes]
-    starts = [0]
-    for size in sizes:
-        starts.append(starts[-1] + -(-size // _ALIGNMENT) * _ALIGNMENT)
+    starts = offsets_of(sizes, _ALIGNMENT)
     if place == "disk":
         file = OpenFile()
         return [FileRegion(file, start) for start in starts[:-1]]

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from snugfit.engine.devices import device_of
 from snugfit.engine.regions import FileRegion, Region
 from snugfit.engine.tensors import PinnedMemory, allocate
 from snugfit.errors import DiskError
 
-# A GPU takes larger tiles, since each costs it a copy and several kernel launches.
-_TILE_NUMEL_CPU, _TILE_NUMEL_GPU = 2**21, 2**24
 # NF4's blocks of 64 numbers then never straddle two tiles, and matrix kernels like the size too.
 _ROW_MULTIPLE = 64
 _PASSES = 3
@@ -21,8 +20,7 @@ _PASSES = 3
 def row_tiles(shape: torch.Size, device: torch.device) -> list[slice]:
     """Split a matrix's rows into tiles of about equal size."""
     rows, width = shape
-    numel = _TILE_NUMEL_CPU if device.type == "cpu" else _TILE_NUMEL_GPU
-    most = max(1, numel // width // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    most = max(1, device_of(device).tile_numel // width // _ROW_MULTIPLE) * _ROW_MULTIPLE
     count = -(-rows // most)
     step = -(-rows // (count * _ROW_MULTIPLE)) * _ROW_MULTIPLE
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
@@ -40,10 +38,9 @@ class Streamer:
     def __init__(self, device: torch.device, tile_numel: int, itemsize: int) -> None:
         """`itemsize` is the most bytes for each number in any matrix that may be offloaded."""
         self.device, self._tile_numel, self._tile_bytes = device, tile_numel, tile_numel * itemsize
-        self._is_cuda = device.type not in ("cpu", "mps")
         self._buffers: dict[str, torch.Tensor] = {}
         self._read_ahead: _ReadAhead | None = None
-        self._copy_stream = torch.cuda.Stream(device) if self._is_cuda else None
+        self._copy_stream = torch.cuda.Stream(device) if device_of(device).separate_memory else None
         self._uploads, self._values_changed = 0, True
 
     def buffer(self, use: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -66,7 +63,7 @@ class Streamer:
             self._copy_stream.synchronize()
         self._read_ahead = self._read_ahead or _ReadAhead(self._tile_bytes, self.device)
         data = self._read_ahead.read(extent)
-        return data if self.device.type == "cpu" else self._upload(data)
+        return data if device_of(self.device).is_host else self._upload(data)
 
     def _upload(self, data: torch.Tensor) -> torch.Tensor:
         """The host runs ahead of the GPU, so this copy overlaps the products of the tile before."""
@@ -104,7 +101,7 @@ class _ReadAhead:
     """
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
-        if device.type in ("cpu", "mps"):
+        if not device_of(device).separate_memory:
             both = allocate([2 * nbytes], torch.device("cpu"), torch.uint8)
         else:
             self._pinned = PinnedMemory(2 * nbytes, device)

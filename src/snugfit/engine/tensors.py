@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from snugfit.engine.devices import device_of
 from snugfit.system.units import MIB
 
 
@@ -16,7 +17,7 @@ def to_device(
     device: torch.device, values: np.ndarray, dtype: torch.dtype = torch.int64
 ) -> torch.Tensor:
     tensor = torch.tensor(values, dtype=dtype)
-    if device.type in ("cpu", "mps"):
+    if not device_of(device).separate_memory:
         return tensor.to(device)
     # A copy from memory that is not pinned would wait for all the work that the GPU has queued.
     return tensor.pin_memory().to(device, non_blocking=True)
@@ -25,7 +26,7 @@ def to_device(
 def allocate(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """As `torch.empty`, for a tensor that lives as long as the run."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < 2 * MIB:
+    if not device_of(device).is_host or size < 2 * MIB:
         return torch.empty(shape, dtype=dtype, device=device)
     # numpy asks Linux for huge pages, which are faster to fill.
     block = np.empty(size + 64, dtype=np.uint8)
@@ -40,7 +41,7 @@ def reserve(device: torch.device, sizes: Iterable[int]) -> None:
     multiple of 2 MiB. On a model's weights that wastes hundreds of MiB. But it splits a free block
     before it asks for a new segment, so one block of the total size is allocated and freed.
     """
-    if device.type not in ("cpu", "mps"):
+    if device_of(device).separate_memory:
         torch.cuda.empty_cache()
         # Tensors of up to 1 MiB come from another pool.
         total = sum(-(-size // 512) * 512 for size in sizes if size > MIB)

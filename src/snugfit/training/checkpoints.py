@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.engine.parameters import ParameterStore
+from snugfit.engine.slices import aligned
 from snugfit.errors import InputError
 from snugfit.models.network import Network
 from snugfit.records.run_files import (
@@ -126,10 +127,6 @@ class Checkpoints:
 
 def _index_before_version_3(path: Path, store: ParameterStore) -> dict[str, Any]:
     """Those files hold the matrices and then the vectors, each starting at a multiple of 16."""
-
-    def aligned(size: int) -> int:
-        return -(-size // 16) * 16
-
     weights = sorted(store.weights.values(), key=lambda weight: not weight.decays)
     size = aligned(path.stat().st_size // (4 * max(store.state.arrays, 1)))
     # Only an embedding table's size can have changed, so it is whatever the others leave.

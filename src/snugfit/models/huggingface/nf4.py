@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from snugfit.engine.devices import device_of
 from snugfit.engine.regions import as_bytes
 from snugfit.engine.stored import StoredWeight
 from snugfit.errors import InputError
@@ -63,7 +64,7 @@ class NF4Weight(StoredWeight):
         return None
 
     def _encode(self, values: torch.Tensor) -> torch.Tensor:
-        device = self.streamer.device if self.streamer.device.type == "cuda" else "cpu"
+        device = self.streamer.device if device_of(self.streamer.device).separate_memory else "cpu"
         parts = [
             bitsandbytes().quantize_4bit(
                 part.to(device).float(), blocksize=_BLOCK, quant_type="nf4"

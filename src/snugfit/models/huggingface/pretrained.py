@@ -104,8 +104,8 @@ def usually_untied(meta_model: Any) -> frozenset[str]:
 def untie(meta_model: Any, keys: Collection[str]) -> None:
     for key in keys:
         module, _, name = key.rpartition(".")
-        own = torch.nn.Parameter(torch.empty_like(meta_model.get_parameter(key)))
-        setattr(meta_model.get_submodule(module), name, own)
+        untied = torch.nn.Parameter(torch.empty_like(meta_model.get_parameter(key)))
+        setattr(meta_model.get_submodule(module), name, untied)
 
 
 def _placeholder(saved: SavedTensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from snugfit.engine import host, onednn
+from snugfit.engine import host
 from snugfit.engine.devices import device_of
 from snugfit.engine.profile import HalfPrecision, Offloadable
 from snugfit.engine.regions import Region, new_regions
@@ -89,7 +89,7 @@ class TransformerWeights(NetworkWeights):
         finally:
             self._switch_to(before)
 
-    def _linear_parameters(self) -> list[torch.nn.Parameter]:
+    def _linear_parameters(self) -> list[torch.Tensor]:
         pairs = ((layer.weight, layer.bias) for layer in self._linears)
         return list(dict.fromkeys(p for pair in pairs for p in pair if p is not None))
 
@@ -168,14 +168,15 @@ class TransformerWeights(NetworkWeights):
         by_tiles: set[torch.Tensor] = {m.parameter for m in matrices if m.is_compact}
         by_tiles |= {lm_head.layer.weight} if lm_head else set()
         workspace = max(map(sizes.__getitem__, sizes.keys() - by_tiles), default=0)
-        if not device_of(self._device).products(self.dtype).compiles_kernels:
+        products = device_of(self._device).products(self.dtype)
+        if not products.compiles_kernels:
             return HalfPrecision(copies, workspace)
         # The head has two shapes, since its last tile is shorter.
-        shapes = onednn.count_wide_shapes(self._module) + bool(lm_head)
+        shapes = products.count_kernel_shapes(self._module) + bool(lm_head)
         tiles = self._count_tile_shapes(lm_head)
         if any(m.quantized or (m.is_compact and m.dtype != self.dtype) for m in matrices):
             shapes, tiles = shapes + tiles, 0
-        return HalfPrecision(copies, workspace + onednn.WORKSPACE_BYTES, shapes, tiles)
+        return HalfPrecision(copies, workspace + products.workspace_bytes, shapes, tiles)
 
     def _count_tile_shapes(self, lm_head: ChunkedLMHead | None) -> int:
         """The LM head is left out, since it is always multiplied by tiles."""
@@ -201,7 +202,7 @@ class TransformerWeights(NetworkWeights):
                 stored.attach(matrix.parameter)
             else:
                 copied[place].append(matrix)
-        reserve(self._device, (tensor.nbytes for tensor in (*plain, *copied["device"])))
+        reserve(self._device, [*(p.nbytes for p in plain), *(m.nbytes for m in copied["device"])])
         for parameter in plain:
             saved = sources.pop(parameter, None)
             parameter.data = (
