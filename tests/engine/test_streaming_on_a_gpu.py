@@ -41,14 +41,15 @@ def test_the_update_is_the_plain_loops(
     assert tiny.update_error(tiny.weights(out), expected, tiny.weights(folder)) < tolerance
 
 
+@pytest.mark.parametrize("quantize", [None, "nf4"])
 def test_lora_over_a_streamed_base_ends_as_on_the_cpu(
-    small_tiles, model_folder, force_settings, tmp_path
+    small_tiles, model_folder, force_settings, tmp_path, quantize
 ):
     rows, folder = tiny.rows_for("answers", 24), model_folder("llama", "causal")
     force_settings(PARTLY_ON_DISK)
     for device in ("cpu", "cuda"):
         options = ON_GPU | SGD | {"device": device, "lora": 4, "max_steps": 3, "task": "lm"}
-        snugfit.train(rows, model=folder, out=tmp_path / device, **options)
+        snugfit.train(rows, model=folder, out=tmp_path / device, quantize=quantize, **options)
     found, expected = (tiny.weights(tmp_path / device) for device in ("cuda", "cpu"))
     assert tiny.update_error(found, expected, tiny.weights(folder)) < 2e-3
 
