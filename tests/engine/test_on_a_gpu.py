@@ -10,7 +10,7 @@ import snugfit
 from snugfit.engine.devices import find_device
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.errors import InputError
-from snugfit.models.huggingface import attention
+from snugfit.models.huggingface.packed import varlen
 from snugfit.models.network import FastPaths
 from snugfit.system.units import MIB
 from tests import oracle, tiny
@@ -79,7 +79,7 @@ def test_weights_waste_none_of_the_allocators_segments(model_folder, gpu):
 
 
 def test_a_processes_first_plan_is_like_its_second(model_folder):
-    attention._has_varlen.cache_clear()
+    varlen.find_kernel.cache_clear()
     job = {"model": model_folder("llama", "causal", hidden_size=256), "task": "lm"}
     first, second = (refusal(tiny.rows_for("causal", 400), **job) for _ in range(2))
     assert first.memory["activations"] == second.memory["activations"]
@@ -109,14 +109,14 @@ def test_a_failure_to_pin_the_optimizer_state_leaves_no_error_pending(
 
 
 @pytest.mark.parametrize(("kind", "family"), [("classify", "gpt2"), ("masked", "bert")])
-def test_the_host_waits_for_the_gpu_twice_a_step(
+def test_the_host_waits_for_the_gpu_once_a_step(
     waits, model_folder, force_settings, tmp_path, kind, family
 ):
-    """For the loss and for the gradient's norm, however many micro-batches there are."""
+    """For the loss and the gradient's norm together, however many micro-batches there are."""
     force_settings(MemorySettings(64, optimizer_state="ram"))
     options = oracle.RECIPE | tiny.options_for(kind) | {"device": "cuda", "precision": "auto"}
     snugfit.train(tiny.rows_for(kind), model=model_folder(family, kind), out=tmp_path, **options)
-    assert waits[-1] == 2
+    assert waits[-1] == 1
 
 
 def test_guard_holds_its_vram_and_gives_the_unsplit_gradient(gpu):

@@ -1,4 +1,4 @@
-"""The step strategies and the parameter store on a model that has nothing to do with text."""
+"""Gradient caching and the parameter store on a model that has nothing to do with text."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.devices import Cpu
+from snugfit.engine.gradient_cache import GradientCache
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.plan import MemoryNeeds
@@ -15,7 +16,6 @@ from snugfit.engine.planner import Planner
 from snugfit.engine.profile import RowLayout
 from snugfit.engine.runner import Runner
 from snugfit.engine.slices import TrainedWeight
-from snugfit.engine.strategies import BatchContext, Encoded, GradientCaching
 from tests import oracle, tiny
 
 
@@ -30,23 +30,8 @@ def test_gradient_caching_gives_a_contrastive_losss_gradient_under_dropout(
 ):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(5, 9), torch.nn.Dropout(0.3), torch.nn.Linear(9, 6))
-    inputs, lengths, encoded = torch.randn(10, 5), np.ones(10, dtype=np.int64), []
+    inputs, lengths = torch.randn(10, 5), np.ones(10, dtype=np.int64)
     failures = [MemoryError()] * runs_out
-
-    def encode(rows, micro_batch):
-        def replay(gradient):
-            if failures and micro_batch.number:
-                raise failures.pop()
-            model(inputs[rows]).backward(gradient)
-
-        encoded[micro_batch.number :] = [rows]
-        with torch.no_grad():
-            return Encoded(model(inputs[rows]), replay)
-
-    def loss_backward(vectors, rows, factor):
-        ((loss := in_batch_loss(vectors)) * factor).backward()
-        return loss.detach()
-
     force_settings(MemorySettings(4))
     budget, free = (
         Budget(Cpu(), ram=None, vram=None),
@@ -55,16 +40,22 @@ def test_gradient_caching_gives_a_contrastive_losss_gradient_under_dropout(
     layout = RowLayout(padded=False)
     needs = MemoryNeeds(layout=layout, training=True, batches=[lengths], longest=lengths, cost=free)
     runner = Runner(model, budget, Planner(needs, budget).plan())
-    step = BatchContext(
-        runner, lengths, model.zero_grad, lambda number: torch.manual_seed(number or 0)
-    )
-    (loss,), micro_batches = GradientCaching(encode, loss_backward).backward(step)
+    for attempt in runner.attempts(lengths):
+        with attempt:
+            model.zero_grad()
+            cache = GradientCache(lambda m: model(inputs[m.rows]), budget.device)
+            vectors = [cache.first_pass(m, m.number).requires_grad_() for m in attempt]
+            (loss := in_batch_loss(torch.cat(vectors))).backward()
+            for micro_batch in attempt:
+                if failures and micro_batch.number:
+                    raise failures.pop()
+                cache.second_pass(micro_batch).backward(vectors[micro_batch.number].grad)
     found = oracle.gradients(model)
 
     model.zero_grad()
-    parts = [torch.manual_seed(n) and model(inputs[rows]) for n, rows in enumerate(encoded)]
+    parts = [torch.manual_seed(n) and model(inputs[m.rows]) for n, m in enumerate(attempt)]
     (expected := in_batch_loss(torch.cat(parts))).backward()
-    assert (micro_batches, runner.recoveries) == ((5, 1) if runs_out else (3, 0))
+    assert (len(parts), runner.recoveries) == ((5, 1) if runs_out else (3, 0))
     assert loss.item() == pytest.approx(expected.item())
     assert tiny.relative_error(found, oracle.gradients(model)) < 1e-5
 

@@ -16,6 +16,7 @@ from snugfit.engine.microbatch import MemorySettings
 from snugfit.system.units import GIB, MIB
 from snugfit.training import disk_use
 from snugfit.training.learner import Learner
+from snugfit.training.strategies import Accumulation
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -126,22 +127,16 @@ def test_a_checkpoint_resumes_with_its_weights_in_other_places(
 def test_recovery_moves_the_weights_off_the_device(
     train, model_folder, monkeypatch, caplog, tmp_path
 ):
-    folder, strategy = model_folder("bert", "masked"), Learner._strategy
-    expected, steps = train(folder, "masked", MemorySettings(64), "calm"), []
+    folder, run = model_folder("bert", "masked"), Accumulation._run
+    expected = train(folder, "masked", MemorySettings(64), "calm")
 
-    def short_of_memory(self, batch, scale):
-        accumulation = strategy(self, batch, scale)
-        steps.append(batch)
+    def short_of_memory(self, step, *micro_batch):
+        loss = run(self, step, *micro_batch)
+        if step.number >= 2 and self.objective.network.weights.bytes_to_offload():
+            raise MemoryError
+        return loss
 
-        def forward_backward(*micro_batch):
-            loss = accumulation.forward_backward(*micro_batch)
-            if len(steps) > 3 and self.network.weights.bytes_to_offload():
-                raise MemoryError
-            return loss
-
-        return replace(accumulation, forward_backward=forward_backward)
-
-    monkeypatch.setattr(Learner, "_strategy", short_of_memory)
+    monkeypatch.setattr(Accumulation, "_run", short_of_memory)
     found = train(folder, "masked", MemorySettings(64))
     assert "moved off the device" in caplog.text
     assert tiny.update_error(found, expected, tiny.weights(folder)) < 1e-3
@@ -156,7 +151,7 @@ def test_a_failure_to_move_the_weights_ends_with_a_checkpoint(train, model_folde
 
     def failing_in_step_4(self, batch, lr, progress, position):
         if progress.step == 3:
-            patch.setattr("snugfit.tasks.classify.Classify.backward", out_of_memory)
+            patch.setattr("snugfit.tasks.loss.Loss.backward", out_of_memory)
             patch.setattr("snugfit.engine.gradients.allocate", out_of_memory)
         return step(self, batch, lr, progress, position)
 

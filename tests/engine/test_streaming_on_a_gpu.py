@@ -70,8 +70,8 @@ def test_a_model_several_times_the_gpus_size_trains_without_waiting_for_each_lay
     plan = json.loads((tmp_path / "run.json").read_text())["plan"]
     # With its gradients and optimizer state, the model takes 700 MiB.
     assert run.finished and plan["offloaded"]["ram"] > 2 * simulator.memory.capacity
-    # For the loss and for the gradient's norm.
-    assert waits[-1] == 2
+    # For the loss and the gradient's norm together.
+    assert waits[-1] == 1
 
 
 @pytest.mark.exhaustive

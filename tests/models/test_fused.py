@@ -145,7 +145,7 @@ def test_a_gradient_that_repeats_one_number_is_read_rightly(kernels, device, dty
 
 @pytest.mark.parametrize(("vocab_size", "smoothing"), [(11, 0.2), (50257, 0), (9000, 0.1)])
 def test_cross_entropy_matches_torch(kernels, device, dtype, vocab_size, smoothing):
-    dtype = dtype if kernels.takes_half_logits else torch.float32
+    dtype = dtype if "cross_entropy_" in kernels.fused else torch.float32
     logits = 4 * torch.randn(5, vocab_size).to(dtype)
     if not smoothing:
         logits[1, :5000] = -torch.inf
@@ -167,7 +167,7 @@ def test_cross_entropy_matches_torch(kernels, device, dtype, vocab_size, smoothi
 
 def test_the_loss_scale_keeps_small_probabilities_from_underflowing(kernels, device, dtype):
     logits = torch.tensor([[0.0, -20.0]], device=device)
-    logits = logits.to(dtype) if kernels.takes_half_logits else logits
+    logits = logits.to(dtype) if "cross_entropy_" in kernels.fused else logits
     targets, weights = torch.tensor([0], device=device), torch.tensor([65536.0], device=device)
     kernels.cross_entropy_(logits, targets, weights, 0.0)
     assert float(logits[0, 1]) == pytest.approx(65536 * 2.0612e-9, rel=0.01)
@@ -260,7 +260,7 @@ def test_the_trial_drops_a_wrong_kernel_and_keeps_the_others(fault, dtype):
     kernels = choose_kernels(candidates, CPU, dtype)
     assert set(kernels.fused) == set(NAMES) - {name}
     assert getattr(kernels, name) is not candidates[name]
-    assert kernels.takes_half_logits == (name != "cross_entropy_")
+    assert ("cross_entropy_" in kernels.fused) == (name != "cross_entropy_")
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

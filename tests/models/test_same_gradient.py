@@ -5,9 +5,11 @@ import torch.nn.functional as F
 
 from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
+from snugfit.engine.transfer import move
 from snugfit.models import dropout
-from snugfit.models.huggingface import attention
-from snugfit.models.huggingface.packing import PackedBatch
+from snugfit.models.huggingface.packed.attention import Attention
+from snugfit.models.huggingface.packed.batch import group_starts, in_groups, pack
+from snugfit.models.huggingface.packed.varlen import AttentionKind
 from snugfit.models.network import FastPaths
 from tests import oracle, tiny
 
@@ -51,7 +53,7 @@ def test_gradient_equals_the_stock_models(model_folder, family, split, checkpoin
     network, found = network_gradients(
         model_folder(family), rows, SPLITS[split], checkpointing=checkpointing
     )
-    assert network.packed == (family in tiny.PACKED)
+    assert bool(network.packed) == (family in tiny.PACKED)
     assert tiny.relative_error(found, stock_gradients(family, rows)) < 1e-4
 
 
@@ -88,7 +90,9 @@ def test_a_model_that_packing_would_change_is_padded(model_folder):
 
 
 def test_a_model_whose_layers_have_moved_is_padded(model_folder, monkeypatch):
-    monkeypatch.setattr("snugfit.models.huggingface.bert._BERT_PARTS", lambda layer: layer.moved)
+    monkeypatch.setattr(
+        "snugfit.models.huggingface.packed.bert._BERT_PARTS", lambda layer: layer.moved
+    )
     rows = tiny.records(4)
     network, found = network_gradients(model_folder("bert"), rows, [])
     assert not network.packed
@@ -118,12 +122,16 @@ def test_dropout_drops_its_rate_and_keeps_the_mean(rate):
     assert torch.equal(values.grad, dropped)
 
 
+def attention_over(lengths, heads):
+    batch = Batch([np.arange(n) for n in lengths])
+    layout = in_groups(batch.lengths, group_starts(batch.lengths, on_cpu=True), int, [heads])
+    packed = pack(batch, np.concatenate(batch.ids), None, layout, torch.float64)
+    return Attention(move(packed, torch.device("cpu")))
+
+
 @pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (False, 3), (True, 3)])
 def test_attention_that_drops_nothing_is_plain_attention(causal, window):
     lengths = [30, 27, 12, 12, 9, 1]
-    micro_batch = PackedBatch(
-        Batch([np.arange(n) for n in lengths]), torch.device("cpu"), torch.float64, False, False
-    )
     torch.manual_seed(0)
     inputs = [torch.randn(91, 3, 4, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     row, place = torch.arange(6).repeat_interleave(torch.tensor(lengths)), torch.arange(91)
@@ -131,7 +139,7 @@ def test_attention_that_drops_nothing_is_plain_attention(causal, window):
     seen = (row[:, None] == row) & (back.abs() <= (window or 91)) & (back >= (0 if causal else -91))
     heads = (part.transpose(0, 1) for part in inputs)
     plain = torch.nn.functional.scaled_dot_product_attention(*heads, seen).transpose(0, 1)
-    found = attention.attend(*inputs, micro_batch, dropout=1e-12, causal=causal, window=window)
+    found = attention_over(lengths, 3)(*inputs, AttentionKind(3, 3, 4, causal, window), 1e-12)
     along = torch.randn_like(found)
     torch.testing.assert_close(found, plain.flatten(1))
     torch.testing.assert_close(
@@ -142,12 +150,9 @@ def test_attention_that_drops_nothing_is_plain_attention(causal, window):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_with_dropout_has_the_gradient_of_its_own_output(causal):
-    batch = Batch([np.arange(n) for n in (5, 4, 2)])
-    micro_batch = PackedBatch(batch, torch.device("cpu"), torch.float64, False, False)
-
     def attend(*inputs):
         torch.manual_seed(0)
-        return attention.attend(*inputs, micro_batch, dropout=0.3, causal=causal)
+        return attention_over([5, 4, 2], 2)(*inputs, AttentionKind(2, 2, 3, causal), 0.3)
 
     inputs = [torch.randn(11, 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     assert torch.autograd.gradcheck(attend, inputs)

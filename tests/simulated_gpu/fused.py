@@ -11,7 +11,6 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import varlen
 
 from tests.simulated_gpu import kernels, operations, packed_attention
 
@@ -90,13 +89,6 @@ def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False,
     inputs = [tensor for tensor in (query, key, value, attn_mask) if tensor is not None]
     seed = _dropout_seed(dropout_p, query.device)
     return _Kernel.apply(compute, [4 * query.shape[:-1].numel()], seed, *inputs)[0]
-
-
-def varlen_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size=(-1, -1)):
-    left, right = window_size
-    arguments = query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, 0.0, False, False
-    flash = torch.ops.aten._flash_attention_forward
-    return flash(*arguments, window_size_left=left, window_size_right=right)[0]
 
 
 def rms_norm(inputs, shape, weight, eps):
@@ -200,4 +192,3 @@ def register():
     _aten.impl("_fused_rms_norm", rms_norm, "PrivateUse1")
     _aten.impl("_fused_rms_norm_backward", rms_norm_backward, "PrivateUse1")
     packed_attention.register(_aten)
-    varlen.varlen_attn = varlen_attention

@@ -1,4 +1,4 @@
-"""A task that the package does not have: one class, and one line in the table."""
+"""A task that the package does not have: its loss, its class, and one line in the table."""
 
 import json
 
@@ -10,21 +10,27 @@ import snugfit
 from snugfit.data.schema import Schema, Target
 from snugfit.models.head import REGRESSION
 from snugfit.tasks import registry
-from snugfit.tasks.task import Scorer, Task, as_tensor
+from snugfit.tasks.loss import Loss
+from snugfit.tasks.task import Scorer, Task
 from tests import oracle, tiny
+
+
+class Poisson(Loss):
+    def targets(self, batch):
+        return np.concatenate(batch.targets, dtype=np.float32)
+
+    def terms(self, outputs, targets):
+        return outputs[:, 0].exp() - targets * outputs[:, 0]
 
 
 class Count(Task):
     """Poisson regression: the model predicts the logarithm of how often something happens."""
 
     name = kind = "count"
+    loss = Poisson()
     schema, head = Schema(Target.NUMBER, label_names=("visits",)), REGRESSION
     metrics, error_metrics = ("worst_error", "loss"), ("worst_error",)
     prediction_keys = ("value",)
-
-    def summed_loss(self, outputs, batch):
-        counts = as_tensor(batch.targets, outputs, floating=True)
-        return (outputs[:, 0].exp() - counts * outputs[:, 0]).sum()
 
     def decode(self, predictions, example, decode):
         return snugfit.Prediction(value=float(np.exp(predictions[0, 0])))

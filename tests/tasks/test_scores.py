@@ -64,7 +64,12 @@ def test_span_scores_equal_seqevals(prefixes):
     guessed = np.where(random.random(true.shape) < 0.2, random.permuted(true), true)
     task, batch = Tag(list(tags), CrossEntropy(), Windows(64, 0, 0)), Batch((), targets=list(true))
     scorer = task.scorer()
-    scorer.add(task.predict(torch.eye(len(tags))[guessed.ravel()], batch).numpy(), batch)
+    scorer.add(
+        task.predict(
+            torch.eye(len(tags))[guessed.ravel()], torch.from_numpy(task.prediction_targets(batch))
+        ).numpy(),
+        batch,
+    )
     named, scores = (tags[true].tolist(), tags[guessed].tolist()), scorer.scores()
     assert scores["span_f1"] == pytest.approx(seqeval.f1_score(*named))
     assert scores["span_precision"] == pytest.approx(seqeval.precision_score(*named))

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ from snugfit.data.splits import Order
 from snugfit.engine.devices import DTYPES, Cuda, find_device
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.system.units import MIB
-from snugfit.tasks.classify import Classify
 from snugfit.training.learner import Learner
+from snugfit.training.strategies import Accumulation
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.gpu
@@ -81,14 +82,13 @@ def test_that_tolerance_catches_a_wrongly_weighted_micro_batch(
     model_folder, force_settings, monkeypatch, tmp_path, precision
 ):
     force_settings(MemorySettings(64))
-    backward, calls = Classify.backward, itertools.count()
+    run, calls = Accumulation._run, itertools.count(1)
 
-    def one_in_five_too_heavy(self, outputs, batch, scale):
-        # The probes, whose scale is 0, do not count.
-        too_heavy = scale and next(calls) % 5 == 0
-        return backward(self, outputs, batch, scale * (1.25 if too_heavy else 1))
+    def one_in_five_too_heavy(self, step, *micro_batch):
+        factor = 1.25 if next(calls) % 5 == 0 else 1
+        return run(self, replace(step, weight=factor * step.weight), *micro_batch)
 
-    monkeypatch.setattr(Classify, "backward", one_in_five_too_heavy)
+    monkeypatch.setattr(Accumulation, "_run", one_in_five_too_heavy)
     error = error_in_half_precision(model_folder, tmp_path, "classify", "roberta", precision)
     assert error > 2 * HALF_ERRORS[precision]
 

@@ -81,14 +81,14 @@ def test_saving_may_run_out_of_memory_half_way(train, monkeypatch, spelling):
 
 
 def test_micro_batches_shrink_and_grow_back(train, monkeypatch):
-    call, failures = TransformerNetwork.__call__, [MemoryError()] * 2
+    call, failures = TransformerNetwork.prepare, [MemoryError()] * 2
 
     def failing(network, rows, **how):
         if len(rows.ids) > 4 and failures:
             raise failures.pop()
         return call(network, rows, **how)
 
-    monkeypatch.setattr(TransformerNetwork, "__call__", failing)
+    monkeypatch.setattr(TransformerNetwork, "prepare", failing)
     run = train(batch_size=21, max_steps=24)
     micro_batches = [line["pieces"] for line in logged_steps(run.out)]
     assert run.recoveries == 2
@@ -144,7 +144,7 @@ def test_other_errors_are_not_taken_for_running_out_of_memory(train, monkeypatch
     def broken(*arguments):
         raise RuntimeError("shapes cannot be multiplied")
 
-    monkeypatch.setattr("snugfit.engine.gradients.Gradients.norm", broken)
+    monkeypatch.setattr("snugfit.engine.optimizer.Optimizer.gradient_squares", broken)
     with pytest.raises(RuntimeError, match="shapes"):
         train()
 

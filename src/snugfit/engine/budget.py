@@ -25,6 +25,8 @@ class MemoryPool:
     def __init__(self, device: Device, sizes: dict[str, str | int | None]) -> None:
         self.device = device
         self.peak = 0
+        self.in_driver = 0
+        """What the GPU's driver holds for CUDA graphs, which torch's allocator does not see."""
         asked = [
             parse_size(size, total=device.total(), option=option)
             for option, size in sizes.items()
@@ -46,7 +48,7 @@ class MemoryPool:
         self.refresh()
 
     def used(self) -> int:
-        used = self.device.used() + self._in_children
+        used = self.device.used() + self._in_children + self.in_driver
         self.peak = max(self.peak, used)
         return used
 

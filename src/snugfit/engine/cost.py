@@ -148,9 +148,9 @@ class Cost:
         )
         return replace(self, held=held, allocated=allocated)
 
-    def with_workspace(self, size: int) -> "Cost":
+    def with_workspace(self, size: int, *, per_row: int = 0, per_token: int = 0) -> "Cost":
         """Add bytes that any layer may take for a moment, and that the probes could not see."""
-        return replace(self, allocated=self.allocated + size * np.eye(4)[_FIXED])
+        return replace(self, allocated=self.allocated + np.array([size, per_row, per_token, 0]))
 
 
 def probe_lengths(max_length: int, device: torch.device) -> list[list[int]]:

@@ -26,6 +26,10 @@ class MemorySettings:
     """How many of the model's offloadable matrices, from the first, are off the device."""
     on_disk: int = 0
     """How many of those, from the first, are on disk. The rest are in RAM, beside a GPU."""
+    graph_tokens: int = 0
+    """Micro-batches of up to this many tokens are padded to a bucket, and replayed as graphs."""
+    head_tokens: int = 0
+    """An LM head computes the logits of this many tokens at a time. 0 is its least."""
 
     def checkpoints(self, tokens: int) -> bool:
         return self.checkpoint_from is not None and tokens >= self.checkpoint_from
@@ -42,6 +46,8 @@ class MicroBatch:
     """With padding, if the rows are padded."""
     checkpointing: bool
     retained_tokens: int
+    replayable: bool
+    """Never with checkpointing, which reads the random state in a way that a graph cannot."""
 
 
 def split(
@@ -65,5 +71,8 @@ def split(
         rows, start = order[start:stop], stop
         retained = settings.retained_tokens * int(lengths[rows].sum()) // total
         number, checkpointing = len(micro_batches), settings.checkpoints(tokens)
-        micro_batches.append(MicroBatch(number, rows, held[rows], tokens, checkpointing, retained))
+        replayable = tokens <= settings.graph_tokens and not checkpointing
+        micro_batches.append(
+            MicroBatch(number, rows, held[rows], tokens, checkpointing, retained, replayable)
+        )
     return micro_batches

@@ -1,14 +1,19 @@
 """Applying an update rule to a parameter store, in actions that survive running out of memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from snugfit.engine.graphs import Recorder, check_replay
 from snugfit.engine.parameters import Actions, ParameterStore, Staged
 from snugfit.engine.slices import Slice, TrainedWeight
+from snugfit.engine.transfer import Array, DeviceInputs
 from snugfit.engine.update_rules import UpdateRule, lamb_step
 
+# A step at this rate is lost in the rounding of any weight that is not zero.
+_TRIAL_LR = 1e-20
 # Before torch 2.13, MPS's fused Adam ignores `grad_scale` and its fused SGD refuses it.
 _NO_GRAD_SCALE = ("mps",)
 
@@ -20,12 +25,33 @@ class LayerStep(NamedTuple):
     earlier_steps: int
 
 
+class _Scalars(NamedTuple):
+    """The numbers that change from step to step. The first three have an entry for each depth."""
+
+    lr: Array
+    step: Array
+    decay_factor: Array
+    grad_divisor: Array
+    one: Array
+
+
 class Optimizer:
-    def __init__(self, store: ParameterStore) -> None:
-        self._store = store
-        self._step, self._step_on_device = 0, store.scratch.new_zeros((), dtype=torch.float32)
-        self._grad_divisor = self._step_on_device.new_ones(())
+    def __init__(self, store: ParameterStore, after_update: Callable[[], None]) -> None:
+        """`after_update` refreshes what is derived from the weights. A graph records it too."""
+        self._store, self._after_update = store, after_update
+        self._depths = 1 + max(weight.depth for weight in store.weights.values())
+        self._scalars = DeviceInputs(self._prepare(0.0, {}, 1.0), store.scratch.device)
         self._kernel_divides = store.scratch.device.type not in _NO_GRAD_SCALE
+        self._graphs: dict[tuple[UpdateRule, frozenset[int]], torch.cuda.CUDAGraph] = {}
+
+    def gradient_squares(self) -> torch.Tensor:
+        """They add up to the gradient's squared norm."""
+        # By slices: one fp32 sum over tens of millions of numbers is off by parts in a thousand.
+        layout = self._store.layout
+        parts = map(self._store.gradients.read, layout.slices_with_state)
+        if layout.device.batches_launches and not any(s.is_offloaded for s in layout.slices):
+            return torch.stack(torch._foreach_norm(list(parts))).square()
+        return torch.stack([part @ part for part in parts])
 
     def update_actions(
         self, rule: UpdateRule, by_depth: Mapping[int, LayerStep], scale: float
@@ -33,37 +59,50 @@ class Optimizer:
         """Update the weights at the depths in `by_depth` from `scale` times their gradients.
 
         The caller runs the actions in order. Each one either changes nothing if it fails or is safe
-        to repeat, so it can simply be retried. The gradients end up zero. With a scale and rates of
-        0, this is a dry run that changes no weight.
+        to repeat, so it can simply be retried. The gradients end up zero.
         """
-        store = self._store
-        weights = [weight for weight in store.weights.values() if weight.depth in by_depth]
-        yield lambda: self._grad_divisor.fill_(1 / (scale or 1))
-        if rule.name != "lamb":
+        yield lambda: self._scalars.load(self._prepare(rule.weight_decay, by_depth, scale))
+        if graph := self._graphs.get((rule, frozenset(by_depth))):
+            yield graph.replay
+        else:
+            yield from self._device_actions(rule, by_depth.keys())
+
+    def _prepare(self, decay: float, by_depth: Mapping[int, LayerStep], scale: float) -> _Scalars:
+        lr, steps = np.zeros((2, self._depths))
+        for depth, layer in by_depth.items():
+            lr[depth], steps[depth] = layer.lr, layer.earlier_steps + 1
+        values = lr, steps, 1 - lr * decay, 1 / scale, 1
+        # A rate beyond fp32 becomes infinite, and the run then reports that it has diverged.
+        with np.errstate(over="ignore"):
+            return _Scalars(*(np.array(value, dtype=np.float32) for value in values))
+
+    def _device_actions(self, rule: UpdateRule, depths: Collection[int]) -> Actions:
+        store, scalars = self._store, self._scalars.tensors
+        weights = [weight for weight in store.weights.values() if weight.depth in depths]
+        if rule.name != "lamb" and rule.weight_decay:
             for weight in weights:
-                yield from self._decay_table(weight, by_depth[weight.depth].lr * rule.weight_decay)
+                yield from self._decay_table(weight, scalars.decay_factor[weight.depth])
         for part in store.layout.slices_with_state:
-            if part.depth in by_depth:
-                yield from self._update_slice(part, rule, by_depth[part.depth], scale)
+            if part.depth in depths:
+                yield from self._update_slice(part, rule)
         if rule.name == "lamb":
             for weight in weights:
-                yield from lamb_step(store, weight, by_depth[weight.depth].lr, rule.weight_decay)
+                yield from lamb_step(store, weight, scalars.lr[weight.depth], rule.weight_decay)
         yield store.gradients.zero if rule.name == "lamb" else store.gradients.finish_update
+        yield self._after_update
 
-    def _decay_table(self, weight: TrainedWeight, decay: float) -> Actions:
+    def _decay_table(self, weight: TrainedWeight, factor: torch.Tensor) -> Actions:
         """Inactive embedding rows have no gradient and no state, but must still decay.
 
         One pass over the table costs about 0.5% of a step. Unlike lazy decay, it leaves the table
         always fit to save.
         """
-        if decay and weight.active_rows is not None:
-            yield from self._store.for_blocks(weight, lambda block: block.values.mul_(1 - decay))
+        if weight.active_rows is not None:
+            yield from self._store.for_blocks(weight, lambda block: block.values.mul_(factor))
 
-    def _update_slice(
-        self, part: Slice, rule: UpdateRule, layer: LayerStep, scale: float
-    ) -> Actions:
+    def _update_slice(self, part: Slice, rule: UpdateRule) -> Actions:
         """LAMB needs whole weights. Here it only replaces the gradients by Adam's direction."""
-        is_lamb, is_dry_run = rule.name == "lamb", scale == 0
+        is_lamb, scalars = rule.name == "lamb", self._scalars.tensors
         staged: Staged  # Set by `read`.
 
         def read() -> None:
@@ -80,22 +119,70 @@ class Optimizer:
             )
             flat = (staged.gradients, *staged.state)
             gradients, *state = ([array[span] for span in spans] for array in flat)
-            if self._step != layer.earlier_steps + 1:
-                self._step_on_device.fill_(layer.earlier_steps + 1)
-                self._step = layer.earlier_steps + 1
-            steps = [self._step_on_device] * len(spans)
             rule.apply(
-                *(staged.values, gradients, state, steps),
-                lr=1.0 if is_lamb else layer.lr,
-                decays=part.decays and part.active_rows is None and not (is_dry_run or is_lamb),
-                grad_scale=self._grad_divisor if self._kernel_divides and not is_dry_run else None,
+                *(staged.values, gradients, state, [scalars.step[part.depth]] * len(spans)),
+                lr=scalars.one if is_lamb else scalars.lr[part.depth],
+                decays=part.decays and part.active_rows is None and not is_lamb,
+                grad_scale=scalars.grad_divisor if self._kernel_divides else None,
             )
 
         yield read
-        if is_dry_run:
-            yield lambda: staged.gradients.zero_()
-        elif not self._kernel_divides:
-            yield lambda: staged.gradients.mul_(scale)
+        if not self._kernel_divides:
+            yield lambda: staged.gradients.div_(scalars.grad_divisor)
         yield apply
         write = self._store.write_as_gradients if is_lamb else self._store.write
         yield lambda: write(part, staged)
+
+    # The update as a CUDA graph.
+
+    def capture(self, recorder: Recorder, rule: UpdateRule, depths: Collection[int]) -> None:
+        """The weights and their state must be on the device, and state and gradients be zero."""
+
+        def update() -> None:
+            for action in self._device_actions(rule, depths):
+                action()
+
+        with recorder.trying():
+            with recorder.on_its_stream():
+                eager = self._trial(update, rule, depths)
+            # Other numbers than the trial's, which shows that the graph has not frozen them.
+            self._scalars.load(self._prepare(0.0, {}, 1.0))
+            graph = recorder.capture(update, torch.cuda.graph_pool_handle())
+            check_replay(self._trial(graph.replay, rule, depths), eager)
+            self._graphs[rule, frozenset(depths)] = graph
+
+    def drop_graph(self) -> None:
+        self._graphs.clear()
+
+    def _trial(
+        self, update: Callable[[], None], rule: UpdateRule, depths: Collection[int]
+    ) -> torch.Tensor:
+        """How `update` moves one number of each weight. Everything is then as it was before.
+
+        There is no room to copy the weights. So that number is set to zero and alone gets a
+        gradient, and the rate is too small to move any other.
+        """
+        store = self._store
+        values, gradients = zip(*map(_first_numbers, store.weights.values()), strict=True)
+        before = torch.cat(values)
+        by_depth = dict.fromkeys(depths, LayerStep(_TRIAL_LR, earlier_steps=2))
+        self._scalars.load(self._prepare(rule.weight_decay, by_depth, 0.5))
+        try:
+            torch._foreach_zero_(values)
+            torch._foreach_add_(gradients, 1.0)
+            update()
+            return torch.cat(values).cpu() / _TRIAL_LR
+        finally:
+            torch._foreach_copy_(values, before.split(1))
+            store.gradients.zero()
+            for part in store.layout.slices_with_state:
+                store.state.write(part.span, store.state.read(part.span).zero_())
+            self._after_update()
+
+
+def _first_numbers(weight: TrainedWeight) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of the first value that trains, and of its gradient."""
+    values, rows = weight.parameter.detach(), weight.active_rows
+    assert weight.gradient is not None
+    first_row = values if rows is None else values[int(rows[0])]
+    return first_row.view(-1)[:1], weight.gradient.view(-1)[:1]

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from snugfit.engine.buckets import MOST_PADDING, Bucket
 from snugfit.engine.budget import MemoryPool
 from snugfit.engine.cost import Cost
+from snugfit.engine.devices import Device
 from snugfit.engine.microbatch import MemorySettings, MicroBatch
-from snugfit.engine.profile import HalfPrecision, Offloadable, RowLayout
+from snugfit.engine.profile import HalfPrecision, LogitChunks, Offloadable, RowLayout
 from snugfit.errors import BudgetError
 from snugfit.system.units import MIB, show_size
 
@@ -33,6 +35,11 @@ class MemoryNeeds:
     """Of a padded micro-batch that is extended one token at a time."""
     bytes_per_retained_token: int = 0
     """For gradient caching."""
+    replayable: bool = False
+    """Whether the device can record a micro-batch's work as a graph, and replay it."""
+    replay_pads_rows: bool = False
+    """Whether attention then pads the rows to one width, for lack of a variable-length kernel."""
+    logit_chunks: LogitChunks = field(default_factory=LogitChunks)
 
     weights: int = 0
     half: HalfPrecision = field(default_factory=HalfPrecision)
@@ -64,6 +71,15 @@ class MemoryNeeds:
 
     def cost_of(self, checkpointing: bool) -> Cost:
         return self.checkpointed_cost if checkpointing and self.checkpointed_cost else self.cost
+
+    def graph_pool_bytes(self, tokens: int, device: Device) -> int:
+        """For the activations of any bucket of up to so many tokens."""
+        longest = int(self.longest[0])
+        rows = Bucket.of(np.ones(min(len(self.longest), tokens), dtype=np.int64), longest).rows
+        lengths = (tokens - longest * np.arange(max(rows, -(-tokens // longest)))).clip(0, longest)
+        # Attention's inputs and output are about a quarter of the activations.
+        padding = 1 + MOST_PADDING / 4 * self.replay_pads_rows
+        return int(device.min_slack * padding * self.cost.peak(lengths))
 
     def headroom(self, micro_batch: MicroBatch) -> int:
         without_gradients = None if torch.is_grad_enabled() else self.inference_cost

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from snugfit.engine import onednn
+from snugfit.engine import buckets, graphs, onednn
 from snugfit.engine.budget import Budget, MemoryPool, min_budget
 from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
 from snugfit.engine.offloading import Offloading
@@ -20,6 +20,10 @@ from snugfit.system.units import MIB
 _ROOMY_SLACK = 1.25
 _RETAINED_STEP = 512
 _PROCESS_STEP = 16 * MIB
+_LEAST_GRAPH_TOKENS, _HEAD_TOKENS_STEP = 128, 64
+# The allocator keeps tensors of up to 1 MiB in segments of their own. Buckets of up to about this
+# many tokens consist of such tensors, and so cannot use the block that larger buckets share.
+_SMALL_BUCKET_TOKENS = 512
 
 
 def library_bytes() -> int:
@@ -36,6 +40,7 @@ class Planner:
         self._process = {pool: pool.used() + library_bytes() for pool in budget.pools}
         self._process[budget.ram] += needs.bookkeeping
         self._longest = needs.layout.in_memory(needs.longest)
+        self._most_batch_tokens = max(int(batch.sum()) for batch in needs.batches)
         self._offloading = Offloading(needs.offloadable)
         self._worst_activations = functools.cache(self._largest_micro_batch)
 
@@ -51,12 +56,14 @@ class Planner:
             self._offloading_enough(c, s) for c in candidates for s in (slack, _ROOMY_SLACK)
         )
         fitting = [settings for settings in dict.fromkeys(variants) if self._fits(settings, slack)]
+        fitting = [*dict.fromkeys([*fitting, *map(self._with_graphs_if_they_fit, fitting)])]
         stored = stored and self._offloading_of(stored, stored.offloaded, stored.on_disk)
         places = self.device.state_overhead
         if stored and stored.optimizer_state in places and self._fits(stored, slack):
-            settings = stored
+            settings = self._with_graphs_if_they_fit(stored)
         else:
             settings = self._retaining_what_fits(min(fitting, key=self._rank, default=leanest))
+        settings = self._with_larger_logit_chunks(settings)
         activations = (
             self._expected_activations(settings) if fitting else self._activations(settings, slack)
         )
@@ -154,6 +161,27 @@ class Planner:
         tokens = max(min(int(spare / _ROOMY_SLACK / token_bytes), whole_batch), 0)
         return replace(settings, retained_tokens=tokens // _RETAINED_STEP * _RETAINED_STEP)
 
+    def _with_graphs_if_they_fit(self, settings: MemorySettings) -> MemorySettings:
+        """For the largest bucket that the first batches need. A larger one stays eager."""
+        if not self.needs.replayable or settings.offloaded or settings.checkpoints(0):
+            return settings
+        tokens = min(settings.micro_batch_tokens, buckets.round_up(self._most_batch_tokens))
+        with_graphs = replace(settings, graph_tokens=buckets.round_up(tokens))
+        is_worthwhile = settings.micro_batch_tokens >= _LEAST_GRAPH_TOKENS
+        return with_graphs if is_worthwhile and self._fits(with_graphs, _ROOMY_SLACK) else settings
+
+    def _with_larger_logit_chunks(self, settings: MemorySettings) -> MemorySettings:
+        chunks, pool = self.needs.logit_chunks, self.budget.compute
+        if chunks.most_tokens <= chunks.least_tokens:
+            return settings
+        spare = pool.limit - self._worst_peaks(settings, _ROOMY_SLACK)[pool]
+        # Larger chunks gain little, so they leave half of that as a margin.
+        affordable = chunks.least_tokens + spare // 2 // chunks.token_bytes
+        useful = max(min(settings.micro_batch_tokens, self._most_batch_tokens), self._longest[0])
+        tokens = min(affordable, chunks.most_tokens, buckets.round_up(int(useful)))
+        tokens = tokens // _HEAD_TOKENS_STEP * _HEAD_TOKENS_STEP
+        return replace(settings, head_tokens=tokens) if tokens > chunks.least_tokens else settings
+
     def _split(self, lengths: np.ndarray, settings: MemorySettings) -> list[MicroBatch]:
         return split(lengths, settings, self.needs.layout, self.device)
 
@@ -162,7 +190,7 @@ class Planner:
         batches, layout = self.needs.batches[:8], self.needs.layout
         overhead = layout.overhead_factor * self.device.micro_batch_overhead
         # Casting every matrix again takes about as long as a micro-batch's other overhead.
-        overhead *= 1 if settings.half_copies else 2
+        casting = 1 if settings.half_copies else 2
         time, prices = 0.0, self.device.state_overhead
         for lengths in batches:
             micro_batches = self._split(lengths, settings)
@@ -171,7 +199,11 @@ class Planner:
                 rows = lengths[micro_batch.rows]
                 tokens = int(rows.sum()) if layout.chunk_length else micro_batch.tokens
                 chunks = int(rows[0]) / int(micro_batch.lengths[0])
-                time += tokens * (4 / 3 if micro_batch.checkpointing else 1) + overhead * chunks
+                if micro_batch.replayable:
+                    time += buckets.round_up(tokens) + casting * self.device.graph_overhead
+                else:
+                    recomputing = 4 / 3 if micro_batch.checkpointing else 1
+                    time += tokens * recomputing + casting * overhead * chunks
         # The price is for 8 bytes of state a parameter. LoRA has far fewer.
         state = min(1, self.needs.optimizer_state / 8 / (self._offloading.parameters or 1))
         time = time / len(batches) + prices[settings.optimizer_state] * state
@@ -184,8 +216,8 @@ class Planner:
         needs = self.needs
         micro_batches = itertools.chain(*(self._split(b, settings) for b in needs.batches))
         largest = max(needs.cost_of(m.checkpointing).peak(m.lengths) for m in micro_batches)
-        tokens = max(int(batch.sum()) for batch in needs.batches)
-        largest += min(settings.retained_tokens, tokens) * needs.bytes_per_retained_token
+        retained = min(settings.retained_tokens, self._most_batch_tokens)
+        largest += retained * needs.bytes_per_retained_token
         room = self.budget.compute.limit - sum(self._lasting(settings).values())
         return min(int(_ROOMY_SLACK * max(largest, self._longest_row(settings))), room)
 
@@ -219,12 +251,23 @@ class Planner:
         kernels = onednn.count_kernels(shapes, most, training=needs.training, longest_row=longest)
         return max(kernels - needs.half.compiled_kernels, 0)
 
+    def _graph_bytes(self, tokens: int) -> int:
+        """Eager work cannot use the graphs' pool, so it comes on top of the activations."""
+        if not tokens:
+            return 0
+        sizes = tokens, min(tokens, _SMALL_BUCKET_TOKENS)
+        pool = sum(self.needs.graph_pool_bytes(size, self.device) for size in sizes)
+        return pool + graphs.DRIVER_BYTES + graphs.WORKSPACE_BYTES
+
     def _lasting(self, settings: MemorySettings) -> dict[str, int]:
         """What the device holds between two micro-batches."""
         needs = self.needs
         optional = needs.buffers | {"kernels": onednn.KERNEL_BYTES * self._count_kernels(settings)}
         offloading, count = self._offloading, settings.offloaded
         optional["streaming"] = needs.streaming_buffers if count else 0
+        optional["graphs"] = self._graph_bytes(settings.graph_tokens)
+        if more_tokens := max(settings.head_tokens - needs.logit_chunks.least_tokens, 0):
+            optional["logits"] += more_tokens * needs.logit_chunks.token_bytes
         copies = (needs.half.copies - offloading.half_copies[count]) * settings.half_copies
         return {
             "process": self._process[self.budget.compute],

@@ -41,6 +41,15 @@ class HalfPrecision:
 
 
 @dataclass(frozen=True)
+class LogitChunks:
+    """How many tokens an LM head may take at a time. Each chunk reads its whole matrix again."""
+
+    least_tokens: int = 0
+    most_tokens: int = 0
+    token_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Offloadable:
     """A matrix that can leave the device. Sizes are in bytes."""
 

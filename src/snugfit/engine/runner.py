@@ -60,8 +60,10 @@ class Attempt:
         """The micro-batch that is running. Outside a loop over them, it is the first."""
 
     def __enter__(self) -> None:
-        for context in self._contexts:
-            self._entered.enter_context(context)
+        with ExitStack() as stack:
+            for context in self._contexts:
+                stack.enter_context(context)
+            self._entered = stack.pop_all()
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -106,6 +108,8 @@ class Runner:
         """
         self.budget, self.recoveries = budget, 0
         self.before_waiting: Callable[[], object] = lambda: None
+        self.drop_graphs: Callable[[], bool] = lambda: False
+        """Called whenever memory runs out. It says whether any graph held activations."""
         self._model, self._context = model, context
         self._supports_checkpointing, self._move_state = supports_checkpointing, move_state
         self._offload_weights, self._sleep, self._warn = offload_weights, sleep, warn
@@ -151,69 +155,6 @@ class Runner:
         contexts = self.monitor.watching(self._model), self._context()
         return Attempt(micro_batches, self.monitor, self.needs, contexts, is_retry=is_retry)
 
-    def run(
-        self,
-        lengths: np.ndarray,
-        work: Callable[[MicroBatch], T],
-        *,
-        reset: Callable[[], None] = lambda: None,
-        finish: Callable[[list[tuple[MicroBatch, T]]], object] = lambda done: None,
-    ) -> list[tuple[MicroBatch, T]]:
-        """Call `work` on micro-batches that cover every row once, then `finish` on the results.
-
-        If either runs out of memory, `reset` must undo what was done, and both start again.
-        """
-        if not len(lengths):
-            return []
-        self._relax()
-        monitor, failures_at_leanest = self.monitor, 0
-        for attempt in itertools.count():
-            micro_batches = split(lengths, self.settings, self.needs.layout, self.budget.device)
-            done: list[tuple[MicroBatch, T]] = []
-            try:
-                with monitor.watching(self._model), self._context():
-                    if attempt:
-                        reset()
-                    for micro_batch in micro_batches:
-                        monitor.headroom = self.needs.headroom(micro_batch)
-                        monitor.check()
-                        done.append((micro_batch, work(micro_batch)))
-                    monitor.headroom = self.needs.headroom(micro_batches[0])
-                    finish(done)
-                break
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            # Recover outside the except block, whose traceback still holds the tensors.
-            # If it was `finish` that failed, the first micro-batch is blamed.
-            failed = micro_batches[len(done) % len(micro_batches)]
-            done.clear()
-            if not self._recover(failed):
-                failures_at_leanest += 1
-            if failures_at_leanest == _TRIES_AT_LEANEST:
-                raise RecoveryFailedError(self._explain(failed))
-        self._good_batches, self._waiting = self._good_batches + 1, False
-        return done
-
-    def replay(self, micro_batches: Sequence[MicroBatch], work: Callable[[int], None]) -> bool:
-        """Call `work` with the index of each micro-batch of an earlier `run`.
-
-        Returns False if memory ran out. The caller must then start again from that `run`.
-        """
-        for index, micro_batch in enumerate(micro_batches):
-            try:
-                with self.monitor.watching(self._model), self._context():
-                    self.monitor.headroom = self.needs.headroom(micro_batch)
-                    self.monitor.check()
-                    work(index)
-                continue
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            self._recover(micro_batch)
-            return False
-        return True
-
     def retry_on_oom(self, action: Callable[[], T]) -> T:
         """For an action that cannot be made smaller. It must be safe to repeat."""
         for attempt in range(10):
@@ -222,8 +163,7 @@ class Runner:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-            self.recoveries += 1
-            self.budget.release()
+            self._free_memory()
             time.sleep(0.1 * (2**attempt - 1))
         raise BudgetError(self._exhausted("updating or saving the weights"))
 
@@ -232,10 +172,15 @@ class Runner:
             self._warned.add(message)
             self._warn(message)
 
+    def _free_memory(self) -> None:
+        self.recoveries += 1
+        if self.drop_graphs():
+            self.warn_once("Memory ran short, so steps run without CUDA graphs while it is.")
+        self.budget.release()
+
     def _recover(self, failed: MicroBatch | None) -> bool:
         """Tighten the settings, or wait for other programs. Returns False if neither can help."""
-        self.recoveries += 1
-        self.budget.release()
+        self._free_memory()
         if self._just_relaxed:
             self._good_batches_needed *= 2
         self._good_batches, self._just_relaxed = 0, False
@@ -244,6 +189,8 @@ class Runner:
             self.settings = tighter
             return True
         if self._offload_weights():
+            # The weights never come back, and a graph cannot stream them.
+            self._earlier_settings = [replace(s, graph_tokens=0) for s in self._earlier_settings]
             self.budget.release()
             self.warn_once(
                 "Memory ran short, so the weights have been moved off the device and are streamed "
@@ -257,6 +204,8 @@ class Runner:
 
     def _tighter_settings(self, failed: MicroBatch) -> MemorySettings | None:
         settings, training = self.settings, torch.is_grad_enabled()
+        if settings.graph_tokens:
+            return replace(settings, graph_tokens=0)
         if training and (retained := settings.retained_tokens):
             return replace(settings, retained_tokens=retained // 2 if retained > 512 else 0)
         if len(failed.rows) > 1:

@@ -55,7 +55,7 @@ def _joined_bytes(inputs: Any) -> torch.Tensor:
 
 
 class DeviceInputs(Generic[T]):
-    """Tensors that stay at one address, as a CUDA graph's inputs must, while their values change."""
+    """Tensors that stay at one address while their values change, as a graph's inputs must."""
 
     def __init__(self, inputs: T, device: torch.device) -> None:
         data, start = _joined_bytes(inputs), 0

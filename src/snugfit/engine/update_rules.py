@@ -32,7 +32,7 @@ class UpdateRule:
         state: list[Tensors],
         steps: Tensors,
         *,
-        lr: float,
+        lr: torch.Tensor,
         decays: bool,
         grad_scale: torch.Tensor | None,
     ) -> None:
@@ -54,7 +54,9 @@ class UpdateRule:
             )
 
 
-def lamb_step(store: ParameterStore, weight: TrainedWeight, lr: float, decay: float) -> Actions:
+def lamb_step(
+    store: ParameterStore, weight: TrainedWeight, lr: torch.Tensor, decay: float
+) -> Actions:
     """LAMB's step (You et al. 2020), once the weight's gradient has been replaced by Adam's step.
 
     The trust ratio makes a matrix move by `lr` times its own norm. Biases and norms have none.
@@ -100,7 +102,7 @@ def lamb_step(store: ParameterStore, weight: TrainedWeight, lr: float, decay: fl
             block.values.index_add_(0, block.active_rows, block.gradient)
 
     if not weight.decays:
-        yield from store.for_blocks(weight, lambda b: b.values.add_(b.gradient, alpha=lr))
+        yield from store.for_blocks(weight, lambda b: b.values.addcmul_(b.gradient, lr))
         return
     yield measure_trust_ratio
     yield from store.for_blocks(

@@ -11,6 +11,7 @@ from snugfit.data.batch import Batch
 from snugfit.engine.microbatch import MicroBatch
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Runner
+from snugfit.engine.transfer import move
 from snugfit.models.network import EpochPosition, Network
 from snugfit.tasks.task import Task
 
@@ -36,6 +37,12 @@ def retry_in_fp32(network: Network, runner: Runner, work: Callable[[], T]) -> T:
     return result
 
 
+def predict_rows(network: Network, task: Task, rows: Batch) -> torch.Tensor:
+    """One micro-batch."""
+    inputs, targets = move((network.prepare(rows), task.prediction_targets(rows)), network.device)
+    return task.predict(network.forward(inputs), targets)
+
+
 def predict_batch(
     network: Network,
     runner: Runner,
@@ -59,7 +66,7 @@ def predict_batch(
         rows = batch.take(indices)
 
         def predict() -> np.ndarray:
-            predictions = task.predict(network(rows), rows).cpu().numpy()
+            predictions = predict_rows(network, task, rows).cpu().numpy()
             if not np.isfinite(predictions).all():
                 raise FloatingPointError
             return predictions
@@ -69,7 +76,9 @@ def predict_batch(
     network.module.eval()
     runner.retry_on_oom(lambda: network.begin_batch(batch, EpochPosition()))
     with torch.no_grad():
-        done = runner.run(batch.lengths[shard], work)
+        for attempt in runner.attempts(batch.lengths[shard]):
+            with attempt:
+                done = [(micro_batch, work(micro_batch)) for micro_batch in attempt]
     local = [pair for m, parts in done for pair in zip(shard[m.rows], parts, strict=False)]
     by_row = dict(itertools.chain(*group.all_gather(local)))
     group.all_reduce(network.carried_state())

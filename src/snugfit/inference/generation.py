@@ -69,17 +69,19 @@ class Generator:
         def work(micro_batch: MicroBatch) -> list[np.ndarray]:
             before_micro_batch()
             rows = shard[micro_batch.rows]
-            own = [prompts[row] for row in rows]
+            texts = [prompts[row] for row in rows]
             return retry_in_fp32(
                 network,
                 runner,
-                lambda: network.generate(own, replace(decoding, sampler=sampler_for(rows))),
+                lambda: network.generate(texts, replace(decoding, sampler=sampler_for(rows))),
             )
 
         network.module.eval()
         self._plan_for(int(network.layout.in_memory(lengths).max()))
         with torch.no_grad():
-            done = runner.run(lengths[shard], work)
+            for attempt in runner.attempts(lengths[shard]):
+                with attempt:
+                    done = [(micro_batch, work(micro_batch)) for micro_batch in attempt]
         local = [pair for m, ids in done for pair in zip(shard[m.rows], ids, strict=True)]
         by_row = dict(itertools.chain(*group.all_gather(local)))
         return [by_row[row] for row in sorted(by_row)]
@@ -98,5 +100,5 @@ class Generator:
             self._room / _SLACK,
             key=lambda n: plan.needs.cost.peak([length] * n),
         )
-        settings = replace(plan.settings, micro_batch_tokens=(rows + 1) * length)
+        settings = replace(plan.settings, micro_batch_tokens=(rows + 1) * length, graph_tokens=0)
         self._runner.follow(replace(plan, settings=settings))

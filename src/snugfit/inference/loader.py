@@ -20,9 +20,11 @@ from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.planner import Planner
+from snugfit.engine.profile import LogitChunks
 from snugfit.engine.runner import RecoveryFailedError
 from snugfit.engine.tensors import allocate, reserve
 from snugfit.errors import BudgetError, DiskError, InputError
+from snugfit.inference.forward import predict_rows
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.spec import BaseModel, ModelSpec
 from snugfit.records.events import Listener, Notice
@@ -74,6 +76,7 @@ def model_needs(spec: ModelSpec, network: Network, budget: Budget) -> dict[str, 
         "weights": weights,
         # On their way to a GPU, compact matrices are converted in RAM.
         "loading": spec.loading_bytes(weights) + (casting if budget.vram else 0),
+        "logit_chunks": network.lm_head.chunk_sizes() if network.lm_head else LogitChunks(),
         "half": network.weights.half_precision_needs(),
         "buffers": {"logits": logits, "embedding": network.embedding_bytes, "casting": casting},
         "peak_so_far": budget.peak_ram(),
@@ -125,7 +128,7 @@ def task_cost(
 def inference_cost(network: Network, task: Task, max_length: int) -> Cost:
     @torch.no_grad()
     def work(batch: Batch) -> None:
-        task.predict(network(batch), batch)
+        predict_rows(network, task, batch)
 
     network.module.eval()
     return task_cost(network, task, work, max_length, set())
@@ -214,6 +217,8 @@ def plan_and_load(
             placed = spec.with_places(plan.places, half_copies=plan.settings.half_copies)
             network = placed.build(device, dtype, fast_paths)
             if network.fast_paths == fast_paths:
+                if network.lm_head and plan.settings.head_tokens:
+                    network.lm_head.resize(plan.settings.head_tokens)
                 if plan.settings.half_copies:
                     gone = needs.offloadable[: plan.settings.offloaded]
                     copies = needs.half.copies - sum(matrix.half_copy_bytes for matrix in gone)

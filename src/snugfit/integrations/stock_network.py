@@ -10,16 +10,15 @@ import torch.nn.functional as F
 
 from snugfit.data.batch import Batch
 from snugfit.engine.monitor import is_out_of_memory
+from snugfit.engine.tensors import to_device
 from snugfit.integrations import user_model
 from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.proofs import mean_loss
 from snugfit.integrations.user_batch import IGNORED
 from snugfit.models import head as heads
 from snugfit.models.huggingface.network import TransformerNetwork
-from snugfit.models.huggingface.seq2seq_network import Seq2SeqNetwork
 from snugfit.models.lm_head import ChunkedLogits
 from snugfit.models.network import FastPaths
-from snugfit.tasks.task import as_tensor
 
 _HEADS = {
     "ForSequenceClassification": heads.SINGLE_LABEL,
@@ -53,8 +52,7 @@ class StockNetwork:
         self._stock_classes = {module: type(module) for module in model.modules()}
         try:
             with user_model.in_eval_mode(model):
-                network = Seq2SeqNetwork if head == heads.SEQ2SEQ_LM else TransformerNetwork
-                self.network = network(model, head, sample, None, FastPaths())
+                self.network = TransformerNetwork(model, head, sample, None, FastPaths())
                 self.network.verify_fast_paths(len(sample))
             self._our_classes = {module: type(module) for module in model.modules()}
         finally:
@@ -101,7 +99,7 @@ class StockNetwork:
             assert rows
             outputs, count = self.network(rows), sum(np.size(own) for own in rows.targets)
             if isinstance(outputs, ChunkedLogits):
-                found = outputs.predict(as_tensor(rows.targets, outputs))[:, 0].sum()
+                found = outputs.predict(self._targets(rows))[:, 0].sum()
             else:
                 found = self._summed_loss(outputs, rows)
         return bool(torch.isclose(found / count, expected, rtol=2e-3, atol=1e-5))
@@ -192,17 +190,22 @@ class StockNetwork:
         outputs = self.network(rows, checkpointing=checkpointing)
         with torch.autocast(self.network.device.type, enabled=False):
             if isinstance(outputs, ChunkedLogits):
-                return outputs.backward(as_tensor(rows.targets, outputs), 0.0, scale)
+                # A probe's scale is 0, and its loss is not read.
+                weight = to_device(outputs.device, np.array(scale), torch.float32)
+                return outputs.backward(self._targets(rows), weight) / (scale or 1)
             loss = self._summed_loss(outputs, rows)
             (loss * scale).backward()
         return loss.detach()
 
+    def _targets(self, rows: Batch, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return to_device(self.network.device, np.concatenate(rows.targets), dtype)
+
     def _summed_loss(self, logits: torch.Tensor, rows: Batch) -> torch.Tensor:
         problem = None if self._head.per_token else self._model.config.problem_type
         if problem not in ("regression", "multi_label_classification"):
-            return F.cross_entropy(logits, as_tensor(rows.targets, logits), reduction="sum")
+            return F.cross_entropy(logits, self._targets(rows), reduction="sum")
         loss = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
-        targets = as_tensor(rows.targets, logits, floating=True).view_as(logits)
+        targets = self._targets(rows, logits.dtype).view_as(logits)
         return loss(logits, targets, reduction="sum")
 
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import torch
 
 from snugfit.engine.devices import device_of
+from snugfit.engine.profile import LogitChunks
 from snugfit.engine.streamer import row_tiles
 from snugfit.engine.weight import Tiles, weight_of
+from snugfit.models.fused import kernels_for
 from snugfit.models.layers import Linear
 
 _CHUNK_NUMEL = 2**24
 _MAX_CHUNK_TOKENS = 1024
-# Probabilities below e^-50 change no sum, and as subnormal numbers they would slow a CPU greatly.
-_MIN_LOG_PROBABILITY = -50.0
 
 
 def token_predictions(log_probabilities: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -30,13 +30,29 @@ def token_predictions(log_probabilities: torch.Tensor, targets: torch.Tensor) ->
 class ChunkedLMHead:
     def __init__(self, layer: Linear, constant_bias: torch.Tensor | None = None) -> None:
         self.layer, self._constant_bias = layer, constant_bias
-        vocab_size = len(layer.weight)
-        tokens = min(max(1, _CHUNK_NUMEL // vocab_size), _MAX_CHUNK_TOKENS)
-        self.chunk_tokens, self._logits = tokens, layer.weight.new_empty(tokens, vocab_size)
-        self._half: _HalfProducts | None = None
+        self.skips_weight_gradient = False
+        """For the memory probes, whose gradient then is never written to and takes no RAM."""
+        self._half_dtype: torch.dtype | None = None
+        self._half: _HalfProducts | None
+        self.resize(min(max(1, _CHUNK_NUMEL // len(layer.weight)), _MAX_CHUNK_TOKENS))
+
+    def resize(self, chunk_tokens: int) -> None:
+        weight, dtype = self.layer.weight, self._half_dtype
+        # Free the old buffers first.
+        self._logits, self._half = weight.new_empty(0), None
+        self.chunk_tokens, self._logits = chunk_tokens, weight.new_empty(chunk_tokens, len(weight))
+        if dtype:
+            self._half = _HalfProducts(self.layer, chunk_tokens, dtype)
 
     def multiply_in(self, dtype: torch.dtype) -> None:
-        self._half = _HalfProducts(self.layer, len(self._logits), dtype)
+        self._half_dtype = dtype
+        self._half = _HalfProducts(self.layer, self.chunk_tokens, dtype)
+
+    def chunk_sizes(self) -> LogitChunks:
+        """A CPU is no faster with larger chunks, since its products are bound by arithmetic."""
+        grows = device_of(self._logits.device).launches_kernels
+        token_bytes = self._logits[0].nbytes + (self._half.token_bytes if self._half else 0)
+        return LogitChunks(self.chunk_tokens, _MAX_CHUNK_TOKENS * grows, token_bytes)
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +62,7 @@ class ChunkedLMHead:
     def dtype(self) -> torch.dtype:
         return self.layer.half_dtype or self.layer.weight.dtype
 
-    def log_probabilities(self, hidden: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+    def logits(self, hidden: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
         """Each chunk of tokens and its [tokens, vocabulary] result, which the next overwrites."""
         half = self._half if self.layer.half_dtype else None
         chunks = -(-len(hidden) // len(self._logits))
@@ -62,7 +78,7 @@ class ChunkedLMHead:
             for bias in (self.layer.bias, self._constant_bias):
                 if bias is not None:
                     logits += bias.detach()
-            yield span, torch.log_softmax(logits, 1, out=logits)
+            yield span, logits
 
     def _multiply(self, hidden: torch.Tensor, *, out: torch.Tensor) -> None:
         for words, tile in weight_of(self.layer.weight).tiles(hidden.dtype):
@@ -70,23 +86,21 @@ class ChunkedLMHead:
             for part, logits in zip(tile.split(size), out[:, words].split(size, 1), strict=True):
                 torch.mm(hidden, part.T, out=logits)
 
-    def backward(
-        self, grad_logits: torch.Tensor, hidden: torch.Tensor, scale: float
-    ) -> torch.Tensor:
-        """Add `scale` times a chunk's gradient to the layer's, and return that of `hidden`."""
+    def backward(self, grad_logits: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        """Add a chunk's gradient to the layer's, and return that of `hidden`."""
         weight, bias = self.layer.weight, self.layer.bias
         if bias is not None and bias.requires_grad and bias.grad is not None:
-            bias.grad.add_(grad_logits.sum(0), alpha=scale)
-        trains = weight.requires_grad and bool(scale)
+            bias.grad.add_(grad_logits.sum(0))
+        trains = weight.requires_grad and not self.skips_weight_gradient
         if self._half and self.layer.half_dtype:
-            return self._half.backward(grad_logits, hidden, scale, trains=trains)
+            return self._half.backward(grad_logits, hidden, trains=trains)
         grad_hidden = torch.zeros_like(hidden)
-        for words, tile in weight_of(self.layer.weight).tiles(hidden.dtype):
+        for words, tile in weight_of(weight).tiles(hidden.dtype):
             grad_hidden.addmm_(grad_logits[:, words], tile)
             if trains:
                 with weight_of(weight).adding_to_gradient(words) as grad_weight:
-                    grad_weight.addmm_(grad_logits[:, words].T, hidden, alpha=scale)
-        return grad_hidden.mul_(scale)
+                    grad_weight.addmm_(grad_logits[:, words].T, hidden)
+        return grad_hidden
 
 
 class _HalfProducts:
@@ -105,6 +119,7 @@ class _HalfProducts:
         self._logits = weight.new_empty(tokens * size, dtype=dtype)
         self._matrix = weight.new_empty(size, weight.shape[1], dtype=dtype)
         self.nbytes = self._logits.nbytes + self._matrix.nbytes
+        self.token_bytes = size * dtype.itemsize
 
     def _tiles(self) -> Tiles:
         return weight_of(self._layer.weight).small_tiles(self._matrix.dtype, self._matrix)
@@ -119,17 +134,18 @@ class _HalfProducts:
             out[:, words] = self._products.matmul(rows, tile.T, out=logits)[: len(hidden)]
 
     def backward(
-        self, grad_logits: torch.Tensor, hidden: torch.Tensor, scale: float, *, trains: bool
+        self, grad_logits: torch.Tensor, hidden: torch.Tensor, *, trains: bool
     ) -> torch.Tensor:
         rows, tokens = self._products.padded(hidden), len(hidden)
         grad_hidden, product_buffer = grad_logits.new_zeros(rows.shape), torch.empty_like(rows)
         for words, tile in self._tiles():
-            scaled = self._logits_buffer(len(rows), len(tile))
-            torch.mul(grad_logits[:, words], scale, out=scaled[:tokens])
-            scaled[tokens:].zero_()
-            grad_hidden += self._products.matmul(scaled, tile, out=product_buffer)
+            grad_tile = self._logits_buffer(len(rows), len(tile))
+            grad_tile[:tokens] = grad_logits[:, words]
+            if tokens < len(grad_tile):
+                grad_tile[tokens:].zero_()
+            grad_hidden += self._products.matmul(grad_tile, tile, out=product_buffer)
             if trains:
-                product = self._products.matmul(scaled.T, rows, out=self._matrix[: len(tile)])
+                product = self._products.matmul(grad_tile.T, rows, out=self._matrix[: len(tile)])
                 with weight_of(self._layer.weight).adding_to_gradient(words) as grad_weight:
                     grad_weight.add_(product)
         return grad_hidden[:tokens]
@@ -151,47 +167,37 @@ class ChunkedLogits:
     def _detached(self) -> torch.Tensor:
         return self.hidden.detach().to(self.head.dtype)
 
+    def _log_probabilities(self) -> Iterator[tuple[slice, torch.Tensor]]:
+        for span, logits in self.head.logits(self._detached()):
+            yield span, torch.log_softmax(logits, 1, out=logits)
+
     def predict(self, targets: torch.Tensor) -> torch.Tensor:
-        chunks = self.head.log_probabilities(self._detached())
-        return torch.cat(
-            [token_predictions(log_probs, targets[span]) for span, log_probs in chunks]
-        )
+        chunks = self._log_probabilities()
+        return torch.cat([token_predictions(chunk, targets[span]) for span, chunk in chunks])
 
     def log_probabilities(self) -> torch.Tensor:
         """All at once, so only for a few tokens."""
-        return torch.cat(
-            [log_probs.clone() for _, log_probs in self.head.log_probabilities(self._detached())]
-        )
+        return torch.cat([chunk.clone() for _, chunk in self._log_probabilities()])
 
     def backward(
-        self,
-        targets: torch.Tensor,
-        smoothing: float,
-        scale: float,
-        weights: torch.Tensor | None = None,
+        self, targets: torch.Tensor, weights: torch.Tensor, smoothing: float = 0.0
     ) -> torch.Tensor:
-        """Backpropagate `scale` times the summed cross-entropy. Returns that sum, unscaled.
+        """Backpropagate the tokens' weighted cross-entropy, and return its sum.
 
-        Each token's gradient is also multiplied by its entry in `weights`.
+        `weights` is one number for all the tokens, or one for each.
         """
         hidden, grad_hidden = self._detached(), torch.empty_like(self.hidden)
+        cross_entropy_ = kernels_for(self.device, self.head.dtype).cross_entropy_
         loss = self.head.layer.weight.new_zeros(())
-        for span, log_probs in self.head.log_probabilities(hidden):
-            at_targets = torch.arange(len(log_probs), device=self.device), targets[span]
-            loss -= (1 - smoothing) * log_probs[at_targets].sum()
-            if smoothing:
-                loss -= smoothing * log_probs.mean(1).sum()
-            grad_logits = log_probs.clamp_(min=_MIN_LOG_PROBABILITY).exp_()
-            grad_logits[at_targets] -= 1 - smoothing
-            if smoothing:
-                grad_logits -= smoothing / log_probs.shape[1]
-            if weights is not None:
-                grad_logits *= weights[span, None]
-            grad_hidden[span] = self.head.backward(grad_logits, hidden[span], scale)
-        if self.penalty is not None and self.penalty.requires_grad:
-            torch.autograd.backward(
-                [self.hidden, self.penalty], [grad_hidden, loss.new_full((), scale)]
+        by_token = weights.to(loss.dtype).expand(len(targets)).contiguous()
+        for span, logits in self.head.logits(hidden):
+            # The logits become their own gradient.
+            loss += (
+                cross_entropy_(logits, targets[span], by_token[span], smoothing) @ by_token[span]
             )
+            grad_hidden[span] = self.head.backward(logits, hidden[span])
+        if self.penalty is not None and self.penalty.requires_grad:
+            torch.autograd.backward([self.hidden, self.penalty], [grad_hidden, weights])
         elif self.hidden.requires_grad:
             self.hidden.backward(grad_hidden)
         return loss

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Batch, Rows
+from snugfit.engine.buckets import Bucket
 from snugfit.engine.profile import RowLayout
-from snugfit.engine.strategies import Encoded
+from snugfit.engine.transfer import move
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLMHead
 from snugfit.models.sampling import Decoding
@@ -67,9 +68,33 @@ class Network(ABC):
     def begin_batch(self, batch: Batch, position: EpochPosition) -> None:
         """Prepare what all micro-batches share, such as a dropout mask. It may be repeated."""
 
+    def prepare(self, batch: Batch, bucket: Bucket | None = None) -> Any:
+        """On the host: all that `forward` needs of rows that are sorted longest first.
+
+        They may have been padded to a `bucket`. By default the batch itself is passed on, for a
+        network whose order of work depends on the rows.
+        """
+        return batch
+
     @abstractmethod
+    def forward(self, inputs: Any, /, *, checkpointing: bool = False) -> Any:
+        """On the device, to which the inputs have been moved. It usually gives logits, in fp32."""
+
     def __call__(self, batch: Batch, *, checkpointing: bool = False) -> Any:
-        """The outputs for rows that are sorted longest first: usually logits, in fp32."""
+        return self.forward(move(self.prepare(batch), self.device), checkpointing=checkpointing)
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Whether a bucket decides every shape in `forward`."""
+        return False
+
+    def has_varlen_attention(self, longest: int) -> bool:
+        """Whether attention takes rows of up to this length without padding them."""
+        return False
+
+    def attention_workspace(self, longest: int) -> tuple[int, int]:
+        """The bytes for each row and each token that a kernel takes out of the probes' sight."""
+        return 0, 0
 
     def commit(self) -> None:
         """Keep what the batch changed besides the weights, such as BatchNorm's statistics.
@@ -104,14 +129,12 @@ class CoupledNetwork(Network):
     """Its head must see a whole batch at once, so it is trained by gradient caching."""
 
     @abstractmethod
-    def encode(self, batch: Batch, retained_tokens: int) -> Encoded:
-        """The body. It may keep the activations of up to `retained_tokens` tokens."""
+    def encode(self, batch: Batch, retained_tokens: int) -> torch.Tensor:
+        """A vector for each row. For its backward pass, the body keeps the activations of up to
+        `retained_tokens` tokens, and computes the others again."""
 
     @abstractmethod
     def head(self, vectors: torch.Tensor) -> torch.Tensor: ...
 
-    def __call__(self, batch: Batch, *, checkpointing: bool = False) -> torch.Tensor:
-        vectors, backward = self.encode(batch, 0)
-        if backward:
-            vectors.requires_grad_().register_hook(backward)
-        return self.head(vectors)
+    def forward(self, batch: Batch, *, checkpointing: bool = False) -> torch.Tensor:
+        return self.head(self.encode(batch, 0))

@@ -62,6 +62,8 @@ class Forecast:
     """In gradient caching, how many of a batch's tokens need no second forward pass."""
     half_copies: bool = True
     """In half precision, False if matrices are cast for every product to save memory."""
+    graph_tokens: int = 0
+    """Micro-batches of up to this many tokens are replayed as CUDA graphs."""
     offloaded: dict[str, int] = field(default_factory=dict)
     """The bytes of weights and gradients that are streamed from `ram` and from `disk`."""
     offloaded_matrices: int = 0

@@ -88,6 +88,7 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
     settings = [
         f"{forecast.device} in {forecast.precision}",
         f"{layout} micro-batches of up to {forecast.piece_tokens:,} tokens",
+        "CUDA graphs" if forecast.graph_tokens else None,
         "activation checkpointing" if start == 0 else None,
         f"activation checkpointing for rows of {start:,} tokens or more" if start else None,
         _OPTIMIZER_STATE[forecast.moments],

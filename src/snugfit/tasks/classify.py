@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
@@ -15,10 +15,7 @@ from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy, log_probabilities
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Outcomes, review_bytes
-from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext, as_tensor
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext
 
 
 class Classify(Task):
@@ -29,7 +26,7 @@ class Classify(Task):
     prediction_keys = ("label", "score", "scores")
 
     def __init__(self, labels: Sequence[str], loss: CrossEntropy) -> None:
-        self.labels, self._loss = labels, loss
+        self.labels, self.loss = labels, loss
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
@@ -43,15 +40,6 @@ class Classify(Task):
     def scoring_bytes(self, lengths: np.ndarray) -> int:
         sizes = len(lengths), len(self.labels)
         return super().scoring_bytes(lengths) + ranking_bytes(*sizes) + review_bytes(*sizes)
-
-    def count(self, batch: Batch) -> float:
-        return self._loss.count(batch)
-
-    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self._loss.summed(outputs, batch)
-
-    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return outputs, as_tensor(batch.targets, outputs)
 
     def metric_arguments(
         self, predictions: np.ndarray, batch: Batch

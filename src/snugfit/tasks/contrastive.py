@@ -1,13 +1,17 @@
-"""The losses of an embedding model. Each is sentence-transformers' own, at its default scale."""
+"""The losses of an embedding model. Each is sentence-transformers', at its default scale."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from snugfit.data.batch import Batch
 from snugfit.engine.tensors import to_device
+from snugfit.tasks.loss import Loss
 
 SCALE = 20.0
 CHUNK_SCORES = 2**19
@@ -37,9 +41,9 @@ class Matches:
     def positives_of(self, span: slice) -> np.ndarray:
         """[anchors, candidates]: whether it is a positive of that anchor's text in any row."""
         found = self._positives[span, None] == self._candidates
-        own = self._anchors[span, None] == self._anchors
-        for row in np.flatnonzero(own.sum(1) > 1):
-            found[row] = np.isin(self._candidates, self._positives[own[row]])
+        same_text = self._anchors[span, None] == self._anchors
+        for row in np.flatnonzero(same_text.sum(1) > 1):
+            found[row] = np.isin(self._candidates, self._positives[same_text[row]])
         return found
 
     def of(self, span: slice) -> np.ndarray:
@@ -52,28 +56,86 @@ def chunks(anchors: int, candidates: int) -> list[slice]:
     return [slice(start, min(start + size, anchors)) for start in range(0, anchors, size)]
 
 
-def in_batch_backward(vectors: torch.Tensor, texts: Texts, scale: float) -> torch.Tensor:
-    """MultipleNegativesRankingLoss: each anchor picks its positive from all rows' other texts.
+@dataclass(frozen=True)
+class _ContrastiveLoss(Loss):
+    """The batch stays on the host, since a mask of all anchors × candidates could be too large."""
 
-    It backpropagates `scale` times the summed loss, a few anchors at a time, and returns that sum.
-    """
-    device, anchors, positives = vectors.device, texts.at(0), texts.at(1)
-    candidates = np.concatenate([positives, np.flatnonzero(texts.places > 1)])
-    matches = Matches(texts.keys[anchors], texts.keys[positives], texts.keys[candidates])
-    sides = [F.normalize(vectors[to_device(device, own)]) for own in (anchors, candidates)]
-    queries, documents = (side.detach().requires_grad_() for side in sides)
-    total = vectors.new_zeros(())
-    for span in chunks(len(anchors), len(candidates)):
-        own, hidden = np.arange(span.start, span.stop), matches.of(span)
-        hidden[own - span.start, own] = False
-        scores = SCALE * queries[span] @ documents.T
-        scores = scores.masked_fill(to_device(device, hidden, torch.bool), -math.inf)
-        loss = F.cross_entropy(scores, to_device(device, own), reduction="sum")
-        (loss * scale).backward()
-        total += loss.detach()
-    if vectors.requires_grad:
-        torch.autograd.backward(sides, [queries.grad, documents.grad])
-    return total
+    couples_rows = True
+
+    width: int
+
+    def targets(self, batch: Batch) -> Batch:
+        return batch
+
+    def device_bytes(self, rows: int) -> int:
+        # The vectors and their gradients, as they are gathered, sorted and normalised.
+        return 8 * 4 * rows * self.width + 24 * min(rows**2, CHUNK_SCORES)
+
+
+def _texts_of(batch: Batch) -> Texts:
+    return Texts(*np.stack(batch.extras["texts"]).T)
+
+
+class InBatchNegatives(_ContrastiveLoss):
+    """MultipleNegativesRankingLoss: each anchor picks its positive from all rows' other texts."""
+
+    def count(self, batch: Batch) -> float:
+        return len(_texts_of(batch).at(0))
+
+    def terms(self, outputs: torch.Tensor, targets: Batch) -> torch.Tensor:
+        return torch.cat(list(self._by_chunk(*self._sides(outputs, targets), targets)))
+
+    def backward(
+        self, outputs: torch.Tensor, targets: Batch, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """A few anchors at a time, so that the scores of the whole batch are never held."""
+        sides = self._sides(outputs, targets)
+        queries, documents = (side.detach().requires_grad_() for side in sides)
+        total = outputs.new_zeros(())
+        for terms in self._by_chunk(queries, documents, targets):
+            (loss := terms.sum() * weights).backward()
+            total += loss.detach()
+        if outputs.requires_grad:
+            torch.autograd.backward(sides, [queries.grad, documents.grad])
+        return total
+
+    @staticmethod
+    def _indices(texts: Texts) -> tuple[np.ndarray, np.ndarray]:
+        """The anchors and the candidates. Anchor n has candidate n as its positive."""
+        return texts.at(0), np.concatenate([texts.at(1), np.flatnonzero(texts.places > 1)])
+
+    def _sides(self, vectors: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        queries, documents = (
+            F.normalize(vectors[to_device(vectors.device, side)])
+            for side in self._indices(_texts_of(batch))
+        )
+        return queries, documents
+
+    def _by_chunk(
+        self, queries: torch.Tensor, documents: torch.Tensor, batch: Batch
+    ) -> Iterator[torch.Tensor]:
+        texts, device = _texts_of(batch), queries.device
+        anchors, candidates = (texts.keys[side] for side in self._indices(texts))
+        matches = Matches(anchors, candidates[: len(anchors)], candidates)
+        for span in chunks(len(anchors), len(candidates)):
+            positives, hidden = np.arange(span.start, span.stop), matches.of(span)
+            hidden[positives - span.start, positives] = False
+            scores = SCALE * queries[span] @ documents.T
+            scores = scores.masked_fill(to_device(device, hidden, torch.bool), -math.inf)
+            yield F.cross_entropy(scores, to_device(device, positives), reduction="none")
+
+
+class Cosent(_ContrastiveLoss):
+    """For pairs with scores. It is one term for the whole batch."""
+
+    def count(self, batch: Batch) -> float:
+        return 1.0
+
+    def terms(self, outputs: torch.Tensor, targets: Batch) -> torch.Tensor:
+        texts, vectors = _texts_of(targets), outputs.requires_grad_()
+        first, second = (vectors[to_device(vectors.device, texts.at(place))] for place in (0, 1))
+        scores = np.concatenate(targets.targets)[texts.at(0)]
+        return cosent(F.cosine_similarity(first, second), scores)
 
 
 def cosent(similarities: torch.Tensor, scores: np.ndarray) -> torch.Tensor:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from snugfit.data.batch import Batch
 from snugfit.errors import InputError, did_you_mean, listing
-from snugfit.tasks.task import TaskContext, as_tensor
+from snugfit.tasks.loss import Loss
+from snugfit.tasks.task import TaskContext
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,8 +21,10 @@ _WEIGHT = re.compile(r"(.+?)\s*=\s*(\d*\.?\d+(?:[eE][-+]?\d\d?)?)\s*(?:,\s*|$)")
 
 
 @dataclass(frozen=True)
-class CrossEntropy:
-    weights: np.ndarray | None = None
+class CrossEntropy(Loss):
+    can_be_replayed = True
+
+    class_weights: np.ndarray | None = None
     smoothing: float = 0.0
 
     @classmethod
@@ -30,17 +33,25 @@ class CrossEntropy:
         return cls(weights, context.recipe.label_smoothing)
 
     def count(self, batch: Batch) -> float:
-        targets = np.concatenate(batch.targets)
-        return len(targets) if self.weights is None else float(self.weights[targets].sum())
+        if self.class_weights is None:
+            return super().count(batch)
+        return float(self.class_weights[np.concatenate(batch.targets)].sum())
 
-    def summed(self, logits: Tensor, batch: Batch) -> Tensor:
+    def targets(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
+        weights = self.class_weights
+        return super().targets(batch), None if weights is None else weights.astype(np.float32)
+
+    def terms(self, outputs: Tensor, targets: Any) -> Tensor:
         from torch.nn.functional import cross_entropy
 
-        weight = None if self.weights is None else as_tensor([self.weights], logits, floating=True)
-        targets = as_tensor(batch.targets, logits)
+        labels, weights = targets
+        weights = None if weights is None else weights.to(outputs.dtype)
         return cross_entropy(
-            logits, targets, weight, reduction="sum", label_smoothing=self.smoothing
+            outputs, labels, weights, reduction="none", label_smoothing=self.smoothing
         )
+
+    def user_arguments(self, outputs: Tensor, targets: Any) -> tuple[Tensor, Tensor]:
+        return outputs, targets[0]
 
 
 def log_probabilities(logits: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from snugfit.config.user_code import UserCode
 from snugfit.data.batch import Batch
 from snugfit.errors import InputError, listing
+from snugfit.tasks.loss import Loss
 from snugfit.tasks.task import LabelCounts, Scorer, Task
 
 if TYPE_CHECKING:
@@ -22,8 +23,8 @@ _PAIR_BYTES = 32
 
 
 def customised(task: Task, code: UserCode) -> Task:
-    """A copy whose class is a subclass of the task's own, so that all else stays as it is."""
-    if code.loss_fn and type(task).loss_arguments is Task.loss_arguments:
+    """A copy. For metrics, its class is a subclass of the task's, so that all else stays."""
+    if code.loss_fn and type(task.loss).user_arguments is Loss.user_arguments:
         raise InputError(
             f"loss_fn does not apply to this model and --task {task.name}. Use "
             "snugfit.Trainer or snugfit.Guard."
@@ -36,30 +37,34 @@ def customised(task: Task, code: UserCode) -> Task:
         raise InputError(
             f"metrics names {listing(taken)}, which snugfit has already. Choose another."
         )
-    mixins = [
-        mixin for mixin, own in ((_OwnLoss, code.loss_fn), (_OwnMetrics, code.metrics)) if own
-    ]
-    if not mixins:
-        return task
     task = copy.copy(task)
-    task.__class__ = type(type(task).__name__, (*mixins, type(task)), {"code": code})
+    if code.loss_fn:
+        task.loss = UserLoss(code.loss_fn, task.loss, per_token=task.head.per_token)
+    if code.metrics:
+        task.__class__ = type(type(task).__name__, (_UserMetrics, type(task)), {"code": code})
     return task
 
 
-class _OwnLoss(Task):
-    code: UserCode
+class UserLoss(Loss):
+    """It is never replayed, since a graph would freeze any Python number that it uses."""
+
     needs_whole_logits = True
 
-    def count(self, batch: Batch) -> float:
-        return float(self.output_counts(batch).sum())
+    def __init__(self, loss_fn: Callable[[Any, Any], Any], usual: Loss, *, per_token: bool) -> None:
+        self._loss_fn, self._usual, self._per_token = loss_fn, usual, per_token
 
-    def summed_loss(self, outputs: Any, batch: Batch) -> Tensor:
-        outputs, targets = self.loss_arguments(outputs, batch)
-        return self._losses(outputs, targets).sum()
+    def count(self, batch: Batch) -> float:
+        return super().count(batch) if self._per_token else len(batch.ids)
+
+    def targets(self, batch: Batch) -> Any:
+        return self._usual.targets(batch)
+
+    def terms(self, outputs: Any, targets: Any) -> Tensor:
+        return self._losses(*self._usual.user_arguments(outputs, targets))
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        assert self.code.loss_fn
-        losses = self.code.loss_fn(outputs, targets)
+        # A copy, since the function may change it in place.
+        losses = self._loss_fn(outputs, targets.clone())
         if getattr(losses, "shape", None) not in (targets.shape, targets.shape[:1]):
             found = list(losses.shape) if hasattr(losses, "shape") else type(losses).__name__
             raise InputError(
@@ -69,11 +74,11 @@ class _OwnLoss(Task):
             )
         return losses.reshape(len(targets), -1).mean(1)
 
-    def check_loss(self, outputs: Any, batch: Batch) -> None:
-        """On made-up outputs, since the real ones may all be alike before training."""
+    def refuse_if_it_couples_rows(self, outputs: Any, targets: Any) -> None:
+        """Tried on made-up outputs, since the real ones may all be alike before training."""
         import torch
 
-        outputs, targets = self.loss_arguments(outputs, batch)
+        outputs, targets = self._usual.user_arguments(outputs, targets)
         with torch.no_grad():
             rows = torch.arange(4, device=outputs.device)
             made_up = torch.arange(4 * outputs[0].numel(), device=outputs.device).sin()
@@ -91,7 +96,7 @@ class _OwnLoss(Task):
             )
 
 
-class _OwnMetrics(Task):
+class _UserMetrics(Task):
     code: UserCode
 
     @property
@@ -99,7 +104,7 @@ class _OwnMetrics(Task):
         return [*super().own_metrics, *self.code.metrics]
 
     def scorer(self) -> Scorer:
-        return _OwnScorer(self, super().scorer())  # type: ignore[safe-super]
+        return _UserScorer(self, super().scorer())  # type: ignore[safe-super]
 
     def scoring_bytes(self, lengths: np.ndarray) -> int:
         outputs = int(lengths.sum()) if self.head.per_token else len(lengths)
@@ -107,8 +112,8 @@ class _OwnMetrics(Task):
         return super().scoring_bytes(lengths) + _PAIR_BYTES * outputs * width
 
 
-class _OwnScorer(Scorer):
-    def __init__(self, task: _OwnMetrics, usual: Scorer) -> None:
+class _UserScorer(Scorer):
+    def __init__(self, task: _UserMetrics, usual: Scorer) -> None:
         self._task, self._usual = task, usual
         self._parts: list[tuple[np.ndarray, np.ndarray]] = []
 

@@ -20,11 +20,10 @@ from snugfit.errors import InputError
 from snugfit.models.head import EMBEDDING
 from snugfit.models.sentences import SentenceSettings
 from snugfit.records.results import Prediction
-from snugfit.tasks.task import Decode, Scorer, Task, TaskContext, as_tensor
+from snugfit.tasks.loss import Loss
+from snugfit.tasks.task import Decode, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from snugfit.models.spec import BaseModel
 
 _PARTNER_SEED = 6
@@ -47,12 +46,13 @@ class Embed(Task):
     """Each text runs by itself, and `extras["texts"]` has its row, its place there and its key."""
 
     name = kind = "embed"
-    schema, head, couples_rows, labels = MATCHING_TEXTS, EMBEDDING, True, ()
+    schema, head, labels = MATCHING_TEXTS, EMBEDDING, ()
     options, prediction_keys = ("prompt_name",), ("embedding",)
     metrics = ("mrr", "recall_at_1", "recall_at_10", "spearman", "pearson", "loss")
     nothing_to_score = "has no two texts with the same label"
     title, pipeline, usage = "sentence embedding model", "sentence-similarity", _USAGE
 
+    loss: Loss
     form: Form
     settings: SentenceSettings
     max_length: int
@@ -61,6 +61,8 @@ class Embed(Task):
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
+        from snugfit.tasks.contrastive import Cosent, InBatchNegatives
+
         form, train = Form.LABELS, context.train
         if "text-pair" in context.roles:
             form = Form.SCORED_PAIRS if "label" in context.roles else Form.PAIRS
@@ -68,7 +70,8 @@ class Embed(Task):
         first = train.batch(np.arange(min(len(train), 64))).extras["lengths"] if train else ()
         texts = max(map(len, first), default=2 + ("negative" in context.roles))
         settings, length = context.model.sentence_settings, context.tokenizer.max_length
-        return cls(form, settings, length, partners, texts)
+        loss = (Cosent if form is Form.SCORED_PAIRS else InBatchNegatives)(settings.width)
+        return cls(loss, form, settings, length, partners, texts)
 
     @property
     def own_metrics(self) -> tuple[str, ...]:
@@ -107,7 +110,7 @@ class Embed(Task):
         rows = (places == 0).cumsum() - 1
         starts = np.concatenate(batch.extras["prompt_lengths"]) * (not self.settings.include_prompt)
         positions = [
-            np.arange(min(n, len(own) - 1), len(own)) for n, own in zip(starts, ids, strict=True)
+            np.arange(min(n, len(text) - 1), len(text)) for n, text in zip(starts, ids, strict=True)
         ]
         targets = [batch.targets[row] for row in rows.tolist()] if batch.targets else []
         # Texts of one label stand for each other, as copies of one text do.
@@ -127,30 +130,8 @@ class Embed(Task):
 
     def dummy_batch(self, rows: Rows) -> Batch:
         texts = [np.array([n // 2, n % 2, n]) for n in range(len(rows))]
-        positions, targets = [np.arange(len(row)) for row in rows], [own[:1] for own in texts]
+        positions, targets = [np.arange(len(row)) for row in rows], [text[:1] for text in texts]
         return Batch(rows, (), positions, targets, {"texts": texts})
-
-    def count(self, batch: Batch) -> float:
-        """CoSENT is one loss for the whole batch. The in-batch loss is a mean over the anchors."""
-        anchors = sum(place == 0 for _, place, _ in batch.extras["texts"])
-        return 1.0 if self.form is Form.SCORED_PAIRS else float(anchors)
-
-    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """For scored pairs. The other loss is too large to be held for the whole batch."""
-        from torch.nn.functional import cosine_similarity
-
-        from snugfit.tasks.contrastive import Texts, cosent
-
-        texts = Texts(*np.stack(batch.extras["texts"]).T)
-        first, second = (outputs[as_tensor([texts.at(place)], outputs)] for place in (0, 1))
-        return cosent(cosine_similarity(first, second), np.concatenate(batch.targets)[texts.at(0)])
-
-    def backward(self, outputs: Tensor, batch: Batch, scale: float) -> Tensor:
-        from snugfit.tasks.contrastive import Texts, in_batch_backward
-
-        if self.form is Form.SCORED_PAIRS:
-            return super().backward(outputs.requires_grad_(), batch, scale)
-        return in_batch_backward(outputs, Texts(*np.stack(batch.extras["texts"]).T), scale)
 
     def scorer(self) -> Scorer:
         from snugfit.tasks import retrieval
@@ -161,12 +142,6 @@ class Embed(Task):
 
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         return Prediction(embedding=predictions[0, : self.settings.truncate_dim].tolist())
-
-    def loss_bytes(self, rows: int) -> int:
-        from snugfit.tasks.contrastive import CHUNK_SCORES
-
-        # The vectors and their gradients, as they are gathered, sorted and normalised.
-        return 8 * 4 * rows * self.settings.width + 24 * min(rows**2, CHUNK_SCORES)
 
     @property
     def row_bytes(self) -> int:
@@ -207,6 +182,7 @@ class Partners:
         draws = (draws + (keys_of(drawn().ids) == keys_of(batch.ids))) % self._counts[labels]
         others = drawn()
         extras = {
-            name: [*map(np.append, own, others.extras[name])] for name, own in batch.extras.items()
+            name: [*map(np.append, rows, others.extras[name])]
+            for name, rows in batch.extras.items()
         }
         return Batch([*map(np.append, batch.ids, others.ids)], targets=batch.targets, extras=extras)

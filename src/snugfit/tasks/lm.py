@@ -23,7 +23,8 @@ from snugfit.errors import InputError
 from snugfit.models.head import CAUSAL_LM, MASKED_LM
 from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
-from snugfit.tasks.task import Decode, Scorer, Task, TaskContext, as_tensor
+from snugfit.tasks.loss import Loss
+from snugfit.tasks.task import Decode, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,22 +43,34 @@ def _cannot_learn_answers(kind: str) -> InputError:
     )
 
 
-@dataclass
-class LanguageModel(Task):
+class TokenCrossEntropy(CrossEntropy):
     """The outputs are ChunkedLogits, or plain logits if the model cannot use those."""
 
+    def backward(self, outputs: Any, targets: Any, weights: Tensor) -> Tensor:
+        from snugfit.models.lm_head import ChunkedLogits
+
+        if isinstance(outputs, ChunkedLogits):
+            return outputs.backward(targets[0], weights, self.smoothing)
+        return super().backward(outputs, targets, weights)
+
+
+def predict_tokens(outputs: Any, targets: Tensor) -> Tensor:
+    """As `token_predictions`, from either kind of outputs."""
+    from snugfit.models.lm_head import ChunkedLogits, token_predictions
+
+    if isinstance(outputs, ChunkedLogits):
+        return outputs.predict(targets)
+    return token_predictions(outputs.log_softmax(1), targets)
+
+
+@dataclass
+class LanguageModel(Task):
     name, schema, cuts_rows = "lm", TEXTS_OR_CHATS, False
     metrics: ClassVar[Sequence[str]] = ("perplexity", "accuracy", "loss")
     error_metrics = ("perplexity",)
     labels = ()
 
-    smoothing: float
-
-    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return CrossEntropy(smoothing=self.smoothing).summed(outputs, batch)
-
-    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return outputs, as_tensor(batch.targets, outputs)
+    loss: Loss
 
     def metric_arguments(
         self, predictions: np.ndarray, batch: Batch
@@ -65,20 +78,11 @@ class LanguageModel(Task):
         targets = np.concatenate(self.with_targets(batch, None).targets)
         return predictions[:, 2].astype(np.int64), targets
 
-    def backward(self, outputs: Any, batch: Batch, scale: float) -> Tensor:
-        from snugfit.models.lm_head import ChunkedLogits
+    def prediction_targets(self, batch: Batch) -> Any:
+        return np.concatenate(batch.targets, dtype=np.int64)
 
-        if isinstance(outputs, ChunkedLogits):
-            return outputs.backward(as_tensor(batch.targets, outputs), self.smoothing, scale)
-        return super().backward(outputs, batch, scale)
-
-    def predict(self, outputs: Any, batch: Batch) -> Tensor:
-        from snugfit.models.lm_head import ChunkedLogits, token_predictions
-
-        targets = as_tensor(batch.targets, outputs)
-        if isinstance(outputs, ChunkedLogits):
-            return outputs.predict(targets)
-        return token_predictions(outputs.log_softmax(1), targets)
+    def predict(self, outputs: Any, targets: Any) -> Tensor:
+        return predict_tokens(outputs, targets)
 
     def scorer(self) -> Scorer:
         return TokenScorer()
@@ -95,7 +99,7 @@ class CausalLM(LanguageModel):
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
-        return cls(context.recipe.label_smoothing, context.has_answers)
+        return cls(TokenCrossEntropy(smoothing=context.recipe.label_smoothing), context.has_answers)
 
     @classmethod
     def suits(cls, model: BaseModel) -> bool:
@@ -155,7 +159,8 @@ class MaskedLM(LanguageModel):
         if (mask_id := tokenizer.mask_token_id) is None:
             raise InputError("This masked language model's tokenizer has no mask token.")
         special, size = np.array(tokenizer.all_special_ids), len(tokenizer)
-        return cls(recipe.label_smoothing, recipe.mask_rate, recipe.seed, mask_id, special, size)
+        loss = TokenCrossEntropy(smoothing=recipe.label_smoothing)
+        return cls(loss, recipe.mask_rate, recipe.seed, mask_id, special, size)
 
     @classmethod
     def suits(cls, model: BaseModel) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -15,9 +16,10 @@ from snugfit.data.schema import LABELLED_TEXTS
 from snugfit.models.head import MULTI_LABEL
 from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import class_weights
+from snugfit.tasks.loss import Loss
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import NONE, Outcomes, review_bytes
-from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext, as_tensor
+from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,9 +33,38 @@ def _logit(probability: Any) -> Any:
 
 def _truths(batch: Batch, labels: int) -> np.ndarray:
     truths = np.zeros((len(batch.targets), labels), dtype=bool)
-    for row, own in zip(truths, batch.targets, strict=True):
-        row[own] = True
+    for row, targets in zip(truths, batch.targets, strict=True):
+        row[targets] = True
     return truths
+
+
+@dataclass(frozen=True)
+class BinaryCrossEntropy(Loss):
+    can_be_replayed = True
+
+    labels: int
+    pos_weight: np.ndarray | None
+    smoothing: float
+
+    def count(self, batch: Batch) -> float:
+        return len(batch.ids) * self.labels
+
+    def targets(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
+        weights = None if self.pos_weight is None else self.pos_weight.astype(np.float32)
+        # The booleans become floats in torch and not in numpy, so that the memory probes see them.
+        return _truths(batch, self.labels), weights
+
+    def terms(self, outputs: Tensor, targets: Any) -> Tensor:
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
+        truths, pos_weight = targets
+        smoothed = truths.to(outputs.dtype).mul_(1 - self.smoothing).add_(self.smoothing / 2)
+        return binary_cross_entropy_with_logits(
+            outputs, smoothed, pos_weight=pos_weight, reduction="none"
+        ).sum(1)
+
+    def user_arguments(self, outputs: Tensor, targets: Any) -> tuple[Tensor, Tensor]:
+        return outputs, targets[0].to(outputs.dtype)
 
 
 class MultiLabel(Task):
@@ -45,8 +76,8 @@ class MultiLabel(Task):
     prediction_keys = ("labels", "scores")
 
     def __init__(self, labels: Sequence[str], weights: np.ndarray | None, recipe: Recipe) -> None:
-        """`weights` are the `pos_weight` of BCEWithLogitsLoss."""
-        self.labels, self._weights, self._smoothing = labels, weights, recipe.label_smoothing
+        self.labels = labels
+        self.loss = BinaryCrossEntropy(len(labels), weights, recipe.label_smoothing)
         self._is_auto = recipe.threshold == "auto"
         self.threshold = None if self._is_auto or not recipe.threshold else float(recipe.threshold)
 
@@ -89,25 +120,6 @@ class MultiLabel(Task):
         # A label is confused only with having none.
         totals = ranking_bytes(rows, labels) + review_bytes(3 * labels, labels)
         return super().scoring_bytes(lengths) + totals
-
-    def count(self, batch: Batch) -> float:
-        return len(batch.ids) * len(self.labels)
-
-    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        from torch.nn.functional import binary_cross_entropy_with_logits
-
-        # The booleans become floats in torch and not in numpy, so that the memory probes see them.
-        truths = as_tensor([_truths(batch, len(self.labels))], outputs, floating=True)
-        smoothed = truths.mul_(1 - self._smoothing).add_(self._smoothing / 2)
-        weights = (
-            None if self._weights is None else as_tensor([self._weights], outputs, floating=True)
-        )
-        return binary_cross_entropy_with_logits(
-            outputs, smoothed, pos_weight=weights, reduction="sum"
-        )
-
-    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return outputs, as_tensor([_truths(batch, len(self.labels))], outputs, floating=True)
 
     def metric_arguments(
         self, predictions: np.ndarray, batch: Batch

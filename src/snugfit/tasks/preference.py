@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from snugfit.data.encoders.preferences import PreferenceEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import PREFERENCES, TEXTS_OR_CHATS, Schema
 from snugfit.errors import InputError
-from snugfit.tasks.lm import CausalLM
+from snugfit.tasks.lm import CausalLM, predict_tokens
+from snugfit.tasks.loss import Loss
 from snugfit.tasks.review import Outcomes, as_texts
-from snugfit.tasks.task import Scorer, Task, TaskContext, as_tensor
+from snugfit.tasks.task import Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +26,58 @@ if TYPE_CHECKING:
     from snugfit.models.spec import BaseModel
 
 _LR, _LORA_LR = 1e-6, 1e-5
+
+
+class _Pairs(NamedTuple):
+    tokens: Any
+    answers: Any
+    """For each token: twice its pair's number, plus one if it is of the rejected answer."""
+    reference: Any
+    """[pairs, 2]: the untrained model's log-probabilities."""
+
+
+def _log_probabilities(token_losses: Tensor, pairs: _Pairs) -> Tensor:
+    sums = token_losses.new_zeros(pairs.reference.numel())
+    return -sums.index_add(0, pairs.answers, token_losses).view(-1, 2)
+
+
+@dataclass(frozen=True)
+class SigmoidLoss(Loss):
+    beta: float
+
+    def count(self, batch: Batch) -> float:
+        return len(batch.ids)
+
+    def targets(self, batch: Batch) -> _Pairs:
+        rows = enumerate(zip(batch.positions, batch.extras["lengths"], strict=True))
+        answers = [2 * row + (positions >= lengths[0]) for row, (positions, lengths) in rows]
+        # The reference itself is computed without one.
+        reference = batch.extras.get("reference", np.zeros((len(batch.ids), 2)))
+        return _Pairs(
+            super().targets(batch), np.concatenate(answers), np.array(reference, np.float32)
+        )
+
+    def terms(self, outputs: Any, targets: _Pairs) -> Tensor:
+        return self._of_pairs(predict_tokens(outputs, targets.tokens)[:, 0], targets)
+
+    def _of_pairs(self, token_losses: Tensor, pairs: _Pairs) -> Tensor:
+        from torch.nn.functional import logsigmoid
+
+        gains = _log_probabilities(token_losses, pairs) - pairs.reference
+        return -logsigmoid(self.beta * (gains[:, 0] - gains[:, 1]))
+
+    def backward(self, outputs: Any, targets: _Pairs, weights: Tensor) -> Tensor:
+        from snugfit.models.lm_head import ChunkedLogits
+
+        if not isinstance(outputs, ChunkedLogits):
+            return super().backward(outputs, targets, weights)
+        # A token's gradient depends on its whole pair's log-probabilities. So the logits are
+        # computed once for those, and once more for the gradient.
+        token_losses = outputs.predict(targets.tokens)[:, 0].requires_grad_()
+        (loss := (self._of_pairs(token_losses, targets) * weights).sum()).backward()
+        assert token_losses.grad is not None
+        outputs.backward(targets.tokens, token_losses.grad)
+        return loss.detach()
 
 
 @dataclass
@@ -38,14 +91,14 @@ class Preference(CausalLM):
     schema, needs_reference, title = PREFERENCES, True, "preference-tuned language model"
     options, metrics = ("beta", "reference"), ("accuracy", "margin", "loss")
     mistake_measure = "margin"
-    # A pair has one loss, and not one for each token.
-    loss_arguments, metric_arguments = Task.loss_arguments, Task.metric_arguments
+    # A pair has one prediction, and not one for each token.
+    metric_arguments = Task.metric_arguments
 
     beta: float
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
-        return cls(0.0, context.has_answers, context.recipe.beta)
+        return cls(SigmoidLoss(context.recipe.beta), context.has_answers, context.recipe.beta)
 
     @classmethod
     def default_recipe(cls, family_default: Recipe, *, lora: bool) -> Recipe:
@@ -72,9 +125,9 @@ class Preference(CausalLM):
         return PreferenceEncoder(tokenizer, recipe.long, as_chats=has_answers)
 
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
-        targets = [ids[own] for ids, own in zip(batch.ids, batch.positions, strict=True)]
+        targets = [ids[trained] for ids, trained in zip(batch.ids, batch.positions, strict=True)]
         # Each token is predicted from the output at the token before it.
-        return replace(batch, positions=[own - 1 for own in batch.positions], targets=targets)
+        return replace(batch, positions=[row - 1 for row in batch.positions], targets=targets)
 
     def output_counts(self, batch: Batch) -> np.ndarray:
         return np.ones(len(batch.ids), dtype=np.int64)
@@ -86,39 +139,11 @@ class Preference(CausalLM):
         extras["reference"] = [np.zeros(2)] * len(rows)
         return Batch(ids, (), [np.arange(len(row)) for row in ids], ids, extras)
 
-    def _token_losses(self, outputs: Any, batch: Batch) -> Tensor:
-        return super().predict(outputs, batch)[:, 0]
+    def prediction_targets(self, batch: Batch) -> Any:
+        return self.loss.targets(batch)
 
-    def _log_probabilities(self, token_losses: Tensor, batch: Batch) -> Tensor:
-        rows = enumerate(zip(batch.positions, batch.extras["lengths"], strict=True))
-        sequences = [2 * row + (positions >= lengths[0]) for row, (positions, lengths) in rows]
-        sums = token_losses.new_zeros(2 * len(batch.ids))
-        return -sums.index_add(0, as_tensor(sequences, sums), token_losses).view(-1, 2)
-
-    def _loss(self, token_losses: Tensor, batch: Batch) -> Tensor:
-        from torch.nn.functional import logsigmoid
-
-        reference = as_tensor(batch.extras["reference"], token_losses, floating=True)
-        gains = self._log_probabilities(token_losses, batch) - reference.view(-1, 2)
-        return -logsigmoid(self.beta * (gains[:, 0] - gains[:, 1])).sum()
-
-    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self._loss(self._token_losses(outputs, batch), batch)
-
-    def backward(self, outputs: Any, batch: Batch, scale: float) -> Tensor:
-        from snugfit.models.lm_head import ChunkedLogits
-
-        if not isinstance(outputs, ChunkedLogits):
-            return super().backward(outputs, batch, scale)
-        # A token's gradient depends on its whole pair's log-probabilities. So the logits are
-        # computed once for those, and once more for the gradient.
-        token_losses = self._token_losses(outputs, batch).requires_grad_()
-        (loss := self._loss(token_losses, batch)).backward()
-        outputs.backward(as_tensor(batch.targets, outputs), 0.0, scale, token_losses.grad)
-        return loss.detach()
-
-    def predict(self, outputs: Any, batch: Batch) -> Tensor:
-        return self._log_probabilities(self._token_losses(outputs, batch), batch)
+    def predict(self, outputs: Any, targets: Any) -> Tensor:
+        return _log_probabilities(predict_tokens(outputs, targets.tokens)[:, 0], targets)
 
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         margins = _margins(predictions, batch, self.beta)

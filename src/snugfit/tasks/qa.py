@@ -9,7 +9,7 @@ import string
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -24,8 +24,9 @@ from snugfit.data.splits import Split
 from snugfit.errors import InputError
 from snugfit.models.head import SPANS
 from snugfit.records.results import Prediction
+from snugfit.tasks.loss import Loss
 from snugfit.tasks.review import Outcomes, as_texts
-from snugfit.tasks.task import Decode, Scorer, Task, TaskContext, as_tensor
+from snugfit.tasks.task import Decode, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,12 +45,42 @@ model = snugfit.load("path/to/this/folder")
 model.predict([{{"question": "some question", "context": "some text"}}])"""
 
 
+class _Spans(NamedTuple):
+    ends: Any
+    """[windows, 2]: the answer's first and last token."""
+    places: Any
+    """Of each token, among windows that are padded to `width`."""
+    width: int
+
+    def by_window(self, outputs: Tensor) -> Tensor:
+        """[tokens, 2] to [windows, width, 2]. Unlike the stock model's, padding is never chosen."""
+        padded = outputs.new_full((len(self.ends) * self.width, 2), -math.inf)
+        return padded.index_copy(0, self.places, outputs).view(-1, self.width, 2)
+
+    def losses(self, by_window: Tensor) -> Tensor:
+        return -by_window.log_softmax(1).gather(1, self.ends[:, None]).mean((1, 2))
+
+
+class SpanLoss(Loss):
+    def count(self, batch: Batch) -> float:
+        return len(batch.ids)
+
+    def targets(self, batch: Batch) -> _Spans:
+        width = int(batch.lengths.max())
+        places = np.flatnonzero(np.arange(width) < batch.lengths[:, None])
+        return _Spans(super().targets(batch).reshape(-1, 2), places, width)
+
+    def terms(self, outputs: Tensor, targets: _Spans) -> Tensor:
+        return targets.losses(targets.by_window(outputs))
+
+
 @dataclass
 class QuestionAnswering(Task):
     """A long context is read in windows. One that lacks the answer points at its first token."""
 
     name = kind = "qa"
     schema, head, cuts_rows, labels = QUESTIONS, SPANS, False, ()
+    loss = SpanLoss()
     options = ("max_answer_length", "allow_no_answer")
     metrics, prediction_keys = ("f1", "exact_match", "loss"), ("answer", "start", "end", "score")
     title, pipeline, usage = "question-answering model", "question-answering", _USAGE
@@ -128,26 +159,15 @@ class QuestionAnswering(Task):
             rows, (), positions, [np.zeros(2, np.int64)] * len(rows), {"context": contexts}
         )
 
-    def _by_window(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """[tokens, 2] to [windows, width, 2]. Unlike the stock model's, padding is never chosen."""
-        lengths, width = batch.lengths, int(batch.lengths.max())
-        real = np.flatnonzero(np.arange(width) < lengths[:, None])
-        padded = outputs.new_full((len(lengths) * width, 2), -math.inf)
-        return padded.index_copy(0, as_tensor([real], outputs), outputs).view(-1, width, 2)
+    def prediction_targets(self, batch: Batch) -> Any:
+        return self.loss.targets(batch), np.stack(batch.extras["context"], dtype=np.int64)
 
-    def _losses(self, logits: Tensor, batch: Batch) -> Tensor:
-        targets = as_tensor(batch.targets, logits).view(-1, 1, 2)
-        return -logits.log_softmax(1).gather(1, targets).mean((1, 2))
-
-    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self._losses(self._by_window(outputs, batch), batch).sum()
-
-    def predict(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def predict(self, outputs: Tensor, targets: Any) -> Tensor:
         import torch
         import torch.nn.functional as F
 
-        logits, longest = self._by_window(outputs, batch), self.max_answer_length
-        start, size, offset = as_tensor(batch.extras["context"], logits).view(-1, 3, 1).unbind(1)
+        (spans, contexts), longest = targets, self.max_answer_length
+        logits, (start, size, offset) = spans.by_window(outputs), contexts[..., None].unbind(1)
         tokens = torch.arange(logits.shape[1], device=logits.device)
         # Finite, so that even an empty context has a result.
         lowest, outside = (
@@ -160,7 +180,7 @@ class QuestionAnswering(Task):
         best_ends, further = following.max(2)
         best, first = (starts + best_ends).max(1, keepdim=True)
         span = torch.cat([first, first + further.gather(1, first)], dim=1) - start + offset
-        others = [logits[:, 0].sum(1), logits.logsumexp(1).sum(1), self._losses(logits, batch)]
+        others = [logits[:, 0].sum(1), logits.logsumexp(1).sum(1), spans.losses(logits)]
         return torch.cat([span.to(logits.dtype), best, torch.stack(others, dim=1)], dim=1)
 
     def answer(self, windows: np.ndarray, context: str, offsets: np.ndarray) -> Prediction:
@@ -200,12 +220,12 @@ class QuestionAnswering(Task):
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         """An answer that matches a true one is its own truth. Any other has the first."""
         found, truths = zip(*self.answers(predictions, batch), strict=True)
-        guesses = [own.answer or "" for own in found]
+        guesses = [prediction.answer or "" for prediction in found]
         true = (
-            guess if _words(guess) in map(_words, own) else next(iter(own), "")
-            for guess, own in zip(guesses, truths, strict=True)
+            guess if _words(guess) in map(_words, answers) else next(iter(answers), "")
+            for guess, answers in zip(guesses, truths, strict=True)
         )
-        scores = np.array([own.score for own in found])
+        scores = np.array([prediction.score for prediction in found])
         return Outcomes(np.arange(len(found)), as_texts(true), as_texts(guesses), scores)
 
     def scorer(self) -> AnswerScorer:

@@ -11,16 +11,31 @@ from snugfit.data.encoders.encoder import Example
 from snugfit.data.schema import SCORED_TEXTS
 from snugfit.models.head import REGRESSION
 from snugfit.records.results import Prediction
+from snugfit.tasks.loss import Loss
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Outcomes
-from snugfit.tasks.task import Decode, Scorer, Task, as_tensor
+from snugfit.tasks.task import Decode, Scorer, Task
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
+class SquaredError(Loss):
+    can_be_replayed = True
+
+    def targets(self, batch: Batch) -> np.ndarray:
+        return np.concatenate(batch.targets, dtype=np.float32)
+
+    def terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs[:, 0] - targets).square()
+
+    def user_arguments(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs[:, 0], targets
+
+
 class Regress(Task):
     name = kind = "regress"
+    loss = SquaredError()
     schema, head, title = SCORED_TEXTS, REGRESSION, "regression model"
     error_metrics, mistake_measure = ("mae",), "error"
     metrics = ("pearson", "spearman", "mae", "loss")
@@ -28,12 +43,6 @@ class Regress(Task):
 
     def scoring_bytes(self, lengths: np.ndarray) -> int:
         return super().scoring_bytes(lengths) + ranking_bytes(len(lengths), 1)
-
-    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return (outputs[:, 0] - as_tensor(batch.targets, outputs, floating=True)).square().sum()
-
-    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return outputs[:, 0], as_tensor(batch.targets, outputs, floating=True)
 
     def metric_arguments(
         self, predictions: np.ndarray, batch: Batch

@@ -20,7 +20,7 @@ from snugfit.errors import InputError
 from snugfit.models.head import SEQ2SEQ_LM
 from snugfit.records.results import Prediction
 from snugfit.tasks import text_scores
-from snugfit.tasks.lm import LanguageModel, TokenScorer
+from snugfit.tasks.lm import LanguageModel, TokenCrossEntropy, TokenScorer
 from snugfit.tasks.review import Outcomes, as_texts
 from snugfit.tasks.task import Decode, TaskContext
 
@@ -51,11 +51,12 @@ class Seq2Seq(LanguageModel):
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
+        loss = TokenCrossEntropy(smoothing=context.recipe.label_smoothing)
         if not text_scores.are_installed():
-            return cls(context.recipe.label_smoothing, None)
+            return cls(loss, None)
         # Imported now, so that the plan finds their memory in the process.
         text_scores.TextScores()
-        return cls(context.recipe.label_smoothing, context.tokenizer.decode)
+        return cls(loss, context.tokenizer.decode)
 
     def warnings(self) -> list[str]:
         return [
@@ -78,7 +79,7 @@ class Seq2Seq(LanguageModel):
 
     def dummy_batches(self) -> list[Callable[[Rows], Batch]]:
         """Whether a token costs more in the source or in the target depends on the model."""
-        return [functools.partial(self._dummy_batch, long_source=own) for own in (True, False)]
+        return [functools.partial(self._dummy_batch, long_source=long) for long in (True, False)]
 
     def _dummy_batch(self, rows: Rows, *, long_source: bool) -> Batch:
         sources = [np.array([len(row) if long_source else 1]) for row in rows]

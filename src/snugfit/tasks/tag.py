@@ -23,8 +23,9 @@ from snugfit.errors import InputError
 from snugfit.models.head import TOKEN_LABELS
 from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
+from snugfit.tasks.loss import Loss
 from snugfit.tasks.review import Outcomes, review_bytes
-from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext, as_tensor
+from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -113,7 +114,7 @@ class Tag(Tagging):
 
     def __init__(self, labels: Sequence[str], loss: CrossEntropy, windows: Windows) -> None:
         super().__init__(labels)
-        self._loss, self._windows = loss, windows
+        self.loss, self._windows = loss, windows
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
@@ -142,24 +143,31 @@ class Tag(Tagging):
     def outputs_of_rows(self, rows: Batch, inputs: Batch) -> np.ndarray:
         return self.output_counts(rows)
 
-    def count(self, batch: Batch) -> float:
-        return self._loss.count(batch)
+    def prediction_targets(self, batch: Batch) -> Any:
+        return np.concatenate(batch.targets, dtype=np.int64) if batch.targets else None
 
-    def summed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self._loss.summed(outputs, batch)
-
-    def loss_arguments(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return outputs, as_tensor(batch.targets, outputs)
-
-    def predict(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def predict(self, outputs: Tensor, targets: Any) -> Tensor:
         """Three numbers a word, so that no batch's words × tags are ever held."""
         import torch
 
         log_probabilities = outputs.log_softmax(1)
         best, tags = log_probabilities.max(1)
-        targets = as_tensor(batch.targets, outputs) if batch.targets else tags
+        targets = tags if targets is None else targets
         losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
         return torch.stack([tags, best.exp(), losses], dim=1)
+
+
+class CrfLoss(Loss):
+    """The targets stay on the host, since the CRF lays them out by the outputs' time steps."""
+
+    def __init__(self, crf: Any) -> None:
+        self._crf = crf
+
+    def targets(self, batch: Batch) -> Batch:
+        return batch
+
+    def terms(self, outputs: Any, targets: Batch) -> Tensor:
+        return self._crf.summed_loss(outputs, targets.targets)
 
 
 class CrfTag(Tagging):
@@ -170,16 +178,17 @@ class CrfTag(Tagging):
 
         super().__init__(labels)
         self._crf = Crf(labels)
+        self.loss = CrfLoss(self._crf)
 
     @classmethod
     def suits(cls, model: BaseModel) -> bool:
         return model.has_crf
 
-    def summed_loss(self, outputs: Any, batch: Batch) -> Tensor:
-        return self._crf.summed_loss(outputs, batch.targets)
+    def prediction_targets(self, batch: Batch) -> Any:
+        return batch
 
-    def predict(self, outputs: Any, batch: Batch) -> Tensor:
-        return self._crf.predict(outputs, batch.targets)
+    def predict(self, outputs: Any, targets: Any) -> Tensor:
+        return self._crf.predict(outputs, targets.targets)
 
 
 class TagScorer(Scorer):
@@ -193,16 +202,16 @@ class TagScorer(Scorer):
         guesses, _ = self._task.guesses(predictions)
         self._loss += float(predictions[:, 2].sum(dtype=np.float64))
         ends = np.cumsum([len(row) for row in batch.targets])
-        for own, targets in zip(np.split(guesses, ends[:-1]), batch.targets, strict=True):
-            true, guessed = (set(self._scheme.spans(tags.tolist())) for tags in (targets, own))
+        for row, targets in zip(np.split(guesses, ends[:-1]), batch.targets, strict=True):
+            true, guessed = (set(self._scheme.spans(tags.tolist())) for tags in (targets, row))
             for column, spans in enumerate((true, guessed, true & guessed)):
                 for *_, label in spans:
                     self._spans[label][column] += 1
             self._words += len(targets)
-            self._right_words += int((own == targets).sum())
+            self._right_words += int((row == targets).sum())
 
     def scores(self) -> dict[str, float | None]:
-        true, guessed, right = (sum(own[n] for own in self._spans.values()) for n in range(3))
+        true, guessed, right = (sum(counts[n] for counts in self._spans.values()) for n in range(3))
         return {
             "loss": self._loss / self._words,
             "accuracy": self._right_words / self._words,

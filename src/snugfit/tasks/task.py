@@ -19,6 +19,7 @@ from snugfit.data.splits import Split
 from snugfit.models.head import Head
 from snugfit.records.results import Prediction
 from snugfit.system.units import MIB
+from snugfit.tasks.loss import Loss
 from snugfit.tasks.review import Outcomes
 
 if TYPE_CHECKING:
@@ -84,12 +85,8 @@ class Task(ABC):
     """Whether a row longer than `--max-length` loses tokens by default."""
     generates: ClassVar[bool] = False
     """Whether `predict` generates text, in which case `decode` is given the new token ids."""
-    couples_rows: ClassVar[bool] = False
-    """Whether a row's loss depends on the other rows. It then gets a whole batch's outputs."""
     needs_reference: ClassVar[bool] = False
     """Whether `extras["reference"]` must hold what `predict` gives for the untrained model."""
-    needs_whole_logits: ClassVar[bool] = False
-    """Whether a language model must give a micro-batch's logits, and not ChunkedLogits."""
     nothing_to_score: ClassVar[str] = "has too few tokens for the model to guess any"
     """Why a file's loss can be undefined."""
 
@@ -102,6 +99,8 @@ class Task(ABC):
     scores_words: ClassVar[bool] = False
     mistake_measure: ClassVar[str] = "confidence"
     """What `Outcomes.confidence` holds."""
+
+    loss: Loss
 
     def __init__(self, labels: Sequence[str] = ()) -> None:
         self.labels = labels
@@ -191,27 +190,6 @@ class Task(ABC):
         positions = [np.arange(len(row)) for row in rows]
         return Batch(rows, positions=positions, targets=[np.zeros_like(row) for row in positions])
 
-    # The loss. A step's loss is the sum over its micro-batches, divided by the whole batch's count.
-
-    @abstractmethod
-    def summed_loss(self, outputs: Any, batch: Batch) -> Tensor: ...
-
-    def count(self, batch: Batch) -> float:
-        return float(self.output_counts(batch).sum())
-
-    def backward(self, outputs: Any, batch: Batch, scale: float) -> Tensor:
-        """Backpropagate `scale` times the summed loss, and return the summed loss."""
-        loss = self.summed_loss(outputs, batch)
-        (loss * scale).backward()
-        return loss.detach()
-
-    def loss_arguments(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The outputs and targets for a user's `loss_fn`. Without this method it is refused."""
-        raise NotImplementedError
-
-    def check_loss(self, outputs: Any, batch: Batch) -> None:
-        """Raise InputError if splitting a batch would change the loss."""
-
     # From the model's outputs to scores and answers.
 
     def metric_arguments(
@@ -228,7 +206,11 @@ class Task(ABC):
         """If it `fits_to_validation`: a copy whose answers suit these rows' predictions."""
         return self
 
-    def predict(self, outputs: Any, batch: Batch) -> Tensor:
+    def prediction_targets(self, batch: Batch) -> Any:
+        """What `predict` needs on the device: as `Loss.targets`, but rows may have no labels."""
+        return None
+
+    def predict(self, outputs: Any, targets: Any) -> Tensor:
         """Reduce each output to what `scorer` and `decode` need, before it leaves the device."""
         return outputs
 
@@ -253,10 +235,6 @@ class Task(ABC):
 
     # The memory that is taken outside the model, for the planner.
 
-    def loss_bytes(self, rows: int) -> int:
-        """What a loss that couples so many rows takes on the device."""
-        return 0
-
     @property
     def row_bytes(self) -> int:
         """What scoring one row takes for a moment, besides its tokens."""
@@ -274,13 +252,3 @@ class Task(ABC):
     def answer_bytes(self, predictions: np.ndarray) -> int:
         """What one row's Prediction takes while it is made and written out."""
         return self.row_bytes
-
-
-def as_tensor(rows: Rows, outputs: Any, *, floating: bool = False) -> Tensor:
-    """The rows end to end on the outputs' device, as int64 or in the outputs' dtype."""
-    from snugfit.engine.tensors import to_device
-
-    values = np.concatenate(rows)
-    if floating:
-        return to_device(outputs.device, values, outputs.dtype)
-    return to_device(outputs.device, values)

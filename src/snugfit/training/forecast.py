@@ -70,7 +70,8 @@ def _seconds(learner: Learner) -> float:
     began, steps = time.perf_counter(), [time_step(1)]
     while time.perf_counter() - began < _TIMING_SECONDS:
         steps.append(time_step(len(steps) + 1))
-    backwards, tokens, updates = zip(*steps, strict=True)
+    # On a GPU, the earlier steps are slowed by capturing their graphs.
+    backwards, tokens, updates = zip(*steps[len(steps) // 2 :], strict=True)
     first = range(len(runner.needs.batches))
     batch_tokens = statistics.fmean(int(train.lengths[order.indices(n)].sum()) for n in first)
     seconds = job.steps * (batch_tokens * sum(backwards) / sum(tokens) + statistics.fmean(updates))

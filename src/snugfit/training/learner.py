@@ -3,25 +3,18 @@
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from snugfit.data.batch import Batch
-from snugfit.engine.microbatch import MicroBatch
+from snugfit.engine.graphs import BucketGraphs, Recorder
 from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Runner
-from snugfit.engine.strategies import (
-    Accumulation,
-    BatchContext,
-    Encoded,
-    GradientCaching,
-    Replaying,
-    StepStrategy,
-)
 from snugfit.errors import DivergedError
 from snugfit.inference.forward import OVERFLOW_WARNING, predict_batch
 from snugfit.inference.generation import Generator
@@ -29,13 +22,12 @@ from snugfit.models.network import CoupledNetwork, EpochPosition, Network
 from snugfit.models.sampling import Decoding
 from snugfit.training import schedule
 from snugfit.training.job import Job
+from snugfit.training.objective import Objective
 from snugfit.training.progress import Progress
+from snugfit.training.strategies import Accumulation, GradientCaching, Losses, Step, Strategy
 
 _FIRST_LOSS_SCALE, _LEAST_LOSS_SCALE = 2.0**16, 2.0**-10
 _STEPS_TO_DOUBLE_SCALE = 2000
-# Each use of randomness has its own seed, made of the run's seed, one of these and the step. So a
-# step that is redone or resumed draws the same dropout masks.
-_MICRO_BATCH_SEED, _BATCH_SEED, _LOSS_SEED = 2, 4, 5
 
 
 class StepResult(NamedTuple):
@@ -61,12 +53,27 @@ class Learner:
         """`before_micro_batch` may raise, to abandon the step."""
         self.job, self.network, self.store, self.runner = job, network, store, runner
         self.group, self._before_micro_batch = ProcessGroup(), before_micro_batch
-        self._optimizer, self._generator = Optimizer(store), generator
-        self._unfreezing_steps = schedule.unfreezing_steps(
-            job.recipe, job.steps, network.weights.trained
-        )
+        self._generator, trained = generator, network.weights.trained
+        self._optimizer = Optimizer(store, after_update=network.weights.refresh_half_copies)
+        self._unfreezing_steps = schedule.unfreezing_steps(job.recipe, job.steps, trained)
+        self._training_depths = set(self._unfreezing_steps)
         # In fp16 the loss is multiplied by a large scale, so that small gradients do not vanish.
         self._scales_loss = network.weights.dtype == torch.float16
+
+        objective = Objective(network, job.task, int(runner.needs.longest[0]))
+        self.graphs: BucketGraphs | None = None
+        if graph_tokens := runner.settings.graph_tokens:
+            self.graphs = BucketGraphs(
+                Recorder(runner.budget, runner.warn_once),
+                *(objective.forward_backward, objective.dtype, trained),
+                pool_bytes=runner.needs.graph_pool_bytes(graph_tokens, runner.budget.device),
+            )
+            runner.drop_graphs = self.drop_graphs
+        shared = objective, runner, store.gradients, before_micro_batch
+        couples_rows = job.task.loss.couples_rows or isinstance(network, CoupledNetwork)
+        self._strategy: Strategy = (
+            GradientCaching(*shared) if couples_rows else Accumulation(*shared, self.graphs)
+        )
 
     def new_progress(self) -> Progress:
         return Progress(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1)
@@ -75,9 +82,7 @@ class Learner:
         self, batch: Batch, lr: float, progress: Progress, position: EpochPosition
     ) -> StepResult:
         """Train on one batch, and advance `progress`."""
-        # Under gradual unfreezing, each depth starts to train at a step of its own.
-        for weight in self.network.weights.trained:
-            weight.parameter.requires_grad_(progress.step >= self._unfreezing_steps[weight.depth])
+        self._unfreeze(progress.step)
         gradient = self._gradient_in_fp16 if self._scales_loss else self._gradient
         result = gradient(batch, progress, position)
         if not result.is_finite:
@@ -85,6 +90,7 @@ class Learner:
             raise DivergedError(what, progress.step + 1)
         max_norm = self.job.recipe.clip
         clipping = min(1.0, max_norm / (result.grad_norm + 1e-6)) if max_norm else 1.0
+        # On a GPU this only queues the update, which runs while the host prepares the next batch.
         self.update(progress.step, lr, clipping / progress.loss_scale)
         self.runner.retry_on_oom(self.network.commit)
         progress.step += 1
@@ -93,16 +99,32 @@ class Learner:
             progress.loss_scale, progress.steps_at_scale = progress.loss_scale * 2, 0
         return result
 
+    def _unfreeze(self, step: int) -> None:
+        """Under gradual unfreezing, each depth starts to train at a step of its own."""
+        depths = {depth for depth, first in self._unfreezing_steps.items() if step >= first}
+        if depths != self._training_depths:
+            self._training_depths = depths
+            for weight in self.network.weights.trained:
+                weight.parameter.requires_grad_(weight.depth in depths)
+            if self.graphs:
+                self.graphs.clear()
+
     def _gradient(self, batch: Batch, progress: Progress, position: EpochPosition) -> StepResult:
         """Leave the whole batch's gradient, times the loss scale, in the parameter store."""
-        loss, micro_batches = self.backward(batch, progress.step, progress.loss_scale, position)
-        loss = self.group.sum(loss)
-        self.group.all_reduce(
+        group, scale = self.group, progress.loss_scale
+        losses, micro_batches = self.backward(batch, progress.step, scale, position)
+        group.sum()
+        group.all_reduce(
             itertools.chain(self.store.gradients.buckets(), self.network.carried_state())
         )
+        # The step's one wait for the device.
+        numbers = self.runner.retry_on_oom(
+            lambda: torch.hstack([*losses, self._optimizer.gradient_squares()]).tolist()
+        )
+        loss, norm = sum(numbers[: len(losses)]), math.sqrt(sum(numbers[len(losses) :]))
         # Use rank 0's norm everywhere: ranks that round differently would clip differently.
-        norm = self.runner.retry_on_oom(self.store.gradients.norm) if self.group.is_main else 0.0
-        return StepResult(loss, self.group.sum(norm) / progress.loss_scale, micro_batches)
+        loss, norm = group.sum(loss), group.sum(norm if group.is_main else 0.0)
+        return StepResult(loss / scale, norm / scale, micro_batches)
 
     def _gradient_in_fp16(
         self, batch: Batch, progress: Progress, position: EpochPosition
@@ -125,82 +147,50 @@ class Learner:
     def backward(
         self,
         batch: Batch,
-        step: int,
+        number: int,
         loss_scale: float = 1.0,
         position: EpochPosition | None = None,
-    ) -> tuple[float, int]:
-        """Add this process's share of the gradient of the batch's mean loss to the store.
-
-        Returns its share of that loss, and how many micro-batches it ran.
-        """
-        batch = self.job.task.with_targets(batch, step)
+    ) -> Losses:
+        """Add this process's share of the gradient of the batch's mean loss to the store."""
+        batch = self.job.task.with_targets(batch, number)
         # Every micro-batch is divided by the whole batch's count. With no targets, the loss is 0.
-        count = self.job.task.count(batch) or 1.0
+        weight = loss_scale / (self.job.task.loss.count(batch) or 1.0)
+        step = Step(batch, weight, number, self.job.recipe.seed, self.group)
 
         def begin() -> None:
-            self._seed(_BATCH_SEED, step)
+            self.runner.budget.device.seed(step.batch_seed)
             self.network.begin_batch(batch, position or EpochPosition())
 
-        def seed(micro_batch: int | None) -> None:
-            if micro_batch is None:
-                self._seed(_LOSS_SEED, step)
-            else:
-                self._seed(_MICRO_BATCH_SEED, step, micro_batch)
-
-        self.network.module.train()
+        # Setting the mode visits every module, which takes as long as a replayed step.
+        if not self.network.module.training:
+            self.network.module.train()
         self.runner.retry_on_oom(begin)
         with torch.enable_grad():
-            losses, micro_batches = self._strategy(batch, loss_scale / count).backward(
-                BatchContext(
-                    self.runner, batch.lengths, self.store.gradients.zero, seed, self.group
-                )
-            )
-        loss = self.runner.retry_on_oom(
-            lambda: sum(torch.stack(losses).tolist()) if losses else 0.0
-        )
-        return loss / count, micro_batches
+            return self._strategy.backward(step)
 
-    def _strategy(self, batch: Batch, scale: float) -> StepStrategy:
-        network, task = self.network, self.job.task
-
-        def forward_backward(indices: np.ndarray, micro_batch: MicroBatch) -> torch.Tensor | None:
-            self._before_micro_batch()
-            rows = batch.take(indices)
-            if not task.output_counts(rows).any():
-                return None
-            return task.backward(
-                network(rows, checkpointing=micro_batch.checkpointing), rows, scale
-            )
-
-        def forward(indices: np.ndarray, micro_batch: MicroBatch) -> torch.Tensor:
-            self._before_micro_batch()
-            return network(batch.take(indices), checkpointing=micro_batch.checkpointing)
-
-        def loss_backward(
-            vectors: torch.Tensor, indices: np.ndarray, factor: float
-        ) -> torch.Tensor:
-            outputs = network.head(vectors) if isinstance(network, CoupledNetwork) else vectors
-            return task.backward(outputs, batch.take(indices), scale * factor)
-
-        if isinstance(network, CoupledNetwork):
-
-            def encode(indices: np.ndarray, micro_batch: MicroBatch) -> Encoded:
-                self._before_micro_batch()
-                return network.encode(batch.take(indices), micro_batch.retained_tokens)
-
-            return GradientCaching(encode, loss_backward)
-        if task.couples_rows:
-            return GradientCaching(Replaying(forward), loss_backward)
-        return Accumulation(forward_backward)
-
-    def update(self, step: int, lr: float, scale: float) -> None:
+    def update(self, step: int, lr: float, scale: float, *, decays: bool = True) -> None:
         """Update the weights from `scale` times their gradients. `step` counts from 0."""
         recipe = self.job.recipe
         rule = schedule.update_rule(recipe, step, self.job.steps)
+        rule = rule if decays else replace(rule, weight_decay=0.0)
         by_depth = schedule.layer_steps(recipe, step, lr, self._unfreezing_steps)
         for action in self._optimizer.update_actions(rule, by_depth, scale):
             self.runner.retry_on_oom(action)
-        self.runner.retry_on_oom(self.network.weights.refresh_half_copies)
+
+    def capture_update(self) -> None:
+        """Before any optimizer state is restored, since checking the graph needs it to be zero."""
+        settings = self.runner.settings
+        if self.graphs and settings.graph_tokens and settings.optimizer_state == "device":
+            rule = schedule.update_rule(self.job.recipe)
+            self._optimizer.capture(self.graphs.recorder, rule, self._unfreezing_steps)
+
+    def drop_graphs(self) -> bool:
+        """Free their memory, and let the weights move. Says whether any held activations."""
+        held_activations = bool(self.graphs and self.graphs.holds_memory)
+        if self.graphs:
+            self.graphs.clear()
+        self._optimizer.drop_graph()
+        return held_activations
 
     def predict(self, batch: Batch) -> np.ndarray:
         task, check = self.job.task, self._before_micro_batch
@@ -219,7 +209,3 @@ class Learner:
     def check_weights(self, step: int) -> None:
         if not self.runner.retry_on_oom(self.store.values_are_finite):
             raise DivergedError("sum of a layer's weights", step)
-
-    def _seed(self, *purpose: int) -> None:
-        seed = np.random.SeedSequence([self.job.recipe.seed, *purpose])
-        self.runner.budget.device.seed(int(seed.generate_state(1)[0]))

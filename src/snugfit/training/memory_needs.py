@@ -12,12 +12,15 @@ from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.parameters import store_bytes
 from snugfit.engine.plan import MemoryNeeds, Plan
+from snugfit.engine.transfer import move
 from snugfit.errors import BudgetError, InputError
 from snugfit.inference.generation import generation_cost
 from snugfit.inference.loader import inference_cost, model_needs, task_cost
 from snugfit.models.network import Network
+from snugfit.tasks.customised import UserLoss
 from snugfit.tasks.task import TOKEN_BYTES
 from snugfit.training.job import Job
+from snugfit.training.objective import Objective
 from snugfit.training.schedule import update_rule
 
 _BATCHES_PLANNED = 100
@@ -28,29 +31,36 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     if not network.weights.trained:
         raise InputError(f"--freeze {recipe.freeze} leaves nothing of this model to train.")
     seen_products: set[Any] = set()
+    objective, longest = Objective(network, task), np.sort(train.lengths)[-recipe.batch_size :]
+    longest_inputs = np.sort(task.input_lengths(longest))[::-1]
+    if network.lm_head:
+        network.lm_head.skips_weight_gradient = True
 
     def training_cost(*, checkpointing: bool) -> Cost:
         @torch.enable_grad()
         def work(batch: Batch) -> None:
-            # At a scale of 0, the LM head's large gradient is never written to, and takes no RAM.
-            task.backward(network(batch, checkpointing=checkpointing), batch, 0.0)
+            prepared = objective.prepare(batch, 0.0, checkpointing=checkpointing)
+            objective.forward_backward(move(prepared, network.device))
 
         network.module.train()
-        return task_cost(network, task, work, recipe.max_length, seen_products)
+        cost = task_cost(network, task, work, recipe.max_length, seen_products)
+        per_row, per_token = network.attention_workspace(int(longest_inputs[0]))
+        return cost.with_workspace(0, per_row=per_row, per_token=per_token)
 
-    if job.code.loss_fn:
+    if isinstance(task.loss, UserLoss):
         with torch.no_grad(), onednn.probing(), network.running():
             dummy = task.dummy_batch(network.dummy_rows([min(4, recipe.max_length)] * 2))
-            task.check_loss(network(dummy), dummy)
+            targets = move(task.loss.targets(dummy), network.device)
+            task.loss.refuse_if_it_couples_rows(network(dummy), targets)
     cost = training_cost(checkpointing=False)
+    # Asked in training mode, since a kernel may lack dropout.
+    has_varlen = network.has_varlen_attention(int(longest_inputs[0]))
     inference = inference_cost(network, task, recipe.max_length)
     checkpointed = training_cost(checkpointing=True) if network.supports_checkpointing else None
 
     order = train.order(recipe.batch_size, recipe.seed)
     steps = range(min(job.steps, _BATCHES_PLANNED, max(1, 20_000 // recipe.batch_size)))
-    longest = np.sort(train.lengths)[-recipe.batch_size :]
     batches = [task.input_lengths(train.lengths[order.indices(step)]) for step in steps]
-    longest_inputs = np.sort(task.input_lengths(longest))[::-1]
     validation, generation = 0, None
     if valid:
         longest_valid = int(layout.in_memory(task.input_lengths(valid.lengths)).max())
@@ -60,7 +70,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
             length = min(longest_valid, recipe.max_length) + (recipe.max_target_length or 0)
             validation = max(validation, generation.peak([length]))
     needs = model_needs(job.spec, network, budget)
-    needs["buffers"]["loss"] = task.loss_bytes(len(longest_inputs))
+    needs["buffers"]["loss"] = task.loss.device_bytes(len(longest_inputs))
     # A training batch and a validation batch are never in RAM together.
     batch_bytes = max(
         task.scoring_bytes(valid.lengths) if valid else 0, TOKEN_BYTES * longest.sum()
@@ -77,7 +87,11 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
         checkpointed_cost=checkpointed,
         inference_cost=inference,
         generation_cost=generation,
-        bytes_per_retained_token=_retained_bytes(cost, network, batches * task.couples_rows),
+        bytes_per_retained_token=_retained_bytes(cost, network, batches * task.loss.couples_rows),
+        replayable=budget.device.captures_graphs
+        and task.loss.can_be_replayed
+        and network.can_be_replayed,
+        replay_pads_rows=not has_varlen,
         validation=validation,
         validation_tokens=int(valid.lengths.sum()) if valid else 0,
         bookkeeping=8 * len(train) + int(batch_bytes),

@@ -13,6 +13,7 @@ from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.data.sources import paths_in
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
+from snugfit.engine.graphs import DRIVER_BYTES
 from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.processes import ProcessGroup
@@ -70,6 +71,7 @@ class Planned(Prepared):
             moments=settings.optimizer_state,
             kept_tokens=settings.retained_tokens,
             half_copies=settings.half_copies,
+            graph_tokens=settings.graph_tokens,
             offloaded=plan.offloaded,
             offloaded_matrices=settings.offloaded,
             matrices_on_disk=settings.on_disk,
@@ -132,7 +134,7 @@ def plan_and_load(
         measure=measure,
         listener=listener,
         stored=stored.memory_settings if stored else None,
-        fast_paths=FastPaths(chunked_logits=not job.task.needs_whole_logits),
+        fast_paths=FastPaths(chunked_logits=not job.task.loss.needs_whole_logits),
         check_disk=lambda plan: DiskUse(job, plan, *saved_bytes).require_space(out),
     )
     disk = DiskUse(job, planned.plan, *saved_bytes)
@@ -152,7 +154,8 @@ def start_learner(
     job, budget, plan, network = planned.job, planned.budget, planned.plan, planned.network
     if network is None:
         raise training_refusal(job, plan)
-    stack.enter_context(budget.device.limited_to(budget.compute.limit))
+    for_driver = DRIVER_BYTES * bool(plan.settings.graph_tokens)
+    stack.enter_context(budget.device.limited_to(budget.compute.limit - for_driver))
     host.trim()
     with loader.explaining_oom("making room for the optimizer"):
         store = ParameterStore(
@@ -188,6 +191,8 @@ def start_learner(
         job, network, store, runner, generator, before_micro_batch=stop.raise_if_signalled
     )
     _dry_run(job, learner)
+    learner.capture_update()
+    stack.callback(learner.drop_graphs)
     # Each process makes its dry run alone.
     learner.group = group or learner.group
     return learner
@@ -198,9 +203,9 @@ def _dry_run(job: Job, learner: Learner) -> None:
     longest = job.train.batch([int(job.train.lengths.argmax())])
     if chunk := learner.network.layout.chunk_length:
         longest = replace(longest, ids=[longest.ids[0][: 2 * chunk]])
-    learner.backward(longest, step=0)
+    learner.backward(longest, 0)
     learner.runner.retry_on_oom(learner.store.gradients.zero)
-    learner.update(step=0, lr=0.0, scale=0.0)
+    learner.update(step=0, lr=0.0, scale=1.0, decays=False)
     if job.valid:
         # If the weights give no finite output, step 1 will report it.
         with suppress(FloatingPointError):

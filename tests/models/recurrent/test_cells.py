@@ -84,7 +84,7 @@ def test_the_crf_matches_brute_force_over_valid_paths(seed):
         ).tolist()
 
     steps, batch = TimeSteps(np.array(lengths), CPU), Batch((), targets=targets)
-    found = task.backward(CrfScores(scores[steps.pack_index], transitions, steps), batch, 1.0)
+    found = task.loss.backward(CrfScores(scores[steps.pack_index], transitions, steps), batch, 1.0)
     assert torch.allclose(found, loss)
     for values, gradient in zip(leaves, torch.autograd.grad(loss, leaves), strict=True):
         assert torch.allclose(values.grad, gradient)

@@ -27,11 +27,6 @@ class Kernels:
     fused: tuple[str, ...]
     """The names of the functions that are fused."""
 
-    @property
-    def takes_half_logits(self) -> bool:
-        """Whether `cross_entropy_` takes logits in the products' dtype, as well as in fp32."""
-        return "cross_entropy_" in self.fused
-
 
 @functools.cache
 def kernels_for(device: torch.device, dtype: torch.dtype) -> Kernels:

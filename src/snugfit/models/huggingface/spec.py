@@ -34,7 +34,6 @@ from snugfit.models.huggingface.pretrained import (
     untied_in_files,
     usually_untied,
 )
-from snugfit.models.huggingface.seq2seq_network import Seq2SeqNetwork
 from snugfit.models.huggingface.trained_weights import depths_of
 from snugfit.models.huggingface.weight_files import (
     SavedTensor,
@@ -231,7 +230,7 @@ class HuggingFaceSpec(ModelSpec):
         arguments = model, self.head, self.sample, self.training, fast_paths, weights
         if self.sentence_settings:
             return EmbeddingNetwork(self.sentence_settings, *arguments)
-        return (Seq2SeqNetwork if self.head == SEQ2SEQ_LM else TransformerNetwork)(*arguments)
+        return TransformerNetwork(*arguments)
 
     def _load(self) -> tuple[Any, Sources]:
         """The model on the CPU, with its large matrices still in their files."""

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 
 from snugfit.data.batch import Batch
-from snugfit.engine.strategies import Encoded
 from snugfit.models import layers
 from snugfit.models.network import CoupledNetwork, EpochPosition
 from snugfit.models.recurrent.body import Body, DropoutRates
@@ -75,12 +74,15 @@ class ClassifierNetwork(RecurrentNetwork, CoupledNetwork):
             if isinstance(layer, _DeferredBatchNorm):
                 layer.commit()
 
-    def encode(self, batch: Batch, retained_tokens: int) -> Encoded:
+    def encode(self, batch: Batch, retained_tokens: int) -> torch.Tensor:
         body = self.module.body
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in body.parameters())
         chunks = _ChunkedPass(body, batch, retained_tokens if trains else 0)
         with torch.no_grad():
-            return Encoded(chunks.pooled(), chunks.backward if trains else None)
+            vectors = chunks.pooled()
+        if trains:
+            vectors.requires_grad_().register_hook(chunks.backward)
+        return vectors
 
     def head(self, vectors: torch.Tensor) -> torch.Tensor:
         return self.module.head(vectors)

@@ -69,7 +69,7 @@ class LanguageNetwork(RecurrentNetwork):
         # TAR is a mean over pairs of neighbouring tokens, but the loss is divided by the tokens.
         self._tar_scale = counts.sum() / max((counts - 1).clip(min=0).sum(), 1)
 
-    def __call__(self, batch: Batch, *, checkpointing: bool = False) -> ChunkedLogits:
+    def forward(self, batch: Batch, *, checkpointing: bool = False) -> ChunkedLogits:
         rows = zip(batch.ids, batch.positions, strict=True)
         inputs = [ids[: len(positions)] for ids, positions in rows if len(positions)]
         outputs, steps = self._body(inputs, state := self._carried_into(batch, len(inputs)))

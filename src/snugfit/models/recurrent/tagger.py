@@ -116,7 +116,7 @@ class TaggerNetwork(RecurrentNetwork):
         if self._pool:
             self._pool.table.commit()
 
-    def __call__(self, batch: Batch, *, checkpointing: bool = False) -> CrfScores:
+    def forward(self, batch: Batch, *, checkpointing: bool = False) -> CrfScores:
         steps = TimeSteps(np.array([len(row) for row in batch.positions if len(row)]), self.device)
         vectors = self._embed(_sentences(batch), steps.num_tokens)[steps.pack_index]
         return self.module(vectors.to(self.device, self.module.head.weight.dtype), steps)

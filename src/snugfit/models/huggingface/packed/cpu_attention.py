@@ -11,14 +11,14 @@ import torch
 
 from snugfit.engine import onednn
 from snugfit.models.dropout import draw_mask
-from snugfit.models.huggingface.packing import PackedBatch
+from snugfit.models.huggingface.packed.batch import Groups
 
 
 class Scoring(NamedTuple):
     """Which queries meet which keys, and what their products are multiplied by."""
 
-    queries: PackedBatch
-    keys: PackedBatch
+    queries: Groups
+    keys: Groups
     masks: list[torch.Tensor | None]
     """One for each group."""
     scale: float
@@ -34,19 +34,19 @@ class Scoring(NamedTuple):
             return out.baddbmm_(left, right, beta=0, alpha=factor)
 
 
-def _padded(batch: PackedBatch, tokens: torch.Tensor) -> torch.Tensor:
-    return tokens.flatten(0, 1).index_select(0, batch.by_head(tokens.shape[1]).to_padded)
+def _padded(rows: Groups, tokens: torch.Tensor) -> torch.Tensor:
+    return tokens.flatten(0, 1).index_select(0, rows.by_head[tokens.shape[1]].to_padded)
 
 
-def _packed(batch: PackedBatch, heads: int, padded: torch.Tensor) -> torch.Tensor:
-    return padded.index_select(0, batch.by_head(heads).to_packed).unflatten(0, (-1, heads))
+def _packed(rows: Groups, heads: int, padded: torch.Tensor) -> torch.Tensor:
+    return padded.index_select(0, rows.by_head[heads].to_packed).unflatten(0, (-1, heads))
 
 
-def _groups(batch: PackedBatch, heads: int, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+def _groups(rows: Groups, heads: int, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
     """Each group's part of every tensor, as [heads × rows, width, size]."""
-    sizes = [heads * group.rows * group.width for group in batch.groups]
+    sizes = [heads * group.rows * group.width for group in rows.groups]
     for group, *parts in zip(
-        batch.groups, *(tensor.split(sizes) for tensor in tensors), strict=True
+        rows.groups, *(tensor.split(sizes) for tensor in tensors), strict=True
     ):
         yield [part.unflatten(0, (-1, group.width)) for part in parts]
 
@@ -93,7 +93,7 @@ class AttentionWithDropout(torch.autograd.Function):
             ctx.saved_tensors,
         )
         grad_output = _padded(scoring.queries, gradient)
-        grad_output.index_fill_(0, scoring.queries.by_head(heads).padding, 0)
+        grad_output.index_fill_(0, scoring.queries.by_head[heads].padding, 0)
         grad_query, grad_key, grad_value = map(torch.empty_like, (query, key, value))
         grad_bias = query.new_zeros(ctx.bias_shape) if ctx.needs_input_grad[3] else None
         for (q, grad_out, grad_q), (k, v, grad_k, grad_v), probabilities, keep_mask in zip(
@@ -113,7 +113,9 @@ class AttentionWithDropout(torch.autograd.Function):
             if grad_bias is not None:
                 by_head = grad_scores.unflatten(0, (heads, -1)).sum(1)
                 grad_bias[:, : k.shape[1], : k.shape[1]].add_(by_head, alpha=ctx.kept_scale)
-        grad_key, grad_value = (_packed(scoring.keys, heads, own) for own in (grad_key, grad_value))
+        grad_key, grad_value = (
+            _packed(scoring.keys, heads, grad) for grad in (grad_key, grad_value)
+        )
         return (
             _packed(scoring.queries, heads, grad_query),
             grad_key,

@@ -1,0 +1,65 @@
+"""ModernBERT."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.data.batch import Batch
+from snugfit.models.head import Head
+from snugfit.models.huggingface.packed.stack import Context, Stack
+from snugfit.models.huggingface.packed.varlen import AttentionKind
+
+
+class ModernBert(Stack):
+    def __init__(self, model: Any, head: Head) -> None:
+        super().__init__(model, head)
+        self.layers, config = model.base_model.layers, model.config
+        heads, size = config.num_attention_heads, self.layers[0].attn.head_dim
+        windows = {"sliding_attention": config.sliding_window}
+        self.kinds = [
+            AttentionKind(heads, heads, size, window=windows.get(layer_type))
+            for layer_type in config.layer_types
+        ]
+
+    @property
+    def attention_dropout(self) -> float:
+        return self.layers[0].attn.attention_dropout
+
+    def pooled_tokens(self, batch: Batch) -> np.ndarray | None:
+        by_mean = self.model.config.classifier_pooling == "mean"
+        return None if by_mean else super().pooled_tokens(batch)
+
+    def embed(self, context: Context) -> torch.Tensor:
+        base, batch = self.model.base_model, context.batch
+        hidden = base.embeddings(input_ids=batch.ids)
+        context.positional = {
+            layer_type: base.rotary_emb(hidden, batch.position_ids[None], layer_type)
+            for layer_type in dict.fromkeys(base.config.layer_types)
+        }
+        return hidden
+
+    def block(self, number: int, hidden: torch.Tensor, context: Context) -> torch.Tensor:
+        layer, kind = self.layers[number], self.kinds[number]
+        attention, rotation = layer.attn, context.positional[self.model.config.layer_types[number]]
+        projected = attention.Wqkv(layer.attn_norm(hidden)).unflatten(1, (3, -1, kind.size))
+        query, key, value = projected.unbind(1)
+        query, key = context.kernels.rotate(query, key, *rotation)
+        dropout = attention.attention_dropout * attention.training
+        attended = context.attend(query, key, value, kind, dropout)
+        hidden, attended = self._only_outputs(number, context, hidden, attended)
+        hidden = hidden + attention.out_drop(attention.Wo(attended))
+        return hidden + layer.mlp(layer.mlp_norm(hidden))
+
+    def head(self, hidden: torch.Tensor, context: Context) -> torch.Tensor:
+        model, batch = self.model, context.batch
+        hidden = model.base_model.final_norm(hidden)
+        if self.head_spec.type == "Embedding":
+            return hidden
+        if batch.outputs is None:
+            sums = hidden.new_zeros(len(batch.lengths), hidden.shape[1])
+            # A bucket's dummy rows may be empty.
+            counts = batch.lengths.clamp(min=1)[:, None]
+            hidden = sums.index_add(0, batch.row_of_token, hidden) / counts
+        hidden = model.head(hidden)
+        return hidden if self.head_spec.is_lm else model.classifier(model.drop(hidden))

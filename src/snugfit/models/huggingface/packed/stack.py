@@ -1,0 +1,91 @@
+"""A transformer in three parts, `embed`, `block` and `head`, over the stock model's own layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from snugfit.data.batch import Batch
+from snugfit.models.fused import Kernels
+from snugfit.models.head import Head
+from snugfit.models.huggingface.packed.attention import Attention
+from snugfit.models.huggingface.packed.batch import PackedBatch, starts_of
+from snugfit.models.huggingface.packed.varlen import AttentionKind
+
+
+@dataclass
+class Context:
+    """What the blocks share in one pass over one micro-batch."""
+
+    batch: PackedBatch
+    kernels: Kernels
+    source: "tuple[torch.Tensor, Attention] | None" = None
+    """For a decoder that attends to an encoder: that one's output and its rows."""
+    positional: Any = None
+    """What `embed` leaves for the blocks, such as rotary embeddings."""
+    attend: Attention = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.attend = Attention(self.batch)
+
+
+class Stack(ABC):
+    """Hidden states are [tokens, hidden]. The three parts never read a tensor's values."""
+
+    layers: Sequence[Any]
+    kinds: list[AttentionKind]
+    """What each layer asks of attention."""
+    needs_groups = False
+    """Whether its attention has a bias, which no variable-length kernel takes."""
+
+    def __init__(self, model: Any, head: Head) -> None:
+        self.model, self.head_spec = model, head
+
+    @property
+    @abstractmethod
+    def attention_dropout(self) -> float:
+        """The rate while training."""
+
+    # On the host.
+
+    def position_ids(self, batch: Batch) -> np.ndarray:
+        lengths = batch.lengths
+        return np.arange(lengths.sum()) - np.repeat(starts_of(lengths), lengths)
+
+    def pooled_tokens(self, batch: Batch) -> np.ndarray | None:
+        """The token of each row that a classifier reads, or None if it reads them all."""
+        return starts_of(batch.lengths)
+
+    # On the device.
+
+    @abstractmethod
+    def embed(self, context: Context) -> torch.Tensor: ...
+
+    @abstractmethod
+    def block(self, number: int, hidden: torch.Tensor, context: Context) -> torch.Tensor:
+        """The last one returns only the batch's `outputs`, and skips what it can of the others."""
+
+    @abstractmethod
+    def head(self, hidden: torch.Tensor, context: Context) -> torch.Tensor:
+        """The logits, or for a language model the input of its LM head."""
+
+    def __call__(self, context: Context, *, checkpointing: bool) -> torch.Tensor:
+        hidden = self.embed(context)
+        for number in range(len(self.layers)):
+            if checkpointing:
+                hidden = checkpoint(self.block, number, hidden, context, use_reentrant=False)
+            else:
+                hidden = self.block(number, hidden, context)
+        return self.head(hidden, context)
+
+    def _only_outputs(
+        self, number: int, context: Context, *tensors: torch.Tensor
+    ) -> Sequence[torch.Tensor]:
+        """After the last block's attention, no token needs any other."""
+        if number < len(self.layers) - 1 or (outputs := context.batch.outputs) is None:
+            return tensors
+        return [tensor.index_select(0, outputs) for tensor in tensors]
