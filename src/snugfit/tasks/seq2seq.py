@@ -47,7 +47,7 @@ class Seq2Seq(LanguageModel):
     title, pipeline, usage = "sequence-to-sequence model", "text-generation", _USAGE
 
     decode_ids: Decode | None
-    """None if the packages that score texts are missing."""
+    """None if the package that scores texts is missing."""
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
@@ -60,8 +60,8 @@ class Seq2Seq(LanguageModel):
 
     def warnings(self) -> list[str]:
         return [
-            "rouge_l and chrf need two more packages, so the loss is used in their place. "
-            'To get them: pip install "snugfit[seq2seq]"'
+            "rouge_l and chrf need another package, so the loss is used in their place. "
+            'To get it: pip install "snugfit[seq2seq]"'
         ] * (self.decode_ids is None)
 
     @classmethod
@@ -95,7 +95,7 @@ class Seq2Seq(LanguageModel):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The texts that the model wrote, and the references."""
         if not self.decode_ids:
-            raise InputError('metrics needs two more packages: pip install "snugfit[seq2seq]"')
+            raise InputError('metrics needs another package: pip install "snugfit[seq2seq]"')
         written = [self.decode_ids(ids.tolist()) for ids in batch.extras["generated"]]
         return as_texts(written), as_texts(map(text_of_field, batch.extras["reference"]))
 
