@@ -1,6 +1,5 @@
 """The trained weights' gradients: one flat tensor on the device, and those that are off it."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -97,10 +96,3 @@ class Gradients:
             for rows in row_tiles(torch.Size(weight.shape), self._device.torch):
                 with weight_of(weight.parameter).adding_to_gradient(rows) as tile:
                     yield tile
-
-    def norm(self) -> float:
-        # By slices: one fp32 sum over tens of millions of numbers is off by parts in a thousand.
-        parts = map(self.read, self._layout.slices_with_state)
-        if self._device.batches_launches and not any(s.is_offloaded for s in self._layout.slices):
-            return math.hypot(*torch.stack(torch._foreach_norm(list(parts))).tolist())
-        return math.sqrt(sum(torch.stack([part @ part for part in parts]).tolist()))
