@@ -10,7 +10,10 @@ from tests.simulated_gpu import library
 from tests.simulated_gpu.simulator import ARCHITECTURES
 
 # Ampere differs only in bf16 and in variable-length attention, so a plain run repeats little on it.
-SAMPLES = {"turing": "not bf16", "ampere": "bf16 or ampere or for_cuda or other_tasks or waits"}
+SAMPLES = {
+    "turing": "not bf16",
+    "ampere": "bf16 or ampere or for_cuda or other_tasks or waits or same_weights or dropout_mask",
+}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

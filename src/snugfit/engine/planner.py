@@ -257,6 +257,8 @@ class Planner:
             return 0
         sizes = tokens, min(tokens, _SMALL_BUCKET_TOKENS)
         pool = sum(self.needs.graph_pool_bytes(size, self.device) for size in sizes)
+        # A bucket first runs eagerly, and where its rows are padded that doubles its activations.
+        pool += self.needs.graph_pool_bytes(tokens, self.device) // 2 * self.needs.replay_pads_rows
         return pool + graphs.DRIVER_BYTES + graphs.WORKSPACE_BYTES
 
     def _lasting(self, settings: MemorySettings) -> dict[str, int]:

@@ -57,11 +57,11 @@ class Objective:
 
     def loss_backward(self, outputs: torch.Tensor, rows: Batch, weight: float) -> torch.Tensor:
         """The loss alone, for outputs that were computed earlier."""
-        prepared = self.task.loss.targets(rows), _as_array(weight)
-        return self.task.loss.backward(outputs, *move(prepared, outputs.device))
+        targets, weights = move((self.task.loss.targets(rows), _as_array(weight)), outputs.device)
+        return self.task.loss.backward(outputs, targets, weights)
 
 
-def _as_array(weight: float) -> np.ndarray:
+def _as_array(weight: float) -> Array:
     return np.array(weight, dtype=np.float32)
 
 
