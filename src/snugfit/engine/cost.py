@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.engine import onednn
 from snugfit.engine.monitor import between_layers
+from snugfit.system import internals
 
 Lengths = Sequence[int] | np.ndarray
 _FIXED, _ROWS, _TOKENS, _SQUARES = range(4)
@@ -28,7 +28,7 @@ class _Block:
     """An allocation counts as held for as long as its block is referred to."""
 
 
-class AllocationCounter(TorchDispatchMode):
+class AllocationCounter(internals.TorchDispatchMode):
     """Counts the tensor memory that operations allocate, between calls of `mark`."""
 
     def __init__(self, seen_products: set[Any] | None = None) -> None:

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.engine.products import Products
+from snugfit.system import internals
 from snugfit.system.units import MIB
 
 aten = torch.ops.aten
@@ -47,11 +47,7 @@ def is_half_on_cpu(device: torch.device, dtype: torch.dtype) -> bool:
 
 @functools.cache
 def is_supported(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    checks = torch.ops.mkldnn
-    bf16 = dtype == torch.bfloat16
-    return checks._is_mkldnn_bf16_supported() if bf16 else checks._is_mkldnn_fp16_supported()
+    return torch.backends.mkldnn.is_available() and internals.onednn_supports(dtype)
 
 
 @contextmanager
@@ -192,7 +188,7 @@ def count_kernels(shapes: int, most_tokens: int, *, training: bool, longest_row:
     return min(of_layers + of_attention, _MOST_KERNELS)
 
 
-class RoundedProducts(TorchDispatchMode):
+class RoundedProducts(internals.TorchDispatchMode):
     """Applies this module's rule to code that is not ours: a stock forward, or a user's model.
 
     A size that none of the model's matrices has is taken for a token count.

@@ -11,6 +11,7 @@ from snugfit.engine.parameters import Actions, ParameterStore, Staged
 from snugfit.engine.slices import Slice, TrainedWeight
 from snugfit.engine.transfer import Array, DeviceInputs
 from snugfit.engine.update_rules import UpdateRule, lamb_step
+from snugfit.system import internals
 
 # A step at this rate is lost in the rounding of any weight that is not zero.
 _TRIAL_LR = 1e-20
@@ -50,7 +51,7 @@ class Optimizer:
         layout = self._store.layout
         parts = map(self._store.gradients.read, layout.slices_with_state)
         if layout.device.batches_launches and not any(s.is_offloaded for s in layout.slices):
-            return torch.stack(torch._foreach_norm(list(parts))).square()
+            return torch.stack(internals.foreach_norm(list(parts))).square()
         return torch.stack([part @ part for part in parts])
 
     def update_actions(
@@ -168,12 +169,12 @@ class Optimizer:
         by_depth = dict.fromkeys(depths, LayerStep(_TRIAL_LR, earlier_steps=2))
         self._scalars.load(self._prepare(rule.weight_decay, by_depth, 0.5))
         try:
-            torch._foreach_zero_(values)
-            torch._foreach_add_(gradients, 1.0)
+            internals.foreach_zero_(values)
+            internals.foreach_add_(gradients, 1.0)
             update()
             return torch.cat(values).cpu() / _TRIAL_LR
         finally:
-            torch._foreach_copy_(values, before.split(1))
+            internals.foreach_copy_(values, before.split(1))
             store.gradients.zero()
             for part in store.layout.slices_with_state:
                 store.state.write(part.span, store.state.read(part.span).zero_())

@@ -8,6 +8,7 @@ from torch.optim.sgd import sgd
 
 from snugfit.engine.parameters import Actions, Block, ParameterStore
 from snugfit.engine.slices import TrainedWeight
+from snugfit.system import internals
 
 Tensors = list[torch.Tensor]
 
@@ -49,7 +50,7 @@ class UpdateRule:
         else:
             shared |= {"beta1": self.betas[0], "beta2": self.betas[1], "eps": self.eps}
             # The kernel of torch's AdamW, whose own step would also launch one to count `steps`.
-            torch._fused_adamw_(
+            internals.fused_adamw_(
                 values, gradients, state[0], state[1], [], steps, amsgrad=False, **shared
             )
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 from snugfit.engine.gradient_cache import GradientCache
 from snugfit.engine.microbatch import MicroBatch
@@ -17,6 +16,7 @@ from snugfit.integrations.joined_outputs import JoinedOutputs
 from snugfit.integrations.step_gradients import Restart
 from snugfit.integrations.user_batch import UserBatch
 from snugfit.integrations.work_planner import Work
+from snugfit.system import internals
 
 _Cache = GradientCache[list[torch.Tensor]]
 
@@ -41,7 +41,7 @@ class _Function:
             return self._function(tensors)
 
     def probe(self, tensors: Any, checkpointing: bool) -> None:
-        leaves = _pytree.tree_leaves(self(tensors, checkpointing))
+        leaves = internals.tree_leaves(self(tensors, checkpointing))
         if leaves := [leaf for leaf in leaves if getattr(leaf, "requires_grad", False)]:
             self._guarded.gradients.backward(leaves, [torch.zeros_like(leaf) for leaf in leaves])
 

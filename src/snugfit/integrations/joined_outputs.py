@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 from snugfit.engine import mapped
 from snugfit.engine.microbatch import MicroBatch
 from snugfit.errors import InputError
 from snugfit.integrations.model_memory import ModelMemory
+from snugfit.system import internals
 from snugfit.system.units import MIB
 
 LARGE_BYTES = 16 * MIB
@@ -58,7 +58,7 @@ class JoinedOutputs:
 
         The first outputs must have all of their padding, since they give the joined shapes.
         """
-        leaves, self._structure = _pytree.tree_flatten(outputs)
+        leaves, self._structure = internals.tree_flatten(outputs)
         if not self._leaves:
             self._leaves = [self._allocate(n, leaf, rows) for n, leaf in enumerate(leaves)]
         return [leaf for leaf, whole in zip(leaves, self._leaves, strict=True) if _is_joined(whole)]
@@ -98,7 +98,7 @@ class JoinedOutputs:
             else leaf
             for leaf in self._leaves
         ]
-        return _pytree.tree_unflatten(leaves, self._structure)
+        return internals.tree_unflatten(leaves, self._structure)
 
     def take_gradients(
         self, micro_batch: MicroBatch, parts: list[torch.Tensor], *, recomputed: bool

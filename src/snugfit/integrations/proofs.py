@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.errors import InputError
@@ -14,6 +13,7 @@ from snugfit.integrations import user_model
 from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.model_contexts import warn
 from snugfit.integrations.user_batch import IGNORED, UserBatch
+from snugfit.system import internals
 
 _TRIAL_ROWS = 4
 _MOST_CLASSES = 64
@@ -63,7 +63,7 @@ def ignores_padding(guarded: GuardedModel, rows: UserBatch) -> bool | None:
     try:
         with guarded.contexts.checking():
             outputs = [
-                _pytree.tree_leaves(guarded.model(**rows.micro_batch(row, n))) for n in widths
+                internals.tree_leaves(guarded.model(**rows.micro_batch(row, n))) for n in widths
             ]
     except Exception as error:
         return None if is_out_of_memory(error) else False

@@ -9,6 +9,7 @@ import torch
 from snugfit.engine.budget import Budget
 from snugfit.integrations import user_model
 from snugfit.integrations.model_memory import ModelMemory, refusal
+from snugfit.system import internals
 from snugfit.system.units import MIB
 
 _MOST_STARTS = 40
@@ -53,7 +54,7 @@ class StepGradients:
         for parameter, before, version in zip(trained, earlier, self._versions, strict=True):
             assert parameter.grad is not None
             # As in a plain loop, a weight that the loss does not reach gets no gradient.
-            if parameter.grad._version == version:
+            if internals.tensor_version(parameter.grad) == version:
                 parameter.grad = before
                 continue
             if self.factor != 1:
@@ -74,7 +75,7 @@ class StepGradients:
             raise Restart
         user_model.drop_gradients(self.trained)
         gradients = [torch.zeros_like(parameter) for parameter in self.trained]
-        self._versions = [gradient._version for gradient in gradients]
+        self._versions = [internals.tensor_version(gradient) for gradient in gradients]
         for parameter, gradient in zip(self.trained, gradients, strict=True):
             parameter.grad = gradient
 

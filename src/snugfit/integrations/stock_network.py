@@ -19,6 +19,7 @@ from snugfit.models import head as heads
 from snugfit.models.huggingface.network import TransformerNetwork
 from snugfit.models.lm_head import ChunkedLogits
 from snugfit.models.network import FastPaths
+from snugfit.system import internals
 
 _HEADS = {
     "ForSequenceClassification": heads.SINGLE_LABEL,
@@ -34,14 +35,11 @@ _NEEDED = {"input_ids", "labels"}
 
 def _has_users_hooks(model: torch.nn.Module) -> bool:
     """They would be skipped, or see tensors of other shapes."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    hooks = (hook for m in model.modules() for kind in kinds for hook in getattr(m, kind).values())
-    own = any(
+    hooks = (hook for module in model.modules() for hook in internals.module_hooks(module))
+    on_modules = any(
         not getattr(hook, "__module__", "").startswith(("transformers.", "peft.")) for hook in hooks
     )
-    return own or any(
-        p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()
-    )
+    return on_modules or any(map(internals.has_gradient_hooks, model.parameters()))
 
 
 class StockNetwork:

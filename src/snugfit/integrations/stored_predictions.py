@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 from snugfit.engine import mapped
 from snugfit.integrations.joined_outputs import LARGE_BYTES
 from snugfit.integrations.user_batch import IGNORED
+from snugfit.system import internals
 from snugfit.system.disk import cache_folder, writing_to
 
 
@@ -22,7 +22,7 @@ class StoredPredictions:
 
     def add(self, outputs: Any) -> None:
         """A tensor, or tensors in tuples, lists and dicts."""
-        leaves, self._structure = _pytree.tree_flatten(outputs)
+        leaves, self._structure = internals.tree_flatten(outputs)
         self._batches.append([])
         with writing_to(cache_folder()):
             for leaf in map(torch.atleast_1d, leaves):
@@ -43,7 +43,7 @@ class StoredPredictions:
                     whole = wholes[number][done[number] : done[number] + shape[0]]
                     done[number] += shape[0]
                     self._read(whole, shape)
-            self._joined = _pytree.tree_unflatten(wholes, self._structure)
+            self._joined = internals.tree_unflatten(wholes, self._structure)
         return self._joined
 
     def _read(self, whole: np.ndarray, shape: torch.Size) -> None:

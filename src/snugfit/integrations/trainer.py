@@ -19,6 +19,7 @@ from snugfit.integrations.model_loss import ModelLoss
 from snugfit.integrations.patched_model import PatchedModel
 from snugfit.integrations.step_gradients import Restart
 from snugfit.integrations.stored_predictions import StoredPredictions
+from snugfit.system import internals
 from snugfit.system.units import MIB, parse_size
 
 if TYPE_CHECKING:
@@ -41,8 +42,7 @@ class _Count(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         cls.was_read = True
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+        return internals.call_without_subclass(func, *args, **(kwargs or {}))
 
 
 class _Engine:
@@ -93,7 +93,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self, model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         """An update's batches all run at its last one, so that recovery can start them again."""
-        self._snugfit_batches.append(self._prepare_inputs(inputs))
+        self._snugfit_batches.append(internals.prepare_inputs(self, inputs))
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         batches, self._snugfit_batches, engine = self._snugfit_batches, [], self._snugfit

@@ -8,6 +8,7 @@ import torch
 
 from snugfit.engine.devices import device_of
 from snugfit.errors import InputError
+from snugfit.system import internals
 
 _CHECKPOINTING = "gradient_checkpointing"
 # These reduce gradients inside backward, so one process that retries would strand the others.
@@ -31,8 +32,7 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 def refuse_batch_norm(model: torch.nn.Module) -> None:
     for name, module in model.named_modules():
-        is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
-        if is_batch_norm and (module.training or module.running_mean is None):
+        if internals.is_batch_norm(module) and (module.training or module.running_mean is None):
             raise InputError(
                 f"The BatchNorm {name!r} uses the whole batch's statistics, so splitting would "
                 "change the result. Put it in eval mode, or use LayerNorm."
@@ -99,8 +99,7 @@ def replaced(model: Any, name: str, method: Any) -> Iterator[None]:
 
 @contextmanager
 def in_full_precision(model: Any, device: torch.device) -> Iterator[None]:
-    """accelerate wraps a model's forward in autocast, and keeps the original."""
-    original = vars(model).get("_original_forward")
+    original = internals.forward_without_autocast(model)
     unwrapping = replaced(model, "forward", original) if original else nullcontext()
     with unwrapping, torch.autocast(device.type, enabled=False):
         yield

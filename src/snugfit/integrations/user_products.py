@@ -5,15 +5,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.engine import onednn
 from snugfit.engine.devices import Cuda, Device
 from snugfit.engine.profile import HalfPrecision
 from snugfit.integrations.user_batch import UserBatch
+from snugfit.system import internals
 
 
-class _HalfPrecisionWatch(TorchDispatchMode):
+class _HalfPrecisionWatch(internals.TorchDispatchMode):
     saw_half_precision = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

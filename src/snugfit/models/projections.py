@@ -12,6 +12,7 @@ import torch
 from snugfit.engine.devices import device_of
 from snugfit.engine.weight import weight_of
 from snugfit.models.layers import Linear, is_plain_linear
+from snugfit.system import internals
 
 # Copying a larger matrix would take longer than the launches that it saves.
 _MAX_JOINED_NUMEL = 2**22
@@ -72,7 +73,7 @@ class _JoinedProduct(torch.autograd.Function):
             if layers[0].bias is not None:
                 gradients += grad_output.sum(0, dtype=dtype).split(sizes)
             totals: Any = [parameter.grad for parameter in parameters]
-            torch._foreach_add_(totals, gradients)
+            internals.foreach_add_(totals, gradients)
         if ctx.needs_input_grad[0]:
             grad_input = grad_output @ _joined_weight(layers, grad_output.dtype)
         return grad_input, None, *[None] * len(parameters)

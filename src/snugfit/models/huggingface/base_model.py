@@ -28,6 +28,7 @@ from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_mo
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
 from snugfit.records.run_files import ADAPTER_FOLDER
+from snugfit.system import internals
 from snugfit.system.disk import cache_folder, writing_to
 
 _LENGTH_IF_UNLIMITED = 512
@@ -121,7 +122,7 @@ class HuggingFaceModel(BaseModel):
             # A decoder would have to choose an answer's start before it has read on.
             "QuestionAnswering": not self.is_encoder,
         }
-        if unsuited.get(head.type) or type(self.config) not in auto_class(head)._model_mapping:
+        if unsuited.get(head.type) or not internals.has_model_for(auto_class(head), self.config):
             example = _EXAMPLES.get(head.type, "distilbert/distilroberta-base")
             other = ", or give --task seq2seq" if self.is_encoder_decoder else ""
             raise InputError(

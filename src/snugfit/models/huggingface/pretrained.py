@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers.core_model_loading import revert_weight_conversion
 
 from snugfit.engine import host
 from snugfit.engine.regions import as_bytes
@@ -27,6 +26,7 @@ from snugfit.models.huggingface.weight_files import (
     to_save,
     write_safetensors,
 )
+from snugfit.system import internals
 
 MIN_MATRIX_NUMEL = 2**16
 """A smaller matrix is not worth streaming."""
@@ -141,7 +141,7 @@ def save_pretrained(
         key: tensor
         for key, tensor in state.items()
         if state.get(tied.get(key)) is not tensor
-        and key not in (model._keys_to_ignore_on_save or ())
+        and key not in internals.keys_to_ignore_on_save(model)
     }
     tensors = {
         key: (replaced or {}).get(tensor) or to_save(tensor, dtype)
@@ -165,7 +165,7 @@ def _under_original_keys(
     }
     real = {id(stand_in): state[key] for key, stand_in in on_meta.items()}
     with torch.no_grad(), suppress(RuntimeError):
-        original = revert_weight_conversion(model, state | on_meta)
+        original = internals.revert_weight_conversion(model, state | on_meta)
         original = {key: real.get(id(tensor), tensor) for key, tensor in original.items()}
         if not any(tensor.is_meta for tensor in original.values()):
             return original

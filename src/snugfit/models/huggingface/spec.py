@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 import transformers
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from snugfit.config.recipe import Recipe
 from snugfit.data.labels import match_labels
@@ -48,6 +47,7 @@ from snugfit.models.network import FastPaths, freeze
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import ModelSpec
 from snugfit.records.run_files import ADAPTER_MODEL_CONFIG, CHECKPOINT_FOLDER
+from snugfit.system import internals
 from snugfit.system.disk import replacing
 from snugfit.system.units import MIB
 
@@ -153,7 +153,7 @@ class HuggingFaceSpec(ModelSpec):
 
         Those are known by a shape that no parameter has.
         """
-        if not get_checkpoint_conversion_mapping(self.config.model_type):
+        if not internals.converts_weights(self.config.model_type):
             return 0
         shapes = {parameter.shape for parameter in model.parameters()}
         return sum(2 * 4 * saved.shape.numel() for saved in matrices if saved.shape not in shapes)
@@ -309,8 +309,7 @@ def _add_stops(generation_config: Any, stop_ids: Sequence[int]) -> None:
     known = [known] if isinstance(known, int) else known or []
     if not set(stop_ids) <= set(known):
         generation_config.eos_token_id = list(dict.fromkeys([*known, *stop_ids]))
-        # Or else transformers would derive it from config.json again as it saves.
-        generation_config._from_model_config = False
+        internals.detach_from_model_config(generation_config)
 
 
 def _set_decoding(generation_config: Any, recipe: Recipe) -> None:
@@ -320,4 +319,4 @@ def _set_decoding(generation_config: Any, recipe: Recipe) -> None:
     if recipe.beams == 1:
         # transformers refuses to save settings that only a beam search uses.
         generation_config.early_stopping = generation_config.length_penalty = None
-    generation_config._from_model_config = False
+    internals.detach_from_model_config(generation_config)

@@ -22,6 +22,7 @@ from snugfit.models.huggingface.weight_files import FileTensor, MemoryTensor, re
 from snugfit.models.layers import Linear
 from snugfit.models.lm_head import ChunkedLMHead
 from snugfit.models.weights import NetworkWeights
+from snugfit.system import internals
 
 _IN_FP32 = FrozenFormat()
 
@@ -110,7 +111,7 @@ class TransformerWeights(NetworkWeights):
                 copies.append(copy)
                 values.append(parameter.detach())
         if copies:
-            torch._foreach_copy_(copies, values)
+            internals.foreach_copy_(copies, values)
 
     # What the planner needs to know.
 

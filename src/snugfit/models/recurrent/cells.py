@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from snugfit.models.dropout import draw_mask
 from snugfit.models.recurrent.time_steps import TimeSteps
+from snugfit.system import internals
 
 aten = torch.ops.aten
 # oneDNN's prepacking helps only with a large weight (in elements) and few rows.
@@ -94,13 +95,13 @@ class Lstm(Cell):
         self._packed = []
         if self.prepacked_bytes:
             matrices = [self.matrix, self.matrix.T] if self.training else [self.matrix]
-            prepack = torch.ops.mkldnn._reorder_linear_weight
-            self._packed = [prepack(matrix.contiguous(), 16) for matrix in matrices]
+            self._packed = [
+                internals.prepack_weight(matrix.contiguous(), 16) for matrix in matrices
+            ]
 
     def hidden_matmul(self, rows: torch.Tensor, *, backward: bool = False) -> torch.Tensor:
         if len(self._packed) > backward and len(rows) <= _MAX_PREPACKED_ROWS:
-            packed = self._packed[backward]
-            return torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], "")
+            return internals.prepacked_linear(rows, self._packed[backward])
         return rows @ (self.matrix if backward else self.matrix.T)
 
     def forward(self, inputs: torch.Tensor, steps: TimeSteps, state: State) -> torch.Tensor:

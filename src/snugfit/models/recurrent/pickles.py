@@ -16,6 +16,7 @@ import torch
 
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.errors import InputError, SnugfitError
+from snugfit.system import internals
 
 
 class Placeholder:
@@ -34,7 +35,7 @@ class Placeholder:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
     "collections.defaultdict": lambda *factory: {},
-    "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+    "torch._utils._rebuild_tensor_v2": internals.rebuild_tensor,
     "torch._utils._rebuild_parameter": lambda values, *rest: values,
     # Pickle protocol 2 stores bytes as a call of this function.
     "_codecs.encode": lambda text, encoding: text.encode("latin-1"),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Batch
-from snugfit.engine import internals, onednn
+from snugfit.engine import onednn
 from snugfit.engine.buckets import Bucket
 from snugfit.engine.devices import device_of
 from snugfit.models.fused import Kernels, kernels_for
@@ -26,6 +26,7 @@ from snugfit.models.huggingface.packed.batch import (
 from snugfit.models.huggingface.packed.encoder_decoders import cross
 from snugfit.models.huggingface.packed.stack import Context, Stack
 from snugfit.models.huggingface.stock_forward import seq2seq_sides
+from snugfit.system import internals
 
 
 class PackedForward:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from snugfit.engine import internals
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.transfer import move
 from snugfit.models.huggingface.packed.batch import Varlen
+from snugfit.system import internals
 
 # The second row spans two of a kernel's blocks. A bucket's dummy rows may be empty.
 _TRIAL_LENGTHS, _TRIAL_KEY_LENGTHS = np.array([5, 70, 1, 0]), np.array([9, 3, 67, 0])

@@ -1,0 +1,162 @@
+"""Every private name of torch and transformers that snugfit uses. A test names any that has moved.
+
+transformers is imported only inside the functions that need it: recurrent models run without it.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch, _pytree
+
+Tensors = Sequence[torch.Tensor]
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+tree_flatten = _pytree.tree_flatten
+tree_leaves = _pytree.tree_leaves
+tree_unflatten = _pytree.tree_unflatten
+
+
+# Kernels. Each `foreach` takes a few launches for a whole list of tensors.
+
+
+def foreach_norm(tensors: Tensors) -> tuple[torch.Tensor, ...]:
+    return torch._foreach_norm(list(tensors))
+
+
+def foreach_zero_(tensors: Tensors) -> None:
+    torch._foreach_zero_(list(tensors))
+
+
+def foreach_add_(tensors: Tensors, others: Any) -> None:
+    """`others` is one number, or a tensor for each."""
+    torch._foreach_add_(list(tensors), others)
+
+
+def foreach_copy_(tensors: Tensors, sources: Tensors) -> None:
+    torch._foreach_copy_(list(tensors), list(sources))
+
+
+def fused_adamw_(*arguments: Any, **options: Any) -> None:
+    torch._fused_adamw_(*arguments, **options)
+
+
+def flash_attention(*arguments: Any, **options: Any) -> Any:
+    return torch.ops.aten._flash_attention_forward(*arguments, **options)
+
+
+def efficient_attention(*arguments: Any, **options: Any) -> Any:
+    return torch.ops.aten._efficient_attention_forward(*arguments, **options)
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether this CPU has the instructions for bf16, or else for fp16."""
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def prepack_weight(weight: torch.Tensor, rows: int) -> torch.Tensor:
+    """In the layout that oneDNN prefers for a product with about so many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def prepacked_linear(rows: torch.Tensor, prepacked: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, prepacked, None, "none", [], "")
+
+
+# The state of torch, and of its tensors and modules.
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """After a capture has failed. From torch 2.13 on, that has been done already."""
+    with suppress(RuntimeError, AttributeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+@contextmanager
+def trial_context(device: torch.device) -> Iterator[None]:
+    """Plain autograd for trying a kernel out, wherever its first use happens to be.
+
+    That may be under autocast or `no_grad`, or in a memory probe, which skips products and drops
+    what autograd saves. The random state is left as it was.
+    """
+    with (
+        _python_dispatch._disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+    ):
+        yield
+
+
+def call_without_subclass(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """For a tensor subclass's `__torch_function__`, which the call must not enter again."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*arguments, **options)
+
+
+def rebuild_tensor(*arguments: Any) -> torch.Tensor:
+    """The function that a pickled tensor calls."""
+    return torch._utils._rebuild_tensor_v2(*arguments)
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    """It grows with every change in place."""
+    return tensor._version
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def module_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    forward = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return [*forward, *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+# transformers, and accelerate under its Trainer.
+
+
+def has_model_for(auto_class: Any, config: Any) -> bool:
+    return type(config) in auto_class._model_mapping
+
+
+def keys_to_ignore_on_save(model: Any) -> Collection[str]:
+    return model._keys_to_ignore_on_save or ()
+
+
+def detach_from_model_config(generation_config: Any) -> None:
+    """Or else transformers would derive the settings from config.json again as it saves."""
+    generation_config._from_model_config = False
+
+
+def converts_weights(model_type: str) -> bool:
+    """Whether transformers renames, joins or splits this family's tensors as it loads them."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    return bool(get_checkpoint_conversion_mapping(model_type))
+
+
+def revert_weight_conversion(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The tensors under the keys, and in the shapes, that the model's files had."""
+    from transformers import core_model_loading
+
+    return core_model_loading.revert_weight_conversion(model, state)
+
+
+def prepare_inputs(trainer: Any, inputs: Any) -> Any:
+    """A batch on the Trainer's device."""
+    return trainer._prepare_inputs(inputs)
+
+
+def forward_without_autocast(model: Any) -> Callable[..., Any] | None:
+    """accelerate keeps it, if it has wrapped the model's forward in autocast."""
+    return vars(model).get("_original_forward")
