@@ -16,6 +16,7 @@ class _Pad(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tokens: torch.Tensor, layout: Groups) -> torch.Tensor:
+        assert layout.to_padded is not None
         ctx.to_packed = layout.to_packed
         return tokens.index_select(0, layout.to_padded)
 
