@@ -137,3 +137,11 @@ def test_guard_holds_its_vram_and_gives_the_unsplit_gradient(gpu):
     assert torch.cuda.max_memory_reserved() <= before + 160 * MIB
     found = {name: gradient.cpu() for name, gradient in oracle.gradients(model).items()}
     assert tiny.relative_error(found, expected) < 1e-4
+
+
+def test_a_job_runs_without_cudnn_attention_and_restores_it():
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    with pytest.raises(KeyError), find_device("cuda").computing():
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+        raise KeyError
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.engine import optimizer
 from snugfit.engine import update_rules as rules
+from snugfit.engine.devices import Cpu
 from snugfit.errors import DiskError
 from snugfit.models.recurrent.embeddings.key_value_file import sqlite_uri
 from snugfit.system import disk
@@ -27,7 +27,7 @@ def test_clipping_works_where_fused_kernels_cannot_scale(model_folder, monkeypat
     monkeypatch.setattr(
         torch, "_fused_adamw_", lambda *given, grad_scale, **own: adamw(*given, **own)
     )
-    monkeypatch.setattr(optimizer, "_NO_GRAD_SCALE", ("cpu",))
+    monkeypatch.setattr(Cpu, "has_fused_grad_scale", False)
     rows, folder, changes = tiny.records(40), model_folder(), {"optimizer": rule, "lr": 0.01}
     snugfit.train(rows, model=folder, out=tmp_path / "out", **oracle.RECIPE | changes)
     expected = oracle.plain_loop(folder, rows, tmp_path / "plain", **changes)

@@ -72,7 +72,7 @@ class Budget:
             self.vram = MemoryPool(device, {"--vram": vram})
             self.ram = MemoryPool(Cpu(), {"--ram": ram})
         else:
-            shared = None if device.torch.type == "cpu" else vram
+            shared = None if device.is_host else vram
             self.ram = MemoryPool(device, {"--ram": ram, "--vram": shared})
         self.compute = self.vram or self.ram
         """The pool that holds weights and activations."""

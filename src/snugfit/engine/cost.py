@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.engine import onednn
+from snugfit.engine.devices import device_of
 from snugfit.engine.monitor import between_layers
 from snugfit.system import internals
 
@@ -89,8 +89,9 @@ class AllocationCounter(internals.TorchDispatchMode):
         left, right = args[-2:]
         shape = (func, *sorted([*left.shape, right.shape[1]])[1:])
         # Run each shape once, so that BLAS allocates its buffers before the plan is made. The
-        # plan counts oneDNN's kernels separately.
-        if shape not in self._seen_products and not onednn.is_half_on_cpu(left.device, left.dtype):
+        # plan counts compiled kernels separately.
+        products = device_of(left.device).products(left.dtype)
+        if shape not in self._seen_products and not products.compiles_kernels:
             self._seen_products.add(shape)
             return None
         if func.overloadpacket is torch.ops.aten.addmm_:
@@ -156,7 +157,7 @@ class Cost:
 def probe_lengths(max_length: int, device: torch.device) -> list[list[int]]:
     """The row lengths of four tiny batches. They are unequal, so that padding is measured too."""
     # GPU kernels round lengths up, which would bend the fit of shorter ones.
-    unit = max(2, min(4 if device.type == "cpu" else 32, max_length // 3))
+    unit = max(2, min(4 if device_of(device).is_host else 32, max_length // 3))
     return [[n * unit] * k + [n * unit - 1] * k for n, k in ((1, 1), (2, 1), (3, 1), (1, 2))]
 
 
@@ -173,7 +174,7 @@ def fit_cost(
     Fewer than four probes fit fewer features, and the cost then holds up to their length.
     `seen_products` is for a model whose weights are all zero: see AllocationCounter.
     """
-    if not next(model.parameters()).is_cpu:
+    if not device_of(next(model.parameters()).device).is_host:
         # A GPU's first run tries kernels out and allocates lasting buffers, unlike later ones.
         with AllocationCounter(seen_products) as counter, counter.dropping_activations():
             work(probes[0])

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import ClassVar
 
@@ -43,6 +43,10 @@ class Device:
     """Whether one operation on several tensors, joined or in a list, beats one on each."""
     captures_graphs = False
     """Whether a step can be captured as a CUDA graph, and replayed."""
+    has_varlen_kernels = False
+    """Whether torch has attention kernels for rows of any lengths, laid end to end."""
+    has_fused_grad_scale = True
+    """Whether torch's fused optimizers divide the gradients by their argument `grad_scale`."""
     product_columns: int | None = None
     """A very wide product in fp32 is fastest this many columns at a time."""
 
@@ -50,6 +54,8 @@ class Device:
     # The planner prices time in tokens: an overhead of 48 takes as long as training on 48 tokens.
     # The prices are fixed and not measured, so that the same command always gets the same plan.
     micro_batch_overhead: int
+    graph_overhead: int
+    """What a micro-batch costs when it is replayed, if the device `captures_graphs`."""
     state_overhead: ClassVar[dict[str, int]]
     """Per step, for each place where the optimizer state can live. The fastest comes first."""
 
@@ -62,6 +68,14 @@ class Device:
     def products(self, dtype: torch.dtype, shape: torch.Size | None = None) -> Products:
         """How to multiply tokens in `dtype` by a matrix of this shape, or by any wide one."""
         return _TORCH_PRODUCTS
+
+    def uses_tf32(self) -> bool:
+        """Whether its fp32 products are now rounded to TensorFloat-32."""
+        return False
+
+    def probing(self) -> AbstractContextManager[None]:
+        """The context of a memory probe, in which products neither pad nor compile anything."""
+        return nullcontext()
 
     def used(self) -> int:
         return host.resident()
@@ -114,6 +128,9 @@ class Cpu(Device):
         is_wide = shape is None or onednn.is_wide(shape)
         return onednn.WIDE_PRODUCTS if is_wide else onednn.NARROW_PRODUCTS
 
+    def probing(self) -> AbstractContextManager[None]:
+        return onednn.probing()
+
     def synchronize(self) -> None:
         pass
 
@@ -130,10 +147,9 @@ class Cpu(Device):
 class Cuda(Device):
     option = "--vram"
     separate_memory = has_allocator_limit = True
-    batches_launches = captures_graphs = True
+    batches_launches = captures_graphs = has_varlen_kernels = True
     micro_batch_overhead = 1024
     graph_overhead = 128
-    """What a micro-batch costs when it is replayed as a graph, in tokens."""
     state_overhead: ClassVar[dict[str, int]] = {"device": 0, "ram": 5000, "disk": 30000}
     max_micro_batch_tokens = 65536
     # A segment goes back to the driver only when all of its blocks are free.
@@ -145,6 +161,9 @@ class Cuda(Device):
     def best_precision(self) -> str:
         major, _ = torch.cuda.get_device_capability(self.torch)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+
+    def uses_tf32(self) -> bool:
+        return torch.get_float32_matmul_precision() != "highest"
 
     def used(self) -> int:
         return torch.cuda.memory_reserved(self.torch) + self._context
@@ -171,9 +190,15 @@ class Cuda(Device):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        # NCCL and new streams use the current GPU.
-        with torch.cuda.device(self.torch), super().computing():
-            yield
+        # cuDNN's attention plans anew for every shape, and shapes differ between micro-batches.
+        cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            # NCCL and new streams use the current GPU.
+            with torch.cuda.device(self.torch), super().computing():
+                yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
 
     @contextmanager
     def limited_to(self, limit: int) -> Iterator[None]:
@@ -195,6 +220,8 @@ class Mps(Device):
     micro_batch_overhead = 256
     state_overhead: ClassVar[dict[str, int]] = {"device": 0, "disk": 2000}
     max_micro_batch_tokens = 8192
+    # Before torch 2.13, its fused Adam ignores `grad_scale` and its fused SGD refuses it.
+    has_fused_grad_scale = False
 
     def used(self) -> int:
         return host.resident() + torch.mps.driver_allocated_memory()

@@ -140,6 +140,9 @@ class _OneDnnProducts(_HalfProducts):
     def padded_tokens(self, tokens: int) -> int:
         return rounded(tokens)
 
+    def padded_width(self, width: int) -> int:
+        return rounded_width(width)
+
     def chunk_tokens(self, most: int) -> int:
         return most // 64 * 64 or most
 

@@ -15,8 +15,6 @@ from snugfit.system import internals
 
 # A step at this rate is lost in the rounding of any weight that is not zero.
 _TRIAL_LR = 1e-20
-# Before torch 2.13, MPS's fused Adam ignores `grad_scale` and its fused SGD refuses it.
-_NO_GRAD_SCALE = ("mps",)
 
 
 class LayerStep(NamedTuple):
@@ -42,7 +40,7 @@ class Optimizer:
         self._store, self._after_update = store, after_update
         self._depths = 1 + max(weight.depth for weight in store.weights.values())
         self._scalars = DeviceInputs(self._prepare(0.0, {}, 1.0), store.scratch.device)
-        self._kernel_divides = store.scratch.device.type not in _NO_GRAD_SCALE
+        self._kernel_divides = store.layout.device.has_fused_grad_scale
         self._graphs: dict[tuple[UpdateRule, frozenset[int]], torch.cuda.CUDAGraph] = {}
 
     def gradient_squares(self) -> torch.Tensor:

@@ -26,6 +26,10 @@ class Products:
         """The length of what `padded` returns."""
         return tokens
 
+    def padded_width(self, width: int) -> int:
+        """What a group of rows of up to this length is padded to in attention."""
+        return width
+
     def chunk_tokens(self, most: int) -> int:
         """How many tokens to multiply at a time, so that little or nothing is padded."""
         return most

@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 import torch
 
+from snugfit.engine.devices import device_of
+
 T = TypeVar("T")
 Array: TypeAlias = Any
 """A NumPy array on the host, and a tensor once it has been moved."""
@@ -39,7 +41,7 @@ def signature(inputs: Any) -> Hashable:
 
 
 def move(inputs: T, device: torch.device) -> T:
-    if device.type == "cpu":
+    if device_of(device).is_host:
         return _map_arrays(inputs, torch.from_numpy)
     return DeviceInputs(inputs, device).tensors
 
@@ -77,5 +79,5 @@ class DeviceInputs(Generic[T]):
 
     def _copy(self, data: torch.Tensor) -> None:
         # A copy from memory that is not pinned would wait for all the work that a GPU has queued.
-        pins = self._buffer.is_cuda and len(data) > 0
+        pins = device_of(self._buffer.device).separate_memory and len(data) > 0
         self._buffer.copy_(data.pin_memory() if pins else data, non_blocking=pins)

@@ -11,10 +11,9 @@ import torch
 
 from snugfit.config.options import BudgetOptions
 from snugfit.data.batch import Batch, Rows
-from snugfit.engine import onednn
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost, fit_cost, probe_lengths
-from snugfit.engine.devices import DTYPES, find_device, unusable_gpu_warning
+from snugfit.engine.devices import DTYPES, device_of, find_device, unusable_gpu_warning
 from snugfit.engine.gradients import Gradients
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.monitor import is_out_of_memory
@@ -40,7 +39,7 @@ def open_budget(options: BudgetOptions, listener: Listener) -> Budget:
     if options.device is None and (warning := unusable_gpu_warning()):
         listener(Notice(warning))
     budget = Budget(device, ram=options.ram, vram=options.vram)
-    if options.vram and device.torch.type == "cpu":
+    if options.vram and device.is_host:
         listener(Notice("--vram has no effect, since this job runs on the CPU. --ram limits it."))
     return budget
 
@@ -60,7 +59,7 @@ def choose_precision(
         return "fp32"
     best = device.best_precision()
     precision = best if options.precision in (None, "auto") else str(options.precision)
-    if device.torch.type == "cpu" and precision not in (best, "fp32"):
+    if device.is_host and precision not in (best, "fp32"):
         listener(Notice(f"{precision} is emulated on this CPU, and far slower than {best}."))
     return precision
 
@@ -94,7 +93,7 @@ def measure_cost(
     """Fit the cost model to `work`, which runs the network on rows of the given lengths."""
 
     def probe(lengths: list[int]) -> None:
-        with onednn.probing(), network.running(generating=generating):
+        with device_of(network.device).probing(), network.running(generating=generating):
             work(lengths)
 
     # Past a chunk's length, memory stops growing with a row's length. That would bend the fit.

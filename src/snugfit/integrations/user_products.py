@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snugfit.engine import onednn
-from snugfit.engine.devices import Cuda, Device
+from snugfit.engine.devices import Device
 from snugfit.engine.profile import HalfPrecision
 from snugfit.integrations.user_batch import UserBatch
 from snugfit.system import internals
@@ -39,9 +39,6 @@ class UserProducts:
         rounds = compiles_kernels and (probing or self._rounded.saw_half_precision)
         return self._rounded if rounds else nullcontext()
 
-    def probing(self) -> AbstractContextManager[None]:
-        return onednn.probing()
-
     @contextmanager
     def checking(self) -> Iterator[None]:
         with _HalfPrecisionWatch() as watch:
@@ -51,8 +48,7 @@ class UserProducts:
     def tolerance(self, in_fp32: float) -> float:
         """The relative difference that rounding can explain while `checking`."""
         # TensorFloat-32 rounds a GPU's fp32 products nearly as fp16 does.
-        tf32 = isinstance(self._device, Cuda) and torch.get_float32_matmul_precision() != "highest"
-        return 0.05 if self._checks_in_half else max(in_fp32, 5e-3 * tf32)
+        return 0.05 if self._checks_in_half else max(in_fp32, 5e-3 * self._device.uses_tf32())
 
     @property
     def workspace(self) -> int:

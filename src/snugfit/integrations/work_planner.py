@@ -137,7 +137,7 @@ class WorkPlanner:
         contexts = self._contexts
 
         def probe(lengths: list[int]) -> None:
-            with contexts.products.probing(), contexts.micro_batches(work.network, probing=True):
+            with self._budget.device.probing(), contexts.micro_batches(work.network, probing=True):
                 work.probe(lengths, checkpointing)
 
         longest, training = int(rows.lengths.max()), torch.is_grad_enabled()

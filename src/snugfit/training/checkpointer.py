@@ -175,7 +175,7 @@ class Checkpointer:
 
     def _saving(self, save: Callable[[], T]) -> T:
         runner = self._learner.runner
-        if runner.budget.device.torch.type != "cpu":
+        if not runner.budget.device.is_host:
             runner.budget.device.release()
         return runner.retry_on_oom(save)
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Batch
-from snugfit.engine import onednn
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.parameters import store_bytes
@@ -48,7 +47,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
         return cost.with_workspace(0, per_row=per_row, per_token=per_token)
 
     if isinstance(task.loss, UserLoss):
-        with torch.no_grad(), onednn.probing(), network.running():
+        with torch.no_grad(), budget.device.probing(), network.running():
             dummy = task.dummy_batch(network.dummy_rows([min(4, recipe.max_length)] * 2))
             targets = move(task.loss.targets(dummy), network.device)
             task.loss.refuse_if_it_couples_rows(network(dummy), targets)

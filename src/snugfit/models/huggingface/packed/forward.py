@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Batch
-from snugfit.engine import onednn
 from snugfit.engine.buckets import Bucket
 from snugfit.engine.devices import device_of
 from snugfit.models.fused import Kernels, kernels_for
@@ -77,7 +76,7 @@ class PackedForward:
         # The two sides of cross-attention need the same groups.
         on_cpu = not self._device.launches_kernels
         starts = group_starts(batch.lengths, on_cpu=on_cpu)
-        width_of = onednn.rounded_width if self._device.products(dtype).compiles_kernels else int
+        width_of = self._device.products(dtype).padded_width
         heads = {kind.heads for kind in self._kinds} if on_cpu and self._has_dropout else ()
         return [in_groups(side.lengths, starts, width_of, heads) for side in sides]
 
@@ -87,7 +86,7 @@ class PackedForward:
 
     def attention_kernel(self, dtype: torch.dtype, longest: int) -> str | None:
         """The variable-length kernel for rows of up to this length, if any passes its trial."""
-        if not self._device.captures_graphs or self.stacks[0].needs_groups:
+        if not self._device.has_varlen_kernels or self.stacks[0].needs_groups:
             return None
         device, dropout = self._device.torch, self._has_dropout
         if kernel := varlen.find_kernel(device, dtype, self._kinds, dropout=dropout):
