@@ -41,7 +41,7 @@ def of_stock_model(model: torch.nn.Module, batch: dict) -> int:
     model.train().to(gpu.torch)
     with Operations() as operations:
         with torch.autocast(gpu.torch.type, DTYPES[gpu.best_precision()]):
-            loss = model(**{name: own.to(gpu.torch) for name, own in batch.items()}).loss
+            loss = model(**{name: tensor.to(gpu.torch) for name, tensor in batch.items()}).loss
         loss.backward()
     return operations.counts.total()
 

@@ -62,19 +62,21 @@ class Seq2Seq:
 
         rows = zip(answers, self.references.values(), strict=True)
         pairs, rouge = (
-            [(text, own) for text, references in rows for own in references],
+            [(text, reference) for text, references in rows for reference in references],
             RougeScorer(["rougeL"]),
         )
         texts, references = zip(*pairs, strict=True)
         return {
             "ROUGE-L": 100
-            * np.mean([rouge.score(own, text)["rougeL"].fmeasure for text, own in pairs]),
+            * np.mean(
+                [rouge.score(reference, text)["rougeL"].fmeasure for text, reference in pairs]
+            ),
             "chrF": sacrebleu.corpus_chrf(texts, [references]).score,
         }
 
     def agreement(self, model: snugfit.Model, answers: list[str]) -> list[bool]:
         ours = model.predict(list(self.references))
-        return [own.completion == other for own, other in zip(ours, answers, strict=True)]
+        return [found.completion == other for found, other in zip(ours, answers, strict=True)]
 
 
 def in_order(dataset, batch_size, drop_last, **_):
@@ -131,7 +133,9 @@ class QA:
         paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
         self.rows, self.test = [], []
         for number, paragraph in enumerate(paragraphs):
-            questions = [own | {"context": paragraph["context"]} for own in paragraph["qas"]]
+            questions = [
+                question | {"context": paragraph["context"]} for question in paragraph["qas"]
+            ]
             (self.rows if number % 5 else self.test).extend(questions)
         self.start, self.tokenizer = (
             folder / "start",
@@ -198,8 +202,8 @@ class QA:
 
     def agreement(self, model: snugfit.Model, answers: list[str]) -> list[bool]:
         return [
-            own.answer == other
-            for own, other in zip(model.predict(self.test), answers, strict=True)
+            prediction.answer == other
+            for prediction, other in zip(model.predict(self.test), answers, strict=True)
         ]
 
 

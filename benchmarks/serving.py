@@ -21,7 +21,7 @@ def answers(folder: Path, texts: list[str]) -> tuple[np.ndarray, float]:
     session, speeds = onnxruntime.InferenceSession(folder / "model.onnx"), []
     parts = (texts[start : start + 32] for start in range(0, len(texts), 32))
     batches = [
-        dict(tokenizer(own, padding=True, truncation=True, return_tensors="np")) for own in parts
+        dict(tokenizer(part, padding=True, truncation=True, return_tensors="np")) for part in parts
     ]
     for _ in range(3):
         began = time.perf_counter()

@@ -34,13 +34,13 @@ def milliseconds_a_step(name: str, data: Path, steps: int) -> Counter[str]:
         if isinstance(event, Stepped) and event.step in (1, steps + 1):
             profiler.start() if event.step == 1 else profiler.stop()
 
-    own = {key: getattr(workload, key) for key in ("model", "batch_size", "max_length")}
+    options = {key: getattr(workload, key) for key in ("model", "batch_size", "max_length")}
     # The profiler's own memory would set off trims, whose page faults a real run does not have.
     with tempfile.TemporaryDirectory() as out, mock.patch.object(host, "trim"):
-        own |= {"betas": BETAS, "out": out, "max_steps": steps + 1, "valid_size": 0}
+        options |= {"betas": BETAS, "out": out, "max_steps": steps + 1, "valid_size": 0}
         train_once(
             data / workload.file,
-            TrainOptions.of(RECIPE | workload.options | own),
+            TrainOptions.of(RECIPE | workload.options | options),
             listen,
             StopRequest(None),
         )

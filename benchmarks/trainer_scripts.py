@@ -108,13 +108,13 @@ def compare(script: str, data: Path, folder: Path, share: float) -> None:
     )
     for name, more in sides.items():
         ours = side(name, "--ram", int(share * peak), *more)
-        losses = [json.loads((folder / own / "losses.json").read_text()) for own in (name, "stock")]
+        losses = [json.loads((folder / run / "losses.json").read_text()) for run in (name, "stock")]
         start, found, expected = (
-            weights(own)
-            for own in ("stock/start", *(f"{n}/checkpoint-{STEPS}" for n in (name, "stock")))
+            weights(subfolder)
+            for subfolder in ("stock/start", *(f"{n}/checkpoint-{STEPS}" for n in (name, "stock")))
         )
         wrong, change = (
-            sum((own[k] - expected[k]).square().sum() for k in start) for own in (found, start)
+            sum((state[k] - expected[k]).square().sum() for k in start) for state in (found, start)
         )
         loss_error = max(abs(a / b - 1) for a, b in zip(*losses, strict=True))
         cells = [

@@ -55,7 +55,7 @@ def test_a_containers_limit_counts_and_its_file_cache_does_not(monkeypatch, tmp_
     (group / "memory.stat").write_text(f"{prefix}active_file 50\n{prefix}inactive_file 150\n")
     (tmp_path / "own").write_text(f"0:{controller}:/pod/job\n")
     monkeypatch.setattr(host, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "_PROCESS_CGROUPS", tmp_path / "own")
     assert (host.total(), host.available()) == (1000, 500)
 
 

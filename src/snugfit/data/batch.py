@@ -55,13 +55,17 @@ class Batch:
         if "lengths" not in self.extras:
             return self
         ends = [lengths.cumsum() for lengths in self.extras["lengths"]]
-        ids = [p for row, own in zip(self.ids, ends, strict=True) for p in np.split(row, own[:-1])]
+        ids = [
+            p
+            for row, row_ends in zip(self.ids, ends, strict=True)
+            for p in np.split(row, row_ends[:-1])
+        ]
         positions = [
             row[(start <= row) & (row < end)] - start
-            for row, own in zip(self.positions, ends, strict=False)
-            for start, end in itertools.pairwise([0, *own])
+            for row, row_ends in zip(self.positions, ends, strict=False)
+            for start, end in itertools.pairwise([0, *row_ends])
         ]
-        places = [np.array([place]) for own in ends for place in range(len(own))]
+        places = [np.array([place]) for row_ends in ends for place in range(len(row_ends))]
         return Batch(ids, positions=positions, extras={"place": places})
 
     def take(self, rows: np.ndarray) -> "Batch":

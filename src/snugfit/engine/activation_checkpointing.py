@@ -18,13 +18,13 @@ def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
 @contextmanager
 def checkpointed(blocks: list[torch.nn.Module]) -> Iterator[None]:
     """A forward pass in this context keeps only each block's inputs for the backward pass."""
-    own_forwards = {block: vars(block).get("forward") for block in blocks}
+    earlier_forwards = {block: vars(block).get("forward") for block in blocks}
     for block in blocks:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     try:
         yield
     finally:
-        for block, forward in own_forwards.items():
+        for block, forward in earlier_forwards.items():
             del block.forward
             if forward:
                 block.forward = forward

@@ -246,14 +246,14 @@ def device_of(device: torch.device) -> Device:
 def find_device(name: str | None) -> Device:
     if name in (None, "auto"):
         accelerated = "mps" if torch.backends.mps.is_available() else "cpu"
-        usable = torch.cuda.is_available() and not _missing_kernels(_own_gpu())
+        usable = torch.cuda.is_available() and not _missing_kernels(_default_gpu())
         name = "cuda" if usable else accelerated
     if name == "cpu":
         return Cpu()
     if name in ("mps", "mps:0") and torch.backends.mps.is_available():
         return Mps("mps")
     if (cuda := re.fullmatch(r"cuda(?::(\d+))?", str(name))) and torch.cuda.is_available():
-        index = int(cuda[1] or _own_gpu())
+        index = int(cuda[1] or _default_gpu())
         if problem := _missing_kernels(index):
             raise InputError(problem)
         if index < torch.cuda.device_count():
@@ -264,7 +264,7 @@ def find_device(name: str | None) -> Device:
     )
 
 
-def _own_gpu() -> int:
+def _default_gpu() -> int:
     return launch.local_rank() if launch.processes() > 1 else torch.cuda.current_device()
 
 
@@ -296,7 +296,7 @@ def _missing_kernels(index: int) -> str | None:
 
 def unusable_gpu_warning() -> str | None:
     if torch.cuda.is_available():
-        problem = _missing_kernels(_own_gpu())
+        problem = _missing_kernels(_default_gpu())
         return problem and f"The CPU is used. {problem}"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hidden or not (shutil.which("nvidia-smi") or Path("/dev/nvidia0").exists()):

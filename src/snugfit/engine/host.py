@@ -22,7 +22,7 @@ CAN_DISCARD = _GLIBC is not None
 _MADV_PAGEOUT = 21
 _STATUS = Path("/proc/self/status")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+_PROCESS_CGROUPS = Path("/proc/self/cgroup")
 # By controller (version 2 names none): the limit's file, the usage's file, memory.stat's prefix.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
@@ -71,13 +71,13 @@ def available() -> int:
 
 def _containers() -> Iterator[tuple[int, int]]:
     """The limit and the free bytes of each limited control group that holds this process."""
-    for entry in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+    for entry in _PROCESS_CGROUPS.read_text().splitlines() if _PROCESS_CGROUPS.exists() else []:
         _, controller, name = entry.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
         limit_file, usage_file, prefix = _CGROUP_FILES[controller]
-        own = Path(name.lstrip("/"))
-        for group in (own, *own.parents):
+        innermost = Path(name.lstrip("/"))
+        for group in (innermost, *innermost.parents):
             folder = _CGROUP_ROOT / controller / group
             # A level may be hidden from a container, or have the limit "max".
             with contextlib.suppress(OSError, ValueError, KeyError):

@@ -82,8 +82,8 @@ class TrainedModel:
         self._precision = loader.choose_precision(options, base, budget, listener)
 
         recipe = stored_recipe(record) if record else base.default_recipe(head)
-        own = {k: v for k, v in options.given().items() if k in ("long", *TASK_OPTIONS)}
-        self.recipe = replace(recipe, **own)
+        overrides = {k: v for k, v in options.given().items() if k in ("long", *TASK_OPTIONS)}
+        self.recipe = replace(recipe, **overrides)
         if self.recipe.threshold == "auto":
             self.recipe = replace(self.recipe, threshold=_fitted_threshold(record, folder))
         length = options.max_length or (recipe.max_length if record else None)

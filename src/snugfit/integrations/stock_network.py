@@ -95,7 +95,7 @@ class StockNetwork:
         expected, rows = mean_loss(self._model(**inputs)), self.rows_of(inputs)
         with self.swapped():
             assert rows
-            outputs, count = self.network(rows), sum(np.size(own) for own in rows.targets)
+            outputs, count = self.network(rows), sum(np.size(row) for row in rows.targets)
             if isinstance(outputs, ChunkedLogits):
                 found = outputs.predict(self._targets(rows))[:, 0].sum()
             else:
@@ -155,13 +155,13 @@ class StockNetwork:
         if labels.ndim != 2 or labels.dtype.kind != "i":
             return None
         positions = [np.flatnonzero(row != IGNORED) for row in labels[:, is_causal:]]
-        targets = [row[own] for row, own in zip(labels[:, is_causal:], positions, strict=True)]
+        targets = [row[at] for row, at in zip(labels[:, is_causal:], positions, strict=True)]
         if self._head == heads.SEQ2SEQ_LM:
-            if any(not len(own) or own[-1] >= len(own) for own in positions):
+            if any(not len(at) or at[-1] >= len(at) for at in positions):
                 return None
             sources = {"source_length": list(lengths[:, None])}
             return Batch([*map(np.append, ids, targets)], (), positions, targets, sources)
-        on_padding = any(own.max(initial=0) >= n for own, n in zip(positions, lengths, strict=True))
+        on_padding = any(at.max(initial=0) >= n for at, n in zip(positions, lengths, strict=True))
         return None if on_padding else Batch(ids, type_ids, positions, targets)
 
     def _is_shifted(self, batch: Mapping[str, Any]) -> bool:
@@ -181,7 +181,7 @@ class StockNetwork:
                 [np.append(row, row[-1]) for row in ids],
                 {"source_length": [np.ones(1, int)] * len(ids)},
             )
-        return Batch(ids, (), positions, [0 * own for own in positions], extras)
+        return Batch(ids, (), positions, [0 * row for row in positions], extras)
 
     def backward(self, rows: Batch, checkpointing: bool, scale: float) -> torch.Tensor:
         """Backpropagate `scale` times the summed loss, and return the summed loss."""
@@ -208,5 +208,5 @@ class StockNetwork:
 
 
 def _set_classes(classes: Mapping[torch.nn.Module, type]) -> None:
-    for module, own in classes.items():
-        module.__class__ = own
+    for module, module_class in classes.items():
+        module.__class__ = module_class

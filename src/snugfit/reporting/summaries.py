@@ -129,7 +129,7 @@ def sweep_summary(sweep: Sweep, plot: Path) -> str:
 
 
 def _fold_lines(run: Run) -> dict[str, str]:
-    spreads = {name: f" ± {own:.4f}" for name, own in run.spread.items() if own is not None}
+    spreads = {k: f" ± {v:.4f}" for k, v in run.spread.items() if v is not None}
     means = (f"{k} {v:.4f}{spreads.get(k, '')}" for k, v in run.scores.items() if v is not None)
     lines = {"Scores": f"{'  '.join(means)} (over {len(run.folds)} folds)"}
     return lines | ({"Answers": str(run.out / OUT_OF_FOLD)} if run.finished else {})
@@ -137,7 +137,7 @@ def _fold_lines(run: Run) -> dict[str, str]:
 
 def label_table(by_label: dict[str, dict[str, float]], most: int = 40) -> str:
     """If there are many labels, only those with the lowest F1."""
-    shown = [label for label, own in by_label.items() if own["support"]]
+    shown = [label for label, scores in by_label.items() if scores["support"]]
     rest = [f"and {len(shown) - most:,} labels with a higher F1 (see --json)"] * (len(shown) > most)
     shown = sorted(shown, key=lambda label: by_label[label]["f1"])[:most] if rest else shown
     width = min(max(map(len, ["label", *shown])), 40)

@@ -100,8 +100,8 @@ class _UserMetrics(Task):
     code: UserCode
 
     @property
-    def own_metrics(self) -> Sequence[str]:
-        return [*super().own_metrics, *self.code.metrics]
+    def available_metrics(self) -> Sequence[str]:
+        return [*super().available_metrics, *self.code.metrics]
 
     def scorer(self) -> Scorer:
         return _UserScorer(self, super().scorer())  # type: ignore[safe-super]

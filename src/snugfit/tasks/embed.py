@@ -74,7 +74,7 @@ class Embed(Task):
         return cls(loss, form, settings, length, partners, texts)
 
     @property
-    def own_metrics(self) -> tuple[str, ...]:
+    def available_metrics(self) -> tuple[str, ...]:
         similarity = ("spearman", "pearson")
         others = tuple(name for name in self.metrics if name not in similarity)
         return (*similarity, "loss") if self.form is Form.SCORED_PAIRS else others

@@ -93,10 +93,10 @@ class MultiLabel(Task):
         above = np.zeros((2, len(_THRESHOLDS) + 1))
         for logits, batch in predicted:
             bins = _logit(_THRESHOLDS).searchsorted(logits)
-            for counts, own in zip(
+            for counts, cell_bins in zip(
                 above, (bins.ravel(), bins[_truths(batch, len(self.labels))]), strict=True
             ):
-                counts += np.bincount(own, minlength=len(counts))
+                counts += np.bincount(cell_bins, minlength=len(counts))
         guessed, right = above[:, ::-1].cumsum(1)[:, ::-1]
         f1 = 2 * right[1:] / (guessed[1:] + right[0]).clip(min=1)
         # Of equally good thresholds, the middle one is the furthest from any row.
@@ -134,7 +134,7 @@ class MultiLabel(Task):
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         truths, guesses = _truths(batch, len(self.labels)), self.chosen(predictions)
         named = row, label = np.nonzero(truths | guesses)
-        true, guess = (np.where(own[named], label, NONE) for own in (truths, guesses))
+        true, guess = (np.where(marked[named], label, NONE) for marked in (truths, guesses))
         towards_guess = np.where(guesses[named], predictions[named], -predictions[named])
         return Outcomes(row, true, guess, np.exp(-np.logaddexp(0, -towards_guess)))
 

@@ -34,10 +34,12 @@ class Ranking:
         present = sum(truths.any(0) for _, truths in self._parts)
         for number in np.flatnonzero(present).tolist():
             scores, truths = self._column(number)
-            own, others = scores[truths], np.sort(scores[~truths])
-            if len(own) and len(others):
-                below = sum(np.searchsorted(others, own, side).sum() for side in ("left", "right"))
-                areas.append(below / 2 / len(own) / len(others))
+            positives, others = scores[truths], np.sort(scores[~truths])
+            if len(positives) and len(others):
+                below = sum(
+                    np.searchsorted(others, positives, side).sum() for side in ("left", "right")
+                )
+                areas.append(below / 2 / len(positives) / len(others))
         return float(np.mean(areas)) if areas else None
 
     def spearman(self) -> float | None:

@@ -39,7 +39,7 @@ class PairScorer(Scorer):
         self._seen: set[int] = set()
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
-        counts = np.array([len(own) for own in batch.extras["lengths"]])
+        counts = np.array([len(of_row) for of_row in batch.extras["lengths"]])
         vectors, keys, anchors = (
             _unit(predictions),
             keys_of(batch.sequences().ids),

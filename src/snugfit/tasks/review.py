@@ -61,7 +61,9 @@ class Review:
         if outcomes.true.dtype.kind == "i":
             self._pairs.update(zip(outcomes.true.tolist(), outcomes.guess.tolist(), strict=True))
         self._mistakes += outcomes.mistakes(self._rows, _MISTAKES)
-        self._mistakes = sorted(self._mistakes, key=lambda own: -own["sureness"])[:_MISTAKES]
+        self._mistakes = sorted(self._mistakes, key=lambda mistake: -mistake["sureness"])[
+            :_MISTAKES
+        ]
         self._rows += rows
 
     def summary(self) -> dict[str, Any]:
@@ -82,5 +84,5 @@ def with_texts(summary: dict[str, Any], split: Split) -> dict[str, Any]:
     mistakes = summary.get("mistakes", [])
     rows = split.rows[[mistake["row"] for mistake in mistakes]].tolist()
     texts = split.store.excerpts(rows)
-    quoted = [own | {"text": texts[row]} for own, row in zip(mistakes, rows, strict=True)]
+    quoted = [mistake | {"text": texts[row]} for mistake, row in zip(mistakes, rows, strict=True)]
     return summary | {"mistakes": quoted}

@@ -124,7 +124,7 @@ class Task(ABC):
         return recipe
 
     @property
-    def own_metrics(self) -> Sequence[str]:
+    def available_metrics(self) -> Sequence[str]:
         """Those of the `metrics` that its kind of rows has. The first is the default `--metric`."""
         return self.metrics
 

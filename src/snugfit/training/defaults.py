@@ -85,11 +85,11 @@ def refuse_unused_with_rows(
 
 
 def with_metric(recipe: Recipe, given: str | None, task: Task) -> Recipe:
-    metric = task.own_metrics[0] if given is None else given
-    if metric not in task.own_metrics:
+    metric = task.available_metrics[0] if given is None else given
+    if metric not in task.available_metrics:
         raise InputError(
-            f"--metric {metric} is not one of {listing(task.own_metrics)}."
-            + did_you_mean(metric, task.own_metrics)
+            f"--metric {metric} is not one of {listing(task.available_metrics)}."
+            + did_you_mean(metric, task.available_metrics)
         )
     return replace(recipe, metric=metric)
 

@@ -75,14 +75,14 @@ class Adapter:
 
     def model_config(self) -> Any:
         """peft does not store a head's labels, so snugfit saves the model's config beside it."""
-        own = self.folder / ADAPTER_MODEL_CONFIG
-        if not own.is_file() and self._is_in_a_run:
+        saved = self.folder / ADAPTER_MODEL_CONFIG
+        if not saved.is_file() and self._is_in_a_run:
             # The first release did not, but it always had the merged model one level up.
-            own = self.folder.parent / "config.json"
-        name = str(own) if own.is_file() else self.base_name
+            saved = self.folder.parent / "config.json"
+        name = str(saved) if saved.is_file() else self.base_name
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         heads = {task: head for head, task in TASK_TYPES.items()}
-        if own.is_file() or not (head := heads.get(self.settings.get("task_type") or "")):
+        if saved.is_file() or not (head := heads.get(self.settings.get("task_type") or "")):
             return config
         names = {"Seq2SeqLM": "ConditionalGeneration", "Embedding": "Model"}
         config.architectures = [f"AdaptedFor{names.get(head, head)}"]

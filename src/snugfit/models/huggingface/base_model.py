@@ -204,8 +204,8 @@ class HuggingFaceModel(BaseModel):
             raise InputError(
                 f"--max-length {max_length} is more than the {limit} that {self.name} takes."
             )
-        if head == heads.EMBEDDING and (own := self.sentence_settings.max_length):
-            max_length = max_length or min(own, limit or own)
+        if head == heads.EMBEDDING and (saved_length := self.sentence_settings.max_length):
+            max_length = max_length or min(saved_length, limit or saved_length)
         return HubTokenizer(tokenizer, max_length or limit or _LENGTH_IF_UNLIMITED, limit)
 
     def _length_limit(self, head: Head, tokenizer: Any) -> int | None:
@@ -235,10 +235,10 @@ class HuggingFaceModel(BaseModel):
             files = _tokenizer_files(tokenizer.tokenizer, cuts_start=training.recipe.long == "end")
             if sentences:
                 prompt = training.recipe.prompt_name or sentences.default_prompt_name
-                own = replace(
+                to_save = replace(
                     sentences, max_length=tokenizer.max_length, default_prompt_name=prompt
                 )
-                files |= files_of(own)
+                files |= files_of(to_save)
             if head.has_labels:
                 config = with_labels(config, head.labels, head.problem_type)
             elif head == heads.SPANS:

@@ -37,8 +37,8 @@ class Exportable(torch.nn.Module):
         self.model.config.use_cache, tokenizer.padding_side = False, "right"
         names = ("input_ids", "attention_mask", "token_type_ids")
         self.inputs = [name for name in names if name in tokenizer("a", "b")]
-        own = {SPANS: ["start_logits", "end_logits"], EMBEDDING: ["sentence_embedding"]}
-        self.outputs = own.get(self._head, ["logits"])
+        by_head = {SPANS: ["start_logits", "end_logits"], EMBEDDING: ["sentence_embedding"]}
+        self.outputs = by_head.get(self._head, ["logits"])
         self.eval()
 
     def about(self) -> dict[str, Any]:

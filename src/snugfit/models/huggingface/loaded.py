@@ -41,7 +41,7 @@ def saved_copy(model: Any, tokenizer: Any) -> str:
                     digest.update(hashlib.file_digest(content, "sha256").digest())
         if inner is not model:
             settings = sorted(model.active_peft_config.to_dict().items())
-            digest.update(repr([own for own in settings if own[0] != "target_modules"]).encode())
+            digest.update(repr([item for item in settings if item[0] != "target_modules"]).encode())
         folder = stores_folder() / digest.hexdigest()[:32]
         build_once(folder, lambda empty: (draft / name).rename(empty / name))
     finally:

@@ -22,7 +22,7 @@ class FrozenFormat:
     """Of the checkpoint."""
     unquantized: tuple[str, ...] | None = None
     """Unless it is None, the layers' matrices are in NF4, except in these modules."""
-    in_own_files: bool = True
+    read_from_checkpoint: bool = True
     """Whether one that is on disk is read from the checkpoint, and not from a copy."""
 
     def quantizes(self, name: str) -> bool:
@@ -40,7 +40,7 @@ class Matrix:
     parameter: torch.nn.Parameter
     dtype: torch.dtype
     quantized: bool
-    in_own_files: bool
+    read_from_checkpoint: bool
     multiplied: bool
     """False for an embedding table that is only looked up."""
 
@@ -81,7 +81,9 @@ def find_matrices(model: Any, frozen_format: FrozenFormat, *, training: bool) ->
                 parameter=parameter,
                 dtype=frozen_format.dtype if frozen else torch.float32,
                 quantized=quantized,
-                in_own_files=frozen and frozen_format.in_own_files and not quantized,
+                read_from_checkpoint=frozen
+                and frozen_format.read_from_checkpoint
+                and not quantized,
                 multiplied=parameter in multiplied,
             )
             matrices.append(matrix)

@@ -143,7 +143,7 @@ class HuggingFaceSpec(ModelSpec):
         dtype = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
         # A run replaces its own checkpoints, which Windows forbids while they are open.
         lasting = files[0].suffix == ".safetensors" and CHECKPOINT_FOLDER not in files[0].parts
-        found = replace(self.frozen_format, dtype=dtype, in_own_files=lasting)
+        found = replace(self.frozen_format, dtype=dtype, read_from_checkpoint=lasting)
         if (found, whole, untied) == (self.frozen_format, self.whole_file_bytes, self.untied):
             return self
         return replace(self, frozen_format=found, whole_file_bytes=whole, untied=untied)

@@ -133,7 +133,7 @@ class TransformerWeights(NetworkWeights):
                 nbytes=matrix.nbytes,
                 gradient_bytes=gradients.get(matrix.name, 0),
                 half_copy_bytes=_copy_bytes(matrix, self.dtype, training=bool(self.trained)),
-                copied_to_disk=not matrix.in_own_files,
+                copied_to_disk=not matrix.read_from_checkpoint,
                 multiplied=matrix.multiplied,
                 chunk_tokens=chunks.get(matrix.parameter),
             )
@@ -198,7 +198,7 @@ class TransformerWeights(NetworkWeights):
             if place == "device" and (upcasts or not matrix.is_compact):
                 continue
             del plain[matrix.parameter]
-            if place == "disk" and matrix.in_own_files and isinstance(saved, FileTensor):
+            if place == "disk" and matrix.read_from_checkpoint and isinstance(saved, FileTensor):
                 stored = StoredWeight(saved.shape, saved.dtype, saved.region, place, self.streamer)
                 stored.attach(matrix.parameter)
             else:
