@@ -205,7 +205,7 @@ def test_a_labelled_text_is_paired_with_another_of_its_label(
 
 def test_each_kind_of_file_gets_its_own_scores(sentence_model, monkeypatch):
     monkeypatch.setattr("snugfit.tasks.contrastive.CHUNK_SCORES", 500)
-    monkeypatch.setattr("snugfit.tasks.embed.Embed.rows_at_once", 7)
+    monkeypatch.setattr("snugfit.tasks.scoring_memory.ScoringMemory.rows_at_once", 7)
     folder = sentence_model()
     model, stock = snugfit.load(folder, precision="fp32"), SentenceTransformer(str(folder))
 

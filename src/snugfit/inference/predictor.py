@@ -114,7 +114,7 @@ class Predictor:
         reader = self._reader(data, reading, purpose="predict", keep=keep, known_tags=tags)
         done, cut = skip, 0
         predictors = [member.row_predictor(skip) for member in self._members]
-        most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.rows_at_once
+        most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.memory.rows_at_once
         wanted: Iterator[Row] = itertools.islice(reader, skip, None)
         wanted = wanted if only is None else rows_at(wanted, only.tolist())
         for rows, examples in predictors[0][0].stream(wanted, most_rows):
@@ -140,7 +140,7 @@ class Predictor:
             return Prediction(skipped=row.skipped, kept=row.kept or {})
         if row.size > LONG_ROW_CHARACTERS:
             use = f"The answer to {reader.place(row.source, row.number)}"
-            self._budget.require(self.task.answer_bytes(averaged), use)
+            self._budget.require(self.task.memory.answer_bytes(averaged), use)
         answer = self.task.decode(averaged, example, self._first.tokenizer.decode)
         if completion := answer.completion:
             for stop in self._first.stop_strings:
@@ -174,7 +174,7 @@ class Predictor:
             check_same_roles(store.account.sources, reader.schema)
             self._check_labels(store, reader.name)
             scoring = f"Scoring the {len(store):,} rows of {reader.name}"
-            self._budget.require(task.scoring_bytes(store.lengths), scoring)
+            self._budget.require(task.memory.scoring_bytes(store.lengths), scoring)
 
             def scored() -> Iterator[dict[str, Any]]:
                 """Scores every batch, and yields its mistakes if they are wanted."""
@@ -207,7 +207,7 @@ class Predictor:
     def _predicted(self, task: Task, splits: list[Split]) -> Iterator[tuple[np.ndarray, Batch]]:
         if task.needs_reference:
             self._add_reference(task, splits[0])
-        in_order = (split.in_order(task.rows_at_once, like=splits[0]) for split in splits)
+        in_order = (split.in_order(task.memory.rows_at_once, like=splits[0]) for split in splits)
         for batches in zip(*in_order, strict=True):
             with self._computing():
                 predictions = [
@@ -219,7 +219,7 @@ class Predictor:
 
     def _add_reference(self, task: Task, split: Split) -> None:
         reference, parts = self._first.reference(), []
-        for batch in split.in_order(task.rows_at_once):
+        for batch in split.in_order(task.memory.rows_at_once):
             with self._computing():
                 inputs = task.with_targets(batch, None)
                 parts.append(self._first.predict_batch(task, inputs, reference))

@@ -15,6 +15,7 @@ from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy, log_probabilities
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Outcomes, review_bytes
+from snugfit.tasks.scoring_memory import ScoringMemory
 from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext
 
 
@@ -33,13 +34,13 @@ class Classify(Task):
         return cls(context.labels, CrossEntropy.create(context))
 
     @property
-    def row_bytes(self) -> int:
-        # The logits, and four arrays of float64 on the way to their softmax.
-        return super().row_bytes + 40 * len(self.labels)
+    def memory(self) -> ScoringMemory:
+        def scorer_bytes(lengths: np.ndarray) -> int:
+            sizes = len(lengths), len(self.labels)
+            return ranking_bytes(*sizes) + review_bytes(*sizes)
 
-    def scoring_bytes(self, lengths: np.ndarray) -> int:
-        sizes = len(lengths), len(self.labels)
-        return super().scoring_bytes(lengths) + ranking_bytes(*sizes) + review_bytes(*sizes)
+        # The logits, and four arrays of float64 on the way to their softmax.
+        return ScoringMemory(output_bytes=40 * len(self.labels), scorer_bytes=scorer_bytes)
 
     def metric_arguments(
         self, predictions: np.ndarray, batch: Batch

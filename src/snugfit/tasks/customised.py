@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from snugfit.config.user_code import UserCode
 from snugfit.data.batch import Batch
 from snugfit.errors import InputError, listing
 from snugfit.tasks.loss import Loss
+from snugfit.tasks.scoring_memory import ScoringMemory
 from snugfit.tasks.task import LabelCounts, Scorer, Task
 
 if TYPE_CHECKING:
@@ -106,10 +108,16 @@ class _UserMetrics(Task):
     def scorer(self) -> Scorer:
         return _UserScorer(self, super().scorer())  # type: ignore[safe-super]
 
-    def scoring_bytes(self, lengths: np.ndarray) -> int:
-        outputs = int(lengths.sum()) if self.head.per_token else len(lengths)
-        width = len(self.labels) if self.several_labels else 1
-        return super().scoring_bytes(lengths) + _PAIR_BYTES * outputs * width
+    @property
+    def memory(self) -> ScoringMemory:
+        usual = super().memory
+
+        def scorer_bytes(lengths: np.ndarray) -> int:
+            outputs = int(lengths.sum()) if self.head.per_token else len(lengths)
+            width = len(self.labels) if self.several_labels else 1
+            return usual.scorer_bytes(lengths) + _PAIR_BYTES * outputs * width
+
+        return replace(usual, scorer_bytes=scorer_bytes)
 
 
 class _UserScorer(Scorer):

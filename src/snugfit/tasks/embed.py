@@ -21,6 +21,7 @@ from snugfit.models.head import EMBEDDING
 from snugfit.models.sentences import SentenceSettings
 from snugfit.records.results import Prediction
 from snugfit.tasks.loss import Loss
+from snugfit.tasks.scoring_memory import ScoringMemory
 from snugfit.tasks.task import Decode, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
@@ -144,15 +145,16 @@ class Embed(Task):
         return Prediction(embedding=predictions[0, : self.settings.truncate_dim].tolist())
 
     @property
-    def row_bytes(self) -> int:
-        return super().row_bytes + 16 * self.texts_a_row * self.settings.width
+    def memory(self) -> ScoringMemory:
+        vectors = 16 * self.texts_a_row * self.settings.width
+        return ScoringMemory(output_bytes=vectors, scorer_bytes=self._scorer_bytes)
 
-    def scoring_bytes(self, lengths: np.ndarray) -> int:
+    def _scorer_bytes(self, lengths: np.ndarray) -> int:
         from snugfit.tasks.contrastive import CHUNK_SCORES
 
         texts = len(lengths) * (1 if self.form is Form.LABELS else self.texts_a_row)
         kept = 8 if self.form is Form.SCORED_PAIRS else 2 * self.settings.width + 16
-        return super().scoring_bytes(lengths) + 4 * kept * texts + 24 * min(texts**2, CHUNK_SCORES)
+        return 4 * kept * texts + 24 * min(texts**2, CHUNK_SCORES)
 
 
 class Partners:

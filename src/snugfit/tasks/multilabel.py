@@ -19,6 +19,7 @@ from snugfit.tasks.crossentropy import class_weights
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import NONE, Outcomes, review_bytes
+from snugfit.tasks.scoring_memory import ScoringMemory
 from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
@@ -111,15 +112,15 @@ class MultiLabel(Task):
         return cls(context.labels, weights, context.recipe)
 
     @property
-    def row_bytes(self) -> int:
-        # An untrained model says yes to half of the labels, and each of those gets an outcome.
-        return super().row_bytes + 160 * len(self.labels)
+    def memory(self) -> ScoringMemory:
+        labels = len(self.labels)
 
-    def scoring_bytes(self, lengths: np.ndarray) -> int:
-        rows, labels = len(lengths), len(self.labels)
-        # A label is confused only with having none.
-        totals = ranking_bytes(rows, labels) + review_bytes(3 * labels, labels)
-        return super().scoring_bytes(lengths) + totals
+        def scorer_bytes(lengths: np.ndarray) -> int:
+            # A label is confused only with having none.
+            return ranking_bytes(len(lengths), labels) + review_bytes(3 * labels, labels)
+
+        # An untrained model says yes to half of the labels, and each of those gets an outcome.
+        return ScoringMemory(output_bytes=160 * labels, scorer_bytes=scorer_bytes)
 
     def metric_arguments(
         self, predictions: np.ndarray, batch: Batch

@@ -14,6 +14,7 @@ from snugfit.records.results import Prediction
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Outcomes
+from snugfit.tasks.scoring_memory import ScoringMemory
 from snugfit.tasks.task import Decode, Scorer, Task
 
 if TYPE_CHECKING:
@@ -41,8 +42,9 @@ class Regress(Task):
     metrics = ("pearson", "spearman", "mae", "loss")
     prediction_keys = ("value",)
 
-    def scoring_bytes(self, lengths: np.ndarray) -> int:
-        return super().scoring_bytes(lengths) + ranking_bytes(len(lengths), 1)
+    @property
+    def memory(self) -> ScoringMemory:
+        return ScoringMemory(scorer_bytes=lambda lengths: ranking_bytes(len(lengths), 1))
 
     def metric_arguments(
         self, predictions: np.ndarray, batch: Batch

@@ -25,6 +25,7 @@ from snugfit.records.results import Prediction
 from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.review import Outcomes, review_bytes
+from snugfit.tasks.scoring_memory import ScoringMemory
 from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
@@ -60,12 +61,15 @@ class Tagging(Task):
             raise InputError("--long does not apply to this job, which never cuts a row.")
         return WordEncoder(tokenizer) if isinstance(tokenizer, HubTokenizer) else SpellingEncoder()
 
-    def scoring_bytes(self, lengths: np.ndarray) -> int:
-        spans = _SCORED_SPAN_BYTES * int(lengths.max())
-        review = review_bytes(int(lengths.sum()), len(self.labels))
-        return super().scoring_bytes(lengths) + spans + review
+    @property
+    def memory(self) -> ScoringMemory:
+        return ScoringMemory(scorer_bytes=self._scorer_bytes, decoded_bytes=self._decoded_bytes)
 
-    def answer_bytes(self, predictions: np.ndarray) -> int:
+    def _scorer_bytes(self, lengths: np.ndarray) -> int:
+        spans = _SCORED_SPAN_BYTES * int(lengths.max())
+        return spans + review_bytes(int(lengths.sum()), len(self.labels))
+
+    def _decoded_bytes(self, predictions: np.ndarray) -> int:
         spans = self.scheme.spans(self.guesses(predictions)[0].tolist()) if len(predictions) else ()
         return _WORD_BYTES * len(predictions) + _SPAN_BYTES * sum(1 for _ in spans)
 

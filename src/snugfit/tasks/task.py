@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from snugfit.config.recipe import Recipe
-from snugfit.data.batch import EVAL_BATCH_TOKENS, Batch, Rows
+from snugfit.data.batch import Batch, Rows
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.texts import BackwardEncoder, TextEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
@@ -18,9 +18,9 @@ from snugfit.data.schema import Schema
 from snugfit.data.splits import Split
 from snugfit.models.head import Head
 from snugfit.records.results import Prediction
-from snugfit.system.units import MIB
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.review import Outcomes
+from snugfit.tasks.scoring_memory import ScoringMemory
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,10 +28,6 @@ if TYPE_CHECKING:
     from snugfit.models.spec import BaseModel
 
 Decode = Callable[[Sequence[int]], str]
-TOKEN_BYTES = 96
-"""The RAM for each token of a batch: its id, position, target and predictions, and their copies."""
-_SCORING_BYTES = 8 * MIB
-
 
 LabelCounts = Mapping[str, Sequence[float]]
 """For each label: how often it is true, how often it is predicted, and how often it is both."""
@@ -233,22 +229,7 @@ class Task(ABC):
         """For the report's confusion matrix and its list of mistakes."""
         return None
 
-    # The memory that is taken outside the model, for the planner.
-
     @property
-    def row_bytes(self) -> int:
-        """What scoring one row takes for a moment, besides its tokens."""
-        return 1024
-
-    @property
-    def rows_at_once(self) -> int:
-        """With 20,000 labels, 512 rows of logits and their softmax would take 300 MiB."""
-        return max(1, min(512, _SCORING_BYTES // self.row_bytes))
-
-    def scoring_bytes(self, lengths: np.ndarray) -> int:
-        tokens = max(min(int(lengths.sum()), EVAL_BATCH_TOKENS), int(lengths.max()))
-        return self.row_bytes * min(len(lengths), self.rows_at_once) + TOKEN_BYTES * tokens
-
-    def answer_bytes(self, predictions: np.ndarray) -> int:
-        """What one row's Prediction takes while it is made and written out."""
-        return self.row_bytes
+    def memory(self) -> ScoringMemory:
+        """What scoring and answering take outside the model, for the planner."""
+        return ScoringMemory()

@@ -80,7 +80,7 @@ def _seconds(learner: Learner) -> float:
         steps_once = min(job.steps, order.steps_per_epoch)
         seconds += steps_once * batch_tokens * sum(backwards) / sum(tokens) / 3
     if valid:
-        first_rows = np.arange(min(len(valid), job.task.rows_at_once))
+        first_rows = np.arange(min(len(valid), job.task.memory.rows_at_once))
         rows = valid.batch(a_few_micro_batches(first_rows, valid.lengths))
         per_token = time_rows(lambda: learner.predict(learner.with_generated(rows)))
         per_token /= rows.lengths.sum()

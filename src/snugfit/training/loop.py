@@ -71,7 +71,9 @@ def _validate(
             raise DivergedError("validation loss", step) from None
 
     task = learner.job.task
-    predicted: Iterable[tuple[np.ndarray, Batch]] = map(predict, valid.in_order(task.rows_at_once))
+    predicted: Iterable[tuple[np.ndarray, Batch]] = map(
+        predict, valid.in_order(task.memory.rows_at_once)
+    )
     if task.fits_to_validation:
         task = task.fitted(predicted := Spool(predicted))
     scorer, review = task.scorer(), Review()

@@ -17,7 +17,7 @@ from snugfit.inference.generation import generation_cost
 from snugfit.inference.loader import inference_cost, model_needs, task_cost
 from snugfit.models.network import Network
 from snugfit.tasks.customised import UserLoss
-from snugfit.tasks.task import TOKEN_BYTES
+from snugfit.tasks.scoring_memory import TOKEN_BYTES
 from snugfit.training.job import Job
 from snugfit.training.objective import Objective
 from snugfit.training.schedule import update_rule
@@ -72,7 +72,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     needs["buffers"]["loss"] = task.loss.device_bytes(len(longest_inputs))
     # A training batch and a validation batch are never in RAM together.
     batch_bytes = max(
-        task.scoring_bytes(valid.lengths) if valid else 0, TOKEN_BYTES * longest.sum()
+        task.memory.scoring_bytes(valid.lengths) if valid else 0, TOKEN_BYTES * longest.sum()
     )
     state_arrays = update_rule(recipe).state_arrays
     store = store_bytes(network.weights.trained, state_arrays, budget.device.slice_numel)
