@@ -1,7 +1,8 @@
 """Count a step's device operations on the simulated GPU, beside those of the stock model.
 
-snugfit's count is of a whole step, with clipping and the update. The stock model's is of its
-forward and backward passes alone, on the first batch of the file.
+snugfit's count is of a whole step, with clipping and the update. Its first step runs eagerly but
+for the update, and its cheapest is replayed. The stock model's count is of its forward and backward
+passes alone, on the first batch of the file.
 """
 
 import argparse
@@ -51,11 +52,11 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--gpu", choices=ARCHITECTURES, default="turing")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=8)
     args = parser.parse_args()
     os.environ["USE_HUB_KERNELS"] = "0"
     install(args.gpu)
-    print("| workload | snugfit's steps | stock forward and backward |")
+    print("| workload | first step | replayed step | stock forward and backward |")
     for name in args.workloads:
         workload, path = WORKLOADS[name], args.data / WORKLOADS[name].file
         options = {key: getattr(workload, key) for key in ("model", "batch_size", "max_length")}
@@ -66,7 +67,7 @@ def main() -> None:
         features = stock.features(workload, rows[: workload.batch_size], tokenizer, labels)
         batch = stock.collator(workload, tokenizer)(features)
         theirs = of_stock_model(stock.new_model(workload, labels), batch)
-        print(f"| {name} | {', '.join(map(str, ours))} | {theirs} |", flush=True)
+        print(f"| {name} | {ours[0]} | {min(ours)} | {theirs} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from snugfit.engine import internals
 from snugfit.engine.devices import find_device
 from snugfit.models.huggingface.packed.varlen import AttentionKind, find_kernel
+from snugfit.system import internals
 
 pytestmark = pytest.mark.gpu
 ENCODER, GROUPED = AttentionKind(4, 4, 16), AttentionKind(4, 2, 16, causal=True)

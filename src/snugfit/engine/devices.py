@@ -43,6 +43,8 @@ class Device:
     """Whether one operation on several tensors, joined or in a list, beats one on each."""
     captures_graphs = False
     """Whether a step can be captured as a CUDA graph, and replayed."""
+    has_fused_kernels = False
+    """Whether the kernels in `models/fused` are worth a trial."""
     has_varlen_kernels = False
     """Whether torch has attention kernels for rows of any lengths, laid end to end."""
     has_fused_grad_scale = True
@@ -147,7 +149,7 @@ class Cpu(Device):
 class Cuda(Device):
     option = "--vram"
     separate_memory = has_allocator_limit = True
-    batches_launches = captures_graphs = has_varlen_kernels = True
+    batches_launches = captures_graphs = has_varlen_kernels = has_fused_kernels = True
     micro_batch_overhead = 1024
     graph_overhead = 128
     state_overhead: ClassVar[dict[str, int]] = {"device": 0, "ram": 5000, "disk": 30000}

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snugfit.engine import internals
 from snugfit.engine.budget import Budget
 from snugfit.engine.slices import TrainedWeight
 from snugfit.engine.transfer import DeviceInputs, move, signature
+from snugfit.system import internals
 from snugfit.system.units import MIB
 
 DRIVER_BYTES = 128 * MIB
@@ -211,7 +211,7 @@ class BucketGraphs:
         self.recorder.budget.device.seed(0)
         self._loss.fill_(torch.nan)
         run()
-        result = torch.stack([self._loss, *torch._foreach_norm(self._gradients())]).cpu()
+        result = torch.stack([self._loss, *internals.foreach_norm(self._gradients())]).cpu()
         self._zero_gradients()
         return result
 
@@ -219,7 +219,7 @@ class BucketGraphs:
         return [weight.gradient for weight in self._weights if weight.gradient is not None]
 
     def _zero_gradients(self) -> None:
-        torch._foreach_zero_(self._gradients())
+        internals.foreach_zero_(self._gradients())
 
     def clear(self) -> None:
         """Drop every graph, to free the pool or since the work has changed."""

@@ -284,7 +284,7 @@ class Planner:
         # Offloadable matrices are loaded and saved by tiles. The others may all be in RAM at once.
         untiled = needs.weights - self._offloading.values[-1]
         if budget.vram is None:
-            if self.device.torch.type != "cpu" and needs.training:
+            if not self.device.is_host and needs.training:
                 on_device += max(0, untiled - activations)
             loading = lasting["process"] + lasting["weights"] + needs.loading
             return {budget.ram: max(on_device, loading, needs.peak_so_far)}

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from snugfit.engine.devices import device_of
 from snugfit.models.fused import plain, trials
 
 
@@ -31,7 +32,7 @@ class Kernels:
 @functools.cache
 def kernels_for(device: torch.device, dtype: torch.dtype) -> Kernels:
     """`dtype` is that of matrix products. The first call compiles and reads tensors' values."""
-    candidates = _cuda_kernels(dtype) if device.type == "cuda" else {}
+    candidates = _cuda_kernels(dtype) if device_of(device).has_fused_kernels else {}
     return choose_kernels(candidates, device, dtype)
 
 

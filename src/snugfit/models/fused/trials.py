@@ -15,6 +15,7 @@ from torch import Tensor
 
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.models.fused import plain
+from snugfit.system import internals
 
 # Two units of rounding in half precision. In fp32, a GPU's exponential is itself approximate.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -38,7 +39,7 @@ def passes(name: str, kernel: Function, device: torch.device, dtype: torch.dtype
     if dtype not in _TOLERANCES:
         return False
     run, reference = getattr(_Trial, name), plain.functions(torch.float32)[name]
-    with ignoring_failure(), torch.inference_mode(False), torch.enable_grad():
+    with ignoring_failure(), internals.trial_context(device):
         found = run(_Trial(device, dtype), kernel)
         expected = run(_Trial(device, torch.float32), reference)
         return all(_close(*pair, _TOLERANCES[dtype]) for pair in zip(found, expected, strict=True))

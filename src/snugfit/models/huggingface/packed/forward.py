@@ -9,7 +9,6 @@ import torch
 from snugfit.data.batch import Batch
 from snugfit.engine.buckets import Bucket
 from snugfit.engine.devices import device_of
-from snugfit.models.fused import Kernels, kernels_for
 from snugfit.models.head import Head
 from snugfit.models.huggingface.packed import varlen
 from snugfit.models.huggingface.packed.batch import (
@@ -25,7 +24,6 @@ from snugfit.models.huggingface.packed.batch import (
 from snugfit.models.huggingface.packed.encoder_decoders import cross
 from snugfit.models.huggingface.packed.stack import Context, Stack
 from snugfit.models.huggingface.stock_forward import seq2seq_sides
-from snugfit.system import internals
 
 
 class PackedForward:
@@ -35,7 +33,6 @@ class PackedForward:
         self.stacks = [stack(model, head) for stack in stacks]
         kinds = {kind for stack in self.stacks for kind in stack.kinds}
         self._kinds = frozenset(kinds | {cross(k) for s in self.stacks[1:] for k in s.kinds})
-        self._kernels: dict[torch.dtype, Kernels] = {}
 
     # On the host.
 
@@ -43,9 +40,6 @@ class PackedForward:
         self, batch: Batch, dtype: torch.dtype, bucket: Bucket | None = None
     ) -> tuple[PackedBatch, ...]:
         """A PackedBatch for each stack. The batch must have been padded to `bucket`, if any."""
-        if dtype not in self._kernels:
-            with internals.trial_context(self._device.torch):
-                self._kernels[dtype] = kernels_for(self._device.torch, dtype)
         if len(self.stacks) == 1:
             sides, outputs = [batch], self._outputs(batch)
         else:
@@ -74,7 +68,7 @@ class PackedForward:
         if bucket:
             return [in_one_group(batch.lengths, bucket.longest)]
         # The two sides of cross-attention need the same groups.
-        on_cpu = not self._device.launches_kernels
+        on_cpu = self._device.is_host
         starts = group_starts(batch.lengths, on_cpu=on_cpu)
         width_of = self._device.products(dtype).padded_width
         heads = {kind.heads for kind in self._kinds} if on_cpu and self._has_dropout else ()
@@ -106,7 +100,7 @@ class PackedForward:
     def __call__(self, inputs: tuple[PackedBatch, ...], *, checkpointing: bool) -> torch.Tensor:
         source = None
         for stack, batch in zip(self.stacks, inputs, strict=True):
-            context = Context(batch, self._kernels[batch.dtype], source)
+            context = Context(batch, source)
             outputs = stack(context, checkpointing=checkpointing)
             if stack is not self.stacks[-1]:
                 source = outputs.to(batch.dtype), context.attend

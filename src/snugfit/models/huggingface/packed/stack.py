@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from snugfit.data.batch import Batch
-from snugfit.models.fused import Kernels
+from snugfit.models.fused import Kernels, kernels_for
 from snugfit.models.head import Head
 from snugfit.models.huggingface.packed.attention import Attention
 from snugfit.models.huggingface.packed.batch import PackedBatch, starts_of
@@ -22,7 +22,6 @@ class Context:
     """What the blocks share in one pass over one micro-batch."""
 
     batch: PackedBatch
-    kernels: Kernels
     source: "tuple[torch.Tensor, Attention] | None" = None
     """For a decoder that attends to an encoder: that one's output and its rows."""
     positional: Any = None
@@ -31,6 +30,10 @@ class Context:
 
     def __post_init__(self) -> None:
         self.attend = Attention(self.batch)
+
+    @property
+    def kernels(self) -> Kernels:
+        return kernels_for(self.batch.ids.device, self.batch.dtype)
 
 
 class Stack(ABC):
