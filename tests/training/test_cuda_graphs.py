@@ -143,6 +143,19 @@ def test_fp16_changes_its_loss_scale_under_a_graph(train, error_of, replays, mon
     assert max(replays[-3:]) > 2 and OFF not in caplog.text
 
 
+def test_a_step_that_is_redone_in_fp32_captures_nothing(train, replays, monkeypatch, caplog):
+    """The forward pass overflows in the very step that makes its bucket recur."""
+    run = BucketGraphs.run
+
+    def overflowing(self, inputs):
+        loss = run(self, inputs)
+        return loss * torch.inf if self._recurring and "overflows" not in caplog.text else loss
+
+    monkeypatch.setattr(BucketGraphs, "run", overflowing)
+    train(precision="fp16", dropout=0.1)
+    assert "overflows in fp16" in caplog.text and OFF not in caplog.text and replays[-1] > 1
+
+
 def read_a_value(monkeypatch):
     terms = CrossEntropy.terms
 

@@ -19,14 +19,22 @@ from snugfit.engine.transfer import DeviceInputs, move, signature
 from snugfit.system import internals
 from snugfit.system.units import MIB
 
-DRIVER_BYTES = 128 * MIB
-"""What the driver may hold for all graphs, outside torch's allocator."""
 WORKSPACE_BYTES = 80 * MIB
 """For the graphs' inputs, and for cuBLAS: up to 32 MiB for each pass on the capturing stream."""
 _MOST_GRAPHS = 64
 _CAPTURE_AFTER = 2
+# The driver reports the whole GPU's memory. More than this for one graph is another program's.
+_MOST_DRIVER_BYTES_A_GRAPH = 32 * MIB
 # Kernels add in another order from run to run, so even two eager runs differ a little.
 _RELATIVE_TOLERANCE, _TOLERANCE_OF_LARGEST = 1e-2, 1e-4
+
+
+def driver_bytes(pool_bytes: int) -> int:
+    """What the driver may hold for all graphs, outside torch's allocator.
+
+    That grows with the number of kernels, and a model with more layers also has a larger pool.
+    """
+    return max(128 * MIB, pool_bytes // 8)
 
 
 class ReplayDiffersError(RuntimeError):
@@ -47,26 +55,31 @@ class Recorder:
     def __init__(self, budget: Budget, warn: Callable[[str], None]) -> None:
         self.budget, self.device, self._warn = budget, budget.device.torch, warn
         self.has_failed = False
-        self._stream = torch.cuda.Stream(self.device)
 
     @contextmanager
-    def on_its_stream(self) -> Iterator[None]:
+    def on_stream(self, stream: torch.cuda.Stream) -> Iterator[None]:
         """CUDA captures only on a side stream. The work must first have run there eagerly, since
         libraries set up their workspaces for each stream, which they cannot do under capture."""
         main_stream = torch.cuda.current_stream(self.device)
-        self._stream.wait_stream(main_stream)
+        stream.wait_stream(main_stream)
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(stream):
                 yield
         finally:
-            main_stream.wait_stream(self._stream)
+            main_stream.wait_stream(stream)
 
-    def capture(self, work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
-        """Nothing runs yet. What `work` allocates comes from a pool that only graphs can use."""
+    def capture(
+        self, work: Callable[[], object], pool: Any, stream: torch.cuda.Stream
+    ) -> torch.cuda.CUDAGraph:
+        """Nothing runs yet. What `work` allocates comes from a pool that only graphs can use.
+
+        Graphs that share a stream must be dropped together, since dropping any of them frees that
+        stream's cuBLAS workspace.
+        """
         # Under capture, the allocator cannot free its cache to make room.
         self.budget.device.synchronize()
         self.budget.device.release()
-        with self.on_its_stream():
+        with self.on_stream(stream):
             try:
                 return self._record(work, pool)
             except BaseException:
@@ -90,21 +103,20 @@ class Recorder:
         graph.capture_end()
         return graph
 
-    def _outside_the_allocator(self) -> int:
-        free, total = torch.cuda.mem_get_info(self.device)
-        return total - free - torch.cuda.memory_reserved(self.device)
-
     @contextmanager
     def trying(self) -> Iterator[None]:
         """For a capture and its check. An error ends the block, and the run goes on eagerly."""
-        outside = self._outside_the_allocator()
         try:
             yield
-            self.budget.compute.in_driver += max(self._outside_the_allocator() - outside, 0)
         except Exception as error:
             self.has_failed = True
             cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")[:120]
             self._warn(f"CUDA graphs are off, so steps are slower but the same. Cause: {cause}.")
+
+
+def _outside_the_allocator(device: torch.device) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free - torch.cuda.memory_reserved(device)
 
 
 class _Graph(NamedTuple):
@@ -138,6 +150,7 @@ class BucketGraphs:
         self._seen: Counter[Hashable] = Counter()
         self._recurring: dict[Hashable, Any] = {}
         self._pool: Any = None
+        self._stream = torch.cuda.Stream(recorder.device)
 
     @property
     def holds_memory(self) -> bool:
@@ -173,7 +186,9 @@ class BucketGraphs:
     def _has_room(self) -> bool:
         """Another graph is taken to need as much of the driver as each one so far."""
         count, held = len(self._graphs), self.recorder.budget.compute.in_driver
-        return count < _MOST_GRAPHS and held + held // max(count, 1) <= DRIVER_BYTES
+        return count < _MOST_GRAPHS and held + held // max(count, 1) <= driver_bytes(
+            self._pool_bytes
+        )
 
     def _capture(self, key: Hashable, prepared: Any) -> None:
         recorder = self.recorder
@@ -193,18 +208,22 @@ class BucketGraphs:
         if not self._graphs:
             # An autograd graph that is garbage would still tie the weights to the main stream.
             gc.collect()
-        with recorder.on_its_stream():
+        with recorder.on_stream(self._stream):
             eager = self._result_of(work)
         if not eager.isfinite().all():
             # These rows overflow in fp16 and prove nothing. The bucket will come again.
             return
         if not self._graphs:
             self._pool = torch.cuda.graph_pool_handle()
-        graph = recorder.capture(work if self._graphs else work_in_a_new_pool, self._pool)
+        outside = _outside_the_allocator(recorder.device)
+        recorded = work if self._graphs else work_in_a_new_pool
+        graph = recorder.capture(recorded, self._pool, self._stream)
         replayed = self._result_of(graph.replay)
         check_replay(replayed[:1], eager[:1])
         check_replay(replayed[1:], eager[1:])
         self._graphs[key] = _Graph(graph, inputs)
+        taken = _outside_the_allocator(recorder.device) - outside
+        recorder.budget.compute.in_driver += min(max(taken, 0), _MOST_DRIVER_BYTES_A_GRAPH)
 
     def _result_of(self, run: Callable[[], None]) -> torch.Tensor:
         """The loss, and the norm of each weight's gradient. Equal seeds give equal dropout."""

@@ -142,11 +142,11 @@ class Optimizer:
                 action()
 
         with recorder.trying():
-            with recorder.on_its_stream():
+            with recorder.on_stream(stream := torch.cuda.Stream(recorder.device)):
                 eager = self._trial(update, rule, depths)
             # Other numbers than the trial's, which shows that the graph has not frozen them.
             self._scalars.load(self._prepare(0.0, {}, 1.0))
-            graph = recorder.capture(update, torch.cuda.graph_pool_handle())
+            graph = recorder.capture(update, torch.cuda.graph_pool_handle(), stream)
             check_replay(self._trial(graph.replay, rule, depths), eager)
             self._graphs[rule, frozenset(depths)] = graph
 

@@ -23,7 +23,7 @@ _PROCESS_STEP = 16 * MIB
 _LEAST_GRAPH_TOKENS, _HEAD_TOKENS_STEP = 128, 64
 # The allocator keeps tensors of up to 1 MiB in segments of their own. Buckets of up to about this
 # many tokens consist of such tensors, and so cannot use the block that larger buckets share.
-_SMALL_BUCKET_TOKENS = 512
+_SMALL_BUCKET_TOKENS = 256
 
 
 def library_bytes() -> int:
@@ -255,11 +255,13 @@ class Planner:
         """Eager work cannot use the graphs' pool, so it comes on top of the activations."""
         if not tokens:
             return 0
-        sizes = tokens, min(tokens, _SMALL_BUCKET_TOKENS)
-        pool = sum(self.needs.graph_pool_bytes(size, self.device) for size in sizes)
-        # A bucket first runs eagerly, and where its rows are padded that doubles its activations.
-        pool += self.needs.graph_pool_bytes(tokens, self.device) // 2 * self.needs.replay_pads_rows
-        return pool + graphs.DRIVER_BYTES + graphs.WORKSPACE_BYTES
+        pool, small_pool = (
+            self.needs.graph_pool_bytes(size, self.device)
+            for size in (tokens, min(tokens, _SMALL_BUCKET_TOKENS))
+        )
+        # A bucket first runs eagerly, and its padding then adds to the activations as well.
+        padding = max(pool - self._activations(MemorySettings(tokens), self.device.min_slack), 0)
+        return pool + small_pool + padding + graphs.driver_bytes(pool) + graphs.WORKSPACE_BYTES
 
     def _lasting(self, settings: MemorySettings) -> dict[str, int]:
         """What the device holds between two micro-batches."""

@@ -113,7 +113,10 @@ class Learner:
         """Leave the whole batch's gradient, times the loss scale, in the parameter store."""
         group, scale = self.group, progress.loss_scale
         losses, micro_batches = self.backward(batch, progress.step, scale, position)
-        group.sum()
+        if group.size > 1:
+            # NCCL would wait for ever for a process that dies while its backward pass is queued.
+            self.runner.budget.device.synchronize()
+            group.sum()
         group.all_reduce(
             itertools.chain(self.store.gradients.buckets(), self.network.carried_state())
         )

@@ -13,7 +13,7 @@ from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.data.sources import paths_in
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
-from snugfit.engine.graphs import DRIVER_BYTES
+from snugfit.engine.graphs import driver_bytes
 from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.processes import ProcessGroup
@@ -154,7 +154,8 @@ def start_learner(
     job, budget, plan, network = planned.job, planned.budget, planned.plan, planned.network
     if network is None:
         raise training_refusal(job, plan)
-    for_driver = DRIVER_BYTES * bool(plan.settings.graph_tokens)
+    tokens = plan.settings.graph_tokens
+    for_driver = driver_bytes(plan.needs.graph_pool_bytes(tokens, budget.device)) if tokens else 0
     stack.enter_context(budget.device.limited_to(budget.compute.limit - for_driver))
     host.trim()
     with loader.explaining_oom("making room for the optimizer"):

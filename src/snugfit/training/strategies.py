@@ -78,7 +78,7 @@ class Accumulation(Strategy):
     graphs: BucketGraphs | None
 
     def backward(self, step: Step) -> Losses:
-        if self.graphs:
+        if self.graphs and self.graphs.can_run(self.objective.dtype):
             self.graphs.capture_recurring()
         shard = step.group.shard(step.batch.lengths)
         for attempt in self.runner.attempts(step.batch.lengths[shard]):
