@@ -82,7 +82,7 @@ def test_that_tolerance_catches_a_wrongly_weighted_micro_batch(
     model_folder, force_settings, monkeypatch, tmp_path, precision
 ):
     force_settings(MemorySettings(64))
-    run, calls = Accumulation._run, itertools.count(1)
+    run, calls = Accumulation._run, itertools.count()
 
     def one_in_five_too_heavy(self, step, *micro_batch):
         factor = 1.25 if next(calls) % 5 == 0 else 1
