@@ -31,6 +31,8 @@ class Findings:
     conflicts: int
     overlap: int | None
     problems: list[str]
+    unused: list[str] = field(default_factory=list)
+    """The columns and nested keys, such as `meta.source`, that nothing reads."""
 
 
 @dataclass(frozen=True, kw_only=True)

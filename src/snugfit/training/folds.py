@@ -20,7 +20,7 @@ from snugfit.records.run_files import FOLDS, OUT_OF_FOLD, read_record
 from snugfit.reporting.predictions import write_json_lines
 from snugfit.system import launch
 from snugfit.system.disk import replacing, write_json, writing_to
-from snugfit.training import dataset, setup
+from snugfit.training import holdout, setup
 from snugfit.training.folder import RunFolder
 from snugfit.training.job import with_full_names
 from snugfit.training.resume import command_to_store
@@ -83,7 +83,7 @@ class _CrossValidation:
         with ExitStack() as stack:
             job = setup.prepare(data, options, stack, self._listen, code=code).job
             store, self._steps = job.train.store, job.steps
-            self._folds, self._indices = dataset.folds_of(store, job.recipe), store.row_indices()
+            self._folds, self._indices = holdout.folds_of(store, job.recipe), store.row_indices()
             targets = job.rows["sources"][0]["columns"].get("label", [])
         self._target_columns = [targets] if isinstance(targets, str) else targets
 

@@ -21,7 +21,7 @@ from snugfit.records.events import Listener, Notice
 from snugfit.tasks.customised import customised
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task, TaskContext
-from snugfit.training import dataset, defaults
+from snugfit.training import dataset, defaults, holdout
 
 READING_VERSION = 2
 """Raise it when a correction changes how a file is read that could be trained on before."""
@@ -95,7 +95,7 @@ def prepare_job(
 
     # Only the rows show whether a classifier has several labels a row.
     task_class = find_task(task_class.name, base, several_labels=stores[0].several_labels)
-    held_out = dataset.held_out_rows(stores, recipe, reader.valid_column, streamed=encoder.streamed)
+    held_out = holdout.held_out_rows(stores, recipe, reader.valid_column, streamed=encoder.streamed)
     if options.labels:
         found = dataset.declared_labels(stores, readers, options.labels)
         if unused := [label for label in found if label not in stores[0].label_places]:
