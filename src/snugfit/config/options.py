@@ -145,7 +145,8 @@ class ReadOptions(RowOptions):
     """classify, regress, tag, lm, seq2seq, embed, qa or preference. Default: classify, unless the
     columns plainly belong to another."""
     text: Annotated[str | None, READING] = None
-    """The text's column, by name or by number from 0. Default: found by name or content."""
+    """The text's column, by name or by number from 0, or a nested key such as translation.en.
+    Default: found by name or content."""
     text_pair: Annotated[str | None, READING] = None
     """The column of a second text, for a model that reads pairs."""
     label: Annotated[tuple[str, ...] | None, READING] = None
@@ -180,6 +181,8 @@ class DataOptions(ReadOptions):
 class CheckOptions(DataOptions):
     model: Annotated[str | None, READING] = None
     """Count lengths in this model's tokens, and show chats as it will see them."""
+    group: Annotated[str | None, VALIDATION] = None
+    """The column that training will get as --group."""
     show: Annotated[int | None, READING] = None
     """How many of the first rows to show. Default: 3."""
 
@@ -219,6 +222,11 @@ class RecipeOptions(RowOptions):
 
     valid_size: Annotated[float | None, VALIDATION] = None
     """The fraction or number of rows to hold out, or 0 for none. Default: 10%, at most 5,000."""
+    group: Annotated[str | None, VALIDATION] = None
+    """A column, such as the author's. Rows that share its value stay on one side of a split or a
+    fold, as rows that share an input always do."""
+    split_by_row: Annotated[bool, VALIDATION] = False
+    """Split row by row, even where rows share an input. Validation then flatters the model."""
     folds: Annotated[int | None, VALIDATION] = None
     """Cross-validate: train this many times, each time holding out another part of the rows."""
     fold: Annotated[int | None, VALIDATION] = None

@@ -22,6 +22,8 @@ class Account:
     """How many skipped rows were valid but not trainable, such as those an annotator rejected."""
     notes: dict[str, int] = field(default_factory=dict)
     """How many rows were kept but changed, by note. A note follows "A row whose" in a warning."""
+    remarks: list[str] = field(default_factory=list)
+    """Warnings about the data as a whole, as full sentences."""
 
     @property
     def skipped(self) -> int:
@@ -57,7 +59,7 @@ class Account:
             for guess in sorted(guesses)
             if not guess.startswith(("utf", "windows-1252"))
         ]
-        return self._skip_lines() + notes
+        return self._skip_lines() + notes + self.remarks
 
     def _skip_lines(self) -> list[str]:
         notes = []

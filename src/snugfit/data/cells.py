@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,14 @@ def as_declared_labels(given: Sequence[str]) -> dict[str, None]:
     if len(labels) < max(len(given), 2):
         raise InputError(f"--labels needs two or more different labels, not {listing(given)}.")
     return labels
+
+
+def as_group(cell: Any) -> str:
+    items = as_list(cell)
+    if items is not None or isinstance(cell, Mapping | bytes):
+        return str(items or cell) if items != [] else ""
+    text = as_text(cell).strip()
+    return match[1] if (match := _INTEGER_AS_FLOAT.fullmatch(text)) else text
 
 
 def as_held_out(cell: Any) -> bool:

@@ -1,7 +1,7 @@
 """Finding the columns that hold the text and its target."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from snugfit.data.annotations import VERDICT_COLUMN, holds_spans, holds_verdicts
@@ -49,6 +49,11 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
 
 
+def visible_names(table: Table) -> list[str]:
+    """Each column's plain name, or "" for one that must not be picked unless it is named."""
+    return ["" if n in table.hidden else plain_name(name) for n, name in enumerate(table.columns)]
+
+
 def named_column(table: Table, wanted: str, option: str) -> int:
     """Find a column by its exact name, else by its normalized name, else by its index."""
     for form in (str, plain_name):
@@ -64,7 +69,8 @@ def named_column(table: Table, wanted: str, option: str) -> int:
     if not table.named:
         known = f"There is no header, so give a number from 0 to {len(table.columns) - 1}."
     else:
-        known = f"The columns are {listing(table.columns)}.{did_you_mean(wanted, table.columns)}"
+        names = table.all_names
+        known = f"The columns are {listing(names)}.{did_you_mean(wanted, names)}"
     raise InputError(f"There is no column {wanted!r} for {option}. {known}")
 
 
@@ -72,7 +78,7 @@ def named_pair(
     table: Table, pairs: Sequence[tuple[str, str]], taken: Collection[int] = ()
 ) -> tuple[int, int] | None:
     """The columns of the first pair of names that the table has both of."""
-    numbers = {plain_name(name): n for n, name in enumerate(table.columns) if n not in taken}
+    numbers = {name: n for n, name in enumerate(visible_names(table)) if n not in taken}
     return next(((numbers[a], numbers[b]) for a, b in pairs if {a, b} <= numbers.keys()), None)
 
 
@@ -106,7 +112,7 @@ def guess_schema(table: Table, sample: Sequence[Cells]) -> Schema:
 
 def span_column(table: Table, sample: Sequence[Cells]) -> int | None:
     """The column of an annotation tool's character spans, if there is just one."""
-    columns = range(len(table.columns))
+    columns = (n for n in range(len(table.columns)) if n not in table.hidden)
     found = [n for n in columns if any(map(holds_spans, values_of(sample, n)[:200]))]
     return found[0] if len(found) == 1 else None
 
@@ -145,7 +151,7 @@ def is_tagged_corpus(table: Table, sample: Sequence[Cells], schema: Schema) -> b
 
 def usual_pair(table: Table) -> dict[str, int]:
     """Find a pair by standard names, such as premise and hypothesis, if no other text exists."""
-    names = list(map(plain_name, table.columns))
+    names = visible_names(table)
     if TEXT_NAMES[0].union(TEXT_NAMES[1]).isdisjoint(names):
         for first, second in PAIR_NAMES:
             if first in names and second in names:
@@ -182,7 +188,7 @@ def find_pair(
     if len(found) != 2:
         raise InputError(
             "This model reads a pair of texts. Name them with --text and --text-pair. "
-            f"The columns are {listing(table.columns)}."
+            f"The columns are {listing(table.all_names)}."
         )
     return {"text": found[0], "text-pair": found[1]}
 
@@ -198,6 +204,7 @@ def find_column(
     names = LABEL_NAMES if role == "label" else TEXT_NAMES
     preferred = schema.label_names if role == "label" else schema.text_names
     found = by_name(table, free, (set(preferred), *names))
+    free = [n for n in free if not any(isinstance(cells[n], Mapping) for cells in sample[:20])]
     if not found and role != "label":
         free = [n for n in free if n not in by_name(table, free, LABEL_NAMES)]
         found = prose_columns(sample, free) or free
@@ -209,12 +216,13 @@ def find_column(
 
 
 def free_columns(table: Table, taken: set[int]) -> list[int]:
-    names = enumerate(map(plain_name, table.columns))
+    names = enumerate(visible_names(table))
     return [n for n, name in names if n not in taken and not _INDEX_NAME.fullmatch(name)]
 
 
 def by_name(table: Table, free: list[int], tiers: Sequence[set[str]]) -> list[int]:
-    matches = ([n for n in free if plain_name(table.columns[n]) in names] for names in tiers)
+    visible = visible_names(table)
+    matches = ([n for n in free if visible[n] in names] for names in tiers)
     return next(filter(None, matches), [])
 
 
@@ -249,12 +257,13 @@ def is_prose(values: list[Any]) -> bool:
 
 
 def only_match(table: Table, sample: Sequence[Cells], found: list[int], role: str) -> int:
+    found = [n for n in found if n != table.group] or found
     if len(found) == 1:
         return found[0]
     if not found:
         raise InputError(
             f"Cannot find a column for the {role}. Read as {table.format}, it has the columns "
-            f"{listing(table.columns)}. Name one with --{role}, or give another --format."
+            f"{listing(table.all_names)}. Name one with --{role}, or give another --format."
         )
     lines = [f"  {table.columns[n][:40]!r}: {listing(values_of(sample, n)[:2])}" for n in found[:8]]
     if role == "text" and len(found) == 2:

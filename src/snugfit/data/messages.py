@@ -48,7 +48,7 @@ def is_trained(message: Message) -> bool:
 def as_messages(cell: Any, role: str) -> list[Message]:
     """Parse a list of turns, also from JSON text. Any other text becomes one turn of `role`."""
     if isinstance(cell, str) and _SERIALIZED.match(cell):
-        cell = _parsed(cell, "messages")
+        cell = parsed(cell, "messages")
     turns = [cell] if is_turn(cell) else None if isinstance(cell, str) else as_list(cell)
     if turns is None:
         return [{"role": role, "content": as_text(cell)}]
@@ -115,7 +115,7 @@ def without_nulls(value: Any) -> Any:
 def _as_items(cell: Any, what: str) -> list[Any]:
     """Parse a cell that holds a list, one object or nothing, possibly as JSON text."""
     if isinstance(cell, str):
-        cell = _parsed(cell, what) if cell.strip() else None
+        cell = parsed(cell, what) if cell.strip() else None
     if isinstance(cell, Mapping):
         return [_plain(cell)]
     if (items := as_list(cell)) is None and as_text(cell):
@@ -132,7 +132,7 @@ def _plain(value: Any) -> Any:
     return as_text(value) if isinstance(value, str) else value
 
 
-def _parsed(text: str, what: str) -> Any:
+def parsed(text: str, what: str) -> Any:
     text = as_text(text).strip()
     for parse in (json.loads, ast.literal_eval)[: 1 + (len(text) <= _MAX_LITERAL_CHARACTERS)]:
         try:
@@ -186,6 +186,6 @@ def _call(call: Any) -> dict[str, Any]:
         raise Unusable("has a tool call without a name")
     arguments = function.get("arguments", function.get("parameters")) or {}
     if isinstance(arguments, str):
-        arguments = _plain(_parsed(arguments, "a tool call's arguments"))
+        arguments = _plain(parsed(arguments, "a tool call's arguments"))
     call_id = {"id": as_text(call["id"])} if call.get("id") else {}
     return call_id | {"type": "function", "function": {"name": name, "arguments": arguments}}

@@ -13,9 +13,10 @@ from snugfit.config.options import ReadOptions
 from snugfit.data.account import Account
 from snugfit.data.annotations import unwrap_label_studio
 from snugfit.data.cells import LeftOut, Malformed, Unusable
-from snugfit.data.columns import plain_name
+from snugfit.data.columns import named_column, plain_name
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.formats.objects import read_objects
+from snugfit.data.nested import add_nested_columns
 from snugfit.data.roles.base import Request, Roles
 from snugfit.data.roles.choice import find_roles, guess_schema
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
@@ -36,6 +37,7 @@ class Reader:
         *,
         purpose: Literal["learn", "check", "predict"] = "learn",
         valid_column: str | None = None,
+        group: str | None = None,
         keep: Sequence[str] = (),
         trained_on: dict[str, Any] | None = None,
         one_label: bool = False,
@@ -51,7 +53,7 @@ class Reader:
         help to tell a file of tagged words from a file of sentences. `can_write` says that the
         model is an encoder-decoder, for which free text is a target and not a label.
         """
-        self.options, self.valid_column = options, valid_column
+        self.options, self.valid_column, self.group = options, valid_column, group
         self.paths = paths_in(data, strings_are_texts=purpose == "predict")
         self.name = "The data" if self.paths is None else str(self.paths[0])
         self.one_label, self._on_long_row = one_label, on_long_row
@@ -147,10 +149,13 @@ class Reader:
     def _open(self, path: Path | None) -> tuple[Table, list[Cells]]:
         """A table, and a sample of its rows."""
         options = self.options
-        named = [options.text, options.text_pair, self.valid_column, *self._keep]
-        named += [*(options.label or ()), *(options.negative or ())]
-        named += [*self.trained_on["columns"].values()]
-        expected = {plain_name(n) for n in named if isinstance(n, str) and not n.isdecimal()}
+        given = [options.text, options.text_pair, self.valid_column, self.group, *self._keep]
+        given += [*(options.label or ()), *(options.negative or ())]
+        given += [part for name in options.label or () for part in name.split(",")]
+        for trained in self.trained_on["columns"].values():
+            given += [trained] if isinstance(trained, str) else trained
+        named = [name for name in given if name]
+        expected = {plain_name(name) for name in named if not name.isdecimal()}
         target = self._given_schema.target if self._given_schema else None
         with _reading(path):
             if path:
@@ -169,7 +174,11 @@ class Reader:
                 table = read_objects(self._data, target if self._purpose == "predict" else None)
             table = flatten_squad(unwrap_label_studio(table))
             first, table.records = peek(table.records)
-        return table, [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
+            sample = [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
+            sample = add_nested_columns(table, sample, named)
+            if self.group is not None and sample:
+                table.group = named_column(table, self.group, "--group")
+        return table, sample
 
     def _first(self) -> tuple[Table, list[Cells]]:
         self._opened = self._opened or self._open(self.paths[0] if self.paths else None)

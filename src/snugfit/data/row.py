@@ -8,6 +8,10 @@ from snugfit.data.messages import Message, is_trained
 
 LONG_ROW_CHARACTERS = 100_000
 """Rows up to this length fit in the memory that every plan reserves for reading."""
+# However short it is, each text of a list costs as much as so many characters to tokenize.
+_ITEM_CHARACTERS = 64
+# Each reference also gets a copy of the source's tokens, which are cut to the model's length.
+_SOURCE_CHARACTERS = 2000
 
 
 class Answer(NamedTuple):
@@ -34,6 +38,8 @@ class Row:
     tools: list[dict[str, Any]] | None = None
     target: str | None = None
     """The text to generate. For a preference, the chosen one."""
+    references: Sequence[str] = ()
+    """If several texts are equally good to generate: all of them, with `target` first."""
     negatives: Sequence[str] = ()
     """Texts that do not belong with `text`. For a preference, the rejected answer."""
     rejected_messages: list[Message] | None = None
@@ -45,6 +51,8 @@ class Row:
     is_line: bool = False
     """Whether this is one line of continuous text, rather than a whole document."""
     held_out: bool = False
+    group: str = ""
+    """Its value in the column of `--group`."""
     kept: dict[str, Any] | None = None
     skipped: str | None = None
     notes: Sequence[str] = ()
@@ -52,10 +60,11 @@ class Row:
 
     @property
     def size(self) -> int:
-        """The characters of all its texts."""
-        return sum(
-            len(text) for text in (self.text, self.pair, self.target, *self.negatives) if text
-        )
+        """The characters of all its texts, and an allowance for each text of a list."""
+        texts = (self.text, self.pair, self.target, *self.negatives, *self.references[1:])
+        for_reference = _ITEM_CHARACTERS + min(len(self.text), _SOURCE_CHARACTERS)
+        allowance = _ITEM_CHARACTERS * len(self.negatives) + for_reference * len(self.references)
+        return allowance + sum(len(text) for text in texts if text)
 
     @property
     def trained_turns(self) -> list[int]:

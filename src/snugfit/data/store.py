@@ -19,12 +19,14 @@ from snugfit.config.options import TASK_OPTIONS, ReadOptions
 from snugfit.data import limits
 from snugfit.data.account import Account
 from snugfit.data.encoders.encoder import Encoder, Example
+from snugfit.data.groups import input_key, key_of
 from snugfit.data.reader import Reader
 from snugfit.data.row import Row
+from snugfit.data.schema import Target
 from snugfit.system.disk import build_once, flush, new_draft, stores_folder, writing_to
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 # These are file names, so they cannot change. "letters" holds `Example.characters`.
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths", "fields": "field_lengths"}
@@ -101,6 +103,13 @@ class Store:
         """Each row's `Row.index`."""
         return np.fromfile(self._folder / "row_indices", dtype=np.int64)
 
+    def groups(self) -> np.ndarray:
+        """[rows, 2]: a key for each row's input, and one for its `--group` value, or 0 for none.
+
+        Rows that share a key in either column must stay on one side of a split.
+        """
+        return np.fromfile(self._folder / "groups", dtype=np.int64).reshape(-1, 2)
+
     def excerpts(self, rows: Iterable[int]) -> dict[int, str]:
         """The start of each row's text, for the report. A tagged row's words are tab-separated."""
         wanted = set(rows)
@@ -150,7 +159,8 @@ def _key(reader: Reader, encoder: Encoder) -> str:
     for name in ("max_length", *TASK_OPTIONS):
         # Where these change the tokens, they are part of the encoder's identity.
         options.pop(name, None)
-    reading = (options, reader.schema, reader.valid_column, reader.one_label, reader.trained_on)
+    columns = (reader.valid_column, reader.group, reader.trained_on)
+    reading = (options, reader.schema, columns, reader.one_label)
     return digest_of_files(reader.paths or [], repr((FORMAT_VERSION, reading, encoder.identity())))
 
 
@@ -177,6 +187,15 @@ def _extras(example: Example, label_ids: dict[str, int]) -> list[float]:
 def _fields(example: Example) -> list[int]:
     """Each field's length, and then their values."""
     return [*map(len, example.fields.values()), *itertools.chain(*example.fields.values())]
+
+
+def _groups(examples: list[Example], encoder: Encoder, target: Target) -> Iterator[int]:
+    row, keys = None, (0, 0)
+    for example in examples:
+        if example.row is not row:
+            row = example.row
+            keys = 0 if encoder.joins_rows else input_key(row, target), key_of([row.group])
+        yield from keys
 
 
 def _excerpt(row: Row) -> str:
@@ -231,6 +250,8 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             file.write(lines.encode(errors="replace"))
         with (folder / "row_indices").open("ab") as file:
             file.write(array("q", [example.row.index for example in examples]).tobytes())
+        with (folder / "groups").open("ab") as file:
+            file.write(array("q", _groups(examples, encoder, reader.schema.target)).tobytes())
         counts["read"] += len(rows) - (len(encoded) - len(examples))
         counts["cut"] += sum(example.full_length > len(example.ids) for example in examples)
         counts["several_labels"] |= any(row.labels is not None for row in rows)

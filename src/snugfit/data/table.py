@@ -29,6 +29,18 @@ class CellsWithExtraKeys(list[Any]):
     extra_keys: dict[Any, Any]
 
 
+def extra_keys(cells: Cells) -> dict[Any, Any]:
+    return getattr(cells, "extra_keys", {})
+
+
+def with_extra_keys(cells: list[Any], extra: dict[Any, Any]) -> Cells:
+    if not extra:
+        return cells
+    row = CellsWithExtraKeys(cells)
+    row.extra_keys = extra
+    return row
+
+
 @dataclass
 class Table:
     format: str
@@ -47,6 +59,18 @@ class Table:
     from_arrow: bool = False
     """Arrow adds nulls to objects, so that all in a column have the same keys."""
     bytes_read: Callable[[], int] | None = None
+    nested: Sequence[str] = ()
+    """The keys inside the first rows' objects, such as `meta.source`."""
+    hidden: set[int] = field(default_factory=set)
+    """The columns that are read only if an option names them."""
+    group: int | None = None
+    """The column of `--group`."""
+
+    @property
+    def all_names(self) -> list[str]:
+        """What an option may name, for an error message."""
+        outer = {name.partition(".")[0] for name in self.nested}
+        return list(dict.fromkeys(n for n in (*self.columns, *self.nested) if n not in outer))
 
 
 def peek(records: Iterable[tuple[int, Any]]) -> tuple[list[Any], Iterator[Any]]:
@@ -80,11 +104,10 @@ def table_of_objects(format: str, objects: Iterable[tuple[int, Any]], unit: str 
         if item is None or isinstance(item, Unreadable):
             return item or []
         if keys and isinstance(item, Mapping):
+            row = [item.get(key) for key in keys]
             if known.issuperset(item):
-                return [item.get(key) for key in keys]
-            row = CellsWithExtraKeys(item.get(key) for key in keys)
-            row.extra_keys = {key: value for key, value in item.items() if key not in known}
-            return row
+                return row
+            return with_extra_keys(row, {k: value for k, value in item.items() if k not in known})
         if isinstance(item, list | tuple) and 0 < len(item) <= width:
             return [*item, *[None] * (width - len(item))]
         if not keys and not width and isinstance(item, str | float):

@@ -34,7 +34,8 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
         "purpose": "check",
         "can_write": bool(model and model.is_encoder_decoder),
     }
-    readers = [Reader(data, options, schema, valid_column=options.valid_column, **how)]
+    columns: dict[str, Any] = {"valid_column": options.valid_column, "group": options.group}
+    readers = [Reader(data, options, schema, **columns, **how)]
     if options.valid is not None:
         readers.append(Reader(options.valid, options.updated(max_rows=None), schema, **how))
     task = find_task(options.task or default_task_name(readers[0].schema), model)

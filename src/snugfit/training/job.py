@@ -56,7 +56,8 @@ def open_readers(
     if len(options.given().keys() & {"valid", "valid_column", "valid_size", "folds"}) > 1:
         raise InputError("Give only one of --valid, --valid-column, --valid-size and --folds.")
     how: dict[str, Any] = {"one_label": one_label, "can_write": base.is_encoder_decoder}
-    train = Reader(data, options, schema_of(task), valid_column=options.valid_column, **how)
+    columns: dict[str, Any] = {"valid_column": options.valid_column, "group": options.group}
+    train = Reader(data, options, schema_of(task), **columns, **how)
     if options.valid is None:
         return [train]
     unsampled = options.updated(max_rows=None)

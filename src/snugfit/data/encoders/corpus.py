@@ -35,7 +35,8 @@ class BlockEncoder(Encoder):
         self._tokenizer, self._long = tokenizer, long
         self._limit = tokenizer.text_limit(len(tokenizer.before) + 1) + 1
         self._end = list(tokenizer.end)
-        # Training and validation rows never share a block.
+        self.joins_rows = not long
+        # Training and validation rows never share a block, nor do two values of --group.
         self._unfinished: dict[bool, Example] = {}
 
     def identity(self) -> str:
@@ -56,6 +57,8 @@ class BlockEncoder(Encoder):
         texts = [row.text + "\n" * row.is_line for row in rows]
         for row, body in zip(rows, self._tokenizer.encode_full(texts), strict=True):
             body += [] if row.is_line else self._end
+            if (last := self._unfinished.get(row.held_out)) and last.row.group != row.group:
+                blocks.append(self._unfinished.pop(row.held_out))
             start = 0
             while start < len(body):
                 block = self._unfinished.setdefault(row.held_out, Example(row, list(before)))
@@ -77,7 +80,7 @@ class StreamEncoder(Encoder):
     A block's last token is only a target. It is also the first input of the next block.
     """
 
-    streamed = True
+    streamed = joins_rows = True
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._backward = tokenizer, tokenizer.backward

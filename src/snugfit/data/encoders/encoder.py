@@ -36,6 +36,8 @@ class Example:
 class Encoder(ABC):
     streamed = False
     """Whether each example continues the one before, so that they must stay in order."""
+    joins_rows = False
+    """Whether an example may hold the text of several rows, of which `Example.row` is one."""
     stop_ids: Sequence[int] = ()
     """The tokens that end an answer."""
 

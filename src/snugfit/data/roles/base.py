@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snugfit.data import columns
-from snugfit.data.cells import Unusable, as_held_out, as_text
+from snugfit.data.cells import Unusable, as_group, as_held_out, as_text
 from snugfit.data.formats.grid import is_blank
 from snugfit.data.row import Row
 from snugfit.data.schema import Schema
@@ -53,6 +53,8 @@ class Roles(ABC):
             return None
         row = Row(source, number)
         self._read_example(row, cells)
+        if self._table.group is not None:
+            row.group = as_group(cells[self._table.group])
         if "valid-column" in self._found:
             row.held_out = as_held_out(cells[self._found["valid-column"]])
         return row
@@ -85,6 +87,8 @@ class Roles(ABC):
     def _use(self, found: dict[str, int]) -> None:
         self._found = found
         self.names = {role: self._table.columns[n] for role, n in found.items()}
+        if self._table.group is not None:
+            self.names["group"] = self._table.columns[self._table.group]
 
     def _text(self, cells: Cells, role: str, what: str | None = None) -> str:
         """If `what` says what the text is, a row without one is skipped."""

@@ -36,7 +36,7 @@ class PreferenceRoles(Roles):
         if len({found.get(role) for role in _ANSWERS} - {None}) < 2:
             raise InputError(
                 "Name the chosen answer with --label and the rejected one with --negative. "
-                f"The columns are {listing(table.columns)}."
+                f"The columns are {listing(table.all_names)}."
             )
         free = columns.free_columns(table, {*found.values()})
         if "text" not in found and (prompts := columns.by_name(table, free, _PROMPT_NAMES)):

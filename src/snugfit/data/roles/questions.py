@@ -45,7 +45,7 @@ class QuestionRoles(Roles):
             if not (matches := [number] if in_order else named(names)):
                 raise InputError(
                     f"Cannot find a column for the {what}. Name one with --{role}. "
-                    f"The columns are {listing(table.columns)}."
+                    f"The columns are {listing(table.all_names)}."
                 )
             found[role] = columns.only_match(table, sample, matches, role)
         for role, names in () if request.predicting else _OPTIONAL.items():

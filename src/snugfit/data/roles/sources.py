@@ -55,7 +55,7 @@ class SourceRoles(Roles):
         if len(texts) != 2:
             raise InputError(
                 "Name the source with --text and the target with --label. The columns are "
-                f"{listing(self._table.columns)}."
+                f"{listing(self._table.all_names)}."
             )
         return {"text": texts[0], "label": texts[1]}
 
