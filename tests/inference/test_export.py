@@ -33,6 +33,7 @@ def test_it_gives_predicts_answers_at_any_length_and_batch_size(
     trained, out = tmp_path / "trained", tmp_path / "onnx"
     snugfit.train(tiny.rows_for(kind), model=model_folder(family, kind), out=trained, max_steps=1)
     assert command("export", trained, "--to", "onnx", "--out", out).status == 0
+    assert b"site-packages" not in (out / "model.onnx").read_bytes()
     model = snugfit.load(
         trained, precision="fp32", **{"max_answer_length": 128} if kind == "qa" else {}
     )

@@ -1,4 +1,5 @@
 import json
+import shutil
 import statistics
 from collections import Counter
 
@@ -68,3 +69,55 @@ def test_bad_uses_are_refused(model_folder, tmp_path):
             snugfit.train(
                 tiny.records(), **OPTIONS | {"model": model_folder(), "out": tmp_path} | changes
             )
+
+
+def test_overwrite_replaces_a_run_with_folds_and_folds_with_a_run(
+    model_folder, write_csv, tmp_path
+):
+    data, out = write_csv(tiny.records(12)), tmp_path / "out"
+    job = {"model": model_folder(), "out": out, "max_steps": 2, "overwrite": True}
+
+    def names():
+        return sorted(file.name for file in out.iterdir())
+
+    snugfit.train(data, **job)
+    (out / "fold-2").mkdir()
+    (out / "fold-2/notes.txt").write_text("mine")
+    plain = names()
+    with pytest.raises(snugfit.BudgetError):
+        snugfit.train(data, folds=2, ram="100MiB", **job)
+    assert names() == plain
+
+    assert not snugfit.train(data, folds=2, time_limit="0s", **job).finished
+    assert len(snugfit.train(out=out).folds) == 2
+    assert names() == ["fold-1", "fold-2", "folds.json", "out_of_fold.jsonl"]
+    with pytest.raises(snugfit.InputError, match="is the model in --out"):
+        snugfit.train(data, **job | {"model": out / "fold-1"})
+
+    snugfit.train(data, **job)
+    assert names() == plain and [file.name for file in out.glob("fold-2/*")] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("chats", [False, True], ids=["texts", "chats"])
+def test_preferences_without_a_prompt_column_are_answered_from_their_shared_start(
+    model_folder, monkeypatch, tmp_path, chats
+):
+    def whole(prompt, answer):
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        return turns if chats else f"{prompt} {answer}"
+
+    base = shutil.copytree(model_folder("llama", "causal"), tmp_path / "base")
+    if chats:
+        (base / "chat_template.jinja").write_text(
+            "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
+            "{% if add_generation_prompt %}assistant {% endif %}"
+        )
+    monkeypatch.setattr("snugfit.inference.trained_model._NEW_TOKENS", 3)
+    prompts = [f"w{n} w{n + 20}" for n in range(6)]
+    rows = [{"chosen": whole(p, "w100"), "rejected": whole(p, "w90")} for p in prompts]
+    run = snugfit.train(rows, model=base, out=tmp_path / "out", **OPTIONS | {"folds": 2})
+    answers = out_of_fold(run.out)
+    assert [(a["row"], a["chosen"].strip()) for a in answers] == [(n, "w100") for n in range(6)]
+    expected = [snugfit.load(fold.out, precision="fp32").predict(prompts) for fold in run.folds]
+    for answer in answers:
+        assert answer["completion"] == expected[answer["fold"] - 1][answer["row"]].completion

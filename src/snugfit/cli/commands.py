@@ -2,9 +2,10 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Annotated, Any, cast
+from typing import IO, TYPE_CHECKING, Annotated, Any, cast
 
 from cyclopts import App, Parameter
 
@@ -12,9 +13,10 @@ from snugfit.cli.streams import ProgressStream, ResultStream, saved_input
 from snugfit.config.options import CheckOptions, TrainOptions, UseOptions
 from snugfit.data.sources import paths_in
 from snugfit.errors import BudgetError, DiskError, InputError
+from snugfit.inference.outputs import claimed
 from snugfit.records.events import Notice
 from snugfit.reporting.findings import findings_summary
-from snugfit.reporting.prediction_file import PredictionFile, check_name
+from snugfit.reporting.prediction_file import PredictionFile, check_name, partial_of
 from snugfit.reporting.predictions import Columns, write_json_lines
 from snugfit.reporting.summaries import (
     label_table,
@@ -24,11 +26,15 @@ from snugfit.reporting.summaries import (
     sweep_summary,
 )
 from snugfit.reporting.terminal import Terminal, printable
+from snugfit.reporting.workbook import WorkbookLimitError, checked_row, is_workbook
 from snugfit.system import launch
-from snugfit.system.disk import is_full_disk, writing_file
+from snugfit.system.disk import is_within, writing_file, writing_to
 from snugfit.system.units import show_size
 from snugfit.system.version import VERSION
 from snugfit.training.signals import StopRequest
+
+if TYPE_CHECKING:
+    from snugfit.inference.predictor import Predictor
 
 app = App(
     name="snugfit",
@@ -108,15 +114,16 @@ def find_lr(
     settled, paths = TrainOptions.of(_given(options)), _existing(data)
     if plot.suffix != ".svg" or not plot.parent.is_dir():
         raise InputError(f"--plot {plot} must be an .svg file in a folder that exists.")
-    with Terminal(show_start=False) as terminal:
-        from snugfit.training.lr_finder import find_lr
+    models = [settled.model, *settled.embeddings]
+    with claimed(plot, "--plot", paths, models):
+        with Terminal(show_start=False) as terminal:
+            from snugfit.training.lr_finder import find_lr
 
-        sweep = find_lr(paths, settled, terminal)
-    _show(
-        json.dumps(asdict(sweep) | {"plot": str(plot)}) if as_json else sweep_summary(sweep, plot)
-    )
-    with writing_file(plot) as draft:
-        draft.write_text(sweep.plot, encoding="utf-8")
+            sweep = find_lr(paths, settled, terminal)
+        result = asdict(sweep) | {"plot": str(plot)}
+        _show(json.dumps(result) if as_json else sweep_summary(sweep, plot))
+        with writing_file(plot) as draft:
+            draft.write_text(sweep.plot, encoding="utf-8")
     return 0
 
 
@@ -173,36 +180,55 @@ def predict(
 ) -> int:
     """Answer each row with a line of JSON, in order."""
     settled, paths = UseOptions.of(_given(options)), _existing(data)
-    if out and out.exists() and any(out.samefile(path) for path in paths):
-        raise InputError(f"--out {out} is the input. Name another file.")
-    if out and (not out.parent.is_dir() or (out.exists() and not out.is_file())):
-        raise InputError(f"--out {out} must be a file in a folder that exists.")
     if out:
         check_name(out)
-    with Terminal(live=out is not None or not sys.stdout.isatty()) as terminal:
+        if any(is_within(partial_of(out), path) for path in paths if path.is_file()):
+            raise InputError(f"{partial_of(out)} is the input. Name another --out.")
+    # Standard input may come from the very file that --out names.
+    inputs = [*paths, *[Path("/dev/stdin")] * (Path("-") in data)]
+    with (
+        claimed(out, "--out", inputs, [folder, *(settled.ensemble or ())])
+        if out
+        else nullcontext(),
+        Terminal(live=out is not None or not sys.stdout.isatty()) as terminal,
+    ):
         from snugfit.inference.predictor import Predictor
 
         predictor = Predictor(folder, settled, terminal)
-        columns = Columns(predictor.task.prediction_keys, predictor.task.labels, keep)
-        if out is None:
-            results = cast(IO[str], ResultStream(sys.stdout))
-            write_json_lines(predictor.predict(paths, keep), results, columns.keys)
-            terminal.finish_reading()
-            return 0
-        file = PredictionFile(out, predictor.identity(paths, keep))
-        if file.restarted:
-            terminal(Notice(f"{file.partial} is from another job, so it is started again."))
-        if file.rows:
-            terminal.say(f"Resuming after row {file.rows:,}.")
-        try:
-            file.write(predictor.predict(paths, keep, skip=file.rows), columns)
-        except KeyboardInterrupt:
-            terminal.say(f"Stopped. {_what_is_kept(file)}")
-            return 4
-        except OSError as error:
-            refusal = DiskError if is_full_disk(error) else InputError
-            raise refusal(f"Cannot write {out}: {error.strerror}. {_what_is_kept(file)}") from error
-        terminal.say(f"Wrote {file.rows:,} rows to {out}.")
+        if out:
+            return _predict_to_file(predictor, paths, keep, out, terminal)
+        results = cast(IO[str], ResultStream(sys.stdout))
+        write_json_lines(predictor.predict(paths, keep), results, predictor.task.prediction_keys)
+        terminal.finish_reading()
+    return 0
+
+
+def _predict_to_file(
+    predictor: "Predictor", paths: list[Path], keep: tuple[str, ...], out: Path, terminal: Terminal
+) -> int:
+    columns = Columns(predictor.task.prediction_keys, predictor.task.labels, keep)
+    file = PredictionFile(out, predictor.identity(paths, keep), columns)
+    if file.restarted:
+        terminal(Notice(f"{file.partial} is from another job, so it is started again."))
+    try:
+        if is_workbook(out):
+            names = columns.names()
+            for number, row in enumerate(predictor.unanswered(paths, keep), start=1):
+                checked_row(columns.cells(row), names, number)
+        with writing_to(out):
+            file.take_over_workbook()
+            if file.rows:
+                terminal.say(f"Resuming after row {file.rows:,}.")
+            file.write(predictor.predict(paths, keep, skip=file.rows))
+    except KeyboardInterrupt:
+        terminal.say(f"Stopped. {_what_is_kept(file)}")
+        return 4
+    except DiskError as error:
+        raise DiskError(f"{error}\n{_what_is_kept(file)}") from error
+    except WorkbookLimitError as error:
+        going_on = f"With --out {out.with_suffix('.csv')} it"
+        raise InputError(f"{error}\n{_what_is_kept(file, going_on)}") from error
+    terminal.say(f"Wrote {file.rows:,} rows to {out}.")
     return 0
 
 
@@ -233,7 +259,7 @@ def export(
     return 0
 
 
-def _what_is_kept(file: PredictionFile) -> str:
+def _what_is_kept(file: PredictionFile, going_on: str = "The same command") -> str:
     if not file.rows:
         return "No answer was written."
-    return f"{file.rows:,} answers are kept in {file.partial}. The same command goes on from there."
+    return f"{file.rows:,} answers are kept in {file.partial}. {going_on} goes on from there."

@@ -18,6 +18,8 @@ from snugfit.errors import DiskError, SnugfitError
 from snugfit.reporting.terminal import printable
 from snugfit.system.disk import is_full_disk
 
+_CHECKPOINT_IS_WHOLE = "\nAny checkpoint is whole, and the same command goes on from it."
+
 
 def _fail(message: object, status: int) -> int:
     print(f"Error: {printable(str(message))}", file=sys.stderr)
@@ -35,7 +37,8 @@ def _run(arguments: list[str]) -> int:
                 return _fail(f"Unknown option {name}.{hint}", 2)
         return _fail(error, 2)
     except SnugfitError as error:
-        return _fail(error, error.status)
+        resumable = isinstance(error, DiskError) and arguments[:1] == ["train"]
+        return _fail(f"{error}{_CHECKPOINT_IS_WHOLE * resumable}", error.status)
     except PermissionError as error:
         return _fail(f"No permission to use {error.filename}.", 2)
     except BrokenPipeError:
@@ -48,13 +51,15 @@ def _run(arguments: list[str]) -> int:
         return 4
     except Exception as error:
         # torch and transformers write to the temporary folder and their caches as they please.
-        if not is_full_disk(error):
-            raise
-        return _fail(
-            f"A disk is full: {error}\nMake room there. TMPDIR moves the temporary folder, "
-            "HF_HOME the downloaded models and SNUGFIT_CACHE snugfit's cache.",
-            DiskError.status,
-        )
+        if is_full_disk(error):
+            return _fail(
+                f"A disk is full: {error}\nMake room there. TMPDIR moves the temporary folder, "
+                "HF_HOME the downloaded models and SNUGFIT_CACHE snugfit's cache.",
+                DiskError.status,
+            )
+        if isinstance(error, OSError) and error.filename:
+            return _fail(f"Cannot use {error.filename}: {error.strerror}.", 2)
+        raise
 
 
 def run(arguments: list[str]) -> int:

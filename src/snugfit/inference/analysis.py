@@ -11,21 +11,23 @@ from snugfit.data.store import Store
 from snugfit.errors import InputError
 from snugfit.reporting.prediction_file import check_name
 from snugfit.reporting.predictions import write_rows
+from snugfit.reporting.workbook import checked_cells
 from snugfit.system.disk import writing_file
 from snugfit.tasks.review import NONE
 from snugfit.tasks.task import Task
 
 
-def check_outputs(report: Path | None, mistakes: Path | None, inputs: list[Path]) -> None:
-    for option, path in {"--report": report, "--mistakes": mistakes}.items():
-        if path and path.exists() and any(path.samefile(file) for file in inputs):
-            raise InputError(f"{option} {path} is the input. Name another file.")
-        if path and (not path.parent.is_dir() or (path.exists() and not path.is_file())):
-            raise InputError(f"{option} {path} must be a file in a folder that exists.")
+def check_names(report: Path | None, mistakes: Path | None) -> None:
     if report and report.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report {report} must end in .html.")
     if mistakes:
         check_name(mistakes, "--mistakes")
+
+
+def check_workbook(reader: Reader) -> None:
+    """Before the rows are scored, since any of them may be a mistake."""
+    for number, row in enumerate(reader.read_ahead(), start=1):
+        checked_cells([row.text, row.pair], ["text", "text_pair"], number)
 
 
 def write_report(path: Path, page: str) -> None:
@@ -67,5 +69,5 @@ def write_mistakes(
             (list(cells(mistake, row)) for mistake, row in zip(mistakes, rows, strict=True)),
             names,
             draft,
-            path.suffix,
+            path,
         )

@@ -5,8 +5,9 @@ import importlib.util
 import io
 import json
 import logging
+import os
+import re
 import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,11 +29,13 @@ from snugfit.models.registry import model_name, open_model
 from snugfit.records.events import Listener, Notice
 from snugfit.records.results import Export
 from snugfit.records.run_files import read_record, stored_recipe
-from snugfit.system.disk import rename, writing_to
+from snugfit.system.disk import read_json, real_path, rename, writing_to
+from snugfit.system.locks import FOLDER_LOCK, locked_folder
 from snugfit.system.units import MIB
 
 FORMAT_VERSION = 1
 MODEL, ABOUT = "model.onnx", "snugfit-export.json"
+_DRAFT = ".snugfit-draft"
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 # The model, its graph, and the copies that are made to save it, to quantise it and to run it.
 _COPIES, _LIBRARY_BYTES = 6, 320 * MIB
@@ -47,7 +50,16 @@ def export(
         raise InputError(f"--to takes onnx, not {to!r}. The manual says how to make a GGUF file.")
     if not all(map(importlib.util.find_spec, _PACKAGES)):
         raise InputError('Exporting needs more packages: pip install "snugfit[onnx]"')
-    _check_out(out, overwrite=overwrite)
+    if not os.path.isdir(real_path(out).parent):
+        raise InputError(f"--out {out} must be a folder, in a folder that exists.")
+    with locked_folder(out):
+        _earlier_export(out, overwrite=overwrite)
+        return _export(folder, out, listener, int8=int8, overwrite=overwrite, ram=ram)
+
+
+def _export(
+    folder: str, out: Path, listener: Listener, *, int8: bool, overwrite: bool, ram: Any
+) -> Export:
     budget, base = Budget(Cpu(), ram=ram, vram=None), _open(folder)
     record, head = read_record(Path(base.name)), base.saved_head
     recipe = stored_recipe(record) if record else base.default_recipe(head)
@@ -56,10 +68,7 @@ def export(
     budget.require(_COPIES * size + _LIBRARY_BYTES, "Exporting")
     model = Exportable(base, tokens.tokenizer)
 
-    with (
-        writing_to(out.parent),
-        tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch,
-    ):
+    with writing_to(out), _scratch_in(out) as scratch:
         (draft := Path(scratch, "folder")).mkdir()
         fp32 = Path(scratch, MODEL) if int8 else draft / MODEL
         _write(model, tokens, fp32, is_large=size > _LARGEST_FILE)
@@ -89,10 +98,7 @@ def export(
         about["files"] = sorted([ABOUT, *(file.name for file in draft.iterdir())])
         (draft / ABOUT).write_text(json.dumps(about, indent=2), encoding="utf-8")
         size = sum(file.stat().st_size for file in draft.glob(f"{MODEL}*"))
-        _check_out(out, overwrite=overwrite)
-        if out.exists():
-            shutil.rmtree(out)
-        rename(draft, out)
+        _move_in(draft, out, _earlier_export(out, overwrite=overwrite))
     report_overruns(budget, listener)
     return Export(out=out, size_bytes=size, inputs=model.inputs, outputs=model.outputs, error=error)
 
@@ -113,19 +119,45 @@ def _open(folder: str) -> HuggingFaceModel:
     return base
 
 
-def _check_out(out: Path, *, overwrite: bool) -> None:
-    """Only an earlier export is ever replaced, and only if nothing has been added to it."""
-    if out.is_file() or not out.parent.is_dir():
-        raise InputError(f"--out {out} must be a folder, in a folder that exists.")
-    if not (present := {file.name for file in out.glob("*")}):
-        return
-    known: Any = ()
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        known = json.loads((out / ABOUT).read_bytes())["files"]
-    if not present <= set(known):
+def _earlier_export(out: Path, *, overwrite: bool) -> set[str]:
+    """Its files. Only an export is ever replaced, and only if nothing has been added to it."""
+    present = {file.name for file in out.iterdir()} - {FOLDER_LOCK, _DRAFT}
+    if not present <= set(read_json(out / ABOUT).get("files") or ()):
         raise InputError(f"{out} holds files that are not an export's. Name another --out.")
-    if not overwrite:
+    if MODEL in present and not overwrite:
         raise InputError(f"{out} holds an earlier export. Add --overwrite to replace it.")
+    return present
+
+
+@contextlib.contextmanager
+def _scratch_in(out: Path) -> Iterator[Path]:
+    """Inside `out`, which may be a link or a mount. The next export removes what a kill leaves."""
+    scratch = out / _DRAFT
+    for leftover in (scratch, *filter(_is_abandoned, out.parent.glob(".export-????????"))):
+        shutil.rmtree(leftover, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _is_abandoned(scratch: Path) -> bool:
+    """Earlier releases worked in such a folder beside `out`."""
+    names = [file.name for file in scratch.glob("*")]
+    return "folder" in names and all(re.match(rf"folder$|{MODEL}", name) for name in names)
+
+
+def _move_in(draft: Path, out: Path, earlier: set[str]) -> None:
+    """At any moment ABOUT lists what is there, and MODEL is there only if all the rest is."""
+
+    def order(name: str) -> tuple[bool, bool]:
+        return name == MODEL, name != ABOUT
+
+    for name in sorted(earlier, key=order, reverse=True):
+        (out / name).unlink()
+    for name in sorted((file.name for file in draft.iterdir()), key=order):
+        rename(draft / name, out / name)
 
 
 def _batch(model: Exportable, tokens: HubTokenizer, lengths: list[int]) -> dict[str, torch.Tensor]:
@@ -158,18 +190,22 @@ def _write(model: Exportable, tokens: HubTokenizer, path: Path, *, is_large: boo
     example = tuple(_batch(model, tokens, [5, 3]).values())
     try:
         with _quiet():
-            torch.onnx.export(
-                *(model, (example,), path),
+            program = torch.onnx.export(
+                *(model, (example,)),
                 input_names=model.inputs,
                 output_names=model.outputs,
                 dynamic_shapes=(tuple({0: "batch", 1: "sequence"} for _ in example),),
-                external_data=is_large,
                 dynamo=True,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch cannot export this model to ONNX: {cause}") from error
+    assert program is not None
+    # torch notes each node's stack trace, which shows the paths on this computer.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+    program.save(path, external_data=is_large)
 
 
 def _quantise(source: Path, target: Path, *, is_large: bool) -> None:

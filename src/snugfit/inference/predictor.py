@@ -21,12 +21,16 @@ from snugfit.data.splits import Split
 from snugfit.data.spool import Spool
 from snugfit.data.store import Store, digest_of_files, open_store
 from snugfit.errors import InputError, did_you_mean, listing
-from snugfit.inference.analysis import check_outputs, write_mistakes, write_report
+from snugfit.inference.analysis import check_names, check_workbook, write_mistakes, write_report
 from snugfit.inference.loader import open_budget, report_overruns
+from snugfit.inference.outputs import claimed
 from snugfit.inference.trained_model import TrainedModel
+from snugfit.models.model_files import checksums
 from snugfit.records.events import Listener, Notice, Reading
 from snugfit.records.results import Prediction, Scores
+from snugfit.reporting.prediction_file import Identity
 from snugfit.reporting.report import evaluation_page
+from snugfit.reporting.workbook import is_workbook
 from snugfit.tasks.customised import customised
 from snugfit.tasks.review import Review, with_texts
 from snugfit.tasks.task import Task
@@ -92,13 +96,27 @@ class Predictor:
         if cut:
             self._listener(Notice(f"{cut:,} of {rows:,} rows were longer than the model reads."))
 
-    def identity(self, paths: list[Path], keep: Sequence[str]) -> str:
+    def identity(self, paths: list[Path], keep: Sequence[str]) -> Identity:
         """Differs between any two commands that could give other answers. The budget may change."""
         given = self._options.updated(ram=None, vram=None, device=None).given()
         names = [member.base.name for member in self._members]
         files = [file for name in names for kind in _WEIGHT_FILES for file in Path(name).glob(kind)]
         weights = sorted((file.stat().st_size, file.stat().st_mtime_ns) for file in files)
-        return digest_of_files(paths, repr((names, weights, given, list(keep))))
+        models = [(checksums(member.base.name), member.record) for member in self._members]
+        return Identity(
+            job=digest_of_files(paths, repr((names, weights, given, list(keep)))),
+            model=digest_of_files([], repr(models)),
+        )
+
+    def _prediction_reader(
+        self, data: Any, keep: Sequence[str], reading: Mapping[str, Any] | None = None
+    ) -> Reader:
+        tags = self.task.labels if self.task.schema.target is Target.TAGS else None
+        return self._reader(data, reading, purpose="predict", keep=keep, known_tags=tags)
+
+    def unanswered(self, data: Any, keep: Sequence[str]) -> Iterator[Prediction]:
+        """Each row's kept columns, for which the model need not run."""
+        return (Prediction(kept=row.kept or {}) for row in self._prediction_reader(data, keep))
 
     def predict(
         self,
@@ -110,13 +128,28 @@ class Predictor:
         only: np.ndarray | None = None,
     ) -> Iterator[Prediction]:
         """`skip` is how many rows have their answers already. `only` picks rows by their index."""
-        tags = self.task.labels if self.task.schema.target is Target.TAGS else None
-        reader = self._reader(data, reading, purpose="predict", keep=keep, known_tags=tags)
-        done, cut = skip, 0
-        predictors = [member.row_predictor(skip) for member in self._members]
-        most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.memory.rows_at_once
+        reader = self._prediction_reader(data, keep, reading)
         wanted: Iterator[Row] = itertools.islice(reader, skip, None)
         wanted = wanted if only is None else rows_at(wanted, only.tolist())
+        yield from self._answers(wanted, reader, skip)
+
+    def complete_prompts(self, data: Any, only: np.ndarray) -> Iterator[Prediction]:
+        """For preferences with no prompt column. A prompt is what its two answers start with."""
+        reader = self._reader(data, None)
+        prompts = (
+            replace(
+                row,
+                messages=row.messages and row.messages[: row.prompt_messages],
+                kept={"chosen": row.target},
+            )
+            for row in rows_at(iter(reader), only.tolist())
+        )
+        return self._answers(prompts, reader, 0)
+
+    def _answers(self, wanted: Iterator[Row], reader: Reader, first: int) -> Iterator[Prediction]:
+        done, cut = first, 0
+        predictors = [member.row_predictor(first) for member in self._members]
+        most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.memory.rows_at_once
         for rows, examples in predictors[0][0].stream(wanted, most_rows):
             predictions: list[list[np.ndarray]] = []
             for encoder, answer in predictors:
@@ -158,7 +191,7 @@ class Predictor:
         mistakes: Path | None = None,
     ) -> Scores:
         reader = self._reader(data, reading)
-        check_outputs(report, mistakes, reader.paths or [])
+        check_names(report, mistakes)
         task = self._first.task_for(has_answers=reader.has_answers, roles=reader.roles)
         task = customised(task, UserCode.of(metrics=metrics))
         if mistakes and type(task).outcomes is Task.outcomes:
@@ -168,6 +201,12 @@ class Predictor:
         if mistakes or len(self._members) > 1:
             reader.read_ahead()
         with ExitStack() as stack:
+            models = [*(member.base.name for member in self._members), self._options.reference]
+            for option, path in {"--report": report, "--mistakes": mistakes}.items():
+                if path:
+                    stack.enter_context(claimed(path, option, reader.paths or [], models))
+            if mistakes and is_workbook(mistakes):
+                check_workbook(reader)
             splits = [self._split(member, reader, stack) for member in self._members]
             store, scorer, review = splits[0].store, task.scorer(), Review()
             self._report(reader, store.account.warnings(), store.cut, store.read)

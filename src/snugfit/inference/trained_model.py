@@ -17,10 +17,11 @@ from snugfit.data.encoders.encoder import Encoder
 from snugfit.engine.budget import Budget
 from snugfit.engine.plan import MemoryNeeds
 from snugfit.engine.runner import Runner
-from snugfit.errors import InputError
+from snugfit.errors import InputError, listing
 from snugfit.inference import loader
 from snugfit.inference.forward import predict_batch
 from snugfit.inference.generation import Generator, generation_cost
+from snugfit.models.model_files import adapted_model, changed_files, checksums, weight_checksums
 from snugfit.models.network import Network
 from snugfit.models.registry import model_name, open_model
 from snugfit.models.sampling import Decoding, Sampler
@@ -120,8 +121,25 @@ class TrainedModel:
         }
         runner = Runner(network.module, budget, planned.plan, context=network.running, **recovery)
         generator = Generator(network, budget, planned.plan, **recovery)
+        self._check_origin(base)
         self._loaded = _Loaded(base, network, runner, generator)
         return self._loaded
+
+    def _check_origin(self, base: BaseModel) -> None:
+        """An adapter's base model, or a reference, must be the one that the run started from."""
+        if base is self.base:
+            name, remedy = adapted_model(base.name), "Put that model back as it was."
+        else:
+            name = None if self._options.reference else base.name
+            remedy = "Name the model to compare with in --reference."
+        before = weight_checksums(self.record.get("model_files") or {})
+        if not (name and before):
+            return
+        if changed := changed_files(before, weight_checksums(checksums(name))):
+            raise InputError(
+                f"{self.base.name} was trained from {name}, whose weights have changed since: "
+                f"{listing(changed, 4)}. {remedy}"
+            )
 
     def _needs(self, spec: ModelSpec, spare: int, network: Network) -> MemoryNeeds:
         layout, max_length = network.layout, self.tokenizer.max_length

@@ -1,5 +1,7 @@
 """The README.md of a trained model's folder."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,24 @@ from snugfit.reporting.summaries import effective_recipe
 from snugfit.reporting.task_info import TaskInfo
 
 _LIBRARIES = {"sentence-similarity": "sentence-transformers"}
+# What can start markup, a link, an emoji or a formula, or end a table's cell or line. An underscore
+# inside a word cannot.
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>&|~$#@{}\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
+    r"|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.",
+    re.IGNORECASE,
+)
 
 
-def model_card(record: dict[str, Any], task: type[TaskInfo]) -> str:
+def _as_text(value: Any) -> str:
+    """With character references, since renderers disagree on a backslash before a table's bar."""
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", str(value))
+
+
+def model_card(
+    record: dict[str, Any], task: type[TaskInfo], shown: Callable[[Any], str] = _as_text
+) -> str:
+    """Every text of the user's goes through `shown`, or into the code as a Python literal."""
     base, rows, recipe = record["options"]["model"], record["rows"], record["recipe"]
     title, pipeline, call = task.title, task.pipeline, task.pipeline_arguments
     if rows.get("answers"):
@@ -43,17 +60,22 @@ def model_card(record: dict[str, Any], task: type[TaskInfo]) -> str:
     )
     lines = [
         *("---", metadata.to_yaml(), "---", ""),
-        f"# A {title} {origin} {Path(base).name if local else base}",
+        f"# A {title} {origin} {shown(Path(base).name if local else base)}",
         "",
         f"Trained with snugfit on {rows['train']:,} rows{labels}, for {record['step']:,} steps.",
         *("", "```python", *usage, "```"),
     ]
-    if record["scores"]:
-        lines += ["", f"## Scores on {rows['valid']:,} validation rows", *_table(record["scores"])]
-    return "\n".join([*lines, "", "## Recipe", *_table(effective_recipe(record, task)), ""])
+    tables = {
+        f"Scores on {rows['valid']:,} validation rows": record["scores"],
+        "Scores before training": record.get("scores_before"),
+        "Recipe": effective_recipe(record, task),
+    }
+    for heading, values in tables.items():
+        lines += ["", f"## {heading}", *_table(values, shown)] if values else []
+    return "\n".join([*lines, ""])
 
 
-def _table(values: dict[str, Any]) -> list[str]:
-    shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items()}
-    rows = (f"| {name} | {value} |" for name, value in shown.items() if value is not None)
+def _table(values: dict[str, Any], shown: Callable[[Any], str]) -> list[str]:
+    rounded = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items()}
+    rows = (f"| {shown(k)} | {shown(v)} |" for k, v in rounded.items() if v is not None)
     return ["", "| name | value |", "| --- | --- |", *rows]

@@ -9,15 +9,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from snugfit.errors import InputError
 from snugfit.records.results import Prediction
+from snugfit.reporting.workbook import is_workbook, write_workbook
 
-SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-WORKBOOK = ".xlsx"
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _WORDS_AT_ONCE = 5000
-_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CELL_CHARACTERS = 2**20, 2**14, 2**15 - 1
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 # Escaped in JSON: some readers treat the first three as newlines, and UTF-8 has no surrogates.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
@@ -66,12 +63,13 @@ class Columns(NamedTuple):
 
     def cells(self, prediction: Prediction) -> list[Any]:
         answers = (getattr(prediction, key) for key in self._other_keys)
-        return [
+        cells = [
             *map(_kept(prediction).get, self.keep),
-            *(json.dumps(a, ensure_ascii=False) if isinstance(a, list) else a for a in answers),
+            *answers,
             *map((prediction.scores or {}).get, self._score_labels),
             prediction.skipped,
         ]
+        return [_ENCODER.encode(cell) if isinstance(cell, list | dict) else cell for cell in cells]
 
     @property
     def _other_keys(self) -> list[str]:
@@ -82,63 +80,34 @@ class Columns(NamedTuple):
         return self.labels if "scores" in self.keys else ()
 
 
-def write_table(
-    predictions: Iterable[Prediction],
-    file: IO[str],
-    columns: Columns,
-    separator: str,
-    *,
-    header: bool,
-) -> None:
+def open_text(path: Path, mode: str, named: Path) -> IO[str]:
+    """For the format of the file that the user `named`, of which `path` is a draft."""
+    # Excel reads a table as UTF-8 only if it starts with a byte-order mark.
+    encoding = "utf-8-sig" if separator_of(named) else "utf-8"
+    # JSON can hold half of a surrogate pair, and UTF-8 cannot.
+    return path.open(mode, encoding=encoding, newline="", errors="backslashreplace")
+
+
+def separator_of(path: Path) -> str | None:
+    return _SEPARATORS.get(path.suffix.lower())
+
+
+def write_table(rows: Iterable[Sequence[Any]], file: IO[str], separator: str) -> None:
     writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
-    if header:
-        writer.writerow(map(_escape_formula, columns.names()))
-    for prediction in predictions:
-        writer.writerow(map(_escape_formula, columns.cells(prediction)))
-
-
-def write_workbook(rows: Iterable[Sequence[Any]], path: Path, names: Sequence[str]) -> None:
-    # Imported lazily, since it takes memory from the budget.
-    import openpyxl
-    from openpyxl.cell import WriteOnlyCell
-
-    book = openpyxl.Workbook(write_only=True)
-    sheet = book.create_sheet("predictions")
-
-    def refuse(what: str) -> InputError:
-        return InputError(f"A workbook cannot hold {what}. End the name in .csv or .jsonl.")
-
-    def as_cell(value: Any) -> Any:
-        if value is None or isinstance(value, int | float):
-            return value
-        # Excel's escape for characters that XML forbids.
-        text = _NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value))
-        if len(text) > _SHEET_CELL_CHARACTERS:
-            raise refuse(f"a cell of more than {_SHEET_CELL_CHARACTERS:,} characters")
-        cell = WriteOnlyCell(sheet, text)
-        # Otherwise a text that starts with "=" would become a formula.
-        cell.data_type = "s"
-        return cell
-
-    for number, row in enumerate(itertools.chain([names], rows)):
-        if number == _SHEET_ROWS or len(row) > _SHEET_COLUMNS:
-            raise refuse(f"more than {_SHEET_ROWS:,} rows or {_SHEET_COLUMNS:,} columns")
-        sheet.append([as_cell(value) for value in row])
-    book.save(path)
+    writer.writerows(map(_escape_formula, row) for row in rows)
 
 
 def write_rows(
-    rows: Iterable[Sequence[Any]], names: Sequence[str], path: Path, suffix: str
+    rows: Iterable[Sequence[Any]], names: Sequence[str], path: Path, named: Path
 ) -> None:
-    """Any table, in the format that `suffix` names, or else as JSON Lines."""
-    if (suffix := suffix.lower()) == WORKBOOK:
+    """Any table, in the format that `named` ends in, or else as JSON Lines."""
+    if is_workbook(named):
         write_workbook(rows, path, names)
-    elif suffix in SEPARATORS:
-        with path.open("w", encoding="utf-8-sig", newline="") as file:
-            writer = csv.writer(file, delimiter=SEPARATORS[suffix], quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerows(map(_escape_formula, row) for row in itertools.chain([names], rows))
-    else:
-        with path.open("w", encoding="utf-8") as file:
+        return
+    with open_text(path, "w", named) as file:
+        if separator := separator_of(named):
+            write_table(itertools.chain([names], rows), file, separator)
+        else:
             lines = (Prediction(kept=dict(zip(names, row, strict=True))) for row in rows)
             write_json_lines(lines, file, ())
 

@@ -19,6 +19,24 @@ from snugfit.system.units import show_size
 
 _UNUSED_SECONDS = 30 * 86400
 _WAITS_FOR_A_FILE = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8)
+_BAD_PATHS = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+def real_path(path: Path) -> Path:
+    """With every link followed. Before Python 3.13, `Path.resolve` fails on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def is_within(path: Path, other: Path) -> bool:
+    """Whether `path` is `other` or lies inside it, by whatever names and links they are given."""
+    # A link lies in one folder, and may lead to another.
+    target, place = real_path(path), real_path(path.parent) / path.name
+    named = () if path.name == ".." else place.parents
+    for candidate in {target, *target.parents, *named}:
+        with suppress(OSError):
+            if candidate.samefile(other):
+                return True
+    return target == real_path(other)
 
 
 def cache_folder() -> Path:
@@ -73,21 +91,34 @@ def is_full_disk(error: BaseException) -> bool:
 
 
 @contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    """Explain a failure to write, such as a full disk."""
+def writing_to(path: Path) -> Iterator[None]:
+    """Explain a failure to write to this file or folder, such as a full disk."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, OSError | SafetensorError) and not is_full_disk(error):
+        problem = f"Cannot write to {path}: {getattr(error, 'strerror', None) or error}."
+        if is_full_disk(error):
+            remedy = "Make room there (SNUGFIT_CACHE moves snugfit's cache)."
+            raise DiskError(f"{problem}\n{remedy}") from error
+        if not _is_failure_at(path, error):
             raise
-        remedy = "Make room there"
         if isinstance(error, PermissionError):
-            remedy = "Close any program that has its files open, and check its permissions"
-        raise DiskError(
-            f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}.\n"
-            f"{remedy} (SNUGFIT_CACHE moves snugfit's cache). A run's last checkpoint is "
-            "whole, and `snugfit train --out DIR` goes on from it."
-        ) from error
+            problem += "\nClose any program that has its files open, and check its permissions."
+        is_bad_path = getattr(error, "errno", None) in _BAD_PATHS
+        raise (InputError if is_bad_path else DiskError)(problem) from error
+
+
+def _is_failure_at(path: Path, error: Exception) -> bool:
+    """What is written may come from the user's generator, whose own files or network can fail."""
+    if not isinstance(error, OSError):
+        return isinstance(error, SafetensorError)
+    if error.errno is None or isinstance(error, ConnectionError | TimeoutError):
+        return False
+    if not isinstance(name := error.filename2 or error.filename, str | Path):
+        return True
+    # A file's draft lies beside it, and a folder's parents may have to be made.
+    nearby = real_path(path) if os.path.isdir(path) else real_path(path).parent
+    return is_within(Path(name), nearby) or is_within(path, Path(name))
 
 
 def require_space(sizes: dict[Path, int]) -> None:
@@ -143,13 +174,9 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def writing_file(path: Path) -> Iterator[Path]:
-    """As `replacing`, for a file that the user named, with an error that names it."""
-    try:
-        with replacing(path) as draft:
-            yield draft
-    except OSError as error:
-        refusal = DiskError if is_full_disk(error) else InputError
-        raise refusal(f"Cannot write {path}: {error.strerror}.") from error
+    """As `replacing`, for a file that the user named. A link stays, and its target is written."""
+    with writing_to(path), replacing(real_path(path)) as draft:
+        yield draft
 
 
 def link_or_copy(source: Path, target: Path, *, durable: bool) -> None:
@@ -166,6 +193,15 @@ def share_weight_files(folder: Path) -> None:
     for file in folder.rglob("*.safetensors"):
         with suppress(OSError):
             shutil.copymode(folder / "config.json", file)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty unless the file holds a JSON object."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -4,18 +4,21 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import filelock
-
+from snugfit.config.options import TrainOptions
+from snugfit.data.sources import paths_in
 from snugfit.errors import InputError, listing
+from snugfit.models.model_files import adapted_model, model_files
 from snugfit.records.run_files import (
     ADAPTER_FOLDER,
     CARDS,
     CHECKPOINT_FOLDER,
+    FOLDS,
     LOG,
+    OUT_OF_FOLD,
     RECORD,
     RECORD_VERSION,
     REPORT,
@@ -24,12 +27,13 @@ from snugfit.records.run_files import (
     read_record,
 )
 from snugfit.reporting.card import model_card
-from snugfit.system.disk import flush, replacing, write_json, writing_to
+from snugfit.system.disk import flush, is_within, real_path, replacing, write_json, writing_to
+from snugfit.system.locks import FOLDER_LOCK, locked_folder
 from snugfit.tasks.registry import task_of_kind
 from snugfit.training import checkpoints, ownership
 
-_LOCK = ".snugfit.lock"
-_NOT_CONTENT = {_LOCK, ".run.json.draft", ".DS_Store", ".ipynb_checkpoints", "Thumbs.db"}
+_NOT_CONTENT = {FOLDER_LOCK, f".{RECORD}.draft", f".{FOLDS}.draft"}
+_NOT_CONTENT |= {".DS_Store", ".ipynb_checkpoints", "Thumbs.db"}
 
 
 class RunFolder:
@@ -38,41 +42,53 @@ class RunFolder:
         self.checkpoints = checkpoints.Checkpoints(path)
         self._log = path / LOG
 
+    @classmethod
+    def named(cls, out: str | None) -> Self:
+        if out is None:
+            raise InputError("Name the folder for the trained model with --out.")
+        return cls(Path(os.path.expanduser(out)))
+
+    def refuse_to_replace_inputs(self, data: Any, options: TrainOptions) -> None:
+        """The models in `options` have their full names."""
+        model, out = options.model or "", real_path(self.path)
+        if model == str(out):
+            raise InputError("--model and --out are the same folder. Name another --out.")
+        if model and (base := adapted_model(model)) and real_path(Path(base)) == out:
+            raise InputError(
+                f"--model is an adapter of the model in {self.path}. Name another --out."
+            )
+        read = {f"The data {p}": [p] for d in (data, options.valid) for p in paths_in(d) or ()}
+        for what, (path,) in read.items():
+            if is_within(self.path, path) and path.is_dir():
+                raise InputError(f"{what} would hold --out {self.path}. Name a folder outside it.")
+        read[f"--model {model}"] = [*model_files(model).values()] if model else []
+        for name in options.embeddings:
+            read[f"--embeddings {name}"] = [Path(name), *model_files(name).values()]
+        for what, files in read.items():
+            # Most runs read nothing from --out, and need not find out what is in it.
+            if inside := [file for file in files if is_within(file, out)]:
+                folders = [out, *self._earlier_folds(cross_validating=bool(options.folds))]
+                earlier = [path for folder in folders for path in ownership.earlier_files(folder)]
+                if any(is_within(file, path) for file in inside for path in earlier):
+                    raise InputError(
+                        f"{what} is the model in --out, or a part of its run. Name another --out."
+                    )
+
     @contextmanager
     def locked(self, *, overwrite: bool) -> Iterator[dict[str, Any] | None]:
         """Hold the folder, and give the record of the run to resume, if there is one."""
-        existed = self.path.exists()
-        if self.path.is_file():
-            raise InputError(f"--out {self.path} is a file. Name a folder.")
-        if existed and overwrite:
-            self._refuse_files_in_the_way(ownership.RESERVED)
-        elif existed:
-            self._refuse_foreign()
-        lock = filelock.FileLock(self.path / _LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise InputError(
-                f"Another run is using {self.path}. Wait for it, or name another --out."
-            ) from error
-        except OSError as error:
-            raise InputError(f"Cannot write to --out {self.path}: {error.strerror}.") from error
-        try:
+        with locked_folder(self.path):
+            if overwrite:
+                self._refuse_files_in_the_way(ownership.RESERVED)
+            else:
+                self._refuse_foreign()
             yield None if overwrite else read_record(self.path)
-        finally:
-            unused = not existed and not self._content()
-            lock.release()
-            if unused:
-                with suppress(OSError):
-                    (self.path / _LOCK).unlink(missing_ok=True)
-                    self.path.rmdir()
 
-    def _content(self) -> list[str]:
+    def content(self) -> list[str]:
         return sorted({file.name for file in self.path.iterdir()} - _NOT_CONTENT)
 
     def _refuse_foreign(self) -> None:
-        if not (content := self._content()) or read_record(self.path):
+        if not (content := self.content()) or read_record(self.path):
             return
         if holds_a_run(self.path):
             raise InputError(
@@ -96,35 +112,59 @@ class RunFolder:
                 "Move them, or name another --out. Nothing has been changed."
             )
 
-    def clear(self, model_files: Iterable[str] = ()) -> None:
-        """Remove an earlier run or model, and nothing else.
+    def clear(self, new_files: Iterable[str] = ()) -> None:
+        """Remove an earlier run, cross-validation or model, and nothing else.
 
-        `model_files` are what this model will write beyond the usual. A card is the earlier run's
-        only while it is as that run wrote it.
+        `new_files` are what this model will write beyond the usual.
         """
-        self._refuse_files_in_the_way([*ownership.RESERVED, *model_files])
-        cards = [self.path / name for name in CARDS if self._says(name, self._earlier_card())]
+        self._refuse_files_in_the_way([*ownership.RESERVED, *new_files])
+        self._remove_earlier(self._earlier_folds(cross_validating=False))
+
+    def clear_for_folds(self) -> None:
+        self._refuse_files_in_the_way([FOLDS, OUT_OF_FOLD])
+        folds = self._earlier_folds(cross_validating=True)
+        for fold in folds:
+            RunFolder(fold)._refuse_files_in_the_way([*ownership.RESERVED, OUT_OF_FOLD])
+        self._remove_earlier(folds)
+
+    def _earlier_folds(self, *, cross_validating: bool) -> list[Path]:
+        """Without folds.json they are the user's own runs, and go only if they are in the way."""
+        if cross_validating or ownership.holds_folds(self.path):
+            return ownership.fold_folders(self.path)
+        return []
+
+    def _remove_earlier(self, folds: list[Path]) -> None:
+        """A card is the earlier run's only while it is as that run wrote it."""
+        with ExitStack() as stack:
+            for fold in folds:
+                stack.enter_context(locked_folder(fold))
+            for fold in folds:
+                RunFolder(fold)._remove_earlier([])
+        written = self._earlier_cards()
+        cards = [self.path / name for name in CARDS if any(self._says(name, c) for c in written)]
         with writing_to(self.path):
             for path in (*ownership.earlier_files(self.path), *cards):
                 if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)
                 else:
                     path.unlink()
-            for emptied in (ADAPTER_FOLDER, Path(SENTENCE_FILES[-1]).parent):
-                with suppress(OSError):
-                    (self.path / emptied).rmdir()
+        inner = (self.path / ADAPTER_FOLDER, (self.path / SENTENCE_FILES[-1]).parent)
+        for emptied in (*inner, *folds):
+            with suppress(OSError):
+                emptied.rmdir()
 
-    def _earlier_card(self) -> str | None:
-        """The model card as an earlier run here wrote it. If the user has edited it, it stays."""
+    def _earlier_cards(self) -> list[str]:
+        """As an earlier run here wrote it. Earlier releases did not escape the user's texts."""
         with suppress(InputError):
             if (record := read_record(self.path)) and record["finished"]:
                 recipe = {
                     k: tuple(v) if isinstance(v, list) else v for k, v in record["recipe"].items()
                 }
-                return model_card(record | {"recipe": recipe}, task_of_kind(record["kind"]))
-        return None
+                record, task = record | {"recipe": recipe}, task_of_kind(record["kind"])
+                return [model_card(record, task), model_card(record, task, shown=str)]
+        return []
 
-    def _says(self, name: str, text: str | None) -> bool:
+    def _says(self, name: str, text: str) -> bool:
         path = self.path / name
         return path.is_file() and path.read_text(encoding="utf-8", errors="replace") == text
 

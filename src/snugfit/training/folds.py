@@ -9,22 +9,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from snugfit.config.options import BudgetOptions, ReadOptions, TrainOptions, UseOptions
 from snugfit.config.user_code import NO_CODE, UserCode
+from snugfit.data.schema import Target
 from snugfit.data.sources import paths_in
 from snugfit.errors import InputError, listing
 from snugfit.inference.predictor import Predictor
 from snugfit.records.events import Listener, Notice
 from snugfit.records.results import Run
-from snugfit.records.run_files import FOLDS, OUT_OF_FOLD, read_record
+from snugfit.records.run_files import FOLDS, OUT_OF_FOLD, RECORD, holds_a_run, read_record
 from snugfit.reporting.predictions import write_json_lines
 from snugfit.system import launch
-from snugfit.system.disk import replacing, write_json, writing_to
+from snugfit.system.disk import read_json, replacing, write_json, writing_to
+from snugfit.system.locks import locked_folder
 from snugfit.training import holdout, setup
 from snugfit.training.folder import RunFolder
 from snugfit.training.job import with_full_names
-from snugfit.training.resume import command_to_store
-from snugfit.training.run import run_folder, train_once
+from snugfit.training.memory_needs import training_refusal
+from snugfit.training.resume import StoredRun, command_to_store
+from snugfit.training.run import train_once
 from snugfit.training.signals import StopRequest
 
 FORMAT_VERSION = 1
@@ -38,54 +43,62 @@ def train(
     code: UserCode = NO_CODE,
 ) -> Run:
     options = with_full_names(options)
-    out = run_folder(options.out, options.model, options.embeddings).path
-    stored = None if options.overwrite or read_record(out) else _read_summary(out)
-    if options.fold or not (options.folds or stored):
+    folder = RunFolder.named(options.out)
+    folder.refuse_to_replace_inputs(data, options)
+    if options.fold or not (options.folds or _stored_summary(folder.path, options)):
         return train_once(data, options, listener, stop, code)
     if launch.processes() > 1:
         raise InputError(
             "Under torchrun, train each fold by itself: add --fold N and another --out."
         )
-    if stored:
-        options = options.updated(**TrainOptions.of(stored["options"]).given() | options.given())
-        data = stored["data"] if data is None else data
-    elif not options.overwrite:
-        _refuse_foreign(out)
-    # Every fold reads the rows again, and to `predict` a list of strings would be texts.
-    data = paths_in(data) or (list(data) if isinstance(data, Iterator) else data)
-    return _CrossValidation(data, options, listener, code, out).run(stop, is_new=not stored)
+    with locked_folder(folder.path):
+        if stored := _stored_summary(folder.path, options):
+            given = TrainOptions.of(stored["options"]).given() | options.given()
+            options, data = options.updated(**given), stored["data"] if data is None else data
+        elif not options.overwrite and (content := folder.content()):
+            raise InputError(
+                f"{folder.path} holds something else: {listing(content, 4)}.\n"
+                "Name another --out, or add --overwrite."
+            )
+        # Every fold reads the rows again, and to `predict` a list of strings would be texts.
+        data = paths_in(data) or (list(data) if isinstance(data, Iterator) else data)
+        return _CrossValidation(data, options, listener, code, folder).run(stop, is_new=not stored)
 
 
-def _read_summary(out: Path) -> dict[str, Any] | None:
-    try:
-        summary = json.loads((out / FOLDS).read_bytes())
-    except (OSError, ValueError):
-        return None
-    if not isinstance(summary, dict) or summary.get("made_by") != "snugfit":
+def _stored_summary(out: Path, options: TrainOptions) -> dict[str, Any] | None:
+    """Of the cross-validation that this command resumes, if it does."""
+    summary = read_json(out / FOLDS)
+    if options.overwrite or summary.get("made_by") != "snugfit":
         return None
     if summary["format_version"] > FORMAT_VERSION:
         raise InputError(f"{out} was written by a newer snugfit. Upgrade snugfit to open it.")
+    # Earlier releases could leave both a run and folds in a folder. The later one is meant.
+    has_both = not options.folds and (out / RECORD).exists() and holds_a_run(out)
+    if has_both and (out / RECORD).stat().st_mtime > (out / FOLDS).stat().st_mtime:
+        return None
     return summary
-
-
-def _refuse_foreign(out: Path) -> None:
-    if out.is_file() or (content := sorted(file.name for file in out.glob("[!.]*"))):
-        what = "is a file" if out.is_file() else f"holds something else: {listing(content, 4)}"
-        raise InputError(f"{out} {what}.\nName another --out, or add --overwrite.")
 
 
 class _CrossValidation:
     def __init__(
-        self, data: Any, options: TrainOptions, listener: Listener, code: UserCode, out: Path
+        self, data: Any, options: TrainOptions, listener: Listener, code: UserCode, out: RunFolder
     ) -> None:
-        self._data, self._options, self._code, self._out = data, options, code, out
+        self._data, self._options, self._code = data, options, code
+        self._run_folder, self._out = out, out.path
         self._listener, self._notices = listener, set[str]()
         with ExitStack() as stack:
-            job = setup.prepare(data, options, stack, self._listen, code=code).job
-            store, self._steps = job.train.store, job.steps
+            prepared = setup.prepare(data, options, stack, self._listen, code=code)
+            store, self._steps = (job := prepared.job).train.store, job.steps
             self._folds, self._indices = holdout.folds_of(store, job.recipe), store.row_indices()
-            targets = job.rows["sources"][0]["columns"].get("label", [])
+            columns = job.rows["sources"][0]["columns"]
+            if options.overwrite and out.content():
+                # An earlier run is removed only for a job that fits.
+                planned = setup.plan_and_load(prepared, self._listen)
+                if planned.network is None:
+                    raise training_refusal(job, planned.plan)
+        targets = columns.get("label", [])
         self._target_columns = [targets] if isinstance(targets, str) else targets
+        self._lacks_prompts = job.task.schema.target is Target.PREFERENCE and "text" not in columns
 
     def _listen(self, event: Any) -> None:
         """Every fold would repeat the same warnings."""
@@ -101,11 +114,16 @@ class _CrossValidation:
     def run(self, stop: StopRequest, *, is_new: bool) -> Run:
         count, runs = int(self._folds.max()), list[Run]()
         if is_new:
-            self._remove_earlier()
+            self._run_folder.clear_for_folds()
             self._write_summary(self._result(runs, count))
         for fold in range(1, count + 1):
-            options = self._options.updated(fold=fold, out=str(self._folder(fold)), overwrite=None)
-            was_finished = (read_record(self._folder(fold)) or {}).get("finished")
+            path = self._folder(fold)
+            # Whatever else a new fold's folder holds, --overwrite was given to write beside it.
+            overwrite = None if holds_a_run(path) else True
+            options = self._options.updated(fold=fold, out=str(path), overwrite=overwrite)
+            was_finished = (read_record(path) or {}).get("finished")
+            if overwrite and fold > 1 and (first := read_record(self._folder(1))):
+                StoredRun(self._run_folder, first).check_model()
             runs.append(train_once(self._data, options, self._listen, stop, self._code))
             if not runs[-1].finished:
                 break
@@ -117,21 +135,6 @@ class _CrossValidation:
         self._write_summary(result)
         return result
 
-    def _remove_earlier(self) -> None:
-        """An earlier cross-validation's folds must not be taken for this one's."""
-        ours = _read_summary(self._out)
-        if found := [
-            name for name in (FOLDS, OUT_OF_FOLD) if (self._out / name).exists() and not ours
-        ]:
-            raise InputError(f"{self._out} holds your own {listing(found)}. Name another --out.")
-        with writing_to(self._out):
-            self._out.mkdir(parents=True, exist_ok=True)
-            for path in filter(read_record, self._out.glob("fold-*")):
-                with (folder := RunFolder(path)).locked(overwrite=True):
-                    (path / OUT_OF_FOLD).unlink(missing_ok=True)
-                    folder.clear()
-            (self._out / OUT_OF_FOLD).unlink(missing_ok=True)
-
     def _predict(self, fold: int) -> None:
         if (path := self._folder(fold) / OUT_OF_FOLD).exists():
             return
@@ -139,8 +142,11 @@ class _CrossValidation:
         # The rows to predict are picked from the whole file, so it must not be sampled again.
         options = UseOptions(**given).updated(max_rows=None)
         predictor = Predictor(str(self._folder(fold)), options, self._listen)
-        held = self._indices[self._folds == fold]
-        answers = predictor.predict(self._data, self._target_columns, only=held)
+        held = np.unique(self._indices[self._folds == fold])
+        if self._lacks_prompts:
+            answers = predictor.complete_prompts(self._data, held)
+        else:
+            answers = predictor.predict(self._data, self._target_columns, only=held)
         lines = (
             replace(answer, kept={"row": number, "fold": fold} | answer.kept)
             for number, answer in zip(held.tolist(), answers, strict=True)

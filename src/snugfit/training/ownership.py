@@ -3,7 +3,7 @@
 A name alone proves nothing: users keep their own config.json, vocab.txt and report.html.
 """
 
-import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,16 @@ from snugfit.records import run_files
 from snugfit.records.run_files import (
     ADAPTER_FOLDER,
     CHECKPOINT_FOLDER,
+    FOLDS,
     LOG,
+    OUT_OF_FOLD,
     RECORD,
     REFERENCE_OUTPUTS,
     REPORT,
     holds_a_run,
     start_of,
 )
+from snugfit.system.disk import read_json
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER = ("generation_config.json", *reversed(run_files.ADAPTER_FILES))
@@ -25,7 +28,8 @@ _TOKENIZER = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     "tokenizer_config.json",
 )
-_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
+_TEMPLATES = "additional_chat_templates"
 RESERVED = (
     *(RECORD, LOG, REPORT, CHECKPOINT_FOLDER, "config.json", "generation_config.json"),
     *("model.safetensors", "model.safetensors.index.json", "adapter_config.json", *_TOKENIZER),
@@ -34,16 +38,16 @@ RESERVED = (
 LORA_FILES = (*_ADAPTER, *(f"{ADAPTER_FOLDER}/{name}" for name in _ADAPTER))
 
 
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}
-
-
 def is_report(path: Path) -> bool:
     return b": snugfit report</title>" in start_of(path)
+
+
+def holds_folds(folder: Path) -> bool:
+    return b'"made_by": "snugfit"' in start_of(folder / FOLDS)
+
+
+def fold_folders(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("fold-*") if path.name[5:].isdecimal() and path.is_dir()]
 
 
 def earlier_files(folder: Path) -> list[Path]:
@@ -51,7 +55,7 @@ def earlier_files(folder: Path) -> list[Path]:
 
     The run's record comes first, so that a kill cannot leave it without its model.
     """
-    is_run, config = holds_a_run(folder), _json(folder / "config.json")
+    is_run, config = holds_a_run(folder), read_json(folder / "config.json")
     names = [RECORD] if is_run else []
     inside = folder.glob(f"{CHECKPOINT_FOLDER}/*")
     if all(
@@ -63,7 +67,7 @@ def earlier_files(folder: Path) -> list[Path]:
     if is_report(folder / REPORT):
         names.append(REPORT)
     for place in ("", f"{ADAPTER_FOLDER}/"):
-        if "peft_type" in _json(folder / place / "adapter_config.json"):
+        if "peft_type" in read_json(folder / place / "adapter_config.json"):
             names += [place + name for name in ("adapter_model.bin", *_ADAPTER)]
     if b'"sentence_transformers.' in start_of(folder / run_files.SENTENCE_FILES[0]):
         names += reversed(run_files.SENTENCE_FILES)
@@ -77,10 +81,13 @@ def earlier_files(folder: Path) -> list[Path]:
         names += _recurrent_files(folder, config)
     if recurrent or stock:
         for weights in _WEIGHTS:
-            shards = _json(folder / f"{weights}.index.json").get("weight_map") or {}
+            shards = read_json(folder / f"{weights}.index.json").get("weight_map") or {}
             names += [name for name in shards.values() if Path(name).name == name]
             names += [weights, f"{weights}.index.json"]
         names += ["generation_config.json", "config.json"]
+    if holds_folds(folder) or re.match(rb'{"row": \d+, "fold": ', start_of(folder / OUT_OF_FOLD)):
+        names.append(OUT_OF_FOLD)
+    names += [FOLDS] * holds_folds(folder)
     return [folder / name for name in dict.fromkeys(names) if (folder / name).exists()]
 
 
@@ -88,22 +95,23 @@ def _recurrent_files(folder: Path, config: dict[str, Any]) -> list[str]:
     names = [run_files.EMBEDDINGS_FOLDER]
     if config.get("pool", not config):
         names.append(run_files.POOLED_VECTORS)
-    if {"opening", "words"} <= _json(folder / run_files.VOCABULARY).keys():
+    if {"opening", "words"} <= read_json(folder / run_files.VOCABULARY).keys():
         names += [run_files.SENTENCEPIECE] * (config.get("family") != "char-lstm")
         names.append(run_files.VOCABULARY)
     return names
 
 
 def _tokenizer_files(folder: Path) -> list[str]:
-    settings = _json(folder / "tokenizer_config.json")
+    settings = read_json(folder / "tokenizer_config.json")
     if settings.keys().isdisjoint(("tokenizer_class", "model_max_length", "do_lower_case")):
         return []
     # Beside tokenizer.json, a vocabulary file is the tokenizer's only if it says the same.
-    known = (_json(folder / "tokenizer.json").get("model") or {}).get("vocab")
+    known = (read_json(folder / "tokenizer.json").get("model") or {}).get("vocab")
     names = [*_SENTENCEPIECE, "bpe.codes"]
+    names += [f"{_TEMPLATES}/{file.name}" for file in folder.glob(f"{_TEMPLATES}/*.jinja")]
     if (listed := folder / "vocab.txt").is_file():
         lines = listed.read_text(encoding="utf-8", errors="replace").split("\n")
         names += [listed.name] * (known is None or list(known) == [line for line in lines if line])
-    if (folder / "vocab.json").is_file() and known in (None, _json(folder / "vocab.json")):
+    if (folder / "vocab.json").is_file() and known in (None, read_json(folder / "vocab.json")):
         names += ["merges.txt", "vocab.json"]
     return [*names, *_TOKENIZER]

@@ -13,12 +13,14 @@ from snugfit.data.schema import Target
 from snugfit.data.sources import paths_in
 from snugfit.engine.devices import find_device
 from snugfit.engine.microbatch import MemorySettings
-from snugfit.errors import InputError
+from snugfit.errors import InputError, listing
+from snugfit.models.model_files import changed_files, checksums
 from snugfit.models.registry import open_model
 from snugfit.models.spec import BaseModel
 from snugfit.records.run_files import Record, stored_recipe
 from snugfit.tasks.registry import task_of_kind
 from snugfit.training.folder import RunFolder
+from snugfit.training.job import Job
 
 _NOT_STORED = {"out", "config", "overwrite", "time_limit"}
 
@@ -108,6 +110,16 @@ class StoredRun:
             del stored["device"]
         return options.updated(**stored | given | {"precision": precision})
 
+    def check_model(self) -> None:
+        """Refuse to go on if the files of `--model` are not those that the run started from."""
+        name, before = self.record["options"]["model"], self.record.get("model_files")
+        if before and (changed := changed_files(before, checksums(name))):
+            raise InputError(
+                f"The run in {self.folder.path} builds on {name}, which is now another model: "
+                f"{listing(changed, 4)} changed.\n"
+                "Put that model back as it was, or start afresh with --overwrite."
+            )
+
     def check_code(self, code: UserCode) -> str | None:
         """Refuse to resume without the user's functions. Returns a notice if one looks new."""
         before, now = self.record.get("own_code", {}), code.described()
@@ -131,6 +143,8 @@ class StoredRun:
         """
         old = self.record["rows"]
         if rows["digests"] == old["digests"]:
+            if "held_out" in old and old["held_out"] != rows["held_out"]:
+                raise self._refusal("its validation rows have changed")
             return None
         before = TrainOptions.of(self.record["options"])
         names = sorted(reading.keys() - {"seed", "max_length"})
@@ -154,6 +168,22 @@ class StoredRun:
             f"{self.folder.path} holds another run: {difference}.\n"
             "Resume it as it was, name another --out, or start afresh with --overwrite."
         )
+
+
+def checked_model(options: TrainOptions, job: Job, stored: StoredRun | None) -> Record:
+    """For run.json: the checksums of `--model`, if anything will read that model again.
+
+    Call it once the model is loaded, since a model on the Hub is only then downloaded.
+    """
+    recipe = job.recipe
+    # Any other checkpoint holds the whole model, with its frozen weights.
+    reads_model = not (stored and stored.checkpoint) or recipe.lora
+    if stored and (before := stored.record.get("model_files")):
+        if reads_model:
+            stored.check_model()
+        return {"model_files": before}
+    is_read_again = recipe.lora or recipe.folds or job.task.needs_reference
+    return {"model_files": checksums(str(options.model)) if reads_model and is_read_again else {}}
 
 
 def _is_corrected(old: dict[str, Any], new: dict[str, Any]) -> bool:

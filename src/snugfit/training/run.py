@@ -1,10 +1,8 @@
 """`snugfit train`: start a run, or resume the one in the folder."""
 
 import functools
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 from snugfit.config.options import ReadOptions, TrainOptions
@@ -17,7 +15,6 @@ from snugfit.records.events import Listener, Notice
 from snugfit.records.results import Run
 from snugfit.records.run_files import (
     CHECKPOINT_FOLDER,
-    EMBEDDINGS_FOLDER,
     REFERENCE_OUTPUTS,
     Record,
     record_warning,
@@ -32,7 +29,7 @@ from snugfit.training.learner import Learner
 from snugfit.training.loop import train_steps
 from snugfit.training.progress import Progress
 from snugfit.training.reference import ReferenceOutputs
-from snugfit.training.resume import StoredRun, command_to_store
+from snugfit.training.resume import StoredRun, checked_model, command_to_store
 from snugfit.training.signals import StopRequest
 
 
@@ -44,7 +41,7 @@ def train_once(
     code: UserCode = NO_CODE,
 ) -> Run:
     """The models in `options` have their full names."""
-    folder = run_folder(options.out, options.model, options.embeddings)
+    folder = RunFolder.named(options.out)
     group = ProcessGroup.launched()
     # Only rank 0 prints, and only it touches the folder.
     listener = listener if group.is_main else lambda event: None
@@ -78,19 +75,6 @@ def train_once(
         return _result(folder, record)
 
 
-def run_folder(out: str | None, model: str | None, embeddings: Sequence[str]) -> RunFolder:
-    """The folder `out`, unless the run would write over a model that it reads."""
-    if out is None:
-        raise InputError("Name the folder for the trained model with --out.")
-    path = Path(os.path.expanduser(out))
-    if model == str(full_path := path.resolve()):
-        raise InputError("--model and --out are the same folder. Name another --out.")
-    for name in map(Path, embeddings):
-        if name == full_path or name.is_relative_to(full_path / EMBEDDINGS_FOLDER):
-            raise InputError(f"--embeddings {name} is the model in --out. Name another --out.")
-    return RunFolder(path)
-
-
 def _train(
     data: Any,
     options: TrainOptions,
@@ -111,16 +95,13 @@ def _train(
     progress = folder.checkpoints.progress(checkpoint) if checkpoint else None
     group.check_same(checkpoint=checkpoint and checkpoint.name)
     prepared = setup.prepare(data, options, stack, listener, stored, group, code)
-    base = prepared.job.base
-    if base.base_name != base.name and Path(base.base_name).resolve() == folder.path.resolve():
-        raise InputError(
-            f"--model is an adapter of the model in {folder.path}. Name another --out."
-        )
     if correction := stored and stored.check_rows(prepared.job.rows, options.given(ReadOptions)):
         listener(Notice(correction))
     planned = setup.plan_and_load(
         prepared, listener, stored, folder.path if group.is_main else None
     )
+    command = command_to_store(data, options.given())
+    command |= checked_model(options, prepared.job, stored) if planned.network else {}
     learner = setup.start_learner(planned, stack, listener, stop, group)
     if checkpoint:
         restore, network = folder.checkpoints.restore, learner.network
@@ -131,9 +112,7 @@ def _train(
 
     progress = progress or learner.new_progress()
     learner.runner.recoveries += progress.recoveries
-    record = functools.partial(
-        run_record, planned, learner, progress, command_to_store(data, options.given())
-    )
+    record = functools.partial(run_record, planned, learner, progress, command)
     checkpointer = None
     if group.is_main:
         seconds = parse_duration(options.checkpoint_every or "5m", option="--checkpoint-every")
