@@ -55,6 +55,7 @@ SET_BY = {
     "_forward_pre_hooks": "torch:nn.Module.__init__",
     "_from_model_config": "transformers:GenerationConfig.__init__",
     "_original_forward": "accelerate:Accelerator.prepare_model",
+    "_original_object_hash": "transformers:GenerationConfig.save_pretrained",
 }
 UNDOCUMENTED_MODULES = {"conversion_mapping", "core_model_loading"}
 

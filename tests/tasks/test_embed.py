@@ -222,6 +222,9 @@ def test_each_kind_of_file_gets_its_own_scores(sentence_model, monkeypatch):
     loss = F.cross_entropy(20 * torch.tensor(similarities), torch.arange(40))
     assert scores.loss == pytest.approx(loss.item(), rel=1e-3)
 
+    # One pair has no wrong candidate, so any model would rank it perfectly.
+    assert model.evaluate(PAIRS[:1]).mrr is None and model.evaluate(TRIPLETS[:1]).mrr > 0
+
     labelled = tiny.records(30)
     labels, own = np.array([row["label"] for row in labelled]), vectors(labelled, "text")
     assert_ranks(model.evaluate(labelled), own @ own.T - 9 * np.eye(30), labels[:, None] == labels)

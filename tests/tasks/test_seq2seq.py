@@ -155,15 +155,6 @@ def test_rouge_counts_words_of_any_script():
     assert scores.scores()["rouge_l"] == pytest.approx((0.8 + 4 / 7) / 2)
 
 
-def test_without_the_scoring_packages_it_says_so_and_uses_the_loss(
-    model_folder, tmp_path, monkeypatch, caplog
-):
-    monkeypatch.setattr(text_scores, "are_installed", lambda: False)
-    run = snugfit.train(ROWS, model=model_folder("t5", "seq2seq"), out=tmp_path, max_steps=1)
-    assert run.scores["rouge_l"] is None and run.scores["loss"] > 0
-    assert "snugfit[seq2seq]" in caplog.text
-
-
 def test_labels_still_train_a_classifier_and_other_models_are_refused(model_folder, tmp_path):
     found = snugfit.check(tiny.records(), model=model_folder("bart deep", "seq2seq"))
     assert found.task == "classify"

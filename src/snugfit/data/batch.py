@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,6 +14,8 @@ from snugfit.data.encoders.encoder import Example
 Rows = Sequence[np.ndarray]
 EVAL_BATCH_TOKENS = 2**15
 """The most tokens in a batch for evaluation or prediction."""
+_EVAL_BATCH_FIELDS = 2**18
+"""And the most numbers in its rows' fields. A reference is stored whole, however it is cut."""
 EVAL_STREAMS = 64
 
 
@@ -81,14 +84,25 @@ def unless_empty(rows: Rows) -> Rows:
     return rows if any(len(row) for row in rows) else ()
 
 
-def text_as_field(text: str) -> list[int]:
-    """Fields hold 32-bit numbers. 0xff, which UTF-8 never has, fills up the last one."""
-    content = text.encode()
-    return np.frombuffer(content + b"\xff" * (-len(content) % 4), dtype="<i4").tolist()
+def eval_batches(lengths: np.ndarray, field_sizes: np.ndarray, most_rows: int) -> Iterator[slice]:
+    """The rows of each batch. A row that is too large for any has a batch to itself."""
+    start = 0
+    while start < len(lengths):
+        rows = slice(start, start + most_rows)
+        fits = lengths[rows].cumsum() <= EVAL_BATCH_TOKENS
+        fits &= field_sizes[rows].cumsum() <= _EVAL_BATCH_FIELDS
+        yield slice(start, start := start + max(1, int(fits.sum())))
 
 
-def text_of_field(numbers: np.ndarray) -> str:
-    return numbers.astype("<i4").tobytes().rstrip(b"\xff").decode()
+def texts_as_field(texts: Iterable[str]) -> Sequence[int]:
+    """Fields hold 32-bit numbers. UTF-8 never has 0xfe and 0xff, so they separate and pad."""
+    content = b"\xfe".join(text.encode() for text in texts)
+    return array("i", content + b"\xff" * (-len(content) % 4))
+
+
+def texts_of_field(numbers: np.ndarray) -> list[str]:
+    content = numbers.astype(np.int32, copy=False).tobytes().rstrip(b"\xff")
+    return [part.decode() for part in content.split(b"\xfe")]
 
 
 def keys_of(sequences: Rows) -> np.ndarray:

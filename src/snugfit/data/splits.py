@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from snugfit.data.batch import EVAL_BATCH_TOKENS, EVAL_STREAMS, Batch, unless_empty
+from snugfit.data.batch import EVAL_STREAMS, Batch, eval_batches, unless_empty
 from snugfit.data.store import Store
 
 
@@ -29,6 +29,10 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def field_sizes(self) -> np.ndarray:
+        return self.store.field_sizes()[self.rows]
 
     def batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
         store, rows = self.store, self.rows[indices]
@@ -56,10 +60,9 @@ class Split:
             streams = self.order(min(max(len(self) // 8, 1), EVAL_STREAMS), 0)
             yield from (streams.batch(self, step) for step in range(streams.steps_per_epoch))
             return
-        lengths, start = (like or self).lengths, 0
-        while start < len(self):
-            count = max(1, (lengths[start : start + most_rows].cumsum() <= EVAL_BATCH_TOKENS).sum())
-            yield self.batch(np.arange(start, start := start + count))
+        like = like or self
+        for rows in eval_batches(like.lengths, like.field_sizes, most_rows):
+            yield self.batch(np.arange(rows.start, rows.stop))
 
 
 class Order:

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -18,6 +18,7 @@ import numpy as np
 from snugfit.config.options import TASK_OPTIONS, ReadOptions
 from snugfit.data import limits
 from snugfit.data.account import Account
+from snugfit.data.encoders.coverage import Coverage
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.groups import input_key, key_of
 from snugfit.data.reader import Reader
@@ -26,7 +27,7 @@ from snugfit.data.schema import Target
 from snugfit.system.disk import build_once, flush, new_draft, stores_folder, writing_to
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 # These are file names, so they cannot change. "letters" holds `Example.characters`.
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths", "fields": "field_lengths"}
@@ -66,6 +67,8 @@ class Store:
         """How many input rows were used. A language model joins and splits them into other rows."""
         self.cut: int = about["cut"]
         self.several_labels: bool = about["several_labels"]
+        self.mostly_lost: str | None = about["mostly_lost"]
+        """A message, if the tokenizer loses too much of the rows to train on them."""
         self.digest: str = about["digest"]
         self.lengths, self.labels, self.held_out = (
             np.fromfile(folder / name, dtype=dtype) for name, dtype in _COLUMNS.items()
@@ -98,6 +101,12 @@ class Store:
             return {}
         lengths, values = np.split(self._fields(row, row + 1), [len(self.field_ranges)])
         return dict(zip(self.field_ranges, np.split(values, lengths.cumsum()), strict=False))
+
+    def field_sizes(self) -> np.ndarray:
+        """How many numbers each row's fields hold."""
+        if not self._fields:
+            return np.zeros_like(self.lengths)
+        return np.fromfile(self._folder / "field_lengths", dtype="i") - len(self.field_ranges)
 
     def row_indices(self) -> np.ndarray:
         """Each row's `Row.index`."""
@@ -184,9 +193,10 @@ def _extras(example: Example, label_ids: dict[str, int]) -> list[float]:
     return [len(example.type_ids), len(example.positions), *parts] if parts else []
 
 
-def _fields(example: Example) -> list[int]:
-    """Each field's length, and then their values."""
-    return [*map(len, example.fields.values()), *itertools.chain(*example.fields.values())]
+def _fields(example: Example) -> Sequence[int]:
+    """Each field's length, and then their values. A list would take ten times the memory."""
+    fields = example.fields.values()
+    return array("i", itertools.chain(map(len, fields), *fields)) if fields else ()
 
 
 def _groups(examples: list[Example], encoder: Encoder, target: Target) -> Iterator[int]:
@@ -215,7 +225,8 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
     digests = {name: hashlib.sha256() for name in _DTYPES}
     counts = {"read": 0, "cut": 0, "several_labels": False}
     ranges: dict[str, list[int]] = {}
-    for rows, encoded in encoder.stream(reader):
+    coverage = Coverage(encoder.tokenizer, reader.place)
+    for rows, encoded in encoder.stream(coverage.sampling(reader)):
         examples = reader.account_for(encoded)
         for row in rows:
             for name in row.names:
@@ -241,7 +252,8 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             "field_lengths": map(len, fields),
         }
         for name, values in columns.items():
-            content = array(_DTYPES[name], list(values)).tobytes()
+            # Going through a list is quicker, but a field may hold a huge text.
+            content = array(_DTYPES[name], values if name == "fields" else list(values)).tobytes()
             digests[name].update(content)
             with (folder / name).open("ab") as file:
                 file.write(content)
@@ -258,6 +270,7 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
         on_progress(counts["read"], reader.fraction())
     if not counts["read"]:
         reader.account.check(reader.name, 1.0)
+    reader.account.remarks += coverage.warnings()
     # Resuming compares this digest, so it must be computed the same way in every release.
     hashed = ["ids", *_COLUMNS]
     for name, lengths in _OPTIONAL.items():
@@ -270,6 +283,7 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
     about = counts | {
         "label_places": locations,
         "field_ranges": ranges,
+        "mostly_lost": coverage.refusal(),
         "account": asdict(reader.account),
         "digest": hashlib.sha256(summary.encode()).hexdigest(),
     }

@@ -12,6 +12,7 @@ import numpy as np
 from snugfit.config.options import UseOptions
 from snugfit.config.user_code import Metrics, UserCode
 from snugfit.data.batch import Batch
+from snugfit.data.encoders.coverage import Coverage
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.reader import Reader
 from snugfit.data.roles.choice import check_same_roles
@@ -40,6 +41,8 @@ _WEIGHT_FILES = ("*.safetensors", "*.bin")
 # What encoding a long row takes: for each word to tag, for each character of a text that is
 # read whole, and for each character of a text that is cut.
 _WORD_BYTES, _WHOLE_TEXT_BYTES, _CUT_TEXT_BYTES = 160, 32, 4
+# More for each character of references and negatives, since a row keeps every one of them.
+_FURTHER_TEXT_BYTES = 12
 # And the most that a word can come to by the time that its answer is written.
 _ANSWERED_WORD_BYTES = 800
 
@@ -84,6 +87,7 @@ class Predictor:
         """The plan was made before any row was read."""
         words, whole = len(row.words or ()), not (self.task.cuts_rows or row.words)
         of_text = row.size * (_WHOLE_TEXT_BYTES if whole else _CUT_TEXT_BYTES)
+        of_text += _FURTHER_TEXT_BYTES * (row.size - len(row.text) - len(row.pair or ""))
         self._budget.require(
             of_text + _WORD_BYTES * words,
             f"The long row on {place}",
@@ -150,7 +154,8 @@ class Predictor:
         done, cut = first, 0
         predictors = [member.row_predictor(first) for member in self._members]
         most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.memory.rows_at_once
-        for rows, examples in predictors[0][0].stream(wanted, most_rows):
+        coverage = Coverage(self._first.tokenizer, reader.place)
+        for rows, examples in predictors[0][0].stream(coverage.sampling(wanted), most_rows):
             predictions: list[list[np.ndarray]] = []
             for encoder, answer in predictors:
                 with self._computing():
@@ -163,7 +168,7 @@ class Predictor:
             cut += sum(example.full_length > len(example.ids) for example in examples)
             self._listener(Reading(done, None))
             report_overruns(self._budget, self._listener)
-        self._report(reader, reader.account.warnings(), cut, done)
+        self._report(reader, reader.account.warnings() + coverage.warnings(), cut, done)
 
     def _answer(
         self, example: Example, predictions: list[np.ndarray], reader: Reader
@@ -208,12 +213,14 @@ class Predictor:
             if mistakes and is_workbook(mistakes):
                 check_workbook(reader)
             splits = [self._split(member, reader, stack) for member in self._members]
-            store, scorer, review = splits[0].store, task.scorer(), Review()
+            store = splits[0].store
+            task = task.for_labels(store.label_places)
+            scorer, review = task.scorer(), Review()
             self._report(reader, store.account.warnings(), store.cut, store.read)
             check_same_roles(store.account.sources, reader.schema)
-            self._check_labels(store, reader.name)
+            self._check_labels(store, task, reader.name)
             scoring = f"Scoring the {len(store):,} rows of {reader.name}"
-            self._budget.require(task.memory.scoring_bytes(store.lengths), scoring)
+            self._budget.require(task.memory.scoring_bytes(splits[0]), scoring)
 
             def scored() -> Iterator[dict[str, Any]]:
                 """Scores every batch, and yields its mistakes if they are wanted."""
@@ -269,11 +276,12 @@ class Predictor:
             member.tokenizer, member.base, member.recipe, has_answers=reader.has_answers
         )
         opened = open_store(reader, encoder, lambda *done: self._listener(Reading(*done)))
-        store, labels = stack.enter_context(opened), list(self.task.labels)
+        store = stack.enter_context(opened)
+        labels = self.task.for_labels(store.label_places).labels
         return Split(store, np.arange(len(store)), labels, streamed=encoder.streamed)
 
-    def _check_labels(self, store: Store, name: str) -> None:
-        known = set(self.task.labels)
+    def _check_labels(self, store: Store, task: Task, name: str) -> None:
+        known = set(task.labels)
         for label, place in store.label_places.items() if known else ():
             if label not in known:
                 raise InputError(

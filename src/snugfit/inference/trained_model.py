@@ -83,6 +83,9 @@ class TrainedModel:
         self._precision = loader.choose_precision(options, base, budget, listener)
 
         recipe = stored_recipe(record) if record else base.default_recipe(head)
+        if recipe.max_target_length and not record:
+            new_tokens = base.max_new_tokens or recipe.max_target_length
+            recipe = replace(recipe, max_target_length=new_tokens)
         overrides = {k: v for k, v in options.given().items() if k in ("long", *TASK_OPTIONS)}
         self.recipe = replace(recipe, **overrides)
         if self.recipe.threshold == "auto":
@@ -230,6 +233,7 @@ class TrainedModel:
 
     def _prompting(self) -> tuple[Encoder, Decoding]:
         tokenizer, options = self.tokenizer, self._options
+        self.base.check_generation()
         if self.base.is_encoder_decoder:
             length = options.max_new_tokens or self.recipe.max_target_length or _NEW_TOKENS
             self.base.check_recipe(

@@ -1,7 +1,8 @@
 """How a generated text's next token is chosen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -36,3 +37,9 @@ class Decoding:
     beams: int = 1
     sampler: Sampler | None = None
     """Without one, the likeliest token or beam is taken."""
+
+    def of_rows(self, rows: Sequence[int]) -> Self:
+        if not (sampler := self.sampler):
+            return self
+        generators = [sampler.generators[row] for row in rows]
+        return replace(self, sampler=replace(sampler, generators=generators))

@@ -21,6 +21,8 @@ from snugfit.models.sentences import SentenceSettings
 
 Corpus = Callable[[], Iterable[str]]
 """Gives the training texts, in case a vocabulary has to be learnt from them."""
+SourcesAndTargets = Callable[[], Iterable[tuple[list[int], list[int]]]]
+"""Gives the token ids of a sample of the training rows."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class TrainingSetup:
     """Every token id that occurs in the training rows."""
     stop_ids: Sequence[int] = ()
     """To be saved among the tokens that end generation."""
+    examples: SourcesAndTargets | None = None
+    """Of a sequence-to-sequence task. The generation settings are adapted to them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +122,14 @@ class BaseModel(ABC):
 
     def check_recipe(self, recipe: Recipe) -> None:
         """Raise InputError if the recipe contradicts the saved model."""
+
+    @property
+    def max_new_tokens(self) -> int | None:
+        """The longest text that an encoder-decoder's own settings let it write."""
+        return None
+
+    def check_generation(self) -> None:
+        """Raise InputError if it has a setting for generating text that cannot be applied."""
 
     @abstractmethod
     def tokenizer(

@@ -133,9 +133,11 @@ def keys_to_ignore_on_save(model: Any) -> Collection[str]:
     return model._keys_to_ignore_on_save or ()
 
 
-def detach_from_model_config(generation_config: Any) -> None:
-    """Or else transformers would derive the settings from config.json again as it saves."""
+def save_as_they_are(generation_config: Any) -> None:
+    """Or else transformers would derive the settings from config.json again. It would also refuse
+    to save changed ones of which any is idle, such as a temperature without sampling."""
     generation_config._from_model_config = False
+    generation_config._original_object_hash = hash(generation_config)
 
 
 def converts_weights(model_type: str) -> bool:

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from snugfit.models.spec import BaseModel
 
 _PARTNER_SEED = 6
+_FIELDS_A_TEXT = 2
+# The Python objects of a text: while its batch is scored, and until the whole file is.
+_BATCH_TEXT_BYTES, _KEPT_TEXT_BYTES = 1024, 192
 _USAGE = """\
 from sentence_transformers import SentenceTransformer
 
@@ -59,6 +62,9 @@ class Embed(Task):
     max_length: int
     partners: Partners | None
     texts_a_row: int
+    """In the first training rows."""
+    fullest_row: tuple[int, int]
+    """The texts and the tokens of the training row that has the most texts."""
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
@@ -70,9 +76,13 @@ class Embed(Task):
         partners = Partners(train, context.recipe.seed) if train and form is Form.LABELS else None
         first = train.batch(np.arange(min(len(train), 64))).extras["lengths"] if train else ()
         texts = max(map(len, first), default=2 + ("negative" in context.roles))
+        fullest = texts, texts
+        if train:
+            row = (sizes := train.field_sizes).argmax()
+            fullest = int(sizes[row]) // _FIELDS_A_TEXT, int(train.lengths[row])
         settings, length = context.model.sentence_settings, context.tokenizer.max_length
         loss = (Cosent if form is Form.SCORED_PAIRS else InBatchNegatives)(settings.width)
-        return cls(loss, form, settings, length, partners, texts)
+        return cls(loss, form, settings, length, partners, texts, fullest)
 
     @property
     def available_metrics(self) -> tuple[str, ...]:
@@ -122,9 +132,9 @@ class Embed(Task):
     def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
         if self.form is Form.LABELS:
             return np.repeat(lengths, 2)
-        texts = np.repeat(-(-lengths // self.texts_a_row), self.texts_a_row).clip(
-            max=self.max_length
-        )
+        most, tokens = self.fullest_row
+        counts = (lengths.astype(np.int64) * most // tokens).clip(self.texts_a_row, most)
+        texts = np.repeat(-(-lengths // counts), counts).clip(max=self.max_length)
         # The longest row may be nearly all one text.
         texts[texts.argmax()] = min(lengths.max(), self.max_length)
         return texts
@@ -146,15 +156,20 @@ class Embed(Task):
 
     @property
     def memory(self) -> ScoringMemory:
-        vectors = 16 * self.texts_a_row * self.settings.width
-        return ScoringMemory(output_bytes=vectors, scorer_bytes=self._scorer_bytes)
+        vector = 16 * self.settings.width
+        return ScoringMemory(
+            output_bytes=self.texts_a_row * vector,
+            field_bytes=(vector + _BATCH_TEXT_BYTES) // _FIELDS_A_TEXT,
+            text_bytes=self._scorer_bytes,
+        )
 
-    def _scorer_bytes(self, lengths: np.ndarray) -> int:
+    def _scorer_bytes(self, field_sizes: np.ndarray) -> int:
         from snugfit.tasks.contrastive import CHUNK_SCORES
 
-        texts = len(lengths) * (1 if self.form is Form.LABELS else self.texts_a_row)
-        kept = 8 if self.form is Form.SCORED_PAIRS else 2 * self.settings.width + 16
-        return 4 * kept * texts + 24 * min(texts**2, CHUNK_SCORES)
+        texts = int(field_sizes.sum()) // _FIELDS_A_TEXT
+        # Each vector is held twice for a moment, as the batches' vectors are joined.
+        kept = 32 if self.form is Form.SCORED_PAIRS else 8 * self.settings.width + _KEPT_TEXT_BYTES
+        return kept * texts + 24 * min(texts**2, CHUNK_SCORES)
 
 
 class Partners:

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
-import string
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -14,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from snugfit.config.recipe import Recipe
-from snugfit.data.batch import Batch, Rows, text_of_field
+from snugfit.data.batch import Batch, Rows, texts_of_field
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.questions import ContextWindows, QuestionEncoder
@@ -26,7 +23,9 @@ from snugfit.models.head import SPANS
 from snugfit.records.results import Prediction
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.review import Outcomes, as_texts
+from snugfit.tasks.scoring_memory import ScoringMemory
 from snugfit.tasks.task import Decode, Scorer, Task, TaskContext
+from snugfit.tasks.text_scores import answer_f1, answer_words
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +33,8 @@ if TYPE_CHECKING:
     from snugfit.models.spec import BaseModel
 
 _WINDOW_LENGTH, _ANSWER_LENGTH = 384, 30
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# A stored number holds about one word of an answer, which becomes a string in a list and a Counter.
+_WORD_BYTES = 128
 # A window's predictions. The first two count the tokens of the whole context.
 _FIRST, _LAST, _LOGITS, _NO_ANSWER_LOGITS, _NORMALISER, _LOSS = range(6)
 _USAGE = """\
@@ -208,7 +208,7 @@ class QuestionAnswering(Task):
         """Each stored question's answer, and its true ones."""
         ends = self.outputs_of_rows(batch).cumsum()
         for row, windows in enumerate(np.split(predictions, ends[:-1])):
-            context, *truths = json.loads(text_of_field(batch.extras["texts"][row]))
+            context, *truths = json.loads(*texts_of_field(batch.extras["texts"][row]))
             yield self.answer(windows, context, batch.extras["offsets"][row]), truths
 
     def metric_arguments(
@@ -222,7 +222,7 @@ class QuestionAnswering(Task):
         found, truths = zip(*self.answers(predictions, batch), strict=True)
         guesses = [prediction.answer or "" for prediction in found]
         true = (
-            guess if _words(guess) in map(_words, answers) else next(iter(answers), "")
+            guess if answer_words(guess) in map(answer_words, answers) else next(iter(answers), "")
             for guess, answers in zip(guesses, truths, strict=True)
         )
         scores = np.array([prediction.score for prediction in found])
@@ -230,6 +230,10 @@ class QuestionAnswering(Task):
 
     def scorer(self) -> AnswerScorer:
         return AnswerScorer(self)
+
+    @property
+    def memory(self) -> ScoringMemory:
+        return ScoringMemory(text_bytes=lambda sizes: _WORD_BYTES * int(sizes.max()))
 
 
 class AnswerScorer(Scorer):
@@ -245,11 +249,11 @@ class AnswerScorer(Scorer):
         self._loss += float(predictions[:, _LOSS].sum(dtype=np.float64))
         for found, answers in self._task.answers(predictions, batch):
             guess, truths = (
-                _words(found.answer or ""),
-                [*filter(None, map(_words, answers))] or [[]],
+                answer_words(found.answer or ""),
+                [*filter(None, map(answer_words, answers))] or [[]],
             )
             self._exact += guess in truths
-            self._f1 += max(_overlap(guess, truth) for truth in truths)
+            self._f1 += max(answer_f1(guess, truth) for truth in truths)
 
     def scores(self) -> dict[str, float | None]:
         return {
@@ -257,13 +261,3 @@ class AnswerScorer(Scorer):
             "exact_match": self._exact / self._questions,
             "f1": self._f1 / self._questions,
         }
-
-
-def _words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split()
-
-
-def _overlap(guess: list[str], truth: list[str]) -> float:
-    if not guess or not truth:
-        return float(guess == truth)
-    return 2 * (Counter(guess) & Counter(truth)).total() / (len(guess) + len(truth))

@@ -17,7 +17,7 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 def _ranked(parts: Iterator[tuple[np.ndarray, np.ndarray]]) -> dict[str, float | None]:
     """Each part has similarities of [queries, candidates], and which candidates are right."""
-    queries, sums = 0, np.zeros(4)
+    queries, sums, has_rivals = 0, np.zeros(4), False
     for similarities, right in parts:
         scaled, right = SCALE * similarities[right.any(1)], right[right.any(1)]
         best = np.where(right, scaled, -np.inf).max(1, keepdims=True, initial=-np.inf)
@@ -26,8 +26,11 @@ def _ranked(parts: Iterator[tuple[np.ndarray, np.ndarray]]) -> dict[str, float |
         weights = np.exp(scaled)
         losses = np.log(weights.sum(1) / (weights * right).sum(1))
         queries += len(ranks)
+        has_rivals |= bool((np.isfinite(scaled) & ~right).any())
         sums += [losses.sum(), (1 / ranks).sum(), (ranks == 1).sum(), (ranks <= 10).sum()]
     means = (sums / queries).tolist() if queries else [None] * 4
+    # With no wrong candidate, as in a file of one pair, every model would rank perfectly.
+    means[1:] = means[1:] if has_rivals else [None] * 3
     return dict(zip(("loss", "mrr", "recall_at_1", "recall_at_10"), means, strict=True))
 
 

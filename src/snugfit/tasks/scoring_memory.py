@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snugfit.data.batch import EVAL_BATCH_TOKENS
+from snugfit.data.batch import EVAL_BATCH_TOKENS, eval_batches
+from snugfit.data.splits import Split
 from snugfit.system.units import MIB
 
 TOKEN_BYTES = 96
@@ -20,6 +21,10 @@ class ScoringMemory:
     """What a row's outputs take for a moment, if they are more than a few numbers."""
     scorer_bytes: Callable[[np.ndarray], int] = lambda lengths: 0
     """What the scorer and the review gather over rows of these lengths."""
+    field_bytes: int = 12
+    """For each number in the fields of a batch's rows, which grow with their texts."""
+    text_bytes: Callable[[np.ndarray], int] = lambda field_sizes: 0
+    """What the scorer takes for the texts of rows whose fields hold so many numbers."""
     decoded_bytes: Callable[[np.ndarray], int] | None = None
     """What a row's Prediction takes, if that depends on the row's predictions."""
 
@@ -32,10 +37,15 @@ class ScoringMemory:
         """With 20,000 labels, 512 rows of logits and their softmax would take 300 MiB."""
         return max(1, min(512, _BATCH_BYTES // self._row_bytes))
 
-    def scoring_bytes(self, lengths: np.ndarray) -> int:
+    def scoring_bytes(self, split: Split) -> int:
+        lengths, sizes = split.lengths, split.field_sizes
         tokens = max(min(int(lengths.sum()), EVAL_BATCH_TOKENS), int(lengths.max()))
-        batch = self._row_bytes * min(len(lengths), self.rows_at_once) + TOKEN_BYTES * tokens
-        return batch + self.scorer_bytes(lengths)
+        batches = eval_batches(lengths, sizes, self.rows_at_once)
+        rows = max(
+            self._row_bytes * min(len(lengths), self.rows_at_once),
+            self.field_bytes * max(int(sizes[batch].sum()) for batch in batches),
+        )
+        return rows + TOKEN_BYTES * tokens + self.scorer_bytes(lengths) + self.text_bytes(sizes)
 
     def answer_bytes(self, predictions: np.ndarray) -> int:
         """What one row's Prediction takes while it is made and written out."""

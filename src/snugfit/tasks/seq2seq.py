@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from snugfit.config.recipe import Recipe
-from snugfit.data.batch import Batch, Rows, text_of_field
+from snugfit.data.batch import Batch, Rows, texts_of_field
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.seq2seq import Seq2SeqEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import SOURCES_AND_TARGETS
-from snugfit.errors import InputError
+from snugfit.data.splits import Split
 from snugfit.models.head import SEQ2SEQ_LM
 from snugfit.records.results import Prediction
 from snugfit.tasks import text_scores
 from snugfit.tasks.lm import LanguageModel, TokenCrossEntropy, TokenScorer
 from snugfit.tasks.review import Outcomes, as_texts
+from snugfit.tasks.scoring_memory import ScoringMemory
 from snugfit.tasks.task import Decode, TaskContext
 
 if TYPE_CHECKING:
-    from snugfit.models.spec import BaseModel
+    from snugfit.models.spec import BaseModel, SourcesAndTargets
 
+_SAMPLED_EXAMPLES = 500
+_QUOTED_CHARACTERS = 10_000
+# A stored number holds four bytes of a reference. It is copied as bytes, and twice as a string.
+_REFERENCE_BYTES = 48
 _USAGE = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -46,23 +51,12 @@ class Seq2Seq(LanguageModel):
     prediction_keys, mistake_measure = ("completion",), "loss"
     title, pipeline, usage = "sequence-to-sequence model", "text-generation", _USAGE
 
-    decode_ids: Decode | None
-    """None if the package that scores texts is missing."""
+    decode_ids: Decode
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
         loss = TokenCrossEntropy(smoothing=context.recipe.label_smoothing)
-        if not text_scores.are_installed():
-            return cls(loss, None)
-        # Imported now, so that the plan finds their memory in the process.
-        text_scores.TextScores()
         return cls(loss, context.tokenizer.decode)
-
-    def warnings(self) -> list[str]:
-        return [
-            "rouge_l and chrf need another package, so the loss is used in their place. "
-            'To get it: pip install "snugfit[seq2seq]"'
-        ] * (self.decode_ids is None)
 
     @classmethod
     def encoder(
@@ -70,6 +64,15 @@ class Seq2Seq(LanguageModel):
     ) -> Encoder:
         assert isinstance(tokenizer, HubTokenizer) and recipe.max_target_length
         return Seq2SeqEncoder(tokenizer, recipe.long, recipe.prefix or "", recipe.max_target_length)
+
+    def examples_to_write(self, train: Split) -> SourcesAndTargets:
+        def examples() -> Iterator[tuple[list[int], list[int]]]:
+            for row in range(0, len(train), -(-len(train) // _SAMPLED_EXAMPLES)):
+                batch = train.batch([row])
+                ids, (source_length,) = batch.ids[0].tolist(), batch.extras["source_length"][0]
+                yield ids[:source_length], ids[source_length:]
+
+        return examples
 
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         sources = batch.extras["source_length"]
@@ -88,24 +91,26 @@ class Seq2Seq(LanguageModel):
 
     def prompts_to_score(self, batch: Batch) -> Rows:
         rows = zip(batch.ids, batch.extras["source_length"], strict=True)
-        return [ids[: source[0]] for ids, source in rows] if self.decode_ids else ()
+        return [ids[: source[0]] for ids, source in rows]
 
     def metric_arguments(
         self, predictions: np.ndarray, batch: Batch
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The texts that the model wrote, and the references."""
-        if not self.decode_ids:
-            raise InputError('metrics needs another package: pip install "snugfit[seq2seq]"')
-        written = [self.decode_ids(ids.tolist()) for ids in batch.extras["generated"]]
-        return as_texts(written), as_texts(map(text_of_field, batch.extras["reference"]))
+        """The texts that the model wrote, and of each one's references the best by ROUGE-L."""
+        written, best = [], []
+        for text, references in _texts_to_score(batch, self.decode_ids):
+            written.append(text)
+            if len(references) > 1:
+                references = [max(references, key=functools.partial(text_scores.rouge_l, text))]
+            best += references
+        return as_texts(written), as_texts(best)
 
-    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes | None:
-        if not self.decode_ids:
-            return None
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         written, references = self.metric_arguments(predictions, batch)
         counts = batch.lengths - np.concatenate(batch.extras["source_length"])
         losses = np.add.reduceat(predictions[:, 0], counts.cumsum() - counts) / counts
-        return Outcomes(np.arange(len(counts)), references, written, losses)
+        rows = np.flatnonzero([len(field) for field in batch.extras["reference"]])
+        return Outcomes(rows, as_texts(map(_quoted, references)), written, losses[rows])
 
     def scorer(self) -> Seq2SeqScorer:
         return Seq2SeqScorer(self.decode_ids)
@@ -113,19 +118,32 @@ class Seq2Seq(LanguageModel):
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         return Prediction(completion=decode(predictions.tolist()))
 
+    @property
+    def memory(self) -> ScoringMemory:
+        return ScoringMemory(text_bytes=lambda sizes: _REFERENCE_BYTES * int(sizes.max()))
+
+
+def _texts_to_score(batch: Batch, decode: Decode) -> Iterator[tuple[str, list[str]]]:
+    """What the model wrote, and the references. A row with several is scored only once."""
+    for ids, field in zip(batch.extras["generated"], batch.extras["reference"], strict=True):
+        if len(field):
+            yield decode(ids.tolist()), texts_of_field(field)
+
+
+def _quoted(reference: str) -> str:
+    """Mistakes are kept in memory and in checkpoints, so a huge reference is cut there."""
+    return reference[:_QUOTED_CHARACTERS] + "…" * (len(reference) > _QUOTED_CHARACTERS)
+
 
 class Seq2SeqScorer(TokenScorer):
-    def __init__(self, decode: Decode | None) -> None:
+    def __init__(self, decode: Decode) -> None:
         super().__init__()
-        self._decode, self._texts = decode, text_scores.TextScores() if decode else None
+        self._decode, self._texts = decode, text_scores.TextScores()
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
         super().add(predictions, batch)
-        if self._decode and self._texts:
-            rows = zip(batch.extras["generated"], batch.extras["reference"], strict=True)
-            for ids, reference in rows:
-                self._texts.add(self._decode(ids.tolist()), text_of_field(reference))
+        for written, references in _texts_to_score(batch, self._decode):
+            self._texts.add(written, *references)
 
     def scores(self) -> dict[str, float | None]:
-        texts = self._texts.scores() if self._texts else dict.fromkeys(("rouge_l", "chrf"))
-        return texts | super().scores()
+        return self._texts.scores() | super().scores()

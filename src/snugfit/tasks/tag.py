@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from snugfit.config.recipe import Recipe
-from snugfit.data.batch import Batch
+from snugfit.data.batch import Batch, Rows
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.spelling import SpellingEncoder
@@ -52,6 +54,34 @@ class Tagging(Task):
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels, self.scheme = labels, Scheme(labels)
+        self.file_scheme = self.scheme
+        """That of the targets. Where a file has another scheme, its tags follow the model's."""
+
+    def for_labels(self, labels: Collection[str]) -> Self:
+        """A file's spans are scored as it gives them, even if the model's scheme joins some."""
+        others = [label for label in labels if label not in self.labels]
+        parts = Scheme([*self.labels, *others]).parts[len(self.labels) :]
+        others = [
+            tag for tag, part in zip(others, parts, strict=True) if self.scheme.can_mark(part)
+        ]
+        shared = [number for number, tag in enumerate(self.labels) if tag in labels]
+        marks_ends = self.scheme.marks_ends
+        if not others and marks_ends(shared) == marks_ends(range(len(self.labels))):
+            return self
+        task = copy.copy(self)
+        task.labels = [*self.labels, *others]
+        task.file_scheme = Scheme(task.labels)
+        return task
+
+    def model_tags(self, batch: Batch) -> Rows:
+        """The targets in the model's scheme."""
+        if self.file_scheme is self.scheme:
+            return batch.targets
+        spans, tags = self.file_scheme.spans, self.scheme.tags
+        return [np.array(tags(spans(row.tolist()), len(row)), np.int64) for row in batch.targets]
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        return replace(batch, targets=self.model_tags(batch))
 
     @classmethod
     def encoder(
@@ -79,12 +109,12 @@ class Tagging(Task):
 
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         row = np.repeat(np.arange(len(batch.targets)), [len(tags) for tags in batch.targets])
-        return Outcomes(row, np.concatenate(batch.targets), *self.guesses(predictions))
+        return Outcomes(row, np.concatenate(self.model_tags(batch)), *self.guesses(predictions))
 
     def metric_arguments(
         self, predictions: np.ndarray, batch: Batch
     ) -> tuple[np.ndarray, np.ndarray]:
-        return self.guesses(predictions)[0], np.concatenate(batch.targets)
+        return self.guesses(predictions)[0], np.concatenate(self.model_tags(batch))
 
     def scorer(self) -> TagScorer:
         return TagScorer(self)
@@ -131,6 +161,7 @@ class Tag(Tagging):
         return not model.has_crf
 
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        batch = super().with_targets(batch, step)
         windows = [
             (ids, positions, batch.targets[row][words] if batch.targets else positions)
             for row in range(len(batch.ids))
@@ -197,7 +228,7 @@ class CrfTag(Tagging):
 
 class TagScorer(Scorer):
     def __init__(self, task: Tagging) -> None:
-        self._task, self._scheme = task, task.scheme
+        self._task, self._scheme = task, task.file_scheme
         self._words = self._right_words = 0
         self._spans: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
         self._loss = 0.0
@@ -211,8 +242,8 @@ class TagScorer(Scorer):
             for column, spans in enumerate((true, guessed, true & guessed)):
                 for *_, label in spans:
                     self._spans[label][column] += 1
-            self._words += len(targets)
-            self._right_words += int((row == targets).sum())
+        self._words += len(guesses)
+        self._right_words += int((guesses == np.concatenate(self._task.model_tags(batch))).sum())
 
     def scores(self) -> dict[str, float | None]:
         true, guessed, right = (sum(counts[n] for counts in self._spans.values()) for n in range(3))

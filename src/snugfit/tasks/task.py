@@ -25,7 +25,7 @@ from snugfit.tasks.scoring_memory import ScoringMemory
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from snugfit.models.spec import BaseModel
+    from snugfit.models.spec import BaseModel, SourcesAndTargets
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -126,6 +126,14 @@ class Task(ABC):
 
     def warnings(self) -> list[str]:
         return []
+
+    def for_labels(self, labels: Collection[str]) -> Self:
+        """To score a file with these labels. A copy may add `labels` that it can translate."""
+        return self
+
+    def examples_to_write(self, train: Split) -> SourcesAndTargets | None:
+        """If it scores the texts that the model writes, which its settings must then allow."""
+        return None
 
     # From rows to token ids.
 

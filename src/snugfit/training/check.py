@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from snugfit.config.options import CheckOptions, RowOptions
 from snugfit.data.cells import as_declared_labels
 from snugfit.data.encoders.chats import ChatEncoder
+from snugfit.data.encoders.coverage import Coverage
 from snugfit.data.encoders.encoder import Encoder, chunks
 from snugfit.data.encoders.texts import TextEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
@@ -121,7 +122,9 @@ def _encoding(
 
 def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: Listener) -> Survey:
     survey = Survey(reader, show)
-    stream = encoder.stream(reader) if encoder else ((rows, None) for rows in chunks(reader))
+    coverage = Coverage(encoder.tokenizer if encoder else None, reader.place)
+    read = coverage.sampling(reader)
+    stream = encoder.stream(read) if encoder else ((rows, None) for rows in chunks(read))
     for rows, examples in stream:
         if examples is None:
             survey.add(rows, None)
@@ -135,6 +138,7 @@ def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: List
         listener(Reading(len(survey), reader.fraction()))
     if not len(survey):
         reader.account.check(reader.name, 1.0)
+    reader.account.remarks += coverage.warnings()
     return survey
 
 

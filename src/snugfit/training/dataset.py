@@ -30,6 +30,8 @@ def open_stores(
         for reader in readers
     ]
     for reader, store in zip(readers, stores, strict=True):
+        if store.mostly_lost:
+            raise InputError(f"{reader.name}: {store.mostly_lost}")
         for warning in store.account.warnings():
             listener(Notice(f"{reader.name}: {warning}"))
         if not len(store):

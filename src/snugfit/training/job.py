@@ -119,7 +119,8 @@ def prepare_job(
     for message in task.warnings():
         warn(message)
     recipe = stored or defaults.with_metric(recipe, given.get("metric"), task)
-    training = TrainingSetup(recipe, train.store.distinct_ids(train.rows), encoder.stop_ids)
+    active_ids, examples = train.store.distinct_ids(train.rows), task.examples_to_write(train)
+    training = TrainingSetup(recipe, active_ids, encoder.stop_ids, examples)
     spec = base.spec(task.head.with_labels(labels or task.head.labels), tokenizer, training)
     if warning := spec.disk_warning(sum(int(store.lengths.sum()) for store in stores)):
         warn(warning)

@@ -18,7 +18,7 @@ def common_characters(texts: Iterable[str], most: int) -> list[str]:
 
 
 class Characters(Tokenizer):
-    """A character-level tokenizer. Unknown characters get id 0."""
+    unknown_id = 0
 
     def __init__(self, vocabulary: Vocabulary, max_length: int, *, backward: bool = False) -> None:
         self.vocabulary, self.backward = vocabulary, backward

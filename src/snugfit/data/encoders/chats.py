@@ -35,6 +35,7 @@ def stop_ids(tokens: HubTokenizer, stops: Sequence[str]) -> tuple[list[int], lis
 class ChatEncoder(Encoder):
     def __init__(self, tokens: HubTokenizer, long: Long | None) -> None:
         self._tokens, self._long = tokens, long or "start"
+        self.tokenizer = tokens
         self._template = template_of(tokens)
         self.stop_ids, self.stop_strings = stop_ids(tokens, self._template.stop_tokens)
 

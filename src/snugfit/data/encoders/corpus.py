@@ -13,6 +13,7 @@ class PassageEncoder(Encoder):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
 
     def identity(self) -> str:
         return self._tokenizer.identity("passages")
@@ -33,6 +34,7 @@ class BlockEncoder(Encoder):
 
     def __init__(self, tokenizer: Tokenizer, long: Long | None) -> None:
         self._tokenizer, self._long = tokenizer, long
+        self.tokenizer = tokenizer
         self._limit = tokenizer.text_limit(len(tokenizer.before) + 1) + 1
         self._end = list(tokenizer.end)
         self.joins_rows = not long
@@ -84,6 +86,7 @@ class StreamEncoder(Encoder):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._backward = tokenizer, tokenizer.backward
+        self.tokenizer = tokenizer
         self._unfinished: dict[bool, Example] = {}
 
     def identity(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
 
 # A tokenizer needs about 100 times its input's size in memory, so it gets small chunks.
@@ -34,6 +35,8 @@ class Example:
 
 
 class Encoder(ABC):
+    tokenizer: Tokenizer | None = None
+    """If the model has a vocabulary. A file is checked for characters that it lacks."""
     streamed = False
     """Whether each example continues the one before, so that they must stay in order."""
     joins_rows = False

@@ -1,11 +1,13 @@
 """A wrapper for Hugging Face tokenizers that keeps text tokens and special tokens separate."""
 
+import copy
 import functools
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from tokenizers import processors
+from tokenizers import models, processors
 
 from snugfit.data.encoders.tokenizer import (
     SAMPLE,
@@ -15,6 +17,8 @@ from snugfit.data.encoders.tokenizer import (
     split_long_text,
 )
 from snugfit.errors import InputError
+
+_T5_SENTINEL = re.compile(r"<extra_id_\d+>")
 
 
 class HubTokenizer(Tokenizer):
@@ -26,11 +30,17 @@ class HubTokenizer(Tokenizer):
         if self.backend:
             self.backend.no_truncation()
             self.backend.no_padding()
+            self.has_whole_words = isinstance(self.backend.model, models.WordLevel)
         (body,) = self.encode([SAMPLE])
         start = _find(body, ids)
         super().__init__(max_length, ids[:start], ids[start + len(body) :])
-        self.empty_id = tokenizer.pad_token_id or 0
+        self.empty_id, self.unknown_id = tokenizer.pad_token_id or 0, tokenizer.unk_token_id
         self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+    def without_vocabulary(self) -> Self:
+        light = copy.copy(self)
+        light.tokenizer = light.backend = None
+        return light
 
     def _definition(self) -> str:
         if self.backend:
@@ -101,10 +111,32 @@ class HubTokenizer(Tokenizer):
         del self._pair_template
         return token
 
+    @functools.cached_property
+    def hidden_tokens(self) -> dict[int, str]:
+        """The special tokens that give a text its structure, by id. `decode` leaves them out.
+
+        A model writes any other special token only because its targets had it.
+        """
+        tokenizer, template = self.tokenizer, str(self.tokenizer.chat_template or "")
+        special = {n: str(t) for n, t in tokenizer.added_tokens_decoder.items() if t.special}
+        special |= {tokenizer.convert_tokens_to_ids(t): t for t in tokenizer.all_special_tokens}
+        named = list(tokenizer.special_tokens_map.values())
+        return {
+            number: token
+            for number, token in special.items()
+            if number in self.before + self.after
+            or token in named
+            or token in template
+            or _T5_SENTINEL.search(token)
+        }
+
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        shown = [number for number in ids if number not in self.hidden_tokens]
+        return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+    def rewritten(self, target: str) -> str:
+        """What `predict` gives if the model writes exactly this target's tokens."""
+        return self.decode(self.tokenizer(text_target=target, verbose=False)["input_ids"])
 
     def pair_template(self) -> PairTemplate:
         return self._pair_template

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from snugfit.config.options import Long
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
-from snugfit.data.encoders.tokenizer import truncate
+from snugfit.data.encoders.tokenizer import in_batches, truncate
 from snugfit.data.row import Row
 
 
@@ -28,6 +28,7 @@ class MatchEncoder(Encoder):
         self, tokens: HubTokenizer, long: Long | None, prompts: Prompts, *, lower_case: bool
     ) -> None:
         self._tokens, self._long, self._prompts = tokens, long or "start", prompts
+        self.tokenizer = tokens
         self._lower_case = lower_case
         # As sentence-transformers counts them: with the special tokens in front.
         self._prompt_lengths = {
@@ -51,9 +52,13 @@ class MatchEncoder(Encoder):
         texts = [text.lower() for text in texts] if self._lower_case else texts
         # With "both", the start of a huge text is tokenized too, and the prompt is there.
         long: Long = "both" if any(prompts) and self._long == "end" else self._long
-        bodies = tokens.encode_to_truncate(texts, long)
+        bodies = (
+            ids for some in in_batches(texts) for ids in tokens.encode_to_truncate(some, long)
+        )
+        full_length = len(texts) * (len(tokens.before) + len(tokens.after))
         prompt_lengths, sequences = [self._prompt_lengths[prompt] for prompt in prompts], []
         for body, prompt_length in zip(bodies, prompt_lengths, strict=True):
+            full_length += len(body)
             kept = max(prompt_length - len(tokens.before), 0)
             body = body[:kept] + truncate(body[kept:], tokens.max_text_tokens - kept, self._long)
             sequences.append(tokens.before + body + tokens.after or [tokens.empty_id])
@@ -61,5 +66,5 @@ class MatchEncoder(Encoder):
             row,
             [token for sequence in sequences for token in sequence],
             fields={"lengths": list(map(len, sequences)), "prompt_lengths": prompt_lengths},
-            full_length=sum(len(tokens.before) + len(body) + len(tokens.after) for body in bodies),
+            full_length=full_length,
         )

@@ -23,6 +23,7 @@ class PreferenceEncoder(Encoder):
         if long == "both":
             raise InputError("--task preference takes --long start or --long end.")
         self._tokens, self._long = tokens, long or "start"
+        self.tokenizer = tokens
         self._chats = ChatEncoder(tokens, long) if as_chats else None
         self.stop_ids = self._chats.stop_ids if self._chats else ()
 

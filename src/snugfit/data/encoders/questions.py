@@ -1,12 +1,13 @@
 """Encoding a question with the whole of its context, and the windows that a model reads it in."""
 
 import json
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from snugfit.data.batch import text_as_field
+from snugfit.data.batch import texts_as_field
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.row import Row
@@ -43,6 +44,7 @@ class QuestionEncoder(Encoder):
                 "needs. Choose a model that has a tokenizer.json."
             )
         self._tokens, self._windows = tokens, ContextWindows(tokens.max_length)
+        self.tokenizer = tokens
         (before, _, between, _, after), _ = tokens.pair_template()
         self._longest_question = tokens.text_limit(len(before + between + after) + 1) // 2
 
@@ -67,12 +69,12 @@ class QuestionEncoder(Encoder):
         answer = self._answer(example, tokens[:, 1], tokens[:, 2])
         example.fields = {
             "context": [len(opening), len(opening) + len(tokens)],
-            "offsets": list(map(int, tokens[:, 1:].flat)),
+            "offsets": array("i", tokens[:, 1:].tobytes()),
             "answer_start": [answer.start],
             "answer_length": [len(answer)],
             "texts": []
             if row.answers is None
-            else text_as_field(json.dumps(texts, ensure_ascii=False)),
+            else texts_as_field([json.dumps(texts, ensure_ascii=False)]),
         }
         return example
 

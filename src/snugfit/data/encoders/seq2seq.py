@@ -1,13 +1,14 @@
 """Encoding a source text and its target for an encoder-decoder."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from snugfit.config.options import Long
-from snugfit.data.batch import text_as_field
+from snugfit.data.batch import texts_as_field
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
-from snugfit.data.encoders.tokenizer import truncate
+from snugfit.data.encoders.tokenizer import in_batches, truncate
 from snugfit.data.row import Row
 from snugfit.errors import InputError
 
@@ -16,7 +17,10 @@ _CHARACTERS_A_TOKEN = 64
 
 
 class Seq2SeqEncoder(Encoder):
-    """`ids` are the source and then the target. `reference` is the target's text, for scoring."""
+    """`ids` are the source and then the target. A row gives an example for each of its references.
+
+    The field `reference` of the first has all their texts, for scoring. In the others it is empty.
+    """
 
     def __init__(
         self, tokens: HubTokenizer, long: Long | None, prefix: str, max_target_length: int
@@ -27,11 +31,12 @@ class Seq2SeqEncoder(Encoder):
                 "snugfit cannot set them. Choose a T5, mT5, BART or Marian model."
             )
         self._tokens, self._long, self._prefix = tokens, long or "start", prefix
+        self.tokenizer = tokens
         self._max_target_length = max_target_length
         self._prefix_length = len(tokens.encode([prefix.strip()])[0])
         tokens.text_limit(len(tokens.before) + self._prefix_length + len(tokens.after))
         self._target_ends = len(tokens.after)
-        if max_target_length <= len(self._targets([""])[0]):
+        if max_target_length <= len(next(self._targets([""]))):
             raise InputError(
                 f"Special tokens leave no room in --max-target-length {max_target_length}."
             )
@@ -40,11 +45,18 @@ class Seq2SeqEncoder(Encoder):
         return self._tokens.identity("seq2seq", self._long, self._prefix, self._max_target_length)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
-        examples = list(map(self._source, rows, self._bodies(rows)))
+        sources = list(map(self._source, rows, self._bodies(rows)))
         if all(row.target is None for row in rows):
-            return examples
-        targets = self._targets([row.target or "" for row in rows])
-        return list(map(self._with_target, examples, targets))
+            return sources
+        references = [row.references or [row.target or ""] for row in rows]
+        targets, examples = self._targets([*itertools.chain(*references)]), []
+        for source, texts in zip(sources, references, strict=True):
+            first, *others = (self._with_target(source, next(targets)) for _ in texts)
+            first.fields = {**first.fields, "reference": texts_as_field(texts)}
+            # A row is counted and reported once.
+            first.notes = list(dict.fromkeys(n for one in (first, *others) for n in one.notes))
+            examples += [first, *(replace(other, full_length=0, notes=()) for other in others)]
+        return examples
 
     def _bodies(self, rows: Sequence[Row]) -> list[list[int]]:
         texts = [self._prefix + row.text for row in rows]
@@ -59,13 +71,14 @@ class Seq2SeqEncoder(Encoder):
         ids = tokens.before + ids + tokens.after or [tokens.empty_id]
         return Example(row, ids, full_length=full_length)
 
-    def _targets(self, texts: list[str]) -> list[list[int]]:
+    def _targets(self, texts: list[str]) -> Iterator[list[int]]:
         """By the tokenizer's own call, since Marian has another vocabulary for targets."""
-        starts = [text[: _CHARACTERS_A_TOKEN * self._max_target_length] for text in texts]
-        return self._tokens.tokenizer(text_target=starts, verbose=False)["input_ids"]
+        starts = (text[: _CHARACTERS_A_TOKEN * self._max_target_length] for text in texts)
+        for batch in in_batches(starts):
+            yield from self._tokens.tokenizer(text_target=batch, verbose=False)["input_ids"]
 
     def _with_target(self, source: Example, whole: list[int]) -> Example:
-        target, notes, text = whole, [], source.row.target or ""
+        target, notes = whole, []
         if len(whole) > self._max_target_length:
             ending = whole[len(whole) - self._target_ends :]
             target = whole[: self._max_target_length - len(ending)] + ending
@@ -75,7 +88,7 @@ class Seq2SeqEncoder(Encoder):
         return replace(
             source,
             ids=source.ids + target,
-            fields={"source_length": [len(source.ids)], "reference": text_as_field(text)},
+            fields={"source_length": [len(source.ids)], "reference": ()},
             full_length=source.full_length + len(target),
             notes=notes,
         )

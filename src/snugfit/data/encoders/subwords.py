@@ -79,6 +79,8 @@ def subwords_of(model: bytes) -> list[str]:
 
 
 class Subwords(Tokenizer):
+    unknown_id = 0
+
     def __init__(self, vocabulary: Vocabulary, max_length: int, *, backward: bool = False) -> None:
         # Ids follow `words`, because MultiFiT orders subwords differently from SentencePiece.
         self.vocabulary, self.backward = vocabulary, backward

@@ -11,6 +11,7 @@ from snugfit.data.row import Row
 class TextEncoder(Encoder):
     def __init__(self, tokenizer: Tokenizer, long: Long | None = None) -> None:
         self._tokenizer, self._long = tokenizer, long or "start"
+        self.tokenizer = tokenizer
 
     def identity(self) -> str:
         return self._tokenizer.identity("texts", self._long)

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self, TypeVar
 
 import numpy as np
@@ -17,13 +17,16 @@ PairTemplate = tuple[list[list[int]], list[list[int]] | None]
 """A pair's ids and optional type ids, each as [prefix, first, separator, second, suffix]."""
 
 SAMPLE = "A snug fit holds: rows of any length, one update, and not a byte too many."
-_PART_CHARACTERS = 50_000
+_PART_CHARACTERS, _PART_TEXTS = 50_000, 2048
 _SINGLE_SPACE = re.compile(r"(?<=\S) (?=\S)")
 
 
 class Tokenizer(ABC):
     empty_id = 0
     """The token that represents an empty row."""
+    unknown_id: int | None = None
+    has_whole_words = False
+    """Whether its tokens are whole words, so that any word outside its vocabulary is unknown."""
     end: Sequence[int] = ()
     """The tokens that end a document."""
     model_limit: int | None = None
@@ -62,6 +65,10 @@ class Tokenizer(ABC):
         limited = copy.copy(self)
         limited.max_length = max_length
         return limited
+
+    def without_vocabulary(self) -> Self:
+        """Small enough to keep while training. It describes a model to load, but may not encode."""
+        return self
 
     def text_limit(self, special: int) -> int:
         if self.max_length <= special:
@@ -122,6 +129,19 @@ def truncate(tokens: list[T], limit: int, long: Long) -> list[T]:
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
+
+
+def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Lists that are small enough to tokenize at once, for a row with very many texts."""
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        size += len(text)
+        if size >= _PART_CHARACTERS or len(batch) == _PART_TEXTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def split_long_text(text: str) -> Iterator[str]:

@@ -11,7 +11,8 @@ from snugfit.data.row import Row
 class WordEncoder(Encoder):
     def __init__(self, tokenizer: HubTokenizer) -> None:
         self._tokenizer = tokenizer
-        unknown = tokenizer.tokenizer.unk_token_id
+        self.tokenizer = tokenizer
+        unknown = tokenizer.unknown_id
         self._unknown = tokenizer.empty_id if unknown is None else unknown
 
     def identity(self) -> str:

@@ -18,10 +18,10 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.errors import InputError
 from snugfit.models import head as heads
 from snugfit.models.head import Head
-from snugfit.models.huggingface import nf4
+from snugfit.models.huggingface import generation_settings, nf4
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.families import family_of
-from snugfit.models.huggingface.hub import load_tokenizer, loading_from, quiet
+from snugfit.models.huggingface.hub import load_tokenizer, loading_from
 from snugfit.models.huggingface.matrices import FrozenFormat
 from snugfit.models.huggingface.sentence_files import files_of, has_sentence_files, read_settings
 from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model, with_labels
@@ -152,9 +152,11 @@ class HuggingFaceModel(BaseModel):
     def default_recipe(self, head: Head) -> Recipe:
         recipe = family_of(self.family).recipe
         if head == heads.SEQ2SEQ_LM:
-            length, beams = min(self._positions or _TARGET_LENGTH, _TARGET_LENGTH), self._beams()
-            lr = family_of(self.family).seq2seq_lr
+            length = min(self._positions or _TARGET_LENGTH, _TARGET_LENGTH)
+            lr, beams = family_of(self.family).seq2seq_lr, self._generation_config.num_beams or 1
             recipe = replace(recipe, lr=lr, max_target_length=length, beams=beams)
+        elif head == heads.CAUSAL_LM and (beams := self._generation_config.num_beams or 1) > 1:
+            recipe = replace(recipe, beams=beams)
         if self.unquantized is not None:
             recipe = replace(recipe, quantize="nf4")
         if not self.adapter:
@@ -169,10 +171,18 @@ class HuggingFaceModel(BaseModel):
     def _positions(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
 
-    def _beams(self) -> int:
-        with suppress(OSError), quiet():
-            return transformers.GenerationConfig.from_pretrained(self.name).num_beams or 1
-        return 1
+    @functools.cached_property
+    def _generation_config(self) -> Any:
+        adapter = str(self.adapter.folder) if self.adapter else None
+        return generation_settings.read(self.config, self.base_name, adapter)
+
+    @property
+    def max_new_tokens(self) -> int | None:
+        length = generation_settings.max_new_tokens(self._generation_config)
+        return length and min(length, self._positions or length)
+
+    def check_generation(self) -> None:
+        generation_settings.refuse_unlisted(self._generation_config, self.name)
 
     def check_recipe(self, recipe: Recipe) -> None:
         if (length := recipe.max_target_length) and length > (self._positions or length):
@@ -231,6 +241,12 @@ class HuggingFaceModel(BaseModel):
         assert isinstance(tokenizer, HubTokenizer)
         config, files = self._config_for(tokenizer.tokenizer), {}
         sentences = self.sentence_settings if head == heads.EMBEDDING else None
+        generates = head in (heads.CAUSAL_LM, heads.SEQ2SEQ_LM)
+        generation_config = copy.deepcopy(self._generation_config) if generates else None
+        if generates and training:
+            if training.examples:
+                self.check_generation()
+            generation_settings.adapt(generation_config, config, training)
         if training:
             files = _tokenizer_files(tokenizer.tokenizer, cuts_start=training.recipe.long == "end")
             if sentences:
@@ -259,6 +275,7 @@ class HuggingFaceModel(BaseModel):
             head=head,
             training=training,
             config=config,
+            generation_config=generation_config,
             saved_head=None if headless else self.saved_head,
             sample=tokenizer.sample,
             max_length=tokenizer.max_length,

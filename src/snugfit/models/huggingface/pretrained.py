@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 
 from snugfit.engine import host
 from snugfit.engine.regions import as_bytes
@@ -44,7 +43,7 @@ class Pretrained(NamedTuple):
     """The weights that transformers has filled in at random."""
 
 
-def open_pretrained(meta_model: Any, tensors: Mapping[str, SavedTensor], name: str) -> Pretrained:
+def open_pretrained(meta_model: Any, tensors: Mapping[str, SavedTensor]) -> Pretrained:
     """A model of the same class and config as `meta_model`, in fp32."""
     lazy = {
         key
@@ -75,9 +74,6 @@ def open_pretrained(meta_model: Any, tensors: Mapping[str, SavedTensor], name: s
         del model, state, found, others
         gc.collect()
         host.trim()
-    if model.can_generate():
-        with suppress(OSError):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     return Pretrained(model, {p: tensors[key] for p, key in found.items()}, missing)
 

@@ -11,13 +11,12 @@ import numpy as np
 import torch
 import transformers
 
-from snugfit.config.recipe import Recipe
 from snugfit.data.labels import match_labels
 from snugfit.engine import host
 from snugfit.engine.monitor import between_layers
 from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError
-from snugfit.models.head import EMBEDDING, SEQ2SEQ_LM, Head
+from snugfit.models.head import EMBEDDING, Head
 from snugfit.models.huggingface import nf4
 from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
 from snugfit.models.huggingface.embedding_network import EmbeddingNetwork
@@ -86,7 +85,7 @@ def _refuse_missing(loaded: Pretrained, name: str, *, new_head: bool) -> None:
 def load_without_head(meta_model: Any, name: str) -> Any:
     """All of it in RAM, in fp32."""
     with loading_from(name):
-        loaded = open_pretrained(meta_model, open_tensors(find_weight_files(name)), name)
+        loaded = open_pretrained(meta_model, open_tensors(find_weight_files(name)))
     _refuse_missing(loaded, name, new_head=True)
     for parameter, saved in loaded.sources.items():
         parameter.data = read_whole(saved)
@@ -96,6 +95,8 @@ def load_without_head(meta_model: Any, name: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class HuggingFaceSpec(ModelSpec):
     config: Any
+    generation_config: Any
+    """None unless the head generates text."""
     saved_head: Head | None
     """None if the files are known to hold no head for labels."""
     sample: np.ndarray
@@ -245,7 +246,7 @@ class HuggingFaceSpec(ModelSpec):
         )
         with loading_from(name):
             tensors = self._open(find_weight_files(name))
-            loaded = open_pretrained(meta_model(head, config), tensors, name)
+            loaded = open_pretrained(meta_model(head, config), tensors)
             if self.adapter:
                 self._take_from_adapter(loaded, self.adapter)
         # Under LoRA a language model's head is frozen, so it cannot be new.
@@ -258,17 +259,13 @@ class HuggingFaceSpec(ModelSpec):
             for parameter in set(map(model.get_parameter, axes)) & sources.keys():
                 parameter.data = read_whole(sources.pop(parameter))
             relabel(model, axes, self.config, rows if reusable else {})
-        if training and training.stop_ids:
-            _add_stops(model.generation_config, training.stop_ids)
-        if training and head == SEQ2SEQ_LM:
-            _set_decoding(model.generation_config, training.recipe)
+        if self.generation_config:
+            model.generation_config = self.generation_config
         return model, sources
 
     def _take_from_adapter(self, loaded: Pretrained, adapter: Adapter) -> None:
-        """Its generation config and its whole weights, unless they are another task's head."""
+        """Its whole weights, unless they are another task's head."""
         model = loaded.model
-        if model.can_generate() and (adapter.folder / "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(adapter.folder)
         whole, body = adapter.whole_weights(), model.base_model_prefix + "."
         is_same_lm = self.head.is_lm and self.saved_head == self.head
         # Only a head for labels is saved again with the adapter. Anything else would be lost.
@@ -302,21 +299,3 @@ class HuggingFaceSpec(ModelSpec):
             from snugfit.models.huggingface import lora
 
             lora.add_adapters(model, self.head, self._weights_from, recipe, self.adapter)
-
-
-def _add_stops(generation_config: Any, stop_ids: Sequence[int]) -> None:
-    known = generation_config.eos_token_id
-    known = [known] if isinstance(known, int) else known or []
-    if not set(stop_ids) <= set(known):
-        generation_config.eos_token_id = list(dict.fromkeys([*known, *stop_ids]))
-        internals.detach_from_model_config(generation_config)
-
-
-def _set_decoding(generation_config: Any, recipe: Recipe) -> None:
-    """So that the saved model's own `generate` writes what `predict` does."""
-    generation_config.max_new_tokens, generation_config.max_length = recipe.max_target_length, None
-    generation_config.num_beams = recipe.beams
-    if recipe.beams == 1:
-        # transformers refuses to save settings that only a beam search uses.
-        generation_config.early_stopping = generation_config.length_penalty = None
-    internals.detach_from_model_config(generation_config)

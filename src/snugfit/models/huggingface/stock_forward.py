@@ -1,6 +1,7 @@
 """The model's own forward pass and `generate`, on padded rows. Any model can run this way."""
 
 import inspect
+import warnings
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from snugfit.data.batch import Batch, Rows
 from snugfit.engine.activation_checkpointing import checkpointed, layers_of
 from snugfit.engine.transfer import Array, move
 from snugfit.models.head import SEQ2SEQ_LM, Head
+from snugfit.models.huggingface import generation_settings
 from snugfit.models.huggingface.hub import quiet
 from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
 from snugfit.models.sampling import Decoding
@@ -96,8 +98,11 @@ class StockForward:
         return output.last_hidden_state if self._head.type == "Embedding" else output.logits
 
     def generate(self, prompts: Rows, decoding: Decoding) -> list[np.ndarray]:
-        model, sampler = self._model, decoding.sampler
-        eos, continues = model.generation_config.eos_token_id, not model.config.is_encoder_decoder
+        model, sampler, settings = self._model, decoding.sampler, self._model.generation_config
+        eos, continues = settings.eos_token_id, not model.config.is_encoder_decoder
+        is_padded = len(set(map(len, prompts))) > 1
+        if is_padded and generation_settings.see_padding(settings, continues_prompt=continues):
+            return [self.generate([ids], decoding.of_rows([n]))[0] for n, ids in enumerate(prompts)]
         ends = [*decoding.stops, *([eos] if isinstance(eos, int) else eos or [])]
 
         def checked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -106,14 +111,15 @@ class StockForward:
                 raise FloatingPointError
             return sampler(scores) if sampler else scores
 
-        with quiet():
+        plain = {"do_sample": False, "num_return_sequences": 1, "use_cache": True}
+        with quiet(), warnings.catch_warnings():
+            # A dry run asks for fewer tokens than the model's `min_length`.
+            warnings.filterwarnings("ignore", "Unfeasible length constraints")
             generated = model.generate(
                 **move(self._ids_and_mask(prompts, left=continues), model.device),
+                **dict.fromkeys(generation_settings.not_applied(settings)) | plain,
                 max_new_tokens=decoding.max_tokens,
-                do_sample=False,
                 num_beams=decoding.beams,
-                num_return_sequences=1,
-                use_cache=True,
                 logits_processor=[checked],
                 eos_token_id=ends or None,
                 pad_token_id=model.config.pad_token_id,
