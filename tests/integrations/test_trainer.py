@@ -360,25 +360,18 @@ def test_a_model_of_ones_own_is_split_only_as_far_as_that_is_proved(tmp_path):
             for base in (snugfit.Trainer, transformers.Trainer)
         )
     )
-    uneven = build(
-        snugfit.Trainer,
-        "bert",
-        "classify",
-        tmp_path,
-        prepare=lambda m: CustomModel(m, torch.tensor([1.0, 1, 2])),
+    uneven = {"prepare": lambda model: CustomModel(model, torch.tensor([1.0, 1, 2]))}
+    assert_same_run(
+        *(
+            build(base, "bert", "classify", tmp_path, **uneven)
+            for base in (snugfit.Trainer, transformers.Trainer)
+        )
     )
-    with pytest.raises(
-        snugfit.InputError, match=r"CustomModel's own loss is not a plain mean.*compute_loss"
-    ):
-        uneven.train()
 
 
 def test_what_cannot_be_exact_is_refused_by_name(tmp_path):
-    with pytest.raises(snugfit.InputError, match="neftune_noise_alpha"):
-        build(snugfit.Trainer, "bert", "classify", tmp_path, settings={"neftune_noise_alpha": 5})
-    overridden = type("Custom", (snugfit.Trainer,), {"training_step": lambda *given: None})
-    with pytest.raises(snugfit.InputError, match="overridden training_step"):
-        build(overridden, "bert", "classify", tmp_path)
+    with pytest.raises(snugfit.InputError, match="torch_compile"):
+        build(snugfit.Trainer, "bert", "classify", tmp_path, settings={"torch_compile": True})
     with pytest.raises(snugfit.InputError, match="TrainerMixin first"):
         type("Custom", (transformers.Seq2SeqTrainer, snugfit.TrainerMixin), {})
     of_a_part = overriding(

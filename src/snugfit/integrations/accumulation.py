@@ -9,9 +9,10 @@ import torch
 from snugfit.data.batch import Batch
 from snugfit.engine.microbatch import MicroBatch
 from snugfit.errors import InputError
-from snugfit.integrations import proofs, user_model
+from snugfit.integrations import user_model
 from snugfit.integrations.guarded_model import GuardedModel
-from snugfit.integrations.user_batch import UserBatch
+from snugfit.integrations.model_call import ModelCall, loss_of, required
+from snugfit.integrations.user_batch import IGNORED, UserBatch
 from snugfit.integrations.work_planner import Work
 
 if TYPE_CHECKING:
@@ -77,25 +78,26 @@ class UserLoss:
 
 
 class ForwardLoss:
-    """The mean loss that the model's forward returns. Each row has `counts` of its terms."""
+    """The loss that the model's forward returns. Its micro-batches' parts add up to the mean."""
 
-    def __init__(self, guarded: GuardedModel, rows: UserBatch, counts: np.ndarray) -> None:
-        self._guarded, self.rows, self._counts = guarded, rows, counts
+    divisor = 1.0
 
-    def _mean(self, tensors: Any, checkpointing: bool) -> torch.Tensor:
-        with self._guarded.contexts.checkpointed(checkpointing):
-            return proofs.mean_loss(self._guarded.model(**tensors)).float()
+    def __init__(self, guarded: GuardedModel, call: ModelCall) -> None:
+        self._guarded, self._call, self.rows = guarded, call, call.rows
 
     def work(self) -> Work:
         return Work("forward loss", self.rows.probing(self._probe), can_shorten=True)
 
     def _probe(self, tensors: Any, checkpointing: bool) -> None:
-        self._guarded.gradients.backward(self._mean(tensors, checkpointing))
+        with self._guarded.contexts.checkpointed(checkpointing):
+            loss = required(loss_of(self._call.unsplit(tensors)))
+        self._guarded.gradients.backward(loss)
 
     def backward(self, micro_batch: MicroBatch, scale: float) -> Sum | None:
-        if not (count := int(self._counts[micro_batch.rows].sum())):
+        if not (count := int(self._call.counts[micro_batch.rows].sum())):
             return None
-        loss = self._mean(self.rows.trimmed(micro_batch), micro_batch.checkpointing) * count
+        with self._guarded.contexts.checkpointed(micro_batch.checkpointing):
+            loss = required(self._call(self.rows.trimmed(micro_batch)).sums.get("loss"))
         self._guarded.gradients.backward(loss * scale)
         return loss.detach(), count
 
@@ -103,11 +105,18 @@ class ForwardLoss:
 class NetworkLoss:
     """The same loss of a stock model, computed by our network on rows without padding."""
 
-    def __init__(
-        self, stock: "StockNetwork", rows: UserBatch, unpadded: Batch, counts: np.ndarray
-    ) -> None:
-        self._stock, self._unpadded, self._counts = stock, unpadded, counts
+    def __init__(self, stock: "StockNetwork", rows: UserBatch, unpadded: Batch) -> None:
+        self._stock, self._unpadded = stock, unpadded
         self.rows = rows.with_lengths(unpadded.lengths)
+        self.counts = np.array([np.count_nonzero(row != IGNORED) for row in unpadded.targets])
+        self.items: float | None = None
+
+    @property
+    def divisor(self) -> float:
+        """Of the summed loss, as the model's own forward would divide it."""
+        if self.items and self._stock.divides_by_items:
+            return self.items
+        return float(self.counts.sum()) or 1.0
 
     def work(self) -> Work:
         return Work("network loss", self._probe, can_shorten=True, network=self._stock.network)
@@ -116,7 +125,7 @@ class NetworkLoss:
         self._stock.backward(self._stock.dummy_batch(self._unpadded, lengths), checkpointing, 0.0)
 
     def backward(self, micro_batch: MicroBatch, scale: float) -> Sum | None:
-        if not (count := int(self._counts[micro_batch.rows].sum())):
+        if not (count := int(self.counts[micro_batch.rows].sum())):
             return None
         rows = self._unpadded.take(micro_batch.rows)
         return self._stock.backward(rows, micro_batch.checkpointing, scale), count

@@ -1,18 +1,19 @@
 """Gradient caching for a user's function, whose outputs any loss may then read as a whole."""
 
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 
 from snugfit.engine.gradient_cache import GradientCache
 from snugfit.engine.microbatch import MicroBatch
 from snugfit.engine.runner import Attempt
 from snugfit.errors import InputError
+from snugfit.integrations import user_model
 from snugfit.integrations.guarded_model import GuardedModel
-from snugfit.integrations.joined_outputs import JoinedOutputs
+from snugfit.integrations.joined_outputs import COPIES_IN_A_LOSS, LARGE_BYTES, JoinedOutputs
+from snugfit.integrations.model_call import loss_of
 from snugfit.integrations.step_gradients import Restart
 from snugfit.integrations.user_batch import UserBatch
 from snugfit.integrations.work_planner import Work
@@ -57,28 +58,24 @@ class CachedCall:
         kind: Hashable,
         *,
         can_shorten: bool = False,
-        loss_weights: np.ndarray | None = None,
         leave_out_large: bool = False,
+        retains: bool = True,
     ) -> None:
-        """With `loss_weights`, the first output is a mean loss, of which each row has this part."""
-        training = torch.is_grad_enabled()
-        if training and any(getattr(v, "requires_grad", False) for v in rows.values.values()):
-            raise InputError(
-                "An input that requires a gradient cannot be split into micro-batches."
-            )
+        """With `retains`, it keeps as many micro-batches' activations as the budget allows."""
+        if training := torch.is_grad_enabled():
+            user_model.refuse_inputs_with_gradients(rows.values.values())
         self._guarded, self._rows, self._function = guarded, rows, _Function(guarded, function)
-        work = Work(kind, rows.probing(self._function.probe), can_shorten, retains=training)
+        probe, retains = rows.probing(self._function.probe), retains and training
+        work = Work(kind, probe, can_shorten, retains=retains)
         self._runner = guarded.planner.runner(rows, work)
         for attempt in self._runner.attempts(rows.lengths):
             with attempt:
-                self._first_pass(attempt, loss_weights, leave_out_large)
+                self._first_pass(attempt, leave_out_large)
         self._micro_batches, self.outputs = attempt.micro_batches, self._joined.for_a_loss()
 
-    def _first_pass(
-        self, attempt: Attempt, loss_weights: np.ndarray | None, leave_out_large: bool
-    ) -> None:
+    def _first_pass(self, attempt: Attempt, leave_out_large: bool) -> None:
         guarded, rows, function = self._guarded, self._rows, self._function
-        joined = JoinedOutputs(rows.count, guarded.memory, loss_weights, leave_out_large)
+        joined = JoinedOutputs(rows, guarded.memory, leave_out_large)
 
         # This must not refer to `self`: a cycle would hold the outputs until Python collects it.
         def forward(micro_batch: MicroBatch) -> list[torch.Tensor]:
@@ -94,11 +91,21 @@ class CachedCall:
         # Only now, so that an attempt that fails leaves no tensor behind.
         self._joined, self._cache = joined, cache
 
+    @property
+    def is_reached(self) -> bool:
+        """Whether a loss has left a gradient on the outputs."""
+        return any(whole.grad is not None for whole in self._joined.tensors)
+
+    def on_gradient(self, hook: Callable[[torch.Tensor], None]) -> None:
+        for whole in self._joined.tensors:
+            if whole.requires_grad:
+                whole.register_hook(hook)
+
     def backward(self) -> None:
         """Backpropagate the outputs' gradients into the model."""
-        gradients = [whole.grad for whole in self._joined.tensors]
-        if all(gradient is None for gradient in gradients):
+        if not self.is_reached:
             return
+        self.on_gradient(_refuse_second_backward)
         for attempt in self._runner.revisit(self._micro_batches):
             with attempt:
                 for micro_batch in attempt:
@@ -108,7 +115,8 @@ class CachedCall:
         if attempt.ran_out_of_memory:
             raise Restart
         # Each micro-batch has taken its part of the gradients. The rest is on trimmed padding.
-        reached = [n for n, g in enumerate(gradients) if g is not None and g.ndim > 1 and g.any()]
+        by_row = list(enumerate(whole.grad for whole in self._joined.tensors))[self._joined.sums :]
+        reached = [n for n, g in by_row if g is not None and g.ndim > 1 and g.any()]
         if reached and not self._is_zero_on_padding(reached):
             raise PaddingUsed
 
@@ -129,3 +137,40 @@ class CachedCall:
         for number in numbers:
             padded[number][tuple(map(slice, trimmed[number].shape))] = 0
         return not any(padded[number].any() for number in numbers)
+
+
+class WholeCall:
+    """The function on a batch that cannot be split. A loss's backward goes straight through it."""
+
+    def __init__(
+        self, guarded: GuardedModel, rows: UserBatch, function: Callable[[Any], Any], kind: Hashable
+    ) -> None:
+        self._guarded, self._rows, self._function = guarded, rows, _Function(guarded, function)
+        work = Work(kind, rows.probing(self._function.probe), can_shorten=False)
+        self._runner = guarded.planner.runner(rows, work)
+
+    def forward(self) -> Any:
+        for attempt in self._runner.attempts(self._rows.lengths):
+            with attempt:
+                (outputs,) = [self._function(self._rows.whole(), m.checkpointing) for m in attempt]
+        self._micro_batches = attempt.micro_batches
+        size = max(getattr(leaf, "nbytes", 0) for leaf in internals.tree_leaves(outputs))
+        if size >= LARGE_BYTES and torch.is_grad_enabled() and loss_of(outputs) is None:
+            use = f"a loss over {self._rows.least_part}"
+            self._guarded.memory.require((COPIES_IN_A_LOSS - 1) * size, use)
+        return outputs
+
+    @contextmanager
+    def in_backward(self) -> Iterator[None]:
+        for attempt in self._runner.revisit(self._micro_batches):
+            with attempt:
+                yield
+        if attempt.ran_out_of_memory:
+            raise Restart
+
+
+def _refuse_second_backward(gradient: torch.Tensor) -> None:
+    raise InputError(
+        "Two backward passes reach the same outputs of the model. Add up their losses, and run "
+        "backward once."
+    )

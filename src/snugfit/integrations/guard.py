@@ -1,7 +1,6 @@
 """`snugfit.Guard`."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,15 +9,18 @@ import torch
 
 from snugfit.engine.runner import Attempt
 from snugfit.errors import InputError
-from snugfit.integrations import proofs, user_model
+from snugfit.integrations import proofs, stock_code, user_model
 from snugfit.integrations.accumulation import UserLoss, accumulate
 from snugfit.integrations.cached_call import CachedCall, PaddingUsed
 from snugfit.integrations.guarded_model import GuardedModel
-from snugfit.integrations.joined_outputs import index_of
+from snugfit.integrations.joined_outputs import WholeBatchNeeded
+from snugfit.integrations.model_call import ITEMS
 from snugfit.integrations.model_loss import ModelLoss
+from snugfit.integrations.splitting import Splitting
 from snugfit.integrations.step_gradients import Restart
-from snugfit.integrations.user_batch import UserBatch
+from snugfit.integrations.user_batch import UserBatch, WholeBatch
 from snugfit.integrations.work_planner import Work
+from snugfit.system import internals
 
 _USE_ENCODE = (
     "Give encode(model, micro_batch), which returns a tensor or a tuple with a row for each row, "
@@ -40,7 +42,14 @@ class Guard:
     ) -> None:
         self._guarded = GuardedModel(model, ram, vram)
         self._guarded.memory.use_optimizer(optimizer)
-        self._model_loss = ModelLoss(self._guarded, _USE_ENCODE)
+        self._model_loss = ModelLoss(self._guarded)
+        self._padding = proofs.PaddingTrials(self._guarded)
+        model = self._guarded.model
+        self._splitting = Splitting(
+            self._guarded,
+            lambda **inputs: {"logits": user_model.logits_of(model, inputs)},
+            needs_outputs=True,
+        )
         self._proved_losses: set[Hashable] = set()
         self._loss_reads_padding = False
 
@@ -60,7 +69,7 @@ class Guard:
         tensor or tuple with a row for each row, and `loss_fn(encodings, batch)` the whole batch's
         loss. `accumulate` adds to the gradients that are there.
         """
-        rows, scale = self._rows(batch), user_model.loss_scale(scaler, self._guarded.device)
+        scale = user_model.loss_scale(scaler, self._guarded.device)
         if encode and not loss_fn:
             raise InputError("encode= needs loss_fn(encodings, batch), the whole batch's loss.")
         gradients = self._guarded.gradients
@@ -71,7 +80,7 @@ class Guard:
                     if encode and loss_fn:
                         return self._backward_cached(batch, encode, loss_fn, scale)
                     if loss_fn:
-                        return self._backward_summed(rows, loss_fn, scale)
+                        return self._backward_summed(batch, loss_fn, scale)
                     return self._backward_model_loss(batch, scale)
 
     def forward(self, batch: Any) -> torch.Tensor:
@@ -79,34 +88,46 @@ class Guard:
 
         Where a mask let padding be trimmed, a token's logits there are zero.
         """
-        rows, guarded = self._rows(batch), self._guarded
-        probe = rows.probing(lambda tensors, _: user_model.logits_of(guarded.model, tensors))
+        guarded = self._guarded
         with torch.no_grad(), guarded.contexts.running():
+            rows, logits_of = self._rows_for_logits(batch)
+            probe = rows.probing(lambda tensors, _: logits_of(tensors))
             runner = guarded.planner.runner(rows, Work("logits", probe, can_shorten=True))
             for attempt in runner.attempts(rows.lengths):
                 with attempt:
-                    logits = self._joined_logits(rows, attempt)
+                    logits = self._joined_logits(rows, logits_of, attempt)
         return logits
 
-    def _joined_logits(self, rows: UserBatch, attempt: Attempt) -> torch.Tensor:
+    def _rows_for_logits(self, batch: Any) -> tuple[UserBatch, Callable[[Any], torch.Tensor]]:
+        model = self._guarded.model
+        if not isinstance(batch, Mapping):
+            rows = UserBatch(batch, self._guarded.device, may_trim=False)
+            return rows, functools.partial(user_model.logits_of, model)
+        code = stock_code.code_of(model)
+        rows = self._splitting.rows(batch, code, None, may_trim=True)
+        call = self._splitting.call(rows, code, None)
+        return call.rows, lambda tensors: call.unsplit(tensors)["logits"]
+
+    def _joined_logits(
+        self, rows: UserBatch, logits_of: Callable[[Any], torch.Tensor], attempt: Attempt
+    ) -> torch.Tensor:
         guarded = self._guarded
         for micro_batch in attempt:
-            part = user_model.logits_of(guarded.model, rows.trimmed(micro_batch)).to(rows.home)
+            # The first micro-batch keeps all of its padding, and so shows the joined shape.
+            width = int(micro_batch.lengths[0]) if micro_batch.number else rows.width or 1
+            part = logits_of(rows.micro_batch(micro_batch.rows, width)).to(rows.home)
+            if isinstance(rows, WholeBatch):
+                return part
             if not micro_batch.number:
-                shape = [rows.count, *part.shape[1:]]
-                if rows.width and part.ndim > 2 and shape[1] == micro_batch.lengths[0]:
-                    shape[1] = rows.width
+                shape = rows.joined_shape(part)
                 if rows.home.type == guarded.device.type:
-                    guarded.memory.require(math.prod(shape) * part.itemsize, "the batch's logits")
+                    guarded.memory.require(shape.numel() * part.itemsize, "the batch's logits")
                 whole = part.new_zeros(shape)
-            whole[index_of(micro_batch, part)] = part
+            in_whole, in_part = rows.place(micro_batch.rows, part, whole)
+            whole[in_whole] = part[in_part]
             # The plan has no room for these logits beside the next micro-batch's.
             del part
         return whole
-
-    def _rows(self, batch: Any, *, may_trim: bool = True) -> UserBatch:
-        may_trim = may_trim and not user_model.is_encoder_decoder(self._guarded.model)
-        return UserBatch(batch, self._guarded.device, may_trim=may_trim)
 
     def _backward_model_loss(self, batch: Any, scale: float) -> torch.Tensor:
         if not isinstance(batch, Mapping):
@@ -116,12 +137,15 @@ class Guard:
                 "Otherwise give loss_fn(model, micro_batch), which returns a summed loss "
                 "and its count."
             )
-        return self._model_loss.backward([batch], scale)
+        inputs = dict(batch)
+        items = inputs.pop(ITEMS, None)
+        return self._model_loss.backward([inputs], scale, None if items is None else float(items))
 
     def _backward_summed(
-        self, rows: UserBatch, loss_fn: Callable[[Any, Any], Any], scale: float
+        self, batch: Any, loss_fn: Callable[[Any, Any], Any], scale: float
     ) -> torch.Tensor:
         kind = _identity(loss_fn)
+        rows = self._padding.rows(batch, functools.partial(loss_fn, self._guarded.model), kind)
         loss = UserLoss(self._guarded, rows, loss_fn, kind)
         if kind not in self._proved_losses:
             if (adds_up := proofs.loss_adds_up(self._guarded, rows, loss.forward)) is False:
@@ -143,11 +167,21 @@ class Guard:
         loss_fn: Callable[[Any, Any], Any],
         scale: float,
     ) -> torch.Tensor:
-        guarded, rows = self._guarded, self._rows(batch, may_trim=not self._loss_reads_padding)
-        call = CachedCall(
-            guarded, rows, functools.partial(encode, guarded.model), _identity(encode)
-        )
-        if not user_model.is_number(loss := loss_fn(call.outputs, rows.whole())):
+        guarded, kind = self._guarded, _identity(encode)
+        function = functools.partial(encode, guarded.model)
+        rows = self._padding.rows(batch, function, kind, may_trim=not self._loss_reads_padding)
+        call = CachedCall(guarded, rows, function, kind)
+        try:
+            leaves = internals.tree_leaves(call.outputs)
+            if not all(leaf is None or torch.is_tensor(leaf) for leaf in leaves):
+                raise WholeBatchNeeded
+            loss = loss_fn(call.outputs, rows.whole())
+        except WholeBatchNeeded:
+            raise InputError(
+                "encode returned something other than a tensor with a row for each row, such as a "
+                "mean over the batch, so splitting would change it. Compute that in loss_fn."
+            ) from None
+        if not user_model.is_number(loss):
             raise InputError("With encode=, loss_fn(encodings, batch) must return one number.")
         guarded.gradients.backward(loss * scale)
         try:

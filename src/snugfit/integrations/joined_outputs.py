@@ -1,25 +1,35 @@
 """The outputs of a user's function on micro-batches, joined into those of the whole batch."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from snugfit.engine import mapped
 from snugfit.engine.microbatch import MicroBatch
 from snugfit.errors import InputError
 from snugfit.integrations.model_memory import ModelMemory
+from snugfit.integrations.user_batch import UserBatch
 from snugfit.system import internals
 from snugfit.system.units import MIB
 
 LARGE_BYTES = 16 * MIB
 # An output, its copy, its gradient, and what a loss such as cross-entropy makes of it.
-_COPIES_IN_A_LOSS = 5
+COPIES_IN_A_LOSS = 5
+
+
+class WithSums(NamedTuple):
+    sums: dict[str, torch.Tensor]
+    """These are added up over the micro-batches, and not joined by rows."""
+    outputs: Any
 
 
 class OutputNeeded(BaseException):
     """A large output was left out, and has now been used."""
+
+
+class WholeBatchNeeded(BaseException):
+    """An output has been used that has no entry for each row, such as a mean over the batch."""
 
 
 class _LeftOut(torch.Tensor):
@@ -33,21 +43,18 @@ class _LeftOut(torch.Tensor):
 class _Unjoinable(torch.Tensor):
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
-        raise InputError(
-            "The loss reads an output that has no entry for each row, such as a mean over the "
-            "batch, so splitting would change it. Return a tensor with a row for each row."
-        )
+        raise WholeBatchNeeded
 
 
 class JoinedOutputs:
     """The joined tensors are leaves of autograd, so a loss leaves its gradient in them."""
 
-    def __init__(
-        self, rows: int, memory: ModelMemory, loss_weights: np.ndarray | None, leave_out_large: bool
-    ) -> None:
+    def __init__(self, rows: UserBatch, memory: ModelMemory, leave_out_large: bool) -> None:
         self._rows, self._memory, self._training = rows, memory, torch.is_grad_enabled()
-        self._loss_weights, self._leave_out_large = loss_weights, leave_out_large
+        self._leave_out_large = leave_out_large
         self._leaves: list[Any] = []
+        self.sums = 0
+        """How many of `tensors`, from the first, are sums."""
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -60,33 +67,35 @@ class JoinedOutputs:
         """
         leaves, self._structure = internals.tree_flatten(outputs)
         if not self._leaves:
+            self.sums = len(outputs.sums) if isinstance(outputs, WithSums) else 0
             self._leaves = [self._allocate(n, leaf, rows) for n, leaf in enumerate(leaves)]
         return [leaf for leaf, whole in zip(leaves, self._leaves, strict=True) if _is_joined(whole)]
 
     def _allocate(self, number: int, leaf: Any, rows: int) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        if not leaf.ndim and number == 0 and self._loss_weights is not None:
-            return torch.zeros((), device=leaf.device)
+        if number < self.sums:
+            return torch.zeros_like(leaf)
         if leaf.shape[:1] != (rows,):
             return torch.empty(0).as_subclass(_Unjoinable)
-        shape = torch.Size([self._rows, *leaf.shape[1:]])
+        shape = self._rows.joined_shape(leaf)
         if (size := shape.numel() * leaf.itemsize) >= LARGE_BYTES:
             if self._leave_out_large:
                 return torch.empty(0).as_subclass(_LeftOut)
             if self._training:
                 use = f"a loss over the whole batch's outputs of shape {list(shape)}"
-                self._memory.require(_COPIES_IN_A_LOSS * size, use)
+                self._memory.require(COPIES_IN_A_LOSS * size, use)
             elif self._memory.free_bytes(2 * size) < 2 * size:
                 return mapped.mapped_zeros([(shape, leaf.dtype)])[0]
         return leaf.new_zeros(shape)
 
     def add(self, micro_batch: MicroBatch, parts: list[torch.Tensor]) -> None:
-        for whole, part in zip(self.tensors, parts, strict=True):
-            if whole.ndim:
-                whole[index_of(micro_batch, part)] = part.detach().to(whole.device)
-            elif weight := self._loss_weight(micro_batch):
-                whole += weight * part.detach()
+        for number, (whole, part) in enumerate(zip(self.tensors, parts, strict=True)):
+            if number < self.sums:
+                whole += part.detach()
+            else:
+                in_whole, in_part = self._rows.place(micro_batch.rows, part, whole)
+                whole[in_whole] = part.detach()[in_part].to(whole.device)
         mapped.evict()
 
     def for_a_loss(self) -> Any:
@@ -104,27 +113,19 @@ class JoinedOutputs:
         self, micro_batch: MicroBatch, parts: list[torch.Tensor], *, recomputed: bool
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each part that the loss depends on, with its gradient, which is zeroed in the whole."""
-        for whole, part in zip(self.tensors, parts, strict=True):
+        for number, (whole, part) in enumerate(zip(self.tensors, parts, strict=True)):
             if whole.grad is None:
                 continue
-            if whole.ndim:
-                index = index_of(micro_batch, part)
-                if recomputed:
-                    _check_repeated(part.detach(), whole.detach()[index])
-                if part.requires_grad:
-                    yield part, whole.grad[index]
-                whole.grad[index] = 0
-            elif part.requires_grad and (weight := self._loss_weight(micro_batch)):
-                yield part, weight * whole.grad
-
-    def _loss_weight(self, micro_batch: MicroBatch) -> float:
-        assert self._loss_weights is not None
-        return float(self._loss_weights[micro_batch.rows].sum())
-
-
-def index_of(micro_batch: MicroBatch, part: torch.Tensor) -> tuple[Any, ...]:
-    """Where a micro-batch's output, which may lack some padding, lies in the whole batch's."""
-    return torch.as_tensor(micro_batch.rows), *map(slice, part.shape[1:])
+            if number < self.sums:
+                yield from [(part, whole.grad)] if part.requires_grad else []
+                continue
+            in_whole, in_part = self._rows.place(micro_batch.rows, part, whole)
+            part = part[in_part]
+            if recomputed:
+                _check_repeated(part.detach(), whole.detach()[in_whole])
+            if part.requires_grad:
+                yield part, whole.grad[in_whole]
+            whole.grad[in_whole] = 0
 
 
 def _is_joined(leaf: Any) -> bool:

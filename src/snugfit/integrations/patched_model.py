@@ -1,126 +1,174 @@
 """A model whose forward splits every batch, for code that calls it as it always did."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 
 from snugfit.errors import InputError
-from snugfit.integrations import user_model
-from snugfit.integrations.cached_call import CachedCall, PaddingUsed
+from snugfit.integrations import generation, stock_code, user_model
+from snugfit.integrations.cached_call import CachedCall, PaddingUsed, WholeCall
 from snugfit.integrations.guarded_model import GuardedModel
-from snugfit.integrations.joined_outputs import OutputNeeded
-from snugfit.integrations.model_loss import ModelLoss
+from snugfit.integrations.joined_outputs import OutputNeeded, WholeBatchNeeded
+from snugfit.integrations.model_call import ITEMS, ItemCount
+from snugfit.integrations.splitting import Splitting
 from snugfit.integrations.step_gradients import Restart
-from snugfit.integrations.user_batch import UserBatch
-from snugfit.integrations.work_planner import Work
-
-T = TypeVar("T")
 
 
 class PatchedModel:
-    def __init__(self, guarded: GuardedModel, model_loss: ModelLoss) -> None:
-        self._guarded, self._model_loss = guarded, model_loss
-        self._calls: list[CachedCall] = []
-        self._needs_large = {True: False, False: False}
-        """Whether the code has read a large output, with gradients and without."""
-        self._may_trim = True
+    def __init__(self, guarded: GuardedModel) -> None:
+        self._guarded, model = guarded, guarded.model
+        # Not `model(...)`: the hooks on the model itself run once, around the patched forward.
+        self._splitting = Splitting(
+            guarded, lambda **inputs: model.forward(**inputs), needs_outputs=True
+        )
+        self._originals: dict[str, Any] = {}
+        self._calls: list[CachedCall | WholeCall] = []
+        """Those that a backward pass may still reach."""
+        self._is_in_backward, self._may_trim = False, True
+        self._needs_large: set[bool] = set()
+        """Whether gradients were enabled for the code that has read a large output."""
+        self._needs_whole: set[bool] = set()
+        """The same, for an output that cannot be joined."""
+        self._was_called = False
+        self.accumulated_batches = 1
+        """With more, a model's mean loss is weighted by its batch's share of their labels."""
+        self.items_divisor = 1
+        """The model gets `num_items_in_batch` divided by this."""
 
-    def run(self, code: Callable[[], T], *, needs_outputs: bool = False) -> T:
-        """Run code that calls the model. It runs again if it reads an output that was left out."""
+    @contextmanager
+    def patched(
+        self, *, needs_outputs: bool = False, trims_padding: bool = False
+    ) -> Iterator[None]:
+        """It raises `Restart` if the code in it has read an output that was left out.
+
+        A gradient shows whether padding is read. Calls without one trim it if `trims_padding`.
+        """
         model, training = self._guarded.model, torch.is_grad_enabled()
-        originals = {n: getattr(model, n) for n in ("forward", "generate") if hasattr(model, n)}
+        methods: dict[str, Callable[..., Any]] = {
+            "forward": functools.partial(self._forward, training, needs_outputs, trims_padding),
+            "generate": functools.partial(generation.generate, self._guarded),
+        }
+        originals = {name: getattr(model, name) for name in methods if hasattr(model, name)}
 
-        @contextmanager
-        def unsplit() -> Iterator[None]:
-            with ExitStack() as stack:
-                for name, method in originals.items():
-                    stack.enter_context(user_model.replaced(model, name, method))
+        def splitting(name: str) -> Callable[..., Any]:
+            @functools.wraps(originals[name])
+            def method(*args: Any, **inputs: Any) -> Any:
+                with self._unpatched():
+                    return methods[name](self._named(name, args) | inputs)
+
+            return method
+
+        earlier, self._was_called = (self._originals, self._calls), False
+        self._originals, self._calls = self._originals or originals, []
+        try:
+            with _replacing(model, {name: splitting(name) for name in originals}):
                 yield
+        except OutputNeeded:
+            self._needs_large.add(training)
+            raise Restart from None
+        except WholeBatchNeeded:
+            self._needs_whole.add(training)
+            raise Restart from None
+        finally:
+            self._originals, self._calls = earlier
 
-        def forward(*args: Any, **inputs: Any) -> Any:
-            _, *names = inspect.signature(type(model).forward).parameters
-            inputs = dict(zip(names, args, strict=False)) | inputs
-            with unsplit():
-                return self._forward(inputs, needs_outputs or self._needs_large[training])
+    def _unpatched(self) -> Any:
+        return _replacing(self._guarded.model, self._originals)
 
-        def generate(*args: Any, **inputs: Any) -> Any:
-            with unsplit():
-                return self._generate(dict(zip(["inputs"], args, strict=False)) | inputs)
+    def _named(self, method: str, args: tuple[Any, ...]) -> dict[str, Any]:
+        """peft's general wrapper hands its positional arguments on to the model in it."""
+        if method == "generate" or not args:
+            return dict(zip(["inputs", "generation_config"][: len(args)], args, strict=True))
+        for model in (self._guarded.model, user_model.without_peft(self._guarded.model)):
+            _, *parameters = inspect.signature(type(model).forward).parameters.values()
+            names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+            if len(args) <= len(names):
+                return dict(zip(names, args, strict=False))
+        raise InputError("Give the model its inputs by name, as in model(**inputs).")
 
-        while True:
-            self._calls = []
-            try:
-                with ExitStack() as stack:
-                    for name, method in zip(originals, (forward, generate), strict=False):
-                        stack.enter_context(user_model.replaced(model, name, method))
-                    return code()
-            except OutputNeeded:
-                self._needs_large[training] = True
-
-    def backward(self, loss: torch.Tensor) -> None:
-        """Of a loss that the last `run` computed."""
-        calls, self._calls = self._calls, []
-        if not calls:
+    def backward(self, backward: Callable[[], object]) -> None:
+        """Run a loss's `backward`, and then that of each call that it has reached."""
+        if not self._was_called:
             raise InputError(
-                "compute_loss never called the model itself, so there is no batch to split. Call "
+                "The loss never called the model itself, so there is no batch to split. Call "
                 "model(**inputs) and not one of its parts, or use snugfit.Guard with encode=."
             )
-        self._guarded.gradients.backward(loss)
+        self._is_in_backward = True
         try:
-            while calls:
-                calls.pop().backward()
+            whole = [call for call in self._calls if isinstance(call, WholeCall)]
+            with self._unpatched():
+                with whole[-1].in_backward() if whole else nullcontext():
+                    backward()
+                for call in self._calls[::-1]:
+                    if isinstance(call, CachedCall) and call.is_reached:
+                        self._calls.remove(call)
+                        call.backward()
         except PaddingUsed:
             self._may_trim = False
             raise Restart from None
+        finally:
+            self._is_in_backward = False
         self._guarded.gradients.has_finished_batch = True
 
-    def _forward(self, inputs: dict[str, Any], needs_large: bool) -> Any:
-        model, items = self._guarded.model, inputs.pop("num_items_in_batch", None)
-        inputs = {key: value for key, value in inputs.items() if value is not None}
-        has_loss = inputs.get("return_loss") or any(
-            "label" in k or k.endswith("_positions") for k in inputs
-        )
-        # Only a gradient can show that padding is read, so an evaluation trims less.
-        may_trim = self._may_trim and (torch.is_grad_enabled() or "labels" in inputs)
-        rows, weights = self._model_loss.rows(inputs, may_trim=may_trim), None
-        if has_loss:
-            counts = self._model_loss.denominator.counts(rows)
-            weights = counts / max(float(counts.sum() if items is None else items), 1)
-        call = CachedCall(
-            *(self._guarded, rows, lambda tensors: model(**tensors), ("forward", *inputs)),
-            can_shorten=True,
-            loss_weights=weights,
-            leave_out_large=not needs_large,
-        )
-        self._calls += [call] if torch.is_grad_enabled() else []
-        return call.outputs
+    def _check_backward(self, gradient: torch.Tensor) -> None:
+        if not self._is_in_backward:
+            raise InputError(
+                "In training_step, call self.accelerator.backward(loss) and not loss.backward(). "
+                "snugfit runs the micro-batches' backward passes there."
+            )
 
-    @torch.no_grad()
-    def _generate(self, inputs: dict[str, Any]) -> torch.Tensor:
-        model: Any = self._guarded.model
-        inputs = {k: v for k, v in inputs.items() if k != "labels"}
-        rows = UserBatch(inputs, self._guarded.device, may_trim=False)
-
-        def generate(tensors: Any, checkpointing: bool = False) -> torch.Tensor:
-            ids = model.generate(**{"use_cache": True} | tensors)
-            if not isinstance(ids, torch.Tensor) or len(ids) != len(
-                next(filter(torch.is_tensor, tensors.values()))
+    def _forward(
+        self, training: bool, needs_outputs: bool, trims_padding: bool, inputs: dict[str, Any]
+    ) -> Any:
+        guarded, has_gradients = self._guarded, torch.is_grad_enabled()
+        if has_gradients:
+            user_model.refuse_inputs_with_gradients(inputs.values())
+        was_read, given = ItemCount.was_read, inputs.pop(ITEMS, None)
+        items = None if given is None else float(given) / self.items_divisor
+        ItemCount.was_read, code = False, stock_code.code_of(guarded.model)
+        has_labels = inputs.get("labels") is not None
+        may_trim = self._may_trim and (has_gradients or (trims_padding and has_labels))
+        rows = self._splitting.rows(inputs, code, items, may_trim=may_trim)
+        if training in self._needs_whole:
+            why = "an output without an entry for each row is read"
+            call = self._splitting.whole(rows, items, why)
+        else:
+            call = self._splitting.call(rows, code, items)
+        kind = "forward", *inputs
+        running: CachedCall | WholeCall
+        if call.is_whole:
+            running = WholeCall(guarded, call.rows, call.unsplit, kind)
+            outputs = running.forward()
+        else:
+            leave_out = not (needs_outputs or training in self._needs_large)
+            running = CachedCall(
+                guarded, call.rows, call, kind, can_shorten=True, leave_out_large=leave_out
+            )
+            running.on_gradient(self._check_backward)
+            sums = running.outputs.sums
+            is_plain_mean = not ItemCount.was_read and not user_model.is_causal_lm(guarded.model)
+            if (
+                items
+                and self.accumulated_batches > 1
+                and "loss" in sums
+                and is_plain_mean
+                and self._splitting.is_mean_over_labels(rows, code, items)
             ):
-                raise InputError("generate must return one sequence of token ids for each row.")
-            return ids
+                sums["loss"] = sums["loss"] * (call.counts.sum() * self.accumulated_batches / items)
+            outputs = call.completed(running.outputs)
+        ItemCount.was_read |= was_read
+        self._calls += [running] if has_gradients else []
+        self._was_called = True
+        return outputs
 
-        runner = self._guarded.planner.runner(rows, Work("generate", rows.probing(generate), False))
-        for attempt in runner.attempts(rows.lengths):
-            with attempt:
-                parts = [generate(rows.trimmed(micro_batch)) for micro_batch in attempt]
-        width, config = max(ids.shape[1] for ids in parts), model.generation_config
-        filler = np.ravel(
-            config.eos_token_id if config.pad_token_id is None else config.pad_token_id
-        )[0]
-        # Rows without a mask keep their order.
-        return torch.cat([F.pad(ids, (0, width - ids.shape[1]), value=filler) for ids in parts])
+
+@contextmanager
+def _replacing(model: torch.nn.Module, methods: dict[str, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, method in methods.items():
+            stack.enter_context(user_model.replaced(model, name, method))
+        yield

@@ -1,5 +1,6 @@
 """The gradients of one step of a user's model, which can be thrown away until the step ends."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,7 +28,8 @@ class StepGradients:
         """Whether they include a finished batch's part, which zeroing them would lose."""
         self.factor = 1.0
         """What they are multiplied by when the step ends."""
-        self._versions: list[int] = []
+        self._zeros: list[tuple[weakref.ref[torch.Tensor], int]] = []
+        """Each gradient as it was zeroed, and its version then."""
         self._starts = 0
 
     @contextmanager
@@ -35,6 +37,7 @@ class StepGradients:
         """Call `start` in it, and again after each `Restart`.
 
         With `accumulate`, the earlier gradients are added at the end, or put back after an error.
+        A hook on a weight's gradient runs once, at the end, since it need not be linear.
         """
         memory, self._starts = self._memory, 0
         self.trained = trained = user_model.trained_parameters(self._model, memory.optimizer)
@@ -45,22 +48,25 @@ class StepGradients:
             memory.offload_state_unless_it_fits(gradient_bytes)
             wanted = gradient_bytes + sum(memory.optimizer_needs())
             memory.require(wanted, "gradients and the optimizer")
-            with torch.enable_grad():
+            with torch.enable_grad(), internals.without_gradient_hooks(trained):
                 yield
         except BaseException:
             for parameter, gradient in zip(trained, earlier, strict=True):
                 parameter.grad = gradient
             raise
-        for parameter, before, version in zip(trained, earlier, self._versions, strict=True):
-            assert parameter.grad is not None
+        for parameter, before, (zero, version) in zip(trained, earlier, self._zeros, strict=True):
+            gradient, parameter.grad = parameter.grad, before
             # As in a plain loop, a weight that the loss does not reach gets no gradient.
-            if internals.tensor_version(parameter.grad) == version:
-                parameter.grad = before
+            if gradient is None or (
+                gradient is zero() and internals.tensor_version(gradient) == version
+            ):
                 continue
             if self.factor != 1:
-                parameter.grad *= self.factor
-            if before is not None:
-                parameter.grad = before.add_(parameter.grad)
+                gradient *= self.factor
+            if internals.has_gradient_hooks(parameter):
+                parameter.backward(gradient)
+            else:
+                parameter.grad = gradient if before is None else before.add_(gradient)
         memory.free_bytes(wanted=sum(memory.optimizer_needs()))
 
     def start(self) -> None:
@@ -75,7 +81,7 @@ class StepGradients:
             raise Restart
         user_model.drop_gradients(self.trained)
         gradients = [torch.zeros_like(parameter) for parameter in self.trained]
-        self._versions = [internals.tensor_version(gradient) for gradient in gradients]
+        self._zeros = [(weakref.ref(g), internals.tensor_version(g)) for g in gradients]
         for parameter, gradient in zip(self.trained, gradients, strict=True):
             parameter.grad = gradient
 

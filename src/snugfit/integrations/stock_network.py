@@ -1,5 +1,6 @@
 """A user's stock model on our own fast paths: no padding, and the chunked vocabulary loss."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
@@ -13,13 +14,13 @@ from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.tensors import to_device
 from snugfit.integrations import user_model
 from snugfit.integrations.guarded_model import GuardedModel
-from snugfit.integrations.proofs import mean_loss
+from snugfit.integrations.model_call import ITEMS, loss_of, required
+from snugfit.integrations.proofs import is_close
 from snugfit.integrations.user_batch import IGNORED
 from snugfit.models import head as heads
 from snugfit.models.huggingface.network import TransformerNetwork
 from snugfit.models.lm_head import ChunkedLogits
 from snugfit.models.network import FastPaths
-from snugfit.system import internals
 
 _HEADS = {
     "ForSequenceClassification": heads.SINGLE_LABEL,
@@ -33,20 +34,13 @@ _HEADS = {
 _NEEDED = {"input_ids", "labels"}
 
 
-def _has_users_hooks(model: torch.nn.Module) -> bool:
-    """They would be skipped, or see tensors of other shapes."""
-    hooks = (hook for module in model.modules() for hook in internals.module_hooks(module))
-    on_modules = any(
-        not getattr(hook, "__module__", "").startswith(("transformers.", "peft.")) for hook in hooks
-    )
-    return on_modules or any(map(internals.has_gradient_hooks, model.parameters()))
-
-
 class StockNetwork:
     """The model's layers are ours only inside `swapped`. Outside it, the model is untouched."""
 
     def __init__(self, model: Any, head: heads.Head, sample: np.ndarray) -> None:
         self._model, self._head = model, head
+        self.divides_by_items = False
+        """Whether the model divides its summed loss by `num_items_in_batch`, if it is given."""
         self._stock_classes = {module: type(module) for module in model.modules()}
         try:
             with user_model.in_eval_mode(model):
@@ -64,14 +58,14 @@ class StockNetwork:
             (head for end, head in _HEADS.items() if type(model).__name__.endswith(end)), None
         )
         in_fp32 = all(parameter.dtype == torch.float32 for parameter in model.parameters())
-        if not (head and in_fp32 and user_model.is_stock(model)) or _has_users_hooks(model):
+        if not (head and in_fp32):
             return None
         mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
         row = int(mask.sum(1).argmax())
         try:
             with guarded.contexts.checking(), user_model.in_full_precision(model, guarded.device):
                 found = cls(model, head, batch["input_ids"][row][mask[row]].cpu().numpy())
-                return found if found._matches_stock_loss(batch["labels"][:1]) else None
+                return found if found._matches_stock_loss(guarded, batch["labels"][:1]) else None
         except (
             AttributeError,
             LookupError,
@@ -84,7 +78,7 @@ class StockNetwork:
                 guarded.budget.release()
             return None
 
-    def _matches_stock_loss(self, row_label: torch.Tensor) -> bool:
+    def _matches_stock_loss(self, guarded: GuardedModel, row_label: torch.Tensor) -> bool:
         device, (ids,) = self.network.device, self.network.dummy_rows([7])
         inputs = {"input_ids": torch.tensor(ids, device=device).repeat(2, 1)}
         labels = inputs["input_ids"] % (
@@ -92,7 +86,11 @@ class StockNetwork:
         )
         labels[0, -2:] = IGNORED
         inputs["labels"] = labels if self._head.per_token else torch.cat([row_label] * 2).to(device)
-        expected, rows = mean_loss(self._model(**inputs)), self.rows_of(inputs)
+        expected, rows = required(loss_of(guarded.model(**inputs))), self.rows_of(inputs)
+        parameters = inspect.signature(self._model.forward).parameters.values()
+        if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+            by_many = required(loss_of(guarded.model(**inputs, **{ITEMS: 1000})))
+            self.divides_by_items = bool(by_many < expected / 2)
         with self.swapped():
             assert rows
             outputs, count = self.network(rows), sum(np.size(row) for row in rows.targets)
@@ -100,14 +98,12 @@ class StockNetwork:
                 found = outputs.predict(self._targets(rows))[:, 0].sum()
             else:
                 found = self._summed_loss(outputs, rows)
-        return bool(torch.isclose(found / count, expected, rtol=2e-3, atol=1e-5))
+        return is_close(found / count, expected, guarded.contexts.products.tolerance(1e-4))
 
     @property
     def is_usable(self) -> bool:
         unchanged = list(self._model.modules()) == list(self._stock_classes)
-        return (
-            unchanged and self._model.dtype == torch.float32 and not _has_users_hooks(self._model)
-        )
+        return unchanged and self._model.dtype == torch.float32
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
@@ -133,7 +129,9 @@ class StockNetwork:
             known.add("token_type_ids")
         if "decoder_input_ids" in batch and self._is_shifted(batch):
             known.add("decoder_input_ids")
-        if not _NEEDED <= batch.keys() <= known or batch["input_ids"].ndim != 2:
+        if not (_NEEDED <= batch.keys() <= known and all(map(torch.is_tensor, batch.values()))):
+            return None
+        if batch["input_ids"].ndim != 2:
             return None
         arrays = {key: tensor.cpu().numpy() for key, tensor in batch.items()}
         mask, labels = (

@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +13,10 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from snugfit.engine import mapped
 from snugfit.errors import InputError
-from snugfit.integrations import user_model
-from snugfit.integrations.guarded_model import GuardedModel
-from snugfit.integrations.model_loss import ModelLoss
-from snugfit.integrations.patched_model import PatchedModel
+from snugfit.integrations import stock_code, user_model
 from snugfit.integrations.step_gradients import Restart
 from snugfit.integrations.stored_predictions import StoredPredictions
-from snugfit.system import internals
+from snugfit.integrations.trainer_update import TrainerUpdate
 from snugfit.system.units import MIB, parse_size
 
 if TYPE_CHECKING:
@@ -27,29 +24,8 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-_IN_COMPUTE_LOSS = (
-    "Compute it from the logits in an overridden compute_loss, which gets the whole batch's."
-)
 # Beside a loaded optimizer's state there must be room for a micro-batch, which is not known yet.
 _ROOM_FOR_ACTIVATIONS = 256 * MIB
-
-
-class _Count(torch.Tensor):
-    """`num_items_in_batch`, which notes whether a loss has read it."""
-
-    was_read = False
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        cls.was_read = True
-        return internals.call_without_subclass(func, *args, **(kwargs or {}))
-
-
-class _Engine:
-    def __init__(self, model: torch.nn.Module, budget: dict[str, Any]) -> None:
-        self.guarded = GuardedModel(model, **budget)
-        self.model_loss = ModelLoss(self.guarded, _IN_COMPUTE_LOSS)
-        self.patched_model = PatchedModel(self.guarded, self.model_loss)
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -62,7 +38,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         for name, size in self._snugfit_budget.items():
             if size is not None:
                 parse_size(size, total=0, option=name)
-        self._snugfit_engine: _Engine | None = None
+        self._snugfit_engine: TrainerUpdate | None = None
+        self._snugfit_is_updating = False
         self._snugfit_batches: list[Any] = []
         super().__init__(*args, **kwargs)
         _refuse_unsupported(self)
@@ -75,11 +52,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             raise InputError(f"List snugfit.TrainerMixin first among {cls.__name__}'s bases.")
 
     @property
-    def _snugfit(self) -> _Engine:
+    def _snugfit(self) -> TrainerUpdate:
         """Made late, since `model_init` and `train` may replace the model and the optimizer."""
         if not self._snugfit_engine or self._snugfit_engine.guarded.model is not self.model:
             self._snugfit_engine = None
-            self._snugfit_engine = _Engine(self.model, self._snugfit_budget)
+            self._snugfit_engine = TrainerUpdate(self.model, **self._snugfit_budget)
         self._snugfit_engine.guarded.memory.use_optimizer(
             getattr(self.optimizer, "optimizer", self.optimizer)
         )
@@ -89,68 +66,61 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._snugfit_batches = []
         return super().get_batch_samples(*args, **kwargs)
 
-    def training_step(
-        self, model: Any, inputs: Any, num_items_in_batch: Any = None
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self._snugfit_around("training_step", self._snugfit_step):
+            return super().train(*args, **kwargs)
+
+    def _snugfit_around(self, name: str, wrapper: Callable[..., Any]) -> Any:
+        """A subclass's or an instance's method comes before the mixin's, and may never call it."""
+        method = getattr(self, name)
+        if getattr(method, "__func__", None) is getattr(TrainerMixin, name):
+            return nullcontext()
+        return user_model.replaced(self, name, functools.partial(wrapper, method))
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._snugfit_is_updating:
+            return super().training_step(*args, **kwargs)
+        return self._snugfit_step(super().training_step, *args, **kwargs)
+
+    def _snugfit_step(
+        self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         """An update's batches all run at its last one, so that recovery can start them again."""
-        self._snugfit_batches.append(internals.prepare_inputs(self, inputs))
+        self._snugfit_batches.append(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        batches, self._snugfit_batches, engine = self._snugfit_batches, [], self._snugfit
-        model.train()
-        getattr(self.optimizer, "train", lambda: None)()
-        scale = user_model.loss_scale(self.accelerator.scaler, engine.guarded.device)
-        is_stock = type(self).compute_loss is transformers.Trainer.compute_loss
-        plain = is_stock and self.compute_loss_func is None and self.label_smoother is None
-        with engine.guarded.gradients.step(), engine.guarded.contexts.running():
-            while True:
-                engine.guarded.gradients.start()
-                with suppress(Restart):
-                    if plain:
-                        with self.accelerator.autocast():
-                            return engine.model_loss.backward(batches, scale, num_items_in_batch)
-                    losses = [
-                        self._snugfit_backward(batch, len(batches), num_items_in_batch, scale)
-                        for batch in batches
-                    ]
-                    return torch.stack(losses).sum()
+        batches, self._snugfit_batches, update = self._snugfit_batches, [], self._snugfit
+        with user_model.replaced(self, "_snugfit_is_updating", True):
+            return update.backward(self, step, batches, num_items_in_batch)
 
-    def _snugfit_backward(
-        self, inputs: Any, batches: int, items: Any, scale: float
-    ) -> torch.Tensor:
-        """`compute_loss` runs once, on the whole batch. Only the model's forward is split."""
-        count = None if items is None else torch.as_tensor(items).as_subclass(_Count)
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._snugfit_predict(super().prediction_step, *args, **kwargs)
 
-        def compute() -> torch.Tensor:
-            _Count.was_read = False
-            with self.compute_loss_context_manager():
-                return self.compute_loss(self.model, copy.copy(inputs), num_items_in_batch=count)
-
-        patched_model = self._snugfit.patched_model
-        loss = patched_model.run(compute)
-        # A loss that has not divided by the whole update's count is the mean over one batch.
-        if (is_divided := getattr(self, "loss_is_scaled_for_ga", None)) is None:
-            is_divided = _Count.was_read or self.compute_loss_func is not None
-        loss = loss if is_divided else loss / batches
-        patched_model.backward(loss * scale)
-        return loss.detach()
-
-    def prediction_step(
-        self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    def _snugfit_predict(
+        self,
+        step: Callable[..., Any],
+        model: Any,
+        inputs: Any,
+        prediction_loss_only: bool,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        step, engine = super().prediction_step, self._snugfit
-
-        def predict() -> Any:
-            return step(model, copy.copy(inputs), prediction_loss_only, *args, **kwargs)
-
-        generates = getattr(self.args, "predict_with_generate", False)
+        engine, generates = self._snugfit, getattr(self.args, "predict_with_generate", False)
+        how = {
+            "needs_outputs": not (prediction_loss_only or generates),
+            "trims_padding": all(map(stock_code.is_library_code, (step, self.compute_loss))),
+        }
         with torch.no_grad(), engine.guarded.contexts.running():
-            return engine.patched_model.run(
-                predict, needs_outputs=not (prediction_loss_only or generates)
-            )
+            while True:
+                with suppress(Restart), engine.patched_model.patched(**how):
+                    return step(model, copy.copy(inputs), prediction_loss_only, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with mapped.evicting(), closing(StoredPredictions()) as stored:
+        with (
+            mapped.evicting(),
+            closing(StoredPredictions()) as stored,
+            self._snugfit_around("prediction_step", self._snugfit_predict),
+        ):
             # In these two modes the user has chosen how predictions are kept.
             if self.args.batch_eval_metrics or not self.args.eval_do_concat_batches:
                 return super().evaluation_loop(*args, **kwargs)
@@ -212,10 +182,6 @@ def _refuse_unsupported(trainer: Any) -> None:
         "Training on several GPUs": args.n_gpu > 1
         and "uses DataParallel. Choose one GPU with CUDA_VISIBLE_DEVICES=0",
         "torch_compile": args.torch_compile and "hides the layers, between which memory is checked",
-        "neftune_noise_alpha": args.neftune_noise_alpha
-        and "scales its noise by the padded length, which splitting changes",
-        "An overridden training_step": type(trainer).training_step is not TrainerMixin.training_step
-        and "runs backward by itself. Override compute_loss, or use a callback",
     }
     for name, reason in reasons.items():
         if reason:

@@ -1,6 +1,6 @@
 """What Guard and Trainer read from a user's model and optimizer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -37,6 +37,32 @@ def refuse_batch_norm(model: torch.nn.Module) -> None:
                 f"The BatchNorm {name!r} uses the whole batch's statistics, so splitting would "
                 "change the result. Put it in eval mode, or use LayerNorm."
             )
+
+
+@contextmanager
+def refusing_running_statistics(model: torch.nn.Module) -> Iterator[None]:
+    """Around probes. A buffer that each forward pass updates would be updated many times a step."""
+    buffers = {
+        name: (buffer, internals.tensor_version(buffer))
+        for name, buffer in model.named_buffers()
+        if not buffer.is_inference()
+    }
+    yield
+    for name, (buffer, version) in buffers.items():
+        if internals.tensor_version(buffer) != version:
+            raise InputError(
+                f"The model's forward changes its buffer {name!r}, and snugfit runs it several "
+                "times for one batch. Update the buffer outside the model's forward."
+            )
+
+
+def refuse_inputs_with_gradients(inputs: Iterable[Any]) -> None:
+    if any(getattr(value, "requires_grad", False) for value in inputs):
+        raise InputError("An input that requires a gradient cannot be split into micro-batches.")
+
+
+def is_causal_lm(model: torch.nn.Module) -> bool:
+    return bool(getattr(model, "can_generate", bool)()) and not is_encoder_decoder(model)
 
 
 def is_encoder_decoder(model: torch.nn.Module) -> bool:
@@ -82,8 +108,10 @@ def without_cache_or_checkpointing(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def in_eval_mode(model: torch.nn.Module) -> AbstractContextManager[None]:
-    return _setting(list(model.modules()), "training", False)
+def in_eval_mode(
+    model: torch.nn.Module, but: Collection[torch.nn.Module] = ()
+) -> AbstractContextManager[None]:
+    return _setting([module for module in model.modules() if module not in but], "training", False)
 
 
 @contextmanager
@@ -105,14 +133,17 @@ def in_full_precision(model: Any, device: torch.device) -> Iterator[None]:
         yield
 
 
+def _peft_config(model: Any) -> Any:
+    return getattr(type(model), "active_peft_config", None) and model.active_peft_config
+
+
 def without_peft(model: Any) -> Any:
-    """The model that holds the adapters' layers. Prompt tuning keeps its wrapper."""
-    config = getattr(type(model), "active_peft_config", None) and model.active_peft_config
-    return model.get_base_model() if config and not config.is_prompt_learning else model
+    """The model inside peft's wrapper."""
+    return model.get_base_model() if _peft_config(model) else model
 
 
-def is_stock(model: torch.nn.Module) -> bool:
-    return type(without_peft(model)).__module__.startswith("transformers.models.")
+def has_virtual_tokens(model: torch.nn.Module) -> bool:
+    return bool((config := _peft_config(model)) and config.is_prompt_learning)
 
 
 def is_number(loss: Any) -> bool:

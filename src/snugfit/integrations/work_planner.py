@@ -14,6 +14,7 @@ from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.planner import Planner
 from snugfit.engine.profile import RowLayout
 from snugfit.engine.runner import Runner
+from snugfit.integrations import user_model
 from snugfit.integrations.model_contexts import ModelContexts, warn
 from snugfit.integrations.model_memory import ModelMemory, refusal
 from snugfit.integrations.step_gradients import StepGradients
@@ -65,7 +66,8 @@ class WorkPlanner:
         training = torch.is_grad_enabled()
         trained = sum(parameter.requires_grad for parameter in self._model.parameters())
         mode = training, torch.is_autocast_enabled(self._device.type), self._model.training
-        key = *mode, trained, work.kind, rows.width is None, self._memory.streaming_bytes
+        form = rows.least_part, rows.width is None, work.retains
+        key = *mode, trained, work.kind, *form, self._memory.streaming_bytes
         planned = self._planned.setdefault(key, _Planned())
         # Planning takes some milliseconds, so a plan is reused for any batch that is no larger.
         runner, state = planned.runner, self._memory.optimizer_needs()[0] * training
@@ -83,7 +85,7 @@ class WorkPlanner:
             return self.runner(rows, work)
         if not plan.fits:
             pool = next(pool for pool, peak in plan.peaks.items() if peak > pool.limit)
-            raise refusal(pool, "the longest row", plan.minimums[pool])
+            raise refusal(pool, rows.least_part, plan.minimums[pool])
         if plan.settings.optimizer_state != "device":
             self._memory.offload_state(plan.settings.optimizer_state)
         planned.numbers_a_row, planned.pending_state = rows.numbers_a_row, state
@@ -141,8 +143,8 @@ class WorkPlanner:
                 work.probe(lengths, checkpointing)
 
         longest, training = int(rows.lengths.max()), torch.is_grad_enabled()
-        choices = [[[longest], [longest] * 2], [[longest]]]
-        if shortened := work.can_shorten and longest >= 12:
+        choices = rows.probe_choices()
+        if shortened := work.can_shorten and rows.width and longest >= 12:
             choices = [probe_lengths(longest, self._device)]
         monitor, cost = MemoryMonitor(self._budget), None
         if training and not work.network:
@@ -150,7 +152,11 @@ class WorkPlanner:
         padded = work.network.layout.padded if work.network else True
         while choices and not cost:
             try:
-                with self._budget.device.fork_rng(), monitor.watching(self._model):
+                with (
+                    self._budget.device.fork_rng(),
+                    monitor.watching(self._model),
+                    user_model.refusing_running_statistics(self._model),
+                ):
                     cost = fit_cost(self._model, probe, choices.pop(0), padded=padded)
             except Exception as error:
                 if not is_out_of_memory(error):

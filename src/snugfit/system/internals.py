@@ -118,8 +118,26 @@ def module_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [*forward, *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
 
 
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def without_gradient_hooks(tensors: Tensors) -> Iterator[None]:
+    """autograd holds these same dicts, so they are emptied and not replaced."""
+    dicts = (d for t in tensors for d in (t._backward_hooks, t._post_accumulate_grad_hooks))
+    saved = [(hooks, dict(hooks)) for hooks in dicts if hooks]
+    for hooks, _ in saved:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in saved:
+            hooks.update(entries)
 
 
 # transformers, and accelerate under its Trainer.
@@ -152,6 +170,19 @@ def revert_weight_conversion(model: Any, state: dict[str, torch.Tensor]) -> dict
     from transformers import core_model_loading
 
     return core_model_loading.revert_weight_conversion(model, state)
+
+
+def attention_implementation(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def has_assigned_loss_function(model: Any) -> bool:
+    return "_loss_function" in vars(model)
+
+
+def context_parallel_method(trainer: Any) -> Any:
+    """The Trainer's `training_step` passes each batch through it."""
+    return trainer._prepare_context_parallel_inputs
 
 
 def prepare_inputs(trainer: Any, inputs: Any) -> Any:
