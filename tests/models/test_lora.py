@@ -67,7 +67,7 @@ def test_peft_loads_the_adapter_by_itself(train, model_folder, kind, family, bas
     assert not (out / "adapter_config.json").exists()
 
 
-def test_checkpoints_hold_only_the_adapter_and_the_merge_has_the_bases_dtype(
+def test_checkpoints_hold_only_the_adapter_and_a_large_update_keeps_the_bases_dtype(
     train, small_tiles, force_settings, tmp_path
 ):
     base = tiny.model("llama", tiny.auto_class("causal"), tie_word_embeddings=True).bfloat16()
@@ -148,9 +148,8 @@ def test_an_adapter_that_is_more_than_lora_is_refused(model_folder, tmp_path, se
 
 def test_an_adapter_as_the_first_release_saved_it_keeps_its_own_labels(model_folder, tmp_path):
     rows = [row for row in tiny.records() if row["label"] != "bird"]
-    out = snugfit.train(
-        rows, model=model_folder(), out=tmp_path / "out", lora=2, **oracle.RECIPE
-    ).out
+    options = oracle.RECIPE | {"lora": 2, "labels": ["cat", "dog"]}
+    out = snugfit.train(rows, model=model_folder(), out=tmp_path / "out", **options).out
     (out / "adapter/adapted_model_config.json").unlink()
     config = peft.LoraConfig.from_pretrained(out / "adapter")
     config.task_type = None

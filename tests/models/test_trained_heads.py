@@ -1,4 +1,4 @@
-"""A head keeps the learnt row of each label that remains, and gives no row to another label."""
+"""A trained head keeps its labels and their rows, and gives no row to another label."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ import transformers
 
 import snugfit
 from snugfit.data.chain import Chain
+from snugfit.data.head_labels import fit_labels
 from snugfit.data.labels import match_labels
 from snugfit.errors import InputError
 from tests import oracle, tiny
@@ -33,23 +34,94 @@ def logits_by_label(folder):
     ("family", "names", "notice"),
     [
         ("bert", ["ant", "bird", "cat", "dog"], "3 of its 3 labels; adds 'ant'."),
-        ("roberta", ["bird", "dog"], "2 of its 3 labels; drops 'cat'."),
-        ("gpt2", ["ant", "bird", "cat"], "2 of its 3 labels; adds 'ant'; drops 'dog'."),
+        ("roberta", ["bird", "dog"], "3 of its 3 labels. No training row has 'cat'."),
+        ("gpt2", ["ant", "bird", "cat"], "3 of its 3 labels; adds 'ant'. No training row has"),
         ("bart", ["Dog", "BIRD", "cat"], "3 of its 3 labels ('bird as BIRD', 'dog as Dog')."),
-        ("distilbert", ["x", "y", "z"], "0 of its 3 labels; adds 'x', 'y', 'z'; drops 'bird'"),
+        ("distilbert", ["x", "y", "z"], "is for 'bird', 'cat', 'dog', so these labels get a new"),
     ],
 )
-def test_a_classifier_keeps_each_remaining_labels_row(
+def test_a_classifier_keeps_its_labels_and_their_rows(
     model_folder, tmp_path, caplog, family, names, notice
 ):
     snugfit.train(with_labels(names), model=model_folder(family), out=tmp_path, **UNCHANGED)
     before, after = logits_by_label(model_folder(family)), logits_by_label(tmp_path)
-    assert sorted(after) == sorted(names) and notice in caplog.text
+    kept = [] if "x" in names else tiny.LABELS
+    added = [name for name in names if name.lower() not in kept]
+    assert [name.lower() for name in after] == kept + added and notice in caplog.text
+    assert set(names) <= after.keys()
     for name, logit in after.items():
         if name.lower() in before:
             assert logit == pytest.approx(before[name.lower()], abs=1e-6)
         else:
             assert logit not in [pytest.approx(own, abs=1e-6) for own in before.values()]
+
+
+@pytest.mark.parametrize(
+    ("learnt", "found", "labels", "rows"),
+    [
+        ("NEGATIVE POSITIVE", "0 1", "0 1", [0, 1]),
+        ("NEGATIVE POSITIVE", "-1 1", None, None),
+        ("NEGATIVE POSITIVE", "neg pos", "neg pos", [0, 1]),
+        ("toxic non-toxic", "false true", "true false", [0, 1]),
+        ("non-toxic toxic", "bad good", None, None),
+        ("sad calm glad", "0 2", "0 1 2", [0, 1, 2]),
+        ("sad calm glad", "1 2 3", "1 2 3", [0, 1, 2]),
+        ("sad calm glad", "0 1", None, None),
+        ("1_star 2_stars 3_stars", "1 2", "1 2 3", [0, 1, 2]),
+        ("LABEL_0 LABEL_1 LABEL_2", "0 1", "0 1 2", [0, 1, 2]),
+        ("LABEL_0 LABEL_1 LABEL_2", "1 2 3", "1 2 3", [0, 1, 2]),
+        ("LABEL_0 LABEL_1", "0 1 2", "0 1 2", [0, 1]),
+        ("LABEL_0 LABEL_1", "Spam not_spam", "not_spam Spam", [0, 1]),
+        ("LABEL_0 LABEL_1", "cat dog", None, None),
+        ("O B-PER I-PER B-LOC", "B-per O", "O B-per I-per B-LOC", [0, 1, 2, 3]),
+    ],
+)
+def test_labels_in_other_words_find_their_rows(learnt, found, labels, rows):
+    learnt = [label.replace("_star", " star") for label in learnt.split()]
+    expected = (labels or found).split(), dict(enumerate(rows or ()))
+    assert fit_labels(learnt, found.split(), declared=False) == expected
+
+
+@pytest.mark.parametrize(
+    ("learnt", "found", "declared", "rows"),
+    [
+        ("bird cat dog", "dog bird", True, {0: 2, 1: 0}),
+        ("bird cat dog", "2 1 0", True, {0: 0, 1: 1, 2: 2}),
+        ("bird cat dog", "x y z", True, {}),
+        ("LABEL_0 LABEL_1", "dog cat", True, {0: 0, 1: 1}),
+        ("LABEL_0 LABEL_1", "1 0", True, {0: 1, 1: 0}),
+        ("O B-PER I-PER", "B-DRUG O", False, {1: 0}),
+    ],
+)
+def test_only_declared_labels_or_another_tag_set_drop_labels(learnt, found, declared, rows):
+    assert fit_labels(learnt.split(), found.split(), declared=declared) == (found.split(), rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "options"),
+    [
+        ("tag", [{"words": ["w1", "w2"], "tags": ["B-X", "O"]}] * 12, {}),
+        ("classify", with_labels([["bird"], ["bird", "dog"]]), {}),
+        ("classify", with_labels(["0", "2"]), {"lora": 2}),
+    ],
+    ids=["tagger", "multi-label", "numbers under lora"],
+)
+def test_rows_that_lack_a_label_leave_the_head_whole(model_folder, tmp_path, kind, rows, options):
+    base = model_folder("bert", kind)
+    snugfit.train(rows, model=base, out=tmp_path, **UNCHANGED | options)
+    assert tiny.same_bits(tiny.weights(tmp_path), tiny.weights(base))
+
+
+def test_a_lora_run_resumes_with_the_labels_that_it_had(model_folder, tmp_path, monkeypatch):
+    job = oracle.RECIPE | {"model": model_folder("bert"), "out": tmp_path, "lora": 2}
+    with monkeypatch.context() as as_released:
+        as_released.setattr(
+            "snugfit.training.head_choice.fit_labels",
+            lambda learnt, found, declared: fit_labels(learnt, found, declared=True),
+        )
+        assert not snugfit.train(with_labels(["bird", "dog"]), time_limit=0, **job).finished
+    assert snugfit.train(with_labels(["bird", "dog"]), **job).finished
+    assert list(logits_by_label(tmp_path)) == ["bird", "dog"]
 
 
 def test_a_classifiers_head_is_not_taken_for_a_taggers(model_folder, tmp_path):
@@ -81,8 +153,9 @@ def test_a_recurrent_classifier_keeps_its_rows(tmp_path):
     again = UNCHANGED | {"model": tmp_path / "a", "lr": 1e-12}
     snugfit.train(with_labels(["ant", "CAT", "dog"]), out=tmp_path / "b", **again)
     before, after = tiny.weights(tmp_path / "a"), tiny.weights(tmp_path / "b")
-    assert json.loads((tmp_path / "b/config.json").read_text())["labels"] == ["CAT", "ant", "dog"]
-    assert torch.allclose(after["head.6.weight"][[0, 2]], before["head.6.weight"][[1, 2]])
+    labels = json.loads((tmp_path / "b/config.json").read_text())["labels"]
+    assert labels == ["bird", "CAT", "dog", "ant"]
+    assert torch.allclose(after["head.6.weight"][:3], before["head.6.weight"])
     assert torch.allclose(after["head.2.weight"], before["head.2.weight"])
 
 
@@ -93,12 +166,16 @@ def test_a_crf_keeps_its_states_and_their_transitions(tmp_path):
     rows.append({"words": ["w1"], "tags": ["B-A"]})
     snugfit.train(rows, out=tmp_path / "b", **UNCHANGED | {"model": tmp_path / "a", "lr": 1e-12})
     before, after = tiny.weights(tmp_path / "a"), tiny.weights(tmp_path / "b")
-    # The four states of A come first.
     assert (
         len(Chain(["B-A", *tiny.TAGS])) == len(after["head.bias"]) == len(before["head.bias"]) + 4
     )
-    assert torch.allclose(after["head.weight"][4:], before["head.weight"])
-    assert torch.allclose(after["head.transitions"][4:, 4:], before["head.transitions"])
+    shared = Chain([*tiny.TAGS, "B-A"]).states_shared_with(Chain(tiny.TAGS), {0: 0, 1: 1, 2: 2})
+    new, old = torch.tensor(list(shared.items())).T
+    assert len(old) == len(before["head.bias"])
+    assert torch.allclose(after["head.weight"][new], before["head.weight"][old])
+    assert torch.allclose(
+        after["head.transitions"][new][:, new], before["head.transitions"][old][:, old]
+    )
 
 
 def test_a_legacy_file_whose_tensors_share_a_block_loads_whole(tmp_path):

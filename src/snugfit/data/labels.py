@@ -1,5 +1,6 @@
 """Warning about suspicious labels, sorting labels, and matching them to a trained head's."""
 
+import itertools
 import math
 import re
 import unicodedata
@@ -12,6 +13,11 @@ OTHER_TASKS = (
     "To generate text, give --task seq2seq or --task lm. To predict numbers, give --task regress."
 )
 _SEPARATORS = ",;|#/+& "
+_OPPOSITES = {
+    *(("no", "yes"), ("n", "y"), ("false", "true"), ("negative", "positive"), ("neg", "pos")),
+    *(("bad", "good"), ("wrong", "right"), ("low", "high"), ("rejected", "accepted")),
+}
+_NEGATIONS = ("not", "non", "no", "un", "in", "ir", "dis", "mis")
 
 
 def normalize_label(label: str) -> str:
@@ -93,14 +99,12 @@ def match_labels(saved: Sequence[str], labels: Sequence[str]) -> dict[int, int]:
     return rows | {number: old[plain] for plain, number in new.items() if plain in old}
 
 
-def describe_match(saved: Sequence[str], labels: Sequence[str], rows: dict[int, int]) -> str:
-    added = [label for number, label in enumerate(labels) if number not in rows]
-    dropped = [saved[number] for number in sorted(set(range(len(saved))) - set(rows.values()))]
-    renamed = [
-        f"{saved[o]} as {labels[n]}" for n, o in sorted(rows.items()) if saved[o] != labels[n]
-    ]
-    parts = [f"keeps its weights for {len(rows):,} of its {len(saved):,} labels"]
-    parts[0] += f" ({listing(renamed, 4)})" if renamed else ""
-    parts += [f"adds {listing(added)}"] if added else []
-    parts += [f"drops {listing(dropped)}"] if dropped else []
-    return f"The model's head {'; '.join(parts)}."
+def low_and_high(labels: Sequence[str]) -> tuple[str, str] | None:
+    """Two labels in the order no, yes, if their names tell: 0 and 1, or not_spam and spam."""
+    for low, high in itertools.permutations(labels) if len(labels) == 2 else ():
+        no, yes = (re.sub("[-_]", "", normalize_label(label)) for label in (low, high))
+        if label_order(low)[0] < label_order(high)[0] < math.inf or (no, yes) in _OPPOSITES:
+            return low, high
+        if no.endswith(yes) and no.removesuffix(yes) in _NEGATIONS:
+            return low, high
+    return None

@@ -5,11 +5,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from snugfit.config.options import BudgetOptions
+from snugfit.config.options import BudgetOptions, UseOptions
 from snugfit.data.batch import Batch, Rows
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost, fit_cost, probe_lengths
@@ -27,6 +28,7 @@ from snugfit.inference.forward import predict_rows
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.spec import BaseModel, ModelSpec
 from snugfit.records.events import Listener, Notice
+from snugfit.records.run_files import read_record
 from snugfit.system.disk import cache_folder, require_space
 from snugfit.tasks.task import Task
 
@@ -58,10 +60,22 @@ def choose_precision(
             raise InputError(f"{model.family} models run in fp32. Leave --precision out.")
         return "fp32"
     best = device.best_precision()
-    precision = best if options.precision in (None, "auto") else str(options.precision)
+    if options.precision in (None, "auto"):
+        predicts = isinstance(options, UseOptions)
+        return "fp32" if predicts and _loses_update(Path(model.name), best) else best
+    precision = str(options.precision)
     if device.is_host and precision not in (best, "fp32"):
         listener(Notice(f"{precision} is emulated on this CPU, and far slower than {best}."))
     return precision
+
+
+def _loses_update(folder: Path, precision: str) -> bool:
+    """A run without LoRA multiplied by these very weights, so its own precision loses nothing."""
+    from snugfit.models.huggingface.rounding import would_lose_update
+
+    record = read_record(folder)
+    as_run = record and not record["recipe"].get("lora") and record["plan"]["precision"]
+    return precision not in ("fp32", as_run) and would_lose_update(folder, DTYPES[precision])
 
 
 def model_needs(spec: ModelSpec, network: Network, budget: Budget) -> dict[str, Any]:

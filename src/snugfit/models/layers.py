@@ -17,16 +17,27 @@ from snugfit.engine.products import Products
 from snugfit.engine.slices import TrainedWeight
 from snugfit.engine.weight import ResidentWeight, weight_of
 from snugfit.models.dropout import Dropout
+from snugfit.models.token_rows import TokenRows
 
 
 class Linear(torch.nn.Linear):
     half_dtype: torch.dtype | None = None
     """The precision of matrix products, if it is not the weight's own."""
+    is_never_half = False
+    """For a layer whose outputs are the answers. Half precision would round many to one value."""
     transposed = False
+    has_token_rows = False
+    token_rows: TokenRows
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.is_never_half:
+            with torch.autocast(input.device.type, enabled=False):
+                return _LinearFunction.apply(input.to(self.weight), self.weight, self.bias, self)
         input = input.to(self.half_dtype or input.dtype)
-        return _LinearFunction.apply(input, self.weight, self.bias, self)
+        output = _LinearFunction.apply(input, self.weight, self.bias, self)
+        if self.has_token_rows:
+            return self.token_rows.replace_logits(output, input, self.bias)
+        return output
 
     def bias_in(self, dtype: torch.dtype) -> torch.Tensor | None:
         """Detached. A bias is never streamed."""
@@ -112,9 +123,12 @@ class _LinearFunction(torch.autograd.Function):
 class Embedding(torch.nn.Embedding):
     gradient_rows: torch.Tensor | None = None
     """If only some rows train, each id's row in the gradient."""
+    has_token_rows = False
+    token_rows: TokenRows
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return Lookup.apply(input, self.weight, self)
+        output = Lookup.apply(input, self.weight, self)
+        return self.token_rows.embed(input, output) if self.has_token_rows else output
 
     def train_only(self, weight: TrainedWeight, ids: np.ndarray) -> None:
         device = self.weight.device

@@ -75,6 +75,9 @@ class ChunkedLMHead:
                 half.forward(hidden[span], out=logits)
             else:
                 self._multiply(hidden[span], out=logits)
+            if self.layer.has_token_rows:
+                with torch.no_grad():
+                    self.layer.token_rows.replace_logits(logits, hidden[span])
             for bias in (self.layer.bias, self._constant_bias):
                 if bias is not None:
                     logits += bias.detach()
@@ -88,9 +91,16 @@ class ChunkedLMHead:
 
     def backward(self, grad_logits: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """Add a chunk's gradient to the layer's, and return that of `hidden`."""
-        weight, bias = self.layer.weight, self.layer.bias
+        bias = self.layer.bias
         if bias is not None and bias.requires_grad and bias.grad is not None:
             bias.grad.add_(grad_logits.sum(0))
+        if not self.layer.has_token_rows:
+            return self._backward_of_product(grad_logits, hidden)
+        from_rows = self.layer.token_rows.take_gradient(grad_logits, hidden)
+        return from_rows.add_(self._backward_of_product(grad_logits, hidden))
+
+    def _backward_of_product(self, grad_logits: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        weight = self.layer.weight
         trains = weight.requires_grad and not self.skips_weight_gradient
         if self._half and self.layer.half_dtype:
             return self._half.backward(grad_logits, hidden, trains=trains)

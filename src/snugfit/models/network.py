@@ -57,6 +57,8 @@ class Network(ABC):
     saver: Saver
     layout: RowLayout
     supports_checkpointing = False
+    knows_task = False
+    """Whether it was loaded with a trained value for every weight that its outputs depend on."""
     lm_head: ChunkedLMHead | None = None
     embedding_bytes = 0
     """The working memory of frozen embeddings, which the probes do not see."""

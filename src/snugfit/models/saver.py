@@ -1,6 +1,7 @@
 """Writing a network to a model's folder."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 
@@ -10,10 +11,14 @@ class Saver(ABC):
 
     @abstractmethod
     def saved_bytes(self, *, merged: bool = False) -> int:
-        """About what `save` or `save_merged` writes."""
+        """About the most that `save` or `save_merged` writes."""
 
     def load_adapter(self, folder: Path) -> None:
         """With LoRA, `save` writes only the adapter. This reads it back."""
+        raise NotImplementedError
+
+    def without_adapter(self) -> AbstractContextManager[None]:
+        """With LoRA, a context in which the adapted layers compute what they did before it."""
         raise NotImplementedError
 
     def save_merged(self, folder: Path) -> None:

@@ -87,6 +87,8 @@ class BaseModel(ABC):
     family: str
     saved_head: Head | None
     """None for a new model."""
+    resumed_head: Head | None = None
+    """That of the LoRA run that is being resumed, which keeps it in its adapter."""
     is_encoder: bool = False
     """Whether, as a language model, it predicts masked tokens and not the next one."""
     is_encoder_decoder: bool = False
@@ -94,6 +96,7 @@ class BaseModel(ABC):
     options: ClassVar[tuple[str, ...]] = ()
     """Which of the options that only some families have it accepts."""
     supports_half_precision: ClassVar[bool] = False
+    supports_binary_head: ClassVar[bool] = False
     carries_state: ClassVar[bool] = False
     """Whether, as a language model, it reads each block of text on from the one before."""
     has_crf: ClassVar[bool] = False

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.schema import LABELLED_TEXTS
-from snugfit.models.head import SINGLE_LABEL
+from snugfit.models.head import BINARY, SINGLE_LABEL
 from snugfit.records.results import Prediction
-from snugfit.tasks.crossentropy import CrossEntropy, log_probabilities
+from snugfit.tasks.crossentropy import (
+    CrossEntropy,
+    OneLogitCrossEntropy,
+    as_two_logits,
+    log_probabilities,
+)
 from snugfit.tasks.ranking import Ranking, ranking_bytes
 from snugfit.tasks.review import Outcomes, review_bytes
 from snugfit.tasks.scoring_memory import ScoringMemory
 from snugfit.tasks.task import Decode, LabelCounts, Scorer, Task, TaskContext
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Classify(Task):
@@ -67,6 +75,19 @@ class Classify(Task):
         )
         scores = dict(zip(self.labels, probabilities, strict=True))
         return Prediction(label=self.labels[best], score=probabilities[best], scores=scores)
+
+
+class BinaryClassify(Classify):
+    """Two labels on a trained head with one output, such as a reranker's."""
+
+    kind, head = "binary", BINARY
+
+    @classmethod
+    def create(cls, context: TaskContext) -> Self:
+        return cls(context.labels, OneLogitCrossEntropy.create(context))
+
+    def predict(self, outputs: Tensor, targets: Any) -> Tensor:
+        return as_two_logits(outputs)
 
 
 class ClassScorer(Scorer):

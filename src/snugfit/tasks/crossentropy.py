@@ -54,6 +54,23 @@ class CrossEntropy(Loss):
         return outputs, targets[0]
 
 
+class OneLogitCrossEntropy(CrossEntropy):
+    """Binary cross-entropy, with class weights and smoothing as for any two labels."""
+
+    def terms(self, outputs: Tensor, targets: Any) -> Tensor:
+        return super().terms(as_two_logits(outputs), targets)
+
+    def user_arguments(self, outputs: Tensor, targets: Any) -> tuple[Tensor, Tensor]:
+        return super().user_arguments(as_two_logits(outputs), targets)
+
+
+def as_two_logits(outputs: Tensor) -> Tensor:
+    """The softmax of (0, x) is (1 - sigmoid(x), sigmoid(x))."""
+    from torch.nn.functional import pad
+
+    return pad(outputs, (1, 0))
+
+
 def log_probabilities(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
@@ -67,7 +84,9 @@ def class_weights(
     if given is None or context.train is None:
         return None
     if given == "balanced":
-        return balanced(context.train.label_counts(len(labels)).clip(min=1))
+        counts = context.train.label_counts(len(labels))
+        # Label smoothing would draw every row towards a label that has no rows and a huge weight.
+        return np.where(counts > 0, balanced(counts.clip(min=1)), 1.0)
     if _WEIGHT.sub("", given) or not given:
         raise InputError(f"--class-weights takes balanced, or such as spam=3,ham=1; not {given!r}.")
     named = {label.strip(): float(weight) for label, weight in _WEIGHT.findall(given)}

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from snugfit.data.schema import Schema
 from snugfit.errors import InputError, did_you_mean, listing
-from snugfit.tasks.classify import Classify
+from snugfit.tasks.classify import BinaryClassify, Classify
 from snugfit.tasks.embed import Embed
 from snugfit.tasks.lm import CausalLM, MaskedLM
 from snugfit.tasks.multilabel import MultiLabel
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 TASKS: list[type[Task]] = [
     Classify,
+    BinaryClassify,
     MultiLabel,
     Regress,
     Tag,

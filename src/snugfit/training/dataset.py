@@ -1,22 +1,16 @@
-"""From readers to training and validation rows, and the labels that the head will have."""
+"""From readers to training and validation rows."""
 
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import numpy as np
 
 from snugfit.config.recipe import Recipe
-from snugfit.data.cells import as_declared_labels
 from snugfit.data.encoders.encoder import Encoder
-from snugfit.data.labels import describe_match, label_order, label_warnings, match_labels
 from snugfit.data.reader import Reader
 from snugfit.data.roles.choice import check_same_roles
-from snugfit.data.schema import Target
 from snugfit.data.splits import Split
 from snugfit.data.store import Store, open_store
-from snugfit.errors import InputError, did_you_mean, listing
-from snugfit.models.head import Head
-from snugfit.models.spec import BaseModel
+from snugfit.errors import InputError, did_you_mean
 from snugfit.records.events import Listener, Notice, Reading
 
 
@@ -43,61 +37,6 @@ def open_stores(
             f"{readers[-1].name} has lists of labels, but the training rows have none."
         )
     return stores
-
-
-def declared_labels(stores: list[Store], readers: list[Reader], given: Sequence[str]) -> list[str]:
-    """From `--labels`."""
-    if readers[0].schema.target not in (Target.LABELS, Target.TAGS):
-        raise InputError("--labels needs --task classify or tag. To name a column, give --label.")
-    labels = as_declared_labels(given)
-    for store, reader in zip(stores, readers, strict=True):
-        for label, place in store.label_places.items():
-            if label not in labels:
-                raise InputError(
-                    f"{reader.name}, {place}: the label {label!r} is not among --labels "
-                    f"{listing(labels)}.{did_you_mean(label, labels)}"
-                )
-    return list(labels)
-
-
-def training_labels(
-    store: Store, trained: np.ndarray, reader: Reader, warn: Callable[[str], None]
-) -> list[str]:
-    if reader.schema.target not in (Target.LABELS, Target.TAGS):
-        return []
-    names = list(store.label_places)
-    if single_label := reader.schema.target is Target.LABELS and not store.several_labels:
-        names = [names[n] for n in np.unique(store.labels[trained])]
-    labels = sorted(names, key=label_order)
-    if len(labels) < 2:
-        found = f"only one class, {labels[0]!r}" if labels else "no labels"
-        raise InputError(
-            f"{reader.name} has {found}, and a model needs two or more. "
-            "Is --label the right column?"
-        )
-    for warning in label_warnings(labels, len(store), single_label=single_label):
-        warn(warning)
-    return labels
-
-
-def head_labels(
-    labels: list[str],
-    base: BaseModel,
-    head: Head,
-    stored: Recipe | None,
-    warn: Callable[[str], None],
-    *,
-    keep_order: bool,
-) -> list[str]:
-    """The data's labels in the order that the head will have them."""
-    saved = list(base.saved_head.labels) if base.saved_head and labels else []
-    # A resumed run keeps a label whose rows are now left out, since its optimizer state has it.
-    same = saved == labels if keep_order else sorted(saved) == sorted(labels)
-    if same or (stored and not stored.lora and set(labels) < set(saved)):
-        return saved
-    if labels and not stored and (learnt := base.learnt_labels(head)):
-        warn(describe_match(learnt, labels, match_labels(learnt, labels)))
-    return labels
 
 
 def splits(

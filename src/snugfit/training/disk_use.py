@@ -18,7 +18,7 @@ class DiskUse:
     model: int
     """The bytes of the model as a checkpoint has it. With LoRA, that is the adapter."""
     merged: int
-    """Of the merged model that a LoRA run writes at its end."""
+    """Of the merged model that a LoRA run writes at its end, if that has to be in fp32."""
 
     @property
     def checkpoint(self) -> int:
@@ -39,7 +39,7 @@ class DiskUse:
         return job.steps * self.plan.written_per_step + checkpoints + once
 
     def require_space(self, out: Path | None) -> None:
-        """For what the run is sure to write. A short one may never need a checkpoint."""
+        """For what the run needs to finish. A short one may never need a checkpoint."""
         sizes = {cache_folder(): self.plan.cache_bytes}
         if out:
             sizes[out] = sizes.get(out, 0) + 2 * self.model + self.merged

@@ -14,7 +14,7 @@ from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.reader import Reader
 from snugfit.data.splits import Split
-from snugfit.errors import InputError, listing
+from snugfit.errors import InputError
 from snugfit.models.registry import model_name
 from snugfit.models.spec import BaseModel, ModelSpec, TrainingSetup
 from snugfit.records.events import Listener, Notice
@@ -22,6 +22,7 @@ from snugfit.tasks.customised import customised
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task, TaskContext
 from snugfit.training import dataset, defaults, holdout
+from snugfit.training.head_choice import choose_head
 
 READING_VERSION = 2
 """Raise it when a correction changes how a file is read that could be trained on before."""
@@ -97,15 +98,11 @@ def prepare_job(
     # Only the rows show whether a classifier has several labels a row.
     task_class = find_task(task_class.name, base, several_labels=stores[0].several_labels)
     held_out = holdout.held_out_rows(stores, recipe, reader.valid_column, streamed=encoder.streamed)
-    if options.labels:
-        found = dataset.declared_labels(stores, readers, options.labels)
-        if unused := [label for label in found if label not in stores[0].label_places]:
-            warn(f"--labels has {listing(unused)}, which no training row has to learn from.")
-    else:
-        # Every fold's model gets every label, even one whose only row it holds out.
-        found = dataset.training_labels(stores[0], ~held_out | bool(recipe.folds), reader, warn)
-    keep_order = bool(options.labels)
-    labels = dataset.head_labels(found, base, task_class.head, stored, warn, keep_order=keep_order)
+    # Every fold's model gets every label, even one whose only row it holds out.
+    trained = ~held_out | bool(recipe.folds)
+    task_class, head, labels = choose_head(
+        task_class, base, stores, readers, trained, options.labels, warn, resumed=bool(stored)
+    )
     train, valid = dataset.splits(stores, held_out, labels, streamed=encoder.streamed)
     dataset.check_validation(valid, labels, readers[-1].name, recipe)
 
@@ -121,7 +118,7 @@ def prepare_job(
     recipe = stored or defaults.with_metric(recipe, given.get("metric"), task)
     active_ids, examples = train.store.distinct_ids(train.rows), task.examples_to_write(train)
     training = TrainingSetup(recipe, active_ids, encoder.stop_ids, examples)
-    spec = base.spec(task.head.with_labels(labels or task.head.labels), tokenizer, training)
+    spec = base.spec(head, tokenizer, training)
     if warning := spec.disk_warning(sum(int(store.lengths.sum()) for store in stores)):
         warn(warning)
     rows = {

@@ -19,6 +19,7 @@ from snugfit.records.run_files import (
 
 KEY_PREFIX = "base_model.model."
 """In peft's files, every key starts with this."""
+TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 TASK_TYPES = {
     "CausalLM": "CAUSAL_LM",
     "SequenceClassification": "SEQ_CLS",
@@ -31,7 +32,7 @@ MERGE_IT = "Merge it into its model with peft's merge_and_unload(), and name the
 # These compute more than B·A, or have changed the base model's weights.
 _UNSUPPORTED = (
     *("use_dora", "lora_bias", "layer_replication", "target_parameters", "use_qalora"),
-    *("trainable_token_indices", "alora_invocation_tokens"),
+    "alora_invocation_tokens",
 )
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -71,7 +72,11 @@ class Adapter:
 
     def whole_weights(self) -> dict[str, SavedTensor]:
         """Those that replace the base model's, such as a classifier's head."""
-        return {key: saved for key, saved in self.tensors().items() if ".lora_" not in key}
+        return {
+            key: saved
+            for key, saved in self.tensors().items()
+            if ".lora_" not in key and not key.endswith(TOKEN_ROWS_SUFFIX)
+        }
 
     def model_config(self) -> Any:
         """peft does not store a head's labels, so snugfit saves the model's config beside it."""

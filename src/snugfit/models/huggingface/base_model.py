@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,16 +19,25 @@ from snugfit.models import head as heads
 from snugfit.models.head import Head
 from snugfit.models.huggingface import generation_settings, nf4
 from snugfit.models.huggingface.adapter import Adapter
+from snugfit.models.huggingface.added_tokens import AddedTokens
+from snugfit.models.huggingface.cross_encoder import cross_encoder_files
+from snugfit.models.huggingface.dropped_weights import refuse_towers
 from snugfit.models.huggingface.families import family_of
+from snugfit.models.huggingface.heads import (
+    architecture_of,
+    head_of_checkpoint,
+    saved_head,
+    with_labels,
+)
 from snugfit.models.huggingface.hub import load_tokenizer, loading_from
 from snugfit.models.huggingface.matrices import FrozenFormat
 from snugfit.models.huggingface.sentence_files import files_of, has_sentence_files, read_settings
-from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model, with_labels
+from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model
+from snugfit.models.huggingface.tokenizer_files import tokenizer_files
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
 from snugfit.records.run_files import ADAPTER_FOLDER
 from snugfit.system import internals
-from snugfit.system.disk import cache_folder, writing_to
 
 _LENGTH_IF_UNLIMITED = 512
 _TARGET_LENGTH = 256
@@ -41,32 +49,10 @@ _EXAMPLES = {
 }
 
 
-def _architecture(config: Any) -> str:
-    return (config.architectures or [""])[0]
-
-
-def _saved_head(config: Any) -> Head:
-    """A guess if the config names no class. Loading then shows whether the weights are there."""
-    labels = [str(config.id2label[number]) for number in range(config.num_labels)]
-    if _architecture(config).endswith("ForMaskedLM"):
-        return heads.MASKED_LM
-    if _architecture(config).endswith(("ForCausalLM", "LMHeadModel")):
-        return heads.CAUSAL_LM
-    if config.is_encoder_decoder and _architecture(config).endswith(("Generation", "MTModel")):
-        return heads.SEQ2SEQ_LM
-    if _architecture(config).endswith("ForQuestionAnswering"):
-        return heads.SPANS
-    if _architecture(config).endswith("ForTokenClassification"):
-        return heads.TOKEN_LABELS.with_labels(labels)
-    if config.problem_type == heads.MULTI_LABEL.problem_type:
-        return heads.MULTI_LABEL.with_labels(labels)
-    return (heads.REGRESSION if len(labels) == 1 else heads.SINGLE_LABEL).with_labels(labels)
-
-
 @dataclass(frozen=True, kw_only=True)
 class HuggingFaceModel(BaseModel):
     options = ("lora", "lora_alpha", "lora_dropout", "lora_modules", "quantize")
-    supports_half_precision = True
+    supports_half_precision = supports_binary_head = True
 
     saved_head: Head
     config: Any
@@ -89,9 +75,9 @@ class HuggingFaceModel(BaseModel):
         if (unquantized := nf4.unquantized_modules(config, name)) is not None:
             # snugfit keeps the 4-bit matrices itself, and transformers must not.
             del config.quantization_config
-        head = _saved_head(config)
+        head = saved_head(config)
         tokenizer_from = str(run_folder or (adapter.tokenizer_folder() if adapter else name))
-        is_bare = head.has_labels and _architecture(config).endswith("Model")
+        is_bare = head.has_labels and architecture_of(config).endswith("Model")
         with suppress(OSError, ValueError):
             # If this cannot be found out, --task embed will say so. Other tasks do not care.
             head = heads.EMBEDDING if is_bare and has_sentence_files(tokenizer_from) else head
@@ -101,6 +87,7 @@ class HuggingFaceModel(BaseModel):
             name=name,
             family=config.model_type,
             saved_head=head,
+            resumed_head=head_of_checkpoint(adapters_from) if adapters_from else None,
             is_encoder=type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder,
             config=config,
             is_encoder_decoder=config.is_encoder_decoder,
@@ -136,7 +123,7 @@ class HuggingFaceModel(BaseModel):
 
     @functools.cached_property
     def _sentence_settings(self) -> SentenceSettings:
-        is_decoder = _architecture(self.config).endswith("ForCausalLM")
+        is_decoder = architecture_of(self.config).endswith("ForCausalLM")
         with loading_from(self.tokenizer_from):
             return read_settings(
                 self.tokenizer_from, self.config.hidden_size, is_decoder=is_decoder
@@ -144,7 +131,7 @@ class HuggingFaceModel(BaseModel):
 
     def learnt_labels(self, head: Head) -> tuple[str, ...]:
         # A config has the two default labels even if the model has no head at all.
-        architecture, labels = _architecture(self.config), super().learnt_labels(head)
+        architecture, labels = architecture_of(self.config), super().learnt_labels(head)
         named = labels != ("LABEL_0", "LABEL_1")
         has_head = architecture.endswith("Classification") or (named and not architecture)
         return labels if has_head else ()
@@ -185,6 +172,7 @@ class HuggingFaceModel(BaseModel):
         generation_settings.refuse_unlisted(self._generation_config, self.name)
 
     def check_recipe(self, recipe: Recipe) -> None:
+        refuse_towers(self.config, self.name)
         if (length := recipe.max_target_length) and length > (self._positions or length):
             raise InputError(
                 f"--max-target-length {length} is more than the {self._positions} that "
@@ -248,7 +236,10 @@ class HuggingFaceModel(BaseModel):
                 self.check_generation()
             generation_settings.adapt(generation_config, config, training)
         if training:
-            files = _tokenizer_files(tokenizer.tokenizer, cuts_start=training.recipe.long == "end")
+            cuts_start = training.recipe.long == "end"
+            files = tokenizer_files(tokenizer.tokenizer, self.tokenizer_from, cuts_start=cuts_start)
+            if head.type == "SequenceClassification" and self.learnt_labels(head):
+                files |= cross_encoder_files(self.tokenizer_from)
             if sentences:
                 prompt = training.recipe.prompt_name or sentences.default_prompt_name
                 to_save = replace(
@@ -261,7 +252,7 @@ class HuggingFaceModel(BaseModel):
                 config = with_labels(config, ("start", "end"))
             if training.recipe.dropout is not None:
                 _set_dropout(config, training.recipe.dropout)
-        architecture = _architecture(config)
+        architecture = architecture_of(config)
         headless = hasattr(transformers, architecture) and not architecture.endswith(
             ("Classification", "MultipleChoice")
         )
@@ -270,6 +261,9 @@ class HuggingFaceModel(BaseModel):
         stored = config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.float32
         frozen_format = FrozenFormat(dtype=stored, unquantized=() if quantize else self.unquantized)
         resumed = Adapter.open(self.adapters_from / ADAPTER_FOLDER) if self.adapters_from else None
+        added = None
+        if training and training.recipe.lora and not resumed:
+            added = AddedTokens.of(tokenizer.tokenizer, training.active_ids)
         return HuggingFaceSpec(
             name=self.name,
             head=head,
@@ -284,6 +278,7 @@ class HuggingFaceModel(BaseModel):
             adapter=self.adapter,
             resumed_adapter=resumed,
             frozen_format=frozen_format,
+            added_tokens=added,
         )
 
 
@@ -292,12 +287,3 @@ def _set_dropout(config: Any, rate: float) -> None:
         is_rate = name.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop"))
         if is_rate and isinstance(value, int | float) and not isinstance(value, bool):
             setattr(config, name, rate)
-
-
-def _tokenizer_files(tokenizer: Any, *, cuts_start: bool) -> dict[str, bytes]:
-    """These take far less memory than the tokenizer, which training does not need."""
-    if cuts_start:
-        tokenizer.init_kwargs["truncation_side"] = tokenizer.truncation_side = "left"
-    with writing_to(cache := cache_folder()), tempfile.TemporaryDirectory(dir=cache) as folder:
-        tokenizer.save_pretrained(folder)
-        return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}

@@ -46,7 +46,10 @@ class Exportable(torch.nn.Module):
         if sentences := self._sentences:
             about |= {"prompts": dict(sentences.prompts), "lower_case": sentences.lower_case}
             about["default_prompt_name"] = sentences.default_prompt_name
-        return about | {"labels": list(self._head.labels)}
+        labels = list(self._head.labels)
+        if self._head.is_binary:
+            return about | {"labels": labels[1:], "binary_labels": labels}
+        return about | {"labels": labels}
 
     def forward(self, tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         inputs = dict(zip(self.inputs, tensors, strict=True))

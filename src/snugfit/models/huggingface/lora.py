@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,10 @@ from snugfit.engine.activation_checkpointing import layers_of
 from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError, listing
 from snugfit.models.head import Head
-from snugfit.models.huggingface.adapter import KEY_PREFIX, TASK_TYPES, Adapter
+from snugfit.models.huggingface import rounding
+from snugfit.models.huggingface.adapter import KEY_PREFIX, TASK_TYPES, TOKEN_ROWS_SUFFIX, Adapter
 from snugfit.models.huggingface.pretrained import save_pretrained
+from snugfit.models.huggingface.token_rows import load_token_rows, tables_of
 from snugfit.models.huggingface.weight_files import (
     TensorToSave,
     read_into,
@@ -51,6 +55,7 @@ def add_adapters(
         config: Any = peft.LoraConfig.from_pretrained(str(saved.folder))
         config.inference_mode, config.init_lora_weights = False, True
         config.modules_to_save = config.layers_to_transform = config.layers_pattern = None
+        config.trainable_token_indices = None
         # By their full names, since a short one such as "dense" could also match inside a head.
         adapted = [key.partition(".lora_")[0] for key in saved.tensors() if ".lora_" in key]
         config.target_modules = set(adapted)
@@ -119,8 +124,9 @@ def _adapter_state(model: Any) -> dict[str, torch.Tensor]:
 
 
 def restore(model: Any, adapter: Adapter, *, heads: bool) -> None:
-    """Without `heads`, only the adapters' own matrices are read."""
-    saved, state = adapter.tensors(), _adapter_state(model)
+    """Without `heads`, only the adapters' own matrices and the added tokens' rows are read."""
+    saved = {k: t for k, t in adapter.tensors().items() if not k.endswith(TOKEN_ROWS_SUFFIX)}
+    state = _adapter_state(model)
     wanted = {key for key in state if heads or ".lora_" in key}
     unmatched = wanted ^ {key for key in saved if heads or ".lora_" in key}
     unmatched |= {key for key in wanted - unmatched if saved[key].shape != state[key].shape}
@@ -131,6 +137,7 @@ def restore(model: Any, adapter: Adapter, *, heads: bool) -> None:
         )
     for key in wanted:
         read_into(state[key], saved[key])
+    load_token_rows(model, adapter)
 
 
 def save_adapter(model: Any, folder: Path, quantization: dict[str, Any] | None) -> None:
@@ -139,8 +146,11 @@ def save_adapter(model: Any, folder: Path, quantization: dict[str, Any] | None) 
     # peft has no task type for masked language models, and finds their class by this instead.
     auto_mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
     auto_mapping_dict = None if _config(model).task_type else auto_mapping
-    _config(model).save_pretrained(str(inner), auto_mapping_dict=auto_mapping_dict)
-    tensors = {KEY_PREFIX + key: to_save(tensor) for key, tensor in _adapter_state(model).items()}
+    settings, tables = copy.copy(_config(model)), list(tables_of(model))
+    settings.trainable_token_indices = {name: rows.id_list for name, _, rows in tables} or None
+    settings.save_pretrained(str(inner), auto_mapping_dict=auto_mapping_dict)
+    state = _adapter_state(model) | {name + TOKEN_ROWS_SUFFIX: r.values for name, _, r in tables}
+    tensors = {KEY_PREFIX + key: to_save(tensor) for key, tensor in state.items()}
     write_safetensors(inner / ADAPTER_WEIGHTS, tensors)
     config = copy.deepcopy(model.config)
     config.architectures = [cls.__name__]
@@ -153,24 +163,64 @@ def save_adapter(model: Any, folder: Path, quantization: dict[str, Any] | None) 
         link_or_copy(file, folder / file.name, durable=False)
 
 
-def save_merged(model: Any, folder: Path, dtype: torch.dtype) -> None:
-    """A stock model. peft's own merge would need every weight in memory, and would change it."""
-    adapted = (m for m in model.modules() if isinstance(m, peft.tuners.lora.Linear))
+def _adapted_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, peft.tuners.lora.Linear)]
+
+
+@contextmanager
+def disabled(model: Any) -> Iterator[None]:
+    scales = {layer: layer.scaling["default"] for layer in _adapted_layers(model)}
+    for layer in scales:
+        layer.scaling["default"] = 0.0
+    try:
+        yield
+    finally:
+        for layer, scale in scales.items():
+            layer.scaling["default"] = scale
+
+
+def save_merged(model: Any, folder: Path, base_dtype: torch.dtype) -> None:
+    """A stock model. peft's own merge would need every weight in memory, and would change it.
+
+    transformers computes in the dtype that is saved, so a head for labels needs fp32 for its
+    outputs. Any other model keeps its base's dtype if the update survives in it.
+    """
+    adapted, tables, dtype = _adapted_layers(model), list(tables_of(model)), torch.float32
+    of_tables = ((weight_of(m).look_up(rows.ids), rows.values.detach()) for _, m, rows in tables)
+    samples = itertools.chain(map(_before_and_after, adapted), of_tables)
+    can_be_half = base_dtype != dtype and not _config(model).modules_to_save
+    if can_be_half and rounding.keeps_update(base_dtype, samples):
+        dtype = base_dtype
     merged = {
         layer.weight: TensorToSave(layer.weight.shape, dtype, functools.partial(_merged, layer))
         for layer in adapted
     }
+    for _, matrix, rows in tables:
+        merged[matrix] = TensorToSave(
+            matrix.shape, dtype, functools.partial(rows.merged_into, matrix)
+        )
     state = {
         name.replace(".base_layer.", "."): tensor
         for name, tensor in model.state_dict(keep_vars=True).items()
-        if ".lora_" not in name
+        if ".lora_" not in name and ".token_rows." not in name
     }
     save_pretrained(model, folder, state, dtype=dtype, replaced=merged)
 
 
 def _merged(layer: Any) -> Iterator[torch.Tensor]:
+    for rows, tile in weight_of(layer.weight).small_tiles(torch.float32):
+        yield _with_update(layer, tile, rows.start)
+
+
+def _before_and_after(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The matrix's first rows."""
+    _, tile = next(iter(weight_of(layer.weight).small_tiles(torch.float32)))
+    before = tile[: max(1, rounding.SAMPLED_NUMEL // tile.shape[1])]
+    return before, _with_update(layer, before, 0)
+
+
+def _with_update(layer: Any, tile: torch.Tensor, first_row: int) -> torch.Tensor:
     left, right = layer.lora_B["default"].weight.detach(), layer.lora_A["default"].weight.detach()
     if layer.fan_in_fan_out:
         left, right = right.T, left.T
-    for rows, tile in weight_of(layer.weight).small_tiles(torch.float32):
-        yield torch.addmm(tile, left[rows], right, alpha=layer.scaling["default"])
+    return torch.addmm(tile, left[first_row:][: len(tile)], right, alpha=layer.scaling["default"])

@@ -41,6 +41,8 @@ class Pretrained(NamedTuple):
     sources: Sources
     missing: set[str]
     """The weights that transformers has filled in at random."""
+    unexpected: set[str]
+    """Those in the files that it found no place for."""
 
 
 def open_pretrained(meta_model: Any, tensors: Mapping[str, SavedTensor]) -> Pretrained:
@@ -75,7 +77,8 @@ def open_pretrained(meta_model: Any, tensors: Mapping[str, SavedTensor]) -> Pret
         gc.collect()
         host.trim()
     missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    return Pretrained(model, {p: tensors[key] for p, key in found.items()}, missing)
+    sources = {parameter: tensors[key] for parameter, key in found.items()}
+    return Pretrained(model, sources, missing, set(report["unexpected_keys"]))
 
 
 def untied_in_files(meta_model: Any, tensors: Mapping[str, SavedTensor]) -> frozenset[str]:

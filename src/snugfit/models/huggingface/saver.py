@@ -1,5 +1,6 @@
 """Saving a transformer as a stock model, or as an adapter that peft loads."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,8 @@ class TransformerSaver(Saver):
     def saved_bytes(self, *, merged: bool = False) -> int:
         if self._has_adapter and not merged:
             return sum(4 * weight.size for weight in self._weights.trained)
-        itemsize = self._format.dtype.itemsize if merged else 4
-        return itemsize * sum(parameter.numel() for parameter in self._model.parameters())
+        # Whether a merged model can be in half precision is known only after training.
+        return 4 * sum(parameter.numel() for parameter in self._model.parameters())
 
     def load_adapter(self, folder: Path) -> None:
         from snugfit.models.huggingface import lora
@@ -38,6 +39,11 @@ class TransformerSaver(Saver):
         adapter = Adapter.open(folder)
         assert adapter
         lora.restore(self._model, adapter, heads=True)
+
+    def without_adapter(self) -> AbstractContextManager[None]:
+        from snugfit.models.huggingface import lora
+
+        return lora.disabled(self._model)
 
     def save_merged(self, folder: Path) -> None:
         from snugfit.models.huggingface import lora

@@ -1,7 +1,7 @@
 """Loading a Hugging Face model with the head that a task needs."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import transformers
 
-from snugfit.data.labels import match_labels
 from snugfit.engine import host
 from snugfit.engine.monitor import between_layers
 from snugfit.engine.weight import weight_of
@@ -19,19 +18,26 @@ from snugfit.errors import InputError
 from snugfit.models.head import EMBEDDING, Head
 from snugfit.models.huggingface import nf4
 from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
+from snugfit.models.huggingface.added_tokens import AddedTokens
+from snugfit.models.huggingface.dropped_weights import refuse_dropped
 from snugfit.models.huggingface.embedding_network import EmbeddingNetwork
-from snugfit.models.huggingface.heads import label_axes, relabel
+from snugfit.models.huggingface.heads import (
+    keep_outputs_in_fp32,
+    label_axes,
+    relabel,
+    with_labels,
+)
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.matrices import FrozenFormat, find_matrices
 from snugfit.models.huggingface.network import TransformerNetwork
 from snugfit.models.huggingface.pretrained import (
     Pretrained,
-    Sources,
     open_pretrained,
     untie,
     untied_in_files,
     usually_untied,
 )
+from snugfit.models.huggingface.token_rows import add_token_rows, load_token_rows
 from snugfit.models.huggingface.trained_weights import depths_of
 from snugfit.models.huggingface.weight_files import (
     SavedTensor,
@@ -56,13 +62,6 @@ _LOADING_BYTES = 24 * MIB
 
 def auto_class(head: Head) -> Any:
     return getattr(transformers, "AutoModel" if head == EMBEDDING else f"AutoModelFor{head.type}")
-
-
-def with_labels(config: Any, labels: Sequence[str], problem_type: str | None = None) -> Any:
-    config = copy.deepcopy(config)
-    config.id2label, config.problem_type = dict(enumerate(labels)), problem_type
-    config.label2id = {label: number for number, label in enumerate(labels)}
-    return config
 
 
 def meta_model(head: Head, config: Any) -> Any:
@@ -109,6 +108,9 @@ class HuggingFaceSpec(ModelSpec):
     """The LoRA adapter that `--model` names."""
     resumed_adapter: Adapter | None
     frozen_format: FrozenFormat
+    added_tokens: AddedTokens | None = None
+    """For a LoRA run that is new. One that is resumed trains the rows that its adapter has."""
+    untrained_tokens: tuple[int, ...] = ()
     whole_file_bytes: int = 0
     """The RAM for weights that cannot be read a part at a time."""
     untied: frozenset[str] | None = None
@@ -140,14 +142,25 @@ class HuggingFaceSpec(ModelSpec):
                 untied = in_files
         matrices = [t for t in tensors.values() if len(t.shape) == 2 and t.dtype.is_floating_point]
         whole += self._converted_bytes(model, matrices)
+        tokens = self._untrained_tokens(model, matrices)
         dtypes = {saved.dtype for saved in matrices}
         dtype = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
         # A run replaces its own checkpoints, which Windows forbids while they are open.
         lasting = files[0].suffix == ".safetensors" and CHECKPOINT_FOLDER not in files[0].parts
         found = replace(self.frozen_format, dtype=dtype, read_from_checkpoint=lasting)
-        if (found, whole, untied) == (self.frozen_format, self.whole_file_bytes, self.untied):
-            return self
-        return replace(self, frozen_format=found, whole_file_bytes=whole, untied=untied)
+        facts: dict[str, Any] = {"frozen_format": found, "whole_file_bytes": whole}
+        facts |= {"untied": untied, "untrained_tokens": tokens}
+        is_same = all(getattr(self, name) == value for name, value in facts.items())
+        return self if is_same else replace(self, **facts)
+
+    def _untrained_tokens(self, model: Any, matrices: list[SavedTensor]) -> tuple[int, ...]:
+        if not self.added_tokens:
+            return ()
+        shape = model.get_input_embeddings().weight.shape
+        std = getattr(self.config, "initializer_range", None) or 0.02
+        ids = self.added_tokens.untrained((m for m in matrices if m.shape == shape), std)
+        # An id beyond the table is refused when the network is built.
+        return tuple(token for token in ids if token < shape[0])
 
     def _converted_bytes(self, model: Any, matrices: list[SavedTensor]) -> int:
         """transformers joins or splits some families' matrices, and holds both forms meanwhile.
@@ -194,7 +207,7 @@ class HuggingFaceSpec(ModelSpec):
         self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths
     ) -> TransformerNetwork:
         self._check_resumed_base()
-        model, sources = self._load()
+        model, sources, new_weights, _ = self._load()
         self._prepare(model)
         matrices = find_matrices(model, self.frozen_format, training=bool(self.training))
         streamable = [matrix for matrix in matrices if matrix.name in self.places]
@@ -206,12 +219,16 @@ class HuggingFaceSpec(ModelSpec):
 
             with loading_from(str(adapter.folder)):
                 lora.restore(model, adapter, heads=adapter is self.resumed_adapter)
+        elif self.untrained_tokens:
+            load_token_rows(model, None)
         # No monitor watches these trial passes, and freed tiles would pile up in the heap.
         uses_tiles = not all(weight_of(matrix.parameter).is_resident for matrix in streamable)
         with between_layers(model, host.trim) if uses_tiles else nullcontext():
             network = self._network(model, fast_paths, weights)
             network.verify_fast_paths(self.max_length)
         weights.multiply_in(dtype, network.lm_head)
+        # A head that reads the pooler is new whenever the pooler is.
+        network.knows_task = all("pooler" in name for name in new_weights)
         return network
 
     def _check_resumed_base(self) -> None:
@@ -233,14 +250,14 @@ class HuggingFaceSpec(ModelSpec):
             return EmbeddingNetwork(self.sentence_settings, *arguments)
         return TransformerNetwork(*arguments)
 
-    def _load(self) -> tuple[Any, Sources]:
+    def _load(self) -> Pretrained:
         """The model on the CPU, with its large matrices still in their files."""
         head, saved, training, name = self.head, self.saved_head, self.training, self._weights_from
         reusable = head.can_start_from(saved)
-        relabelled = head.has_labels and saved and not (reusable and saved.labels == head.labels)
+        relabelled = head.has_labels and head != saved
         # Load a head as it was saved, or transformers would reuse its rows by position.
         config = (
-            with_labels(self.config, saved.labels or head.labels)
+            with_labels(self.config, saved.labels or head.labels, saved.problem_type)
             if saved and relabelled
             else self.config
         )
@@ -252,16 +269,20 @@ class HuggingFaceSpec(ModelSpec):
         # Under LoRA a language model's head is frozen, so it cannot be new.
         new_head = bool(training and not (training.recipe.lora and head.is_lm))
         _refuse_missing(loaded, self.name, new_head=new_head)
-        model, sources, _ = loaded
+        model, sources, missing, unexpected = loaded
+        if training and not self.resumed_adapter:
+            refuse_dropped(model, tensors.keys(), unexpected, name)
         if saved and relabelled:
-            rows = {0: 0} if head.is_regression else match_labels(saved.labels, head.labels)
+            rows = head.rows_from(saved.labels) if reusable else {}
             axes = label_axes(*(meta_model(head, with_labels(config, ls)) for ls in ("ab", "abc")))
             for parameter in set(map(model.get_parameter, axes)) & sources.keys():
                 parameter.data = read_whole(sources.pop(parameter))
-            relabel(model, axes, self.config, rows if reusable else {})
+            relabel(model, axes, head, rows)
+            if len(rows) < self.config.num_labels:
+                missing.update(axes)
         if self.generation_config:
             model.generation_config = self.generation_config
-        return model, sources
+        return loaded
 
     def _take_from_adapter(self, loaded: Pretrained, adapter: Adapter) -> None:
         """Its whole weights, unless they are another task's head."""
@@ -288,6 +309,8 @@ class HuggingFaceSpec(ModelSpec):
     def _prepare(self, model: Any) -> None:
         """Freeze layers, set dropout and add adapters."""
         recipe = self.training.recipe if self.training else None
+        if not self.head.is_lm:
+            keep_outputs_in_fp32(model)
         if recipe:
             freeze(depths_of(model), recipe.freeze)
             # Some heads have a dropout rate that their config does not name.
@@ -299,3 +322,5 @@ class HuggingFaceSpec(ModelSpec):
             from snugfit.models.huggingface import lora
 
             lora.add_adapters(model, self.head, self._weights_from, recipe, self.adapter)
+            with loading_from(self.name):
+                add_token_rows(model, self.untrained_tokens, self.resumed_adapter or self.adapter)

@@ -83,15 +83,15 @@ def read_whole(saved: SavedTensor, device: torch.device | None = None) -> torch.
 def find_weight_files(name: str) -> list[Path]:
     """Those of a folder, or of a model on the Hub, which are downloaded unless they are cached."""
     for file in ("model.safetensors", "pytorch_model.bin"):
-        if path := _find(name, file):
+        if path := find_file(name, file):
             return [path]
-        if index := _find(name, f"{file}.index.json"):
+        if index := find_file(name, f"{file}.index.json"):
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
-            return [_find(name, shard, required=True) or Path() for shard in sorted(shards)]
+            return [find_file(name, shard, required=True) or Path() for shard in sorted(shards)]
     raise OSError("It has no model.safetensors or pytorch_model.bin that could be found.")
 
 
-def _find(name: str, file: str, *, required: bool = False) -> Path | None:
+def find_file(name: str, file: str, *, required: bool = False) -> Path | None:
     # Only a missing file may be passed over. A failed download must be reported as what it is.
     found = cached_file(name, file, _raise_exceptions_for_missing_entries=required)
     return Path(found) if found else None
@@ -141,9 +141,15 @@ class TensorToSave(NamedTuple):
 
 
 def to_save(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> TensorToSave:
-    """A parameter or buffer wherever it is. `dtype` applies if it holds floating-point numbers."""
-    saved_dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
-    return TensorToSave(tensor.shape, saved_dtype, lambda: weight_of(tensor).parts(_PART_NUMEL))
+    """A parameter or buffer wherever it is. `dtype` applies if it holds floating-point numbers.
+
+    Checkpoints in half precision keep some vectors in fp32, such as a router's bias. So does this.
+    """
+    if not (dtype and tensor.is_floating_point()) or (
+        tensor.ndim < 2 and not torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
+    ):
+        dtype = tensor.dtype
+    return TensorToSave(tensor.shape, dtype, lambda: weight_of(tensor).parts(_PART_NUMEL))
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, TensorToSave]) -> None:

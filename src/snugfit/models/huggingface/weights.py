@@ -71,7 +71,8 @@ class TransformerWeights(NetworkWeights):
         """
         self._lm_head = lm_head
         if dtype != self.dtype:
-            self._linears = [m for m in self._module.modules() if isinstance(m, Linear)]
+            linears = (m for m in self._module.modules() if isinstance(m, Linear))
+            self._linears = [layer for layer in linears if not layer.is_never_half]
             self._switch_to(dtype)
             if lm_head:
                 lm_head.multiply_in(dtype)

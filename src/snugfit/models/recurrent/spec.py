@@ -9,7 +9,6 @@ import torch
 
 from snugfit.config.options import flag
 from snugfit.config.recipe import Recipe
-from snugfit.data.labels import match_labels
 from snugfit.errors import InputError
 from snugfit.models.meta import give_zero_gradients, give_zero_weights
 from snugfit.models.network import FastPaths, Network
@@ -83,7 +82,7 @@ class RecurrentSpec(ModelSpec):
             tensors = self._saved_tensors()
             new_head = bool(self.training) and self._needs_new_head(tensors)
             if not new_head and self.config.labels != saved.labels:
-                kept_rows = match_labels(saved.labels, self.config.labels)
+                kept_rows = self.head.rows_from(saved.labels)
                 tensors |= self._relabelled(tensors, module.state_dict(), kept_rows)
             load_weights(module, tensors, self.name, new_head=new_head)
         return self._network(module.to(device), has_weights=True)

@@ -1,0 +1,77 @@
+"""The rows of added tokens in a LoRA adapter, as peft's `trainable_token_indices` stores them.
+
+peft's own layer copies the whole matrix for every product, so it could not stream one.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from snugfit.engine.weight import weight_of
+from snugfit.errors import InputError
+from snugfit.models.huggingface.adapter import MERGE_IT, TOKEN_ROWS_SUFFIX, Adapter
+from snugfit.models.huggingface.weight_files import SavedTensor, read_whole
+from snugfit.models.token_rows import TokenRows
+
+
+class Table(NamedTuple):
+    name: str
+    matrix: torch.nn.Parameter
+    rows: TokenRows
+
+
+def _layers(model: Any) -> dict[torch.Tensor, Any]:
+    """The input embeddings, and the LM head if it has a matrix of its own."""
+    layers = model.get_output_embeddings(), model.get_input_embeddings()
+    return {m.weight: m for m in layers if isinstance(m, torch.nn.Linear | torch.nn.Embedding)}
+
+
+def tables_of(model: Any) -> Iterator[Table]:
+    """Those that have rows which train."""
+    layers = _layers(model).values()
+    for name, layer in model.named_modules():
+        if layer in layers and hasattr(layer, "token_rows"):
+            yield Table(name, layer.weight, layer.token_rows)
+
+
+def add_token_rows(model: Any, ids: Sequence[int], adapter: Adapter | None) -> None:
+    """For `ids`, and for the tokens that the adapter has rows for."""
+    saved = _saved_rows(model, adapter) if adapter else {}
+    for matrix in _layers(model):
+        if all_ids := {*ids, *(saved[matrix][0] if matrix in saved else ())}:
+            rows = TokenRows(matrix, sorted(all_ids))
+            for layer in [m for m in model.modules() if getattr(m, "weight", None) is matrix]:
+                layer.token_rows, layer.has_token_rows = rows, True
+
+
+@torch.no_grad()
+def load_token_rows(model: Any, adapter: Adapter | None) -> None:
+    """From the adapter, or else from the matrix, which must have been loaded."""
+    saved = _saved_rows(model, adapter) if adapter else {}
+    for _, matrix, rows in tables_of(model):
+        rows.values.copy_(weight_of(matrix).look_up(rows.ids))
+        if matrix in saved:
+            ids, values = saved[matrix]
+            rows.values[list(map(rows.id_list.index, ids))] = read_whole(values).to(rows.values)
+
+
+def _saved_rows(model: Any, adapter: Adapter) -> dict[torch.Tensor, tuple[list[int], SavedTensor]]:
+    indices, modules = adapter.settings.get("trainable_token_indices"), dict(model.named_modules())
+    found: dict[torch.Tensor, tuple[list[int], SavedTensor]] = {}
+    for key, values in adapter.tensors().items():
+        name = key.removesuffix(TOKEN_ROWS_SUFFIX)
+        # A language model's adapter may go on as a classifier's, which has no LM head.
+        is_other_head = name not in modules and not name.startswith(model.base_model_prefix)
+        if name == key or (is_other_head and model.get_output_embeddings() is None):
+            continue
+        by_name = indices if isinstance(indices, dict) else {"": indices or []}
+        ids = next((ids for ending, ids in by_name.items() if name.endswith(ending)), [])
+        matrix: Any = getattr(modules.get(name), "weight", None)
+        fits = matrix in _layers(model) and values.shape == (len(ids), matrix.shape[1])
+        if not fits or max(ids) >= len(matrix) or found.setdefault(matrix, (ids, values))[0] != ids:
+            raise InputError(
+                f"The adapter in {adapter.folder} has rows of {name} that do not fit "
+                f"{adapter.base_name}. {MERGE_IT}"
+            )
+    return found
