@@ -118,10 +118,10 @@ def test_a_system_column_that_first_comes_after_the_sample_is_read(folder):
     assert last["messages"][0] == {"role": "system", "content": "Be brief."}
 
 
-def test_an_unused_column_that_looks_like_a_prompt_is_named(folder):
+def test_a_context_beside_a_chat_goes_below_its_first_question(folder):
     row = {"messages": FOUR, "prompt": "Any soup?", "context": "The kitchen shuts at nine."}
-    problems = seen(folder(), row)[2]
-    assert "'context' looks like part of the prompt" in problems and "'prompt'" not in problems
+    rendered, _, problems = seen(folder(), row, text_pair="context")
+    assert "Any soup?\n\nThe kitchen shuts at nine." in rendered and not problems
 
 
 OPENAI_CALL = {"id": "1", "function": {"name": "stock", "arguments": '{"dish": "soup"}'}}

@@ -49,7 +49,7 @@ def test_a_store_is_reused_only_while_nothing_has_changed(write_csv):
     assert [stored(data)[0].reused, stored(data, seed=3)[0].reused] == [False, True]
     assert not stored(data, max_length=17)[0].reused
     assert not stored(data, other_tokenizer)[0].reused
-    assert not stored(data, text="label", label="text")[0].reused
+    assert not stored(data, text="text", label="label")[0].reused
     data.write_bytes(data.read_bytes().replace(b"w1 ", b"w2 "))
     assert not stored(data)[0].reused
 

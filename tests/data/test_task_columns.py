@@ -51,14 +51,13 @@ def test_two_unknown_columns_of_text_name_the_tasks(write_csv, model_folder):
         }
 
 
-def test_a_rows_prefix_is_read_and_a_column_that_is_not_is_named():
-    row = {"prefix": "ask", "input_text": "a b", "target_text": "c d", "system": "Be brief."}
+def test_a_rows_prefix_is_read():
+    row = {"prefix": "ask", "input_text": "a b", "target_text": "c d"}
     found = snugfit.check([row], task="seq2seq")
     assert found.examples == [{"text": "ask: a b", "target": "c d"}]
-    assert "'system' looks like part of the prompt" in found.problems[0]
 
 
-def test_any_number_of_hard_negatives():
+def test_any_number_of_positives_and_hard_negatives():
     rows = [
         {"query": "q", "pos": ["p", "other"], "neg": ["a", "b"]},
         {"query": "r", "pos": ["s"], "neg": []},
@@ -66,9 +65,9 @@ def test_any_number_of_hard_negatives():
     found = snugfit.check(rows, task="embed")
     assert found.examples == [
         {"text": "q", "text_pair": "p", "negatives": ["a", "b"]},
+        {"text": "q", "text_pair": "other", "negatives": ["a", "b"]},
         {"text": "r", "text_pair": "s"},
     ]
-    assert "only the first is used" in found.problems[0]
     unnamed = snugfit.check(
         [(text, f"{text} too", f"not {text}") for text in SENTENCES], task="embed"
     )

@@ -150,9 +150,13 @@ class ReadOptions(RowOptions):
     text_pair: Annotated[str | None, READING] = None
     """The column of a second text, for a model that reads pairs."""
     label: Annotated[tuple[str, ...] | None, READING] = None
-    """The column of the label, score, tags or answer. Repeat it for several 0/1 columns."""
+    """The column of the label, score, tags or answer. Repeat it for several 0/1 columns, or for
+    several references."""
     negative: Annotated[tuple[str, ...] | None, READING] = None
-    """The column of a hard negative, which may be repeated, or of a rejected answer."""
+    """The column of a hard negative, or of a rejected answer. Repeatable."""
+    ignore: Annotated[tuple[str, ...] | None, READING] = None
+    """A column or nested key to leave unread, though it looks as if it bears on the task.
+    Repeatable."""
     label_separator: Annotated[str | None, READING] = None
     """Split a cell into several labels at this text, such as a comma."""
     format: Annotated[Format | None, READING] = None

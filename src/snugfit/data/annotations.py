@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.data.cells import Malformed, Unusable, as_label, as_list, as_text
-from snugfit.data.table import Cells, Record, Table, Unreadable, peek
-from snugfit.data.words import split_words
+from snugfit.data.table import Record, Table, Unreadable, extra_keys, peek, with_extra_keys
+from snugfit.data.words import cuts_a_word, split_words
 
 VERDICT_COLUMN = "answer"
 _REJECTIONS = {"reject": "the annotator rejected", "ignore": "the annotator ignored"}
@@ -102,22 +102,42 @@ def tagged_words(text: str, spans: list[Span]) -> tuple[list[str], list[str], li
 
 
 def _fix_offsets(text: str, spans: list[Span]) -> list[Span]:
-    """Convert UTF-16 offsets, which browser tools export, if the spans do not fit as given."""
+    """Convert a browser's offsets, which count an emoji as two and CRLF as one, if those fit."""
 
     def fits(span: Span) -> bool:
         inside = 0 <= span.start <= span.end <= len(text)
         found = text[span.start : span.end]
         return inside and (span.text is None or span.text.split() == found.split())
 
-    if all(map(fits, spans)):
-        return spans
-    utf16_offsets = np.cumsum([0, *(1 + (character > "\uffff") for character in text)]).tolist()
-    index = {unit: number for number, unit in enumerate(utf16_offsets)}
-    moved = [s._replace(start=index.get(s.start, -1), end=index.get(s.end, -1)) for s in spans]
-    if not all(map(fits, moved)):
+    def is_neat(span: Span) -> bool:
+        found = text[span.start : span.end]
+        return found == found.strip() and not cuts_a_word(text, span.start, span.end)
+
+    fitting = []
+    for reading in _readings(text, spans):
+        if all(map(fits, reading)):
+            # A span without its text fits nearly anywhere, so the words' edges must decide.
+            if all(map(is_neat, reading)):
+                return reading
+            fitting.append(reading)
+    if not fitting:
         wrong = next(span for span in spans if not fits(span))
         raise Malformed("has a span that does not match its text", str(list(wrong[:3])))
-    return moved
+    return fitting[0]
+
+
+def _readings(text: str, spans: list[Span]) -> Iterator[list[Span]]:
+    """The spans as given, and then as other ways to count would place them."""
+    yield spans
+    if any(span.start < 0 for span in spans):
+        return
+    codes = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+    wide = (codes > 0xFFFF).astype(np.int8)
+    before_lf = np.append((codes[:-1] == ord("\r")) & (codes[1:] == ord("\n")), False)
+    for extra in (wide, -before_lf.astype(np.int8), wide - before_lf):
+        offsets = np.append(0, np.cumsum(1 + extra))
+        places = np.searchsorted(offsets, [[span.start, span.end] for span in spans]).tolist()
+        yield [s._replace(start=a, end=b) for s, (a, b) in zip(spans, places, strict=True)]
 
 
 def unwrap_label_studio(table: Table) -> Table:
@@ -130,27 +150,37 @@ def unwrap_label_studio(table: Table) -> Table:
     if not tasks or not all(isinstance(task, Mapping) for task in tasks):
         return table
     # A "label" inside `data` predates the annotation, so it is dropped.
+    outer = [(n, name) for n, name in enumerate(table.columns) if n not in (data, annotations)]
     keys = [key for key in dict.fromkeys(k for task in tasks for k in task) if key != "label"]
 
     def flattened(records: Iterator[Record]) -> Iterator[Record]:
         for number, cells in records:
             if cells and not isinstance(cells, Unreadable):
                 row: Any = cells[data] if isinstance(cells[data], Mapping) else {}
-                cells = [*map(row.get, keys), *_label_and_verdict(cells[annotations])]
+                label, verdict, unread = _annotated(cells[annotations])
+                unread |= {name: cells[n] for n, name in outer} | extra_keys(cells)
+                unread |= {key: row[key] for key in row if key not in (*keys, "label")}
+                cells = with_extra_keys([*map(row.get, keys), label, verdict], unread)
             yield number, cells
 
     table.columns, table.records = [*keys, "label", VERDICT_COLUMN], flattened(table.records)
     return table
 
 
-def _label_and_verdict(annotations: Any) -> Cells:
-    """Read the last annotation that was not cancelled. An empty result means no entities."""
+def _annotated(annotations: Any) -> tuple[Any, str, dict[str, Any]]:
+    """The label, the verdict and the unread results of the last annotation that was not cancelled.
+
+    An empty result means no entities.
+    """
     listed = [item for item in as_list(annotations) or () if isinstance(item, Mapping)]
     if not (done := [item for item in listed if not item.get("was_cancelled")]):
-        return None, "ignore"
+        return None, "ignore", {}
     results = as_list(done[-1].get("result")) or ()
     values = [item.get("value") or {} for item in results if isinstance(item, Mapping)]
-    if spans := [value for value in values if "start" in value and "labels" in value]:
-        return spans, "accept"
+    spans = [value for value in values if "start" in value and "labels" in value]
+    others = [value for value in values if value not in spans and (spans or "choices" not in value)]
+    unread = {f"annotations.{key}": "" for value in others for key in value}
+    if spans:
+        return spans, "accept", unread
     choices = [choice for value in values for choice in value.get("choices", ())]
-    return choices[0] if len(choices) == 1 else choices or None, "accept"
+    return choices[0] if len(choices) == 1 else choices or None, "accept", unread

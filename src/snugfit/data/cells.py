@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,9 @@ _ITEM = re.compile(
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # "1,234" is excluded, because its comma could also separate thousands.
 _DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")
+_GROUPED_BY_COMMAS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*['"\]]""")
 _LARGEST_SCORE = 1e15
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
 _HELD_OUT = {"true", "1", "yes", "valid", "validation", "val", "dev", "test", "eval"}
@@ -75,6 +78,18 @@ def _unquoted(item: str) -> str:
     return item[1:-1] if item[0] in "'\"" else item.removesuffix(".")
 
 
+def is_list_of_texts(cell: Any) -> bool:
+    """Whether it is a text such as "['a', 'b']". "[1]" is more likely meant as it stands."""
+    return isinstance(cell, str) and bool(_LIST_OF_TEXTS.match(cell)) and as_list(cell) is not None
+
+
+def as_texts(cell: Any, *, parse: bool = True) -> list[str]:
+    """A cell holds one text, or a list of them. With `parse`, that list may be written as text."""
+    is_list = not isinstance(cell, str) or (parse and is_list_of_texts(cell))
+    items = as_list(cell) if is_list else None
+    return [text for text in map(as_text, [cell] if items is None else items) if text.strip()]
+
+
 def as_words(cell: Any) -> list[str]:
     words = as_list(cell)
     if words is None:
@@ -99,17 +114,63 @@ def as_flag(cell: Any) -> bool:
     return _FLAGS[value]
 
 
-def as_score(cell: Any) -> float:
-    text = as_text(cell).strip().replace("−", "-")
-    if not text:
-        raise Unusable("has no score")
-    if _DECIMAL_COMMA.fullmatch(text):
-        text = text.replace(",", ".")
-    if not _NUMBER.fullmatch(text):
-        raise Malformed("has a score that is not a number", text)
-    if abs(float(text)) > _LARGEST_SCORE:
-        raise Malformed(f"has a score beyond {_LARGEST_SCORE:g}", text)
-    return float(text)
+def as_number(cell: Any) -> float | None:
+    """For judging a column by its values. Flags count as 1 and 0, and anything else is None."""
+    if not isinstance(cell, str) and hasattr(cell, "__len__"):
+        return None
+    text = str(cell).strip().casefold()
+    if text in _FLAGS:
+        return float(_FLAGS[text]) if text else None
+    return float(text) if len(text) < 40 and _NUMBER.fullmatch(text) else None
+
+
+class ScoreReader:
+    """Reads a column's numbers. Its other cells show whether "2,615" has a decimal comma."""
+
+    def __init__(self, sample: Iterable[Any], *, flags: bool = False) -> None:
+        """With `flags`, true and yes are 1, and false and no are 0."""
+        self._flags = flags
+        self._decimal_commas = self._thousands_commas = self._decimal_points = False
+        self._largest = 0.0
+        for cell in sample:
+            self._learn_from(str(cell).strip().replace("−", "-"))
+
+    def _learn_from(self, text: str) -> None:
+        if "," not in text:
+            is_clear = "." in text and not _GROUPED_BY_POINTS.fullmatch(text)
+            self._decimal_points |= is_clear and bool(_NUMBER.fullmatch(text))
+        elif _DECIMAL_COMMA.fullmatch(text) or _GROUPED_BY_POINTS.fullmatch(text):
+            self._decimal_commas = True
+            self._largest = max(self._largest, abs(float(_with_decimal_point(text))))
+        elif _GROUPED_BY_COMMAS.fullmatch(text):
+            self._thousands_commas |= "." in text or text.count(",") > 1
+
+    def read(self, cell: Any) -> float:
+        text = as_text(cell).strip().replace("−", "-")
+        if not text:
+            raise Unusable("has no score")
+        if self._flags and text.casefold() in _FLAGS:
+            return float(_FLAGS[text.casefold()])
+        self._learn_from(text)
+        commas_are_decimal = self._decimal_commas and not self._thousands_commas
+        if _DECIMAL_COMMA.fullmatch(text):
+            text = _with_decimal_point(text)
+        elif commas_are_decimal and _GROUPED_BY_POINTS.fullmatch(text):
+            if "," in text or text.count(".") > 1:
+                text = _with_decimal_point(text)
+            elif self._largest >= 100 and not self._decimal_points:
+                raise Malformed("has a score whose point may separate thousands", text)
+        elif commas_are_decimal and re.fullmatch(r"[-+]?\d+,\d{3}", text):
+            text = _with_decimal_point(text)
+        if not _NUMBER.fullmatch(text):
+            raise Malformed("has a score that is not a number", text)
+        if abs(float(text)) > _LARGEST_SCORE:
+            raise Malformed(f"has a score beyond {_LARGEST_SCORE:g}", text)
+        return float(text)
+
+
+def _with_decimal_point(text: str) -> str:
+    return text.replace(".", "").replace(",", ".")
 
 
 def as_label(cell: Any) -> str:

@@ -1,6 +1,7 @@
 """Finding the columns that hold the text and its target."""
 
 import re
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ PAIR_NAMES = (
 )
 _PROMPT_NAMES = {"prompt", "instruction", "question"}
 _ANSWER_NAMES = {"completion", "response", "answer", "output"}
+_CONTEXT_NAMES = {"input", "context"}
 _INDEX_NAME = re.compile(r"|unnamed:_\d+|index|idx|(.*_)?id")
 USUAL_NAMES = set().union(
     *(*TEXT_NAMES, *LABEL_NAMES, *PAIR_NAMES, *_SCHEMA_NAMES),
@@ -47,6 +49,15 @@ USUAL_NAMES = set().union(
 
 def plain_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
+
+
+def quoted(name: str) -> str:
+    """As it must be typed in a command."""
+    return shlex.quote(name[:80])
+
+
+def is_index_name(name: str) -> bool:
+    return bool(_INDEX_NAME.fullmatch(name))
 
 
 def visible_names(table: Table) -> list[str]:
@@ -122,13 +133,14 @@ def _has_classes(table: Table, sample: Sequence[Cells], spans: int) -> bool:
     return any(values_of(sample, n) for n in named)
 
 
-def verdict_column(table: Table, sample: Sequence[Cells], taken: set[int]) -> int | None:
+def verdict_column(table: Table, sample: Sequence[Cells], named: Collection[str]) -> int | None:
     """The column in which an annotator accepted or rejected each row's label.
 
     None if there is no other label or Prodigy column: "accept" and "reject" are then the labels.
+    `named` holds the columns that options give to other roles.
     """
-    free = free_columns(table, taken)
-    for column in by_name(table, free, [{VERDICT_COLUMN}]):
+    taken = {n for n, name in enumerate(table.columns) if {plain_name(name), str(n)} & {*named}}
+    for column in by_name(table, free_columns(table, taken), [{VERDICT_COLUMN}]):
         others = [*LABEL_NAMES, *_SCHEMA_NAMES, {"_task_hash", "_input_hash", "spans"}]
         labelled = by_name(table, list(range(len(table.columns))), others)
         if labelled and holds_verdicts(values_of(sample, column)):
@@ -164,10 +176,18 @@ def usual_prompt_and_answer(table: Table, taken: set[int], *, needs_answer: bool
     free = free_columns(table, taken)
     if by_name(table, free, [_CHAT_NAMES]):
         return {}
-    names = {"text": _PROMPT_NAMES, "label": _ANSWER_NAMES, "text-pair": {"input", "context"}}
+    names = {"text": _PROMPT_NAMES, "label": _ANSWER_NAMES, "text-pair": _CONTEXT_NAMES}
     matches = {role: by_name(table, free, [group]) for role, group in names.items()}
     found = {role: numbers[0] for role, numbers in matches.items() if len(numbers) == 1}
     return found if "text" in found and ("label" in found or not needs_answer) else {}
+
+
+def context_columns(table: Table, free: list[int], prompt: int, *, is_named: bool) -> list[int]:
+    """Those that go below a prompt. An `instruction` needs its `input`, even if it was named."""
+    if not is_named:
+        return by_name(table, free, [_CONTEXT_NAMES])
+    is_instruction = plain_name(table.columns[prompt]) == "instruction"
+    return by_name(table, free, [{"input"}]) if is_instruction else []
 
 
 def is_chat(table: Table, sample: Sequence[Cells], column: int) -> bool:
@@ -217,7 +237,7 @@ def find_column(
 
 def free_columns(table: Table, taken: set[int]) -> list[int]:
     names = enumerate(visible_names(table))
-    return [n for n, name in names if n not in taken and not _INDEX_NAME.fullmatch(name)]
+    return [n for n, name in names if n not in taken and not is_index_name(name)]
 
 
 def by_name(table: Table, free: list[int], tiers: Sequence[set[str]]) -> list[int]:

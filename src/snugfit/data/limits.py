@@ -9,6 +9,7 @@ LINE_CHARACTERS = 16_000_000
 SENTENCE_WORDS = 200_000
 COLUMNS = 20_000
 NESTING = 100
+PAIRS_A_ROW = 10_000
 LABELS = 50_000
 LABEL_CHARACTERS = 1_000
 WORKBOOK_TEXT_BYTES = 500_000_000
@@ -23,6 +24,11 @@ def exceeded(what: str, limit: int, unit: str, remedy: str = "") -> InputError:
 def check_labels(count: int, name: str) -> None:
     if count > LABELS:
         raise exceeded(name, LABELS, "labels", NOT_LABELS)
+
+
+def check_pairs(count: int) -> None:
+    if count > PAIRS_A_ROW:
+        raise exceeded("The row", PAIRS_A_ROW, "pairs", "Split its lists over several rows.")
 
 
 def check_width(columns: int) -> None:

@@ -21,6 +21,9 @@ _CALLING_ROLES = ("function_call", "tool_call")
 # Fields that exclude a turn from the loss: OpenAI's `weight`, and other trainers' names for it.
 _WEIGHT_FIELDS = ("weight", "train", "training", "loss")
 _READ_FIELDS = {"role", "from", "content", "value", "function_call", "tool_calls", *_WEIGHT_FIELDS}
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+KNOWN_FIELDS = {*_READ_FIELDS, *REASONING_FIELDS, "name", "tool_call_id"}
+"""A turn's other fields go to the chat template too, but few templates use any of them."""
 _SERIALIZED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 # ast.literal_eval needs about 100 times the text's size in memory.
 _MAX_LITERAL_CHARACTERS = 200_000

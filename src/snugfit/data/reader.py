@@ -7,17 +7,17 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from snugfit.config.options import ReadOptions
 from snugfit.data.account import Account
 from snugfit.data.annotations import unwrap_label_studio
 from snugfit.data.cells import LeftOut, Malformed, Unusable
-from snugfit.data.columns import named_column, plain_name
+from snugfit.data.columns import named_column, plain_name, verdict_column
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.formats.objects import read_objects
 from snugfit.data.nested import add_nested_columns
-from snugfit.data.roles.base import Request, Roles
+from snugfit.data.roles.base import Purpose, Request, Roles
 from snugfit.data.roles.choice import find_roles, guess_schema
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
 from snugfit.data.schema import LABELLED_TEXTS, TAGGED_WORDS, Schema, Target
@@ -25,7 +25,9 @@ from snugfit.data.sources import open_table, paths_in
 from snugfit.data.spool import Spool, sample_of
 from snugfit.data.squad import flatten_squad
 from snugfit.data.table import Cells, Table, Unreadable, peek
-from snugfit.errors import InputError
+from snugfit.data.unused import is_within
+from snugfit.errors import InputError, did_you_mean
+from snugfit.records.sources import unused_names
 
 
 class Reader:
@@ -35,12 +37,13 @@ class Reader:
         options: ReadOptions,
         schema: Schema | None = None,
         *,
-        purpose: Literal["learn", "check", "predict"] = "learn",
+        purpose: Purpose = "learn",
         valid_column: str | None = None,
         group: str | None = None,
         keep: Sequence[str] = (),
         trained_on: dict[str, Any] | None = None,
         one_label: bool = False,
+        resuming: bool = False,
         known_tags: Collection[str] | None = None,
         can_write: bool = False,
         on_long_row: Callable[[Row, str], None] = lambda row, location: None,
@@ -51,15 +54,17 @@ class Reader:
         With `one_label`, a row that has a list of labels is skipped. `on_long_row` is called with
         each long row and its location before tokenizing, and may raise. A tagger's `known_tags`
         help to tell a file of tagged words from a file of sentences. `can_write` says that the
-        model is an encoder-decoder, for which free text is a target and not a label.
+        model is an encoder-decoder, for which free text is a target and not a label. With
+        `resuming`, doubts about the columns refuse nothing, since the run has started already.
         """
         self.options, self.valid_column, self.group = options, valid_column, group
         self.paths = paths_in(data, strings_are_texts=purpose == "predict")
         self.name = "The data" if self.paths is None else str(self.paths[0])
-        self.one_label, self._on_long_row = one_label, on_long_row
+        self.one_label, self.resuming, self._on_long_row = one_label, resuming, on_long_row
         self.account, self._known_tags = Account(), known_tags
         self._data, self._purpose, self._keep = data, purpose, keep
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
+        self._ignored = [*(options.ignore or ()), *self.trained_on.get("ignored", ())]
         self._given_schema, self._can_write = schema, can_write
         self._tables: list[Table] = []
         self._indices = itertools.count()
@@ -79,7 +84,8 @@ class Reader:
                 "language model on it, give --task lm. If it is a table, give --format."
             )
         request = self._request(table, LABELLED_TEXTS)
-        return guess_schema(table, sample, request, can_write=self._can_write)
+        with _reading(self.paths[0] if self.paths else None):
+            return guess_schema(table, sample, request, can_write=self._can_write)
 
     @property
     def has_answers(self) -> bool:
@@ -149,13 +155,15 @@ class Reader:
     def _open(self, path: Path | None) -> tuple[Table, list[Cells]]:
         """A table, and a sample of its rows."""
         options = self.options
-        given = [options.text, options.text_pair, self.valid_column, self.group, *self._keep]
+        given = [options.text, options.text_pair, self.valid_column]
         given += [*(options.label or ()), *(options.negative or ())]
         given += [part for name in options.label or () for part in name.split(",")]
         for trained in self.trained_on["columns"].values():
             given += [trained] if isinstance(trained, str) else trained
-        named = [name for name in given if name]
-        expected = {plain_name(name) for name in named if not name.isdecimal()}
+        with_roles = [name for name in given if name]
+        named = [*with_roles, *self._keep, *filter(None, [self.group])]
+        expected = {plain_name(name) for name in (*named, *self._ignored) if not name.isdecimal()}
+        expected |= {name.partition(".")[0] for name in expected}
         target = self._given_schema.target if self._given_schema else None
         with _reading(path):
             if path:
@@ -178,6 +186,12 @@ class Reader:
             sample = add_nested_columns(table, sample, named)
             if self.group is not None and sample:
                 table.group = named_column(table, self.group, "--group")
+        table.ignored = set(map(plain_name, self._ignored))
+        table.hidden |= {
+            n for n, name in enumerate(table.columns) if is_within(name, table.ignored)
+        }
+        table.verdict = verdict_column(table, sample, set(map(plain_name, with_roles)))
+        table.hidden |= set() if table.verdict is None else {table.verdict}
         return table, sample
 
     def _first(self) -> tuple[Table, list[Cells]]:
@@ -204,6 +218,16 @@ class Reader:
                 yield from self._rows(table, sample, path)
         if self._purpose != "predict":
             self.account.check(self.name, self.options.max_skipped)
+            self._check_ignored()
+
+    def _check_ignored(self) -> None:
+        """Only now is it known which keys the later rows have."""
+        names = [name for table in self._tables for name in table.columns]
+        names += unused_names(self.account.sources)
+        for ignored in self.options.ignore or ():
+            if not any(is_within(name, [plain_name(ignored)]) for name in names):
+                hint = did_you_mean(ignored, names)
+                self.account.remarks.append(f"There is no {ignored!r} for --ignore.{hint}")
 
     def _rows(self, table: Table, sample: list[Cells], path: Path | None) -> Iterator[Row]:
         source, account, predicting = len(self._tables), self.account, self._purpose == "predict"
@@ -221,8 +245,9 @@ class Reader:
                     roles = self._roles(table, sample or [cells])
                     account.sources[-1]["columns"] = roles.names
                     account.sources[-1]["prompt_columns"] = roles.prompt_names
+                    account.sources[-1] |= {"unused": roles.unused.names, "ignored": self._ignored}
                     build = roles.for_prediction if predicting else roles.for_training
-                row = self._build_row(build, source, number, cells) if cells else None
+                rows = self._build_rows(build, source, number, cells) if cells else []
             except Unusable as reason:
                 location = self.place(source, number)
                 if strict and isinstance(reason, Malformed):
@@ -238,17 +263,16 @@ class Reader:
                         source, number, index=index, kept=kept, skipped=f"{location} {reason}"
                     )
                 continue
-            if row is None:
-                account.blank += 1
-            else:
+            account.blank += not rows
+            for note in dict.fromkeys(note for row in rows for note in row.notes):
+                account.note(note, self.place(source, number))
+            for row in rows:
                 account.kept, row.index = account.kept + 1, index
-                for note in row.notes:
-                    account.note(note, self.place(source, number))
                 if row.size > LONG_ROW_CHARACTERS:
                     self._on_long_row(row, self.place(source, number))
                 yield row
 
-    def _build_row(self, build: Any, source: int, number: int, cells: Cells) -> Row | None:
+    def _build_rows(self, build: Any, source: int, number: int, cells: Cells) -> list[Row]:
         try:
             return build(source, number, cells)
         except InputError as error:
@@ -275,7 +299,9 @@ class Reader:
         return Request(
             schema=schema,
             named=named,
-            predicting=self._purpose == "predict",
+            purpose=self._purpose,
+            task_named=bool(self._given_schema or self.options.given().get("labels")),
+            resuming=self.resuming,
             paired="text-pair" in trained and schema.target is not Target.ANSWER,
             separator=self.options.label_separator,
             one_label=self.one_label,

@@ -33,6 +33,8 @@ class Row:
     words: list[str] | None = None
     tags: list[str] | None = None
     messages: list[Message] | None = None
+    weight: float = 1.0
+    """How many times a chat counts in the loss."""
     prompt_messages: int = 0
     """How many leading messages are excluded from the loss, even if they are the assistant's."""
     tools: list[dict[str, Any]] | None = None

@@ -45,19 +45,32 @@ SOURCE_AND_TARGET_NAMES = (
     *(("input_text", "target_text"), ("inputs", "targets"), ("input", "target"), ("mr", "ref")),
     *((text, "summary") for text in ("text", "document", "article", "dialogue")),
     *(("article", "highlights"), ("article", "abstract"), ("text", "translation")),
+    *((source, refs) for source in ("source", "src", "mr") for refs in ("references", "refs")),
 )
 ANCHOR_AND_POSITIVE_NAMES = (
     *((anchor, "positive") for anchor in ("anchor", "query", "question", "sentence")),
     ("query", "pos"),
 )
+QUERY_AND_PASSAGE_NAMES = tuple(
+    (query, passage) for query in ("query", "question") for passage in ("passage", "document")
+)
 QUESTION_AND_CONTEXT_NAMES = (("question", "context"), ("question", "passage"))
+_REJECTED_NAMES = ("rejected", "rejected_response", "rejected_responses", "rejected_messages")
 CHOSEN_AND_REJECTED_NAMES = (
     *(("chosen", "rejected"), ("chosen_response", "rejected_response")),
     ("preferred_output", "non_preferred_output"),
+    *(("chosen", rejected) for rejected in (*_REJECTED_NAMES, "rejected_1", "rejected1")),
+    # A file for fine-tuning on the good answers, to which the bad ones were added.
+    *(
+        (chosen, rejected)
+        for chosen in ("response", "completion", "output", "answer", "messages", "conversations")
+        for rejected in (*_REJECTED_NAMES, f"rejected_{chosen}")
+    ),
 )
 NAMES_IN_PAIRS = (
     *SOURCE_AND_TARGET_NAMES,
     *ANCHOR_AND_POSITIVE_NAMES,
+    *QUERY_AND_PASSAGE_NAMES,
     *QUESTION_AND_CONTEXT_NAMES,
     *CHOSEN_AND_REJECTED_NAMES,
 )

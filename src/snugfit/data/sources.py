@@ -79,7 +79,7 @@ def open_table(
     says that the user named a column, so that the file must be a table.
     """
     if path.is_dir():
-        return folder.read_folder(path, encoding)
+        return folder.read_folder(path, encoding, keep_line_ends=target is Target.TAGS)
     # pyarrow and openpyxl are imported lazily, since they take memory from the budget.
     match format or _binary_format(path):
         case "parquet":

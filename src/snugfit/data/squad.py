@@ -8,13 +8,16 @@ from typing import Any
 
 from snugfit.data.cells import Malformed, Unusable, as_list, as_text
 from snugfit.data.row import Answer
-from snugfit.data.table import Record, Table, Unreadable, peek
+from snugfit.data.table import Record, Table, Unreadable, extra_keys, peek, with_extra_keys
+from snugfit.data.words import cuts_a_word
 
 _COLUMNS = ("id", "title", "question", "context", "answers", "is_impossible")
+_NESTING = ("paragraphs", "qas")
 _SERIALIZED = re.compile(r"""\s*(\[\s*)?\{\s*["'](text|answer_start|start)["']""")
 # ast.parse needs about 100 times the text's size in memory.
 _MAX_LITERAL_CHARACTERS = 200_000
 _NEARBY = 2
+_LINE_END = r"(?:\r\n|\n|\r)"
 
 
 def flatten_squad(table: Table) -> Table:
@@ -28,10 +31,12 @@ def flatten_squad(table: Table) -> Table:
             if isinstance(cells, Unreadable) or not cells:
                 yield cells
                 continue
-            item = dict(zip(names, cells, strict=True))
+            item = dict(zip(names, cells, strict=True)) | extra_keys(cells)
             for paragraph in _objects(item["paragraphs"]) if "paragraphs" in item else [item]:
                 for question in _objects(paragraph.get("qas")):
-                    yield [(item | paragraph | question).get(name) for name in _COLUMNS]
+                    keys = item | paragraph | question
+                    others = {k: v for k, v in keys.items() if k not in (*_COLUMNS, *_NESTING)}
+                    yield with_extra_keys([keys.get(name) for name in _COLUMNS], others)
 
     sample, table.records = peek(table.records)
     nested = names.index("paragraphs" if "paragraphs" in names else "qas")
@@ -109,41 +114,40 @@ def locate(answers: list[Answer], context: str) -> tuple[list[Answer], list[str]
     reason = None
     for answer in answers:
         try:
-            start, notes = _start_of(answer, context)
+            start, end, notes = _find(answer, context)
         except Unusable as unusable:
             reason = reason or unusable
             continue
         others = [other for other in answers if other is not answer]
-        return [Answer(answer.text.strip(), start), *others], notes
+        return [Answer(context[start:end], start), *others], notes
     if reason:
         raise reason
     return [], []
 
 
-def _start_of(answer: Answer, context: str) -> tuple[int, list[str]]:
+def _find(answer: Answer, context: str) -> tuple[int, int, list[str]]:
+    """Where it starts and ends, and any `Row.notes`."""
     text, given = answer.text.strip(), answer.start
     if given is not None:
         given += len(answer.text) - len(answer.text.lstrip())
         if context.startswith(text, given):
-            return given, []
-    found = list(re.finditer(re.escape(text), context))
+            return given, given + len(text), []
+    # A browser gives an annotation tool every line end as "\n", whatever the file has.
+    found = list(re.finditer(_LINE_END.join(map(re.escape, re.split(_LINE_END, text))), context))
     if not found:
         raise Unusable("has an answer that is not in its context")
     # The answer "1" is not the first digit of "1990".
-    starts = [m.start() for m in found if not _cuts_a_word(context, *m.span())]
-    starts = starts or [match.start() for match in found]
+    spans = [match.span() for match in found if not cuts_a_word(context, *match.span())]
+    spans = spans or [match.span() for match in found]
     if given is None:
         note = "answer has no offset and occurs several times, so the first was taken"
-        return starts[0], [note] * (len(starts) > 1)
-    if len(starts) > 1:
-        starts = [start for start in starts if _explains(context, start, given)]
-    if len(starts) != 1:
+        return *spans[0], [note] * (len(spans) > 1)
+    if len(spans) > 1:
+        spans = [span for span in spans if _explains(context, span[0], given)]
+    if len(spans) != 1:
         raise Unusable("has an answer that occurs several times, but not at its offset")
-    return starts[0], ["answer was not at its offset, which was corrected"]
-
-
-def _cuts_a_word(context: str, *edges: int) -> bool:
-    return any(edge and re.fullmatch(r"\w\w", context[edge - 1 : edge + 1]) for edge in edges)
+    is_exact = given == spans[0][0] - context.count("\r\n", 0, spans[0][0])
+    return *spans[0], ["answer was not at its offset, which was corrected"] * (not is_exact)
 
 
 def _explains(context: str, start: int, given: int) -> bool:

@@ -27,7 +27,7 @@ from snugfit.data.schema import Target
 from snugfit.system.disk import build_once, flush, new_draft, stores_folder, writing_to
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 # These are file names, so they cannot change. "letters" holds `Example.characters`.
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths", "fields": "field_lengths"}
@@ -169,7 +169,7 @@ def _key(reader: Reader, encoder: Encoder) -> str:
         # Where these change the tokens, they are part of the encoder's identity.
         options.pop(name, None)
     columns = (reader.valid_column, reader.group, reader.trained_on)
-    reading = (options, reader.schema, columns, reader.one_label)
+    reading = (options, reader.schema, columns, reader.one_label, reader.resuming)
     return digest_of_files(reader.paths or [], repr((FORMAT_VERSION, reading, encoder.identity())))
 
 
@@ -189,6 +189,8 @@ def _extras(example: Example, label_ids: dict[str, int]) -> list[float]:
     row = example.row
     targets = [label_ids[name] for name in row.tags or row.labels or ()]
     values: Iterable[float] = targets if row.value is None else [row.value]
+    # A chat's targets are among its tokens, which leaves their place to its weight.
+    values = values if row.weight == 1 else [row.weight]
     parts = [*example.type_ids, *example.positions, *values]
     return [len(example.type_ids), len(example.positions), *parts] if parts else []
 

@@ -131,5 +131,7 @@ def _as_example(row: Row) -> dict[str, Any]:
         return {"words": row.words, "tags": row.tags}
     more = {key: getattr(row, key) for key in ("label", "labels", "value", "messages", "tools")}
     more |= {"text_pair": row.pair, "target": row.target, "negatives": list(row.negatives) or None}
+    more["references"] = list(row.references) or None
+    more["weight"] = None if row.weight == 1 else row.weight
     more["answers"] = row.answers and [answer._asdict() for answer in row.answers]
     return {"text": row.text} | {key: value for key, value in more.items() if value is not None}

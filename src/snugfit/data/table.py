@@ -9,7 +9,7 @@ from snugfit.data import limits
 from snugfit.data.messages import is_turn
 from snugfit.data.schema import LABELLED_TEXTS, Schema
 
-_SAMPLE_RECORDS = 1000
+SAMPLE_RECORDS = 1000
 _SAMPLE_CHARACTERS = 2_000_000
 
 
@@ -65,6 +65,10 @@ class Table:
     """The columns that are read only if an option names them."""
     group: int | None = None
     """The column of `--group`."""
+    verdict: int | None = None
+    """The column in which an annotator accepted or rejected each row."""
+    ignored: set[str] = field(default_factory=set)
+    """The plain names that `--ignore` gives."""
 
     @property
     def all_names(self) -> list[str]:
@@ -79,7 +83,7 @@ def peek(records: Iterable[tuple[int, Any]]) -> tuple[list[Any], Iterator[Any]]:
     for record in stream:
         sample.append(record)
         size += len(str(record[1]))
-        if len(sample) == _SAMPLE_RECORDS or size > _SAMPLE_CHARACTERS:
+        if len(sample) == SAMPLE_RECORDS or size > _SAMPLE_CHARACTERS:
             break
     return sample, itertools.chain(sample, stream)
 

@@ -1,6 +1,7 @@
 """Splitting a sentence into words for tagging."""
 
 import itertools
+import re
 from collections.abc import Iterable
 
 import regex
@@ -18,6 +19,10 @@ _WORD = regex.compile(
 def split_words(text: str) -> list[str]:
     """Split as tagged corpora do: punctuation is separate, and URLs and numbers stay whole."""
     return within_limit(match[0] for match in _WORD.finditer(text))
+
+
+def cuts_a_word(text: str, *edges: int) -> bool:
+    return any(edge and re.fullmatch(r"\w\w", text[edge - 1 : edge + 1]) for edge in edges)
 
 
 def within_limit(words: Iterable[str]) -> list[str]:

@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from snugfit.records.results import Findings
-from snugfit.reporting.summaries import source_line
+from snugfit.reporting.summaries import source_line, unused_line
 
 _BAR = 30
 _MAX_LABELS = 20
@@ -22,6 +22,7 @@ def findings_summary(findings: Findings) -> str:
     spread = f"median {lengths['median']:,}, 95% within {lengths['p95']:,}"
     sections = {
         "Read": [*map(source_line, findings.sources), f"{counts}, {findings.blank:,} blank"],
+        "Not used": [unused_line(findings.unused)] * bool(findings.unused),
         first_rows: [_example(example) for example in findings.examples],
         f"Labels ({len(common):,})": _bars(common[:_MAX_LABELS]) + rest,
         f"Lengths in {unit} ({spread})": _bars(bins),

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.config.recipe import Recipe
+from snugfit.errors import listing
 from snugfit.records.events import Started
 from snugfit.records.results import Forecast, Run, Sweep
 from snugfit.records.run_files import OUT_OF_FOLD, REPORT
+from snugfit.records.sources import unused_names
 from snugfit.reporting.task_info import TaskInfo
 from snugfit.system.units import show_duration, show_size
 
@@ -53,6 +55,10 @@ def source_line(source: dict[str, Any]) -> str:
     return name + ", ".join(filter(None, how))
 
 
+def unused_line(names: list[str]) -> str:
+    return listing(names, most=20)
+
+
 def start_summary(start: Started) -> str:
     rows, recipe, forecast = start.rows, start.recipe, start.forecast
     counts = f"{rows['train']:,} to train on, {rows['valid']:,} to validate"
@@ -65,6 +71,7 @@ def start_summary(start: Started) -> str:
     epochs = start.steps / recipe.steps_per_epoch(rows["train"])
     lines = {
         "Data": source_line(rows["sources"][0]),
+        **({"Unused": unused_line(unused)} if (unused := unused_names(rows["sources"])) else {}),
         "Rows": counts,
         "Model": start.model,
         "Recipe": f"{start.steps:,} steps of {recipe.batch_size} rows ({epochs:.3g} epochs), "

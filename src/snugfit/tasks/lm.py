@@ -128,6 +128,9 @@ class CausalLM(LanguageModel):
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         trained = batch.positions if self.answers_only else [np.arange(1, n) for n in batch.lengths]
         targets = [ids[positions] for ids, positions in zip(batch.ids, trained, strict=True)]
+        if self.answers_only and any(map(len, batch.targets)):
+            # The store keeps a chat's weight as its target, unless it is 1.
+            batch = batch.with_extras(weights=[w if len(w) else np.ones(1) for w in batch.targets])
         # Each token is predicted from the output at the token before it.
         return replace(batch, positions=[positions - 1 for positions in trained], targets=targets)
 

@@ -25,7 +25,9 @@ class Loss(ABC):
     """Whether a language model must give a micro-batch's logits, and not ChunkedLogits."""
 
     def count(self, batch: Batch) -> float:
-        """What the whole batch's summed loss is divided by."""
+        """What the whole batch's summed loss is divided by. A row of weight 2 counts twice."""
+        if weights := batch.extras.get("weights"):
+            return float(np.concatenate(weights) @ list(map(len, batch.targets)))
         return float(sum(map(len, batch.targets)))
 
     def targets(self, batch: Batch) -> Any:

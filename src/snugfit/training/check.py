@@ -19,6 +19,7 @@ from snugfit.data.survey import Repeats, Survey
 from snugfit.errors import listing
 from snugfit.records.events import Listener, Reading
 from snugfit.records.results import Findings
+from snugfit.records.sources import unused_names
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task
 
@@ -38,7 +39,8 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     columns: dict[str, Any] = {"valid_column": options.valid_column, "group": options.group}
     readers = [Reader(data, options, schema, **columns, **how)]
     if options.valid is not None:
-        readers.append(Reader(options.valid, options.updated(max_rows=None), schema, **how))
+        unsampled = options.updated(max_rows=None)
+        readers.append(Reader(options.valid, unsampled, readers[0].schema, **how))
     task = find_task(options.task or default_task_name(readers[0].schema), model)
     given = options.given(RowOptions)
     tokenizer, encoder = _encoding(given, model, task, readers[0]) if model else (None, None)
@@ -75,6 +77,7 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
         conflicts=conflicts.rows,
         overlap=overlap.rows if overlap else None,
         problems=account.warnings(),
+        unused=unused_names(source for reader in readers for source in reader.account.sources),
     )
     findings.problems.extend(encoder.warnings() if encoder else ())
     classes = task.schema.target is Target.LABELS
@@ -130,6 +133,8 @@ def _surveyed(reader: Reader, encoder: Encoder | None, show: int, listener: List
             survey.add(rows, None)
         else:
             kept, shown = reader.account_for(examples), len(survey.examples)
+            # A row has an example for each of its references.
+            kept = [next(same) for _, same in itertools.groupby(kept, lambda e: id(e.row))]
             survey.add([example.row for example in kept], [example.full_length for example in kept])
             survey.cut += sum(example.full_length > len(example.ids) for example in kept)
             for sample, example in zip(survey.examples[shown:], kept, strict=False):

@@ -24,7 +24,7 @@ from snugfit.tasks.task import Task, TaskContext
 from snugfit.training import dataset, defaults, holdout
 from snugfit.training.head_choice import choose_head
 
-READING_VERSION = 2
+READING_VERSION = 3
 """Raise it when a correction changes how a file is read that could be trained on before."""
 
 
@@ -51,12 +51,19 @@ def with_full_names(options: TrainOptions) -> TrainOptions:
 
 
 def open_readers(
-    data: Any, options: TrainOptions, base: BaseModel, task: str | None, *, one_label: bool
+    data: Any,
+    options: TrainOptions,
+    base: BaseModel,
+    task: str | None,
+    *,
+    one_label: bool,
+    resuming: bool,
 ) -> list[Reader]:
     """A reader for the training data, and one for the validation file if there is one."""
     if len(options.given().keys() & {"valid", "valid_column", "valid_size", "folds"}) > 1:
         raise InputError("Give only one of --valid, --valid-column, --valid-size and --folds.")
     how: dict[str, Any] = {"one_label": one_label, "can_write": base.is_encoder_decoder}
+    how["resuming"] = resuming
     columns: dict[str, Any] = {"valid_column": options.valid_column, "group": options.group}
     train = Reader(data, options, schema_of(task), **columns, **how)
     if options.valid is None:

@@ -33,7 +33,14 @@ class Objective:
 
     def prepare(self, rows: Batch, weight: float, *, checkpointing: bool) -> Prepared:
         inputs, targets = self.network.prepare(rows), self.task.loss.targets(rows)
-        return Prepared(inputs, targets, _as_array(weight), checkpointing)
+        return Prepared(inputs, targets, self._weights(rows, weight), checkpointing)
+
+    def _weights(self, rows: Batch, weight: float) -> Array:
+        """One for all the outputs, or one for each if the rows have weights."""
+        if not (of_rows := rows.extras.get("weights")):
+            return _as_array(weight)
+        by_output = np.repeat(np.concatenate(of_rows), self.task.output_counts(rows))
+        return (weight * by_output.astype(np.float64)).astype(np.float32)
 
     def bucket_of(self, rows: Batch) -> Bucket | None:
         if self.network.has_varlen_attention(max(self._longest, int(rows.lengths.max()))):
@@ -44,7 +51,7 @@ class Objective:
         """With dummy rows and outputs, so that every shape follows from the bucket."""
         padded = _padded_to(bucket, rows, per_token=self.task.head.per_token)
         weights = np.zeros(self.task.output_counts(padded).sum(), dtype=np.float32)
-        weights[: self.task.output_counts(rows).sum()] = weight
+        weights[: self.task.output_counts(rows).sum()] = self._weights(rows, weight)
         inputs = self.network.prepare(padded, bucket)
         return Prepared(inputs, self.task.loss.targets(padded), weights, checkpointing=False)
 

@@ -106,7 +106,7 @@ def prepare(
     # A resumed run keeps its task, even if a later release would guess another.
     task = stored.record["task"] if stored else options.task
     one_label = bool(stored and stored.skipped_label_lists)
-    readers = open_readers(data, options, base, task, one_label=one_label)
+    readers = open_readers(data, options, base, task, one_label=one_label, resuming=bool(stored))
     precision = loader.choose_precision(options, base, budget, listener)
     stack.enter_context(budget.device.computing())
     recipe = stored.recipe if stored else None

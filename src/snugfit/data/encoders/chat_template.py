@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 import jinja2
 
 from snugfit.data.encoders.tokenizer import common_prefix_length
-from snugfit.data.messages import Message, link_tool_replies
+from snugfit.data.messages import REASONING_FIELDS, Message, link_tool_replies
 from snugfit.errors import InputError
 
 Tools = list[dict[str, Any]] | None
 
 # Markers are alphanumeric, since templates escape text and validate tool names.
 _MARKER = re.compile(r"QzXj([BE])(\d+)(|r|c\d+)Jx")
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # A tag such as <|im_end|> or [INST], even if the tokenizer splits it into several tokens.
 _TAG = r"<[^<>\s][^<>\n]{0,60}>|\[/?[A-Z_]{3,}\]"
 

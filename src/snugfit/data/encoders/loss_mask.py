@@ -7,9 +7,9 @@ import itertools
 from typing import NamedTuple
 
 from snugfit.data.cells import Unusable
-from snugfit.data.encoders.chat_template import REASONING_FIELDS, ChatTemplate, MarkedText, Tools
+from snugfit.data.encoders.chat_template import ChatTemplate, MarkedText, Tools
 from snugfit.data.encoders.tokenizer import common_prefix_length
-from snugfit.data.messages import Message
+from snugfit.data.messages import REASONING_FIELDS, Message
 
 
 class Rendered(NamedTuple):

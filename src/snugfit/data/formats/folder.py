@@ -17,15 +17,17 @@ def visible_names(folder: Path) -> list[str]:
     return sorted(n for n in names if n[0] != "." and n.lower() not in _SYSTEM_FILES)
 
 
-def read_folder(folder: Path, encoding: str | None) -> Table:
+def read_folder(folder: Path, encoding: str | None, *, keep_line_ends: bool) -> Table:
+    """`keep_line_ends` is for a model whose answers are offsets into the user's own text."""
     names = list(_files_below(folder, depth=0))
     if nested := sorted({name.split("/")[0] for name in names if name.count("/") > 1}):
         raise InputError(
             f"There are folders inside {listing(nested)}. Name the folder that holds a folder of "
             "text files for each class."
         )
-    records = ((number, _read(folder, name, encoding)) for number, name in enumerate(names))
-    return Table("folder", ["text", "label", "file"], records, unit="file", names=names)
+    records = enumerate(_read(folder, name, encoding, keep_line_ends) for name in names)
+    columns = ["text", "label", "file"]
+    return Table("folder", columns, records, unit="file", names=names, roles={"place": 2})
 
 
 def _files_below(folder: Path, depth: int) -> Iterator[str]:
@@ -36,7 +38,9 @@ def _files_below(folder: Path, depth: int) -> Iterator[str]:
             yield name
 
 
-def _read(folder: Path, name: str, encoding: str | None) -> Cells | Unreadable:
+def _read(
+    folder: Path, name: str, encoding: str | None, keep_line_ends: bool
+) -> Cells | Unreadable:
     parts, size = [], 0
     try:
         for part in TextFile(folder / name, encoding).parts(2**16):
@@ -45,5 +49,5 @@ def _read(folder: Path, name: str, encoding: str | None) -> Cells | Unreadable:
                 break
     except (InputError, OSError, EOFError):
         return Unreadable("is not a text file, or needs an --encoding")
-    text = "".join(parts).replace("\r\n", "\n")
+    text = "".join(parts) if keep_line_ends else "".join(parts).replace("\r\n", "\n")
     return [text.removesuffix("\n"), name.rpartition("/")[0], name]

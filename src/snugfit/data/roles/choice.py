@@ -4,11 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from snugfit.data import columns, schema
-from snugfit.data.cells import as_list
+from snugfit.data.cells import as_list, as_number
 from snugfit.data.roles.base import Request, Roles
 from snugfit.data.roles.matches import MatchRoles
 from snugfit.data.roles.preferences import PreferenceRoles
-from snugfit.data.roles.questions import QuestionRoles, answer_columns, has_offsets
+from snugfit.data.roles.questions import (
+    QuestionRoles,
+    answer_columns,
+    has_marked_answers,
+    has_offsets,
+)
 from snugfit.data.roles.sources import SourceRoles
 from snugfit.data.roles.texts import TextRoles
 from snugfit.data.schema import Schema, Target
@@ -25,7 +30,10 @@ _ROLES: dict[Target, Callable[[Table, Sequence[Cells], Request], Roles]] = {
 
 
 def find_roles(table: Table, sample: Sequence[Cells], request: Request) -> Roles:
-    return _ROLES.get(request.schema.target, TextRoles)(table, sample, request)
+    roles = _ROLES.get(request.schema.target, TextRoles)(table, sample, request)
+    if not request.predicting and not request.resuming:
+        roles.check_content()
+    return roles
 
 
 def check_same_roles(sources: Sequence[Mapping[str, Any]], read_as: Schema) -> None:
@@ -48,20 +56,43 @@ def guess_schema(
     usual, named = columns.guess_schema(table, sample), request.named
     every = list(range(len(table.columns)))
     labelled = named["label"] or columns.by_name(table, every, columns.LABEL_NAMES[:1])
+    may_be_pair = named["text-pair"] or not named["text"]
+    if usual == schema.TAGGED_WORDS and may_be_pair and has_marked_answers(table, sample):
+        return schema.QUESTIONS
+    # The Hub's translation sets hold each language under this key.
+    can_write |= any(name.startswith("translation.") for name in named["label"] or ())
+    if not labelled and _holds_preferences(table, sample, named["text"]):
+        return schema.PREFERENCES
     if not labelled and not named["text"]:
-        if columns.named_pair(table, schema.CHOSEN_AND_REJECTED_NAMES):
-            return schema.PREFERENCES
         if usual == schema.LABELLED_TEXTS:
             if _holds_anchors(table, sample):
                 return schema.MATCHING_TEXTS
             if not can_write and _holds_questions(table, sample):
                 return schema.QUESTIONS
+            if not can_write and _holds_passages(table):
+                return schema.MATCHING_TEXTS
         # Beside a column called "text", any other may be a label. Only the model can decide that.
         pair = columns.named_pair(table, schema.SOURCE_AND_TARGET_NAMES)
         can_write |= bool(pair) and not columns.by_name(table, every, columns.TEXT_NAMES)
     if can_write and usual == schema.LABELLED_TEXTS and _has_free_text(table, sample, request):
         return schema.SOURCES_AND_TARGETS
     return usual
+
+
+def _holds_preferences(table: Table, sample: Sequence[Cells], text: str | None) -> bool:
+    """A column called "rejected" may also mark rows with 0 and 1."""
+    pair = columns.named_pair(table, schema.CHOSEN_AND_REJECTED_NAMES)
+    if not pair or (text and columns.named_column(table, text, "--text") in pair):
+        return False
+    is_chosen = columns.plain_name(table.columns[pair[0]]) == "chosen"
+    return is_chosen or any(as_number(v) is None for v in columns.values_of(sample, pair[1]))
+
+
+def _holds_passages(table: Table) -> bool:
+    """Beside an answer or a class, a question and its passage are a classifier's pair."""
+    every = list(range(len(table.columns)))
+    labelled = answer_columns(table) or columns.by_name(table, every, columns.LABEL_NAMES)
+    return not labelled and bool(columns.named_pair(table, schema.QUERY_AND_PASSAGE_NAMES))
 
 
 def _holds_anchors(table: Table, sample: Sequence[Cells]) -> bool:
@@ -86,9 +117,11 @@ def _has_free_text(table: Table, sample: Sequence[Cells], request: Request) -> b
         target = SourceRoles(table, sample, request).names["label"]
     except InputError:
         return False
-    column = table.columns.index(target)
-    is_list = any(as_list(value) is not None for value in columns.values_of(sample, column))
-    return not is_list and _is_free_text(sample, column)
+    column = table.columns.index(target if isinstance(target, str) else target[0])
+    values = columns.values_of(sample, column)
+    # A list holds references if its items are free text, and otherwise labels.
+    items = [[item] for value in values for item in as_list(value) or [value]]
+    return _is_free_text(items, 0)
 
 
 def _is_free_text(sample: Sequence[Cells], column: int, words: float = 2) -> bool:

@@ -3,19 +3,23 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from snugfit.data import columns
-from snugfit.data.cells import Unusable, as_label, as_list, as_score, as_text
+from snugfit.data import columns, content, limits, suspects
+from snugfit.data.cells import ScoreReader, Unusable, as_label, as_list, as_number, as_texts
 from snugfit.data.roles.base import Request, Roles
 from snugfit.data.row import Row
 from snugfit.data.schema import (
     ANCHOR_AND_POSITIVE_NAMES,
     LABELLED_TEXTS,
+    QUERY_AND_PASSAGE_NAMES,
     SCORED_TEXTS,
     SOURCE_AND_TARGET_NAMES,
 )
-from snugfit.data.table import Cells, Table
-from snugfit.errors import InputError
+from snugfit.data.suspects import Suspect
+from snugfit.data.table import SAMPLE_RECORDS, Cells, Table
+from snugfit.data.unused import snake_case
+from snugfit.errors import InputError, listing
 
 _PAIR_NAMES = (
     *ANCHOR_AND_POSITIVE_NAMES,
@@ -23,35 +27,45 @@ _PAIR_NAMES = (
     *(("query", other) for other in ("passage", "document", "answer")),
     *(("question", other) for other in ("answer", "context", "passage")),
     *SOURCE_AND_TARGET_NAMES,
+    *QUERY_AND_PASSAGE_NAMES,
 )
 _NEGATIVE_NAME = re.compile(r"(hard_)?(neg|negatives?)(_?\d+)?")
-_SCORE_NAMES = ({*SCORED_TEXTS.label_names, "similarity_score"}, columns.LABEL_NAMES[0])
+# In each of these, a higher value means more alike.
+_GRADE_NAMES = {*SCORED_TEXTS.label_names, "similarity_score"}
+_MARK_NAMES = {"relevance", "relevance_score", "relatedness", "relatedness_score"} | {
+    prefix + name
+    for prefix in ("", "is_")
+    for name in ("duplicate", "paraphrase", "similar", "match", "relevant")
+}
+_SCORE_NAMES = (_GRADE_NAMES, columns.LABEL_NAMES[0], _MARK_NAMES)
+_CLASS_NUMBERS = {-1, 0, 1, 2, 3}
 
 
 class MatchRoles(Roles):
     def __init__(self, table: Table, sample: Sequence[Cells], request: Request) -> None:
-        named = request.named["negative"] if not request.predicting else None
-        super().__init__(table, replace(request, named={**request.named, "negative": None}))
-        self._sample = sample
-        self._negatives: list[int] = []
-        found = self._given_columns("text", for_training=["text-pair", "label"])
-        self._negatives = [columns.named_column(table, name, "--negative") for name in named or ()]
-        if not named:
-            names = ((n, columns.plain_name(table.columns[n])) for n in self._free(found))
-            self._negatives = [n for n, name in names if _NEGATIVE_NAME.fullmatch(name)]
-        if self._negatives and "label" in found:
+        super().__init__(table, sample, request)
+        for_training = ["text-pair", "label", "negative"]
+        found = self._given_columns("text", for_training=for_training, several="negative")
+        if "negative" in found:
+            self._several = {"negative": [found.pop("negative")]} | self._several
+        else:
+            names = columns.visible_names(table)
+            if negatives := [n for n in self._free(found) if _NEGATIVE_NAME.fullmatch(names[n])]:
+                self._several["negative"] = negatives
+        if self._several and "label" in found:
             raise InputError("Hard negatives go with plain pairs. Leave --label out.")
-        self._use(self._for_prediction(found) if request.predicting else self._inferred(found))
-        if self._negatives and not request.predicting:
-            self.names["negative"] = [table.columns[n] for n in self._negatives]
-
-    def _free(self, found: dict[str, int]) -> list[int]:
-        return columns.free_columns(self._table, {*found.values(), *self._negatives})
+        found = self._for_prediction(found) if request.predicting else self._inferred(found)
+        self._several = {} if request.predicting else self._several
+        self._use(found)
+        self._scored = {"label", "text-pair"} <= found.keys()
+        self._scores = ScoreReader(self._column("label")[1] if self._scored else (), flags=True)
+        self._classes: set[float | None] | None = None
+        """The scores so far, for as long as they could be the numbers of classes."""
 
     def _find(self, role: str, found: dict[str, int]) -> dict[str, int]:
         if role in found:
             return found
-        taken = {*found.values(), *self._negatives}
+        taken = {*found.values(), *self._several.get("negative", ())}
         column = columns.find_column(role, self._table, self._sample, LABELLED_TEXTS, taken)
         return found | {role: column}
 
@@ -66,21 +80,30 @@ class MatchRoles(Roles):
             found = self._with_second_text(found)
         found = self._find("text", found)
         if "text-pair" not in found:
-            if self._negatives:
+            if self._several:
                 raise InputError("The rows have negatives. Name their positives with --text-pair.")
             return self._find("label", found)
         free = self._free(found)
-        scores = columns.by_name(table, free, _SCORE_NAMES)
+        scores = columns.by_name(table, [n for n in free if not self._all_match(n)], _SCORE_NAMES)
         if not table.named and not texts_given:
             scores = [n for n in free if columns.are_scores(columns.values_of(sample, n))]
-        if scores and "label" not in found and not self._negatives:
+        if scores and "label" not in found and not self._several:
             found["label"] = columns.only_match(table, sample, scores, "label")
         return found
+
+    def _all_match(self, column: int) -> bool:
+        """Equal scores teach nothing, so pairs that are all marked 1 are plain pairs."""
+        values = columns.values_of(self._sample, column)
+        # A large file may be sorted by its score.
+        may_be_sorted = len(values) > 0.9 * SAMPLE_RECORDS
+        is_mark = columns.plain_name(self._table.columns[column]) in _MARK_NAMES
+        all_one = len(values) >= 8 and set(map(as_number, values)) == {1}
+        return all_one and (is_mark or not may_be_sorted)
 
     def _with_second_text(self, found: dict[str, int]) -> dict[str, int]:
         """Unless the rows are single texts with labels."""
         table, sample, first = self._table, self._sample, found.get("text")
-        others = {*found.values(), *self._negatives} - {first}
+        others = {*found.values(), *self._several.get("negative", ())} - {first}
         pair = columns.named_pair(table, _PAIR_NAMES, others)
         if pair and first in (None, pair[0]):
             return found | {"text": pair[0], "text-pair": pair[1]}
@@ -90,34 +113,79 @@ class MatchRoles(Roles):
         if labels and (first is not None or table.named):
             return found
         texts = ([] if first is None else [first]) + columns.prose_columns(sample, free)
-        if len(texts) == 3 and not self._negatives and not table.named:
-            self._negatives = [texts.pop()]
+        if len(texts) == 3 and not self._several and not table.named:
+            self._several["negative"] = [texts.pop()]
         return found | {"text": texts[0], "text-pair": texts[1]} if len(texts) == 2 else found
+
+    def check_content(self) -> None:
+        self._check_texts("text", "text-pair")
+        if self._notes and "text-pair" in self._found:
+            name, values = self._column("text-pair")
+            if content.not_texts(values, called_text=True) == "numbers":
+                raise InputError(
+                    f"The column {name!r} holds numbers, such as {listing(values[:2])}. An "
+                    "embedding model needs the texts themselves, so put them in place of their ids."
+                )
+        if not self._scored:
+            return
+        name, values = self._column("label")
+        numbers = set(map(as_number, values))
+        if numbers <= _CLASS_NUMBERS and columns.plain_name(name) not in _GRADE_NAMES | _MARK_NAMES:
+            # In natural language inference, 0 is entailment.
+            is_inference = columns.plain_name(self.names["text"]) == "premise"
+            if is_inference and (len(numbers) > 2 or not self._is_named("label")):
+                raise self._classes_are_no_scores(numbers, "")
+            self._classes = None if self._is_named("label") else numbers
+
+    def _classes_are_no_scores(self, numbers: set[Any], remedy: str) -> InputError:
+        shown = ", ".join(f"{number:g}" for number in sorted(numbers))
+        return InputError(
+            f"The column {self.names['label']!r} holds only {shown}. These look like classes, such "
+            "as entailment, neutral and contradiction, and not like similarity scores. As scores, "
+            "they would pull the pairs of the highest class closest.\nTo learn the classes, give "
+            "--task classify. For --task embed, give each pair a `score` that is higher the more "
+            f"alike its texts are.{remedy}"
+        )
+
+    def _suspects(self) -> list[Suspect]:
+        if "text-pair" not in self._found:
+            return [suspects.SECOND_TEXT, suspects.NEGATIVE]
+        if self._scored:
+            return []
+        values = {n: columns.values_of(self._sample, n) for n in self._free(self._found)}
+        like = [n for n, v in values.items() if content.are_flags(v) or content.are_similarities(v)]
+        names = [snake_case(self._table.columns[n]) for n in like]
+        scores = [suspects.PAIR_SCORE, suspects.by_content(suspects.PAIR_SCORE, names)]
+        if self._several:
+            # A score cannot be read beside negatives.
+            scores = [suspect._replace(read_with="") for suspect in scores]
+        return [suspects.NEGATIVE, *scores]
 
     def _read_input(self, row: Row, cells: Cells) -> None:
         row.text = self._text(cells, "text")
 
-    def _read_example(self, row: Row, cells: Cells) -> None:
+    def _examples(self, row: Row, cells: Cells) -> list[Row]:
+        """A row for each positive."""
         row.text = self._text(cells, "text", "text")
         if "text-pair" not in self._found:
             if as_list(label := cells[self._found["label"]]) is not None:
                 raise Unusable("has a list where one label is expected")
             row.label = as_label(label)
-            return
-        if not (positives := _texts(cells[self._found["text-pair"]])):
+            return [row]
+        if not (positives := as_texts(cells[self._found["text-pair"]])):
             raise Unusable("has no second text")
-        row.pair = positives[0]
-        if len(positives) > 1:
-            row.notes = ["positives are several, of which only the first is used"]
-        if "label" in self._found:
-            row.value = as_score(cells[self._found["label"]])
-        else:
-            row.negatives = [text for n in self._negatives for text in _texts(cells[n])]
+        limits.check_pairs(len(positives))
+        if self._scored:
+            row.value = self._score(cells[self._found["label"]])
+        elif self._several:
+            row.negatives = [text for c in self._cells(cells, "negative") for text in as_texts(c)]
+        return [replace(row, pair=positive) for positive in positives]
 
-
-def _texts(cell: object) -> list[str]:
-    """A cell holds one text, or a list of them."""
-    items = as_list(cell)
-    if items is None or (isinstance(cell, str) and not re.match(r"""\s*\[\s*['"\]]""", cell)):
-        items = [cell]
-    return [text for text in map(as_text, items) if text.strip()]
+    def _score(self, cell: Any) -> float:
+        score = self._scores.read(cell)
+        if self._classes is not None:
+            self._classes = self._classes | {score} if score in _CLASS_NUMBERS else None
+        if self._classes and len(self._classes) > 2:
+            remedy = f" If that is so already, give --label {columns.quoted(self.names['label'])}."
+            raise self._classes_are_no_scores(self._classes, remedy)
+        return score

@@ -1,21 +1,25 @@
 """Tables of a source text and the target text to write from it."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from snugfit.data import columns
-from snugfit.data.cells import as_text
-from snugfit.data.prompts import PromptColumns
+from snugfit.data import columns, content, suspects
+from snugfit.data.cells import Unusable, as_list, as_text, as_texts, is_list_of_texts
 from snugfit.data.roles.base import Request, Roles
 from snugfit.data.row import Row
 from snugfit.data.schema import SOURCE_AND_TARGET_NAMES
+from snugfit.data.suspects import Suspect
 from snugfit.data.table import Cells, Table
 from snugfit.errors import InputError, listing
+
+_USUAL_SOURCE_NAMES = {source for source, _ in SOURCE_AND_TARGET_NAMES} | columns.USUAL_NAMES
+_LIST_NAMES = {"references", "refs", "summaries", "translations"}
 
 
 class SourceRoles(Roles):
     def __init__(self, table: Table, sample: Sequence[Cells], request: Request) -> None:
-        super().__init__(table, request)
-        found = self._given_columns("text", "text-pair", for_training=["label"])
+        super().__init__(table, sample, request)
+        found = self._given_columns("text", "text-pair", for_training=["label"], several="label")
         # simpletransformers keeps each row's task prefix in a column.
         for column in columns.by_name(table, self._free(found), [{"prefix"}]):
             found["prefix"] = column
@@ -24,13 +28,34 @@ class SourceRoles(Roles):
             found |= self._in_order(sample, found)
         for role in ["text"] if request.predicting else ["text", "label"]:
             if role not in found:
-                taken = set(found.values())
+                taken = {*found.values(), *self._several.get("label", ())}
                 found[role] = columns.find_column(role, table, sample, request.schema, taken)
         self._use({r: n for r, n in found.items() if r != "label" or not request.predicting})
-        self._prompt = PromptColumns(table, set(found.values()))
+        self._parses_lists = not request.predicting and self._holds_lists_as_text()
 
-    def _free(self, found: dict[str, int]) -> list[int]:
-        return columns.free_columns(self._table, set(found.values()))
+    def _holds_lists_as_text(self) -> bool:
+        """pandas writes a list with single quotes. JSON may be what the model is to write."""
+        name, values = self._column("label")
+        by_pandas = any(str(value).startswith("['") for value in values)
+        by_pandas &= self._table.format in ("csv", "tsv", "excel") and not _are_words(values)
+        is_meant = by_pandas or columns.plain_name(name) in _LIST_NAMES
+        return is_meant and all(map(is_list_of_texts, values))
+
+    def check_content(self) -> None:
+        # Under a source's name, numbers and JSON are data to be put into words.
+        if columns.plain_name(self.names["text"]) not in _USUAL_SOURCE_NAMES:
+            self._check_texts(*["text"] * (not self._is_named("text")))
+        name, values = self._column("label")
+        lists = [v for v in values if not isinstance(v, str) and as_list(v) is not None]
+        if _are_words(lists) or content.not_texts(lists, called_text=True) == "numbers":
+            raise InputError(
+                f"The column {name!r} holds lists of words or numbers, such as "
+                f"{listing(lists[:1])}. Each item of a list would be a whole target, so join each "
+                "list into one text, or name another --label."
+            )
+
+    def _suspects(self) -> list[Suspect]:
+        return [suspects.PROMPT, suspects.REFERENCE, *suspects.JUDGEMENTS]
 
     def _with_usual_names(self, found: dict[str, int]) -> dict[str, int]:
         table = self._table
@@ -44,7 +69,8 @@ class SourceRoles(Roles):
             usual = columns.usual_prompt_and_answer(table, set(), needs_answer=needs_answer)
         if found.get("text", usual.get("text")) != usual.get("text"):
             usual.pop("text-pair", None)
-        return {role: n for role, n in usual.items() if n not in found.values()} | found
+        taken = {*found.values(), *self._several.get("label", ())}
+        return {role: n for role, n in usual.items() if n not in taken} | found
 
     def _in_order(self, sample: Sequence[Cells], found: dict[str, int]) -> dict[str, int]:
         """Of two columns of text, the first is the source, unless it is called the label."""
@@ -64,9 +90,18 @@ class SourceRoles(Roles):
         row.text = "\n\n".join(filter(None, parts))
         if "prefix" in self._found and (prefix := as_text(cells[self._found["prefix"]]).strip()):
             row.text = f"{prefix.removesuffix(':')}: {row.text}"
-        row.notes = self._prompt.unused(cells, row.text)
 
-    def _read_example(self, row: Row, cells: Cells) -> None:
+    def _examples(self, row: Row, cells: Cells) -> list[Row]:
         self._text(cells, "text", "text")
         self._read_input(row, cells)
-        row.target = self._text(cells, "label", "target")
+        targets = (as_texts(c, parse=self._parses_lists) for c in self._cells(cells, "label"))
+        if not (references := [text for texts in targets for text in texts]):
+            raise Unusable("has no target")
+        row.target, row.references = references[0], references if references[1:] else ()
+        return [row]
+
+
+def _are_words(cells: Sequence[Any]) -> bool:
+    """Whether these lists are sentences that were split, and not lists of references."""
+    items = [str(item) for cell in cells for item in as_list(cell) or ()]
+    return len(items) > 3 * len(cells) and not any(" " in item or len(item) > 20 for item in items)

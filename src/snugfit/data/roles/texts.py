@@ -1,19 +1,19 @@
 """Tables of a text or a pair with labels, a number or tags, and of texts or chats to model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from snugfit.data import columns
-from snugfit.data.annotations import as_spans, holds_spans, rejection_reason, tagged_words
+from snugfit.data import columns, content, suspects
+from snugfit.data.annotations import as_spans, holds_spans, tagged_words
 from snugfit.data.cells import (
     LeftOut,
     Malformed,
+    ScoreReader,
     Unusable,
     as_flag,
     as_label,
     as_labels,
     as_list,
-    as_score,
     as_text,
     as_words,
 )
@@ -24,18 +24,20 @@ from snugfit.data.messages import (
     texts_of,
     without_nulls,
 )
-from snugfit.data.prompts import PromptColumns
+from snugfit.data.prompts import PROMPT_KEYS, PromptColumns, with_context
 from snugfit.data.roles.base import Request, Roles
 from snugfit.data.row import Row
 from snugfit.data.schema import LABELLED_TEXTS, Schema, Target
+from snugfit.data.suspects import Suspect
 from snugfit.data.table import Cells, Table
+from snugfit.data.weights import WeightColumn
 from snugfit.data.words import split_words
-from snugfit.errors import InputError
+from snugfit.errors import InputError, listing
 
 
 class TextRoles(Roles):
     def __init__(self, table: Table, sample: Sequence[Cells], request: Request) -> None:
-        super().__init__(table, request)
+        super().__init__(table, sample, request)
         schema, named, predicting = request.schema, request.named, request.predicting
         separator = request.separator
         if named["negative"] and not predicting:
@@ -56,8 +58,7 @@ class TextRoles(Roles):
         if target is Target.TAGS and "text-pair" in found:
             raise InputError("Tagging takes no --text-pair.")
         found |= {"label": labels[0]} if labels else {}
-        self._verdict = columns.verdict_column(table, sample, {*found.values(), *labels})
-        taken = {*labels, *([] if self._verdict is None else [self._verdict])}
+        taken = set(labels)
         spans = _span_column(table, sample, found) if target is Target.TAGS else None
         if spans is not None:
             found["label"] = spans
@@ -68,10 +69,9 @@ class TextRoles(Roles):
         found = _infer_columns(table, sample, schema, found, taken, predicting, request.paired)
         self._has_spans, self._from_arrow = spans is not None, table.from_arrow
 
-        self._use(found)
         self._flags = {n: as_label(table.columns[n]) for n in labels} if len(labels) > 1 else {}
-        if self._flags:
-            self.names["label"] = [table.columns[n] for n in labels]
+        self._several = {"label": labels} if self._flags else {}
+        self._use(found)
         self._pair, self._label = found.get("text-pair"), found.get("label")
         self._separator, self._one_label = separator, request.one_label
         self._is_line = table.format == "text"
@@ -82,15 +82,79 @@ class TextRoles(Roles):
         self._prompt = PromptColumns(table, {*found.values()})
         self.prompt_names = self._prompt.names if self.has_answers else {}
         self._multi_hot = self._label is not None and _is_multi_hot(sample, self._label)
+        is_scored = target is Target.NUMBER and self._label is not None
+        self._scores = ScoreReader(self._column("label")[1] if is_scored else ())
+        self._weights = WeightColumn(table, sample, self._free(found))
+        if self.has_answers and not predicting:
+            self.prompt_names = self.prompt_names | self._weights.names
+
+    def check_content(self) -> None:
+        # A prompt may well be a number or JSON, and words to tag come as lists.
+        if not (self.has_answers or self._has_words):
+            self._check_texts("text", "text-pair")
+        if self._target is Target.LABELS and not self._flags:
+            self._check_labels()
+
+    def _check_labels(self) -> None:
+        (name, values), request = self._column("label"), self._request
+
+        def refusal(kind: str, remedy: str) -> InputError:
+            return InputError(
+                f"The column {name!r} would be read as labels, but it holds {kind}: "
+                f"{listing(values[:2])}.\n{remedy}"
+            )
+
+        if content.are_vectors(values):
+            remedy = "Soft targets are not supported. Give --label a column of each row's class."
+            raise refusal("a probability or a count for each class", remedy)
+        if content.are_objects(values):
+            raise refusal("objects", f"Name the key that holds the label: --label {name}.KEY.")
+        if request.task_named:
+            return
+        anyway = "If they are classes after all, give --task classify."
+        if content.are_measurements(values):
+            raise refusal("measurements", f"To predict numbers, give --task regress. {anyway}")
+        # If the columns are not in doubt, `check` shows the file, and warns of the many labels.
+        has_text_name = columns.by_name(self._table, [self._found["text"]], columns.TEXT_NAMES)
+        is_plain = self._is_named("label") or self._has_label_name() or has_text_name
+        shown = request.purpose == "check" and is_plain and not columns.repeats(values)
+        if not shown and not request.separator and content.are_free_texts(values):
+            raise refusal(
+                "texts or values that hardly recur",
+                "To learn to write them, give --task seq2seq or --task lm. To learn which texts "
+                f"belong together, give --task embed. Or name another --label. {anyway}",
+            )
+
+    def _has_label_name(self) -> bool:
+        names = (set(self._request.schema.label_names), *columns.LABEL_NAMES)
+        return bool(columns.by_name(self._table, [self._found["label"]], names))
+
+    def _suspects(self) -> list[Suspect]:
+        if self._target is Target.ANSWER:
+            found = [suspects.PROMPT, suspects.ANSWER, *suspects.JUDGEMENTS * self.has_answers]
+            # With --task lm, the user has chosen to learn from the good answers alone.
+            return found + [suspects.REJECTED] * (not self._request.task_named)
+        if self._target is Target.TAGS or self._label is None:
+            return []
+        found = [suspects.SECOND_TEXT, suspects.SCORED_ANSWER] if self._pair is None else []
+        if self._table.named and not self._has_label_name():
+            is_score = self._target is Target.NUMBER
+            found.append(suspects.NAMED_SCORE if is_score else suspects.NAMED_LABEL)
+        return [*found, suspects.OTHER_LABEL]
+
+    def _keys_read(self) -> Collection[str]:
+        if self._request.predicting:
+            return PROMPT_KEYS if self._target is Target.ANSWER else ()
+        return PROMPT_KEYS | self._weights.keys if self.has_answers else ()
 
     def _read_input(self, row: Row, cells: Cells) -> None:
         self._read_text(row, cells, split=False)
         if self._target is Target.ANSWER:
             self._add_prompt(row, cells)
 
-    def _read_example(self, row: Row, cells: Cells) -> None:
-        if self._verdict is not None and (reason := rejection_reason(cells[self._verdict])):
-            raise LeftOut(reason)
+    def _examples(self, row: Row, cells: Cells) -> list[Row]:
+        if self.has_answers:
+            row.weight = self._weights.read(cells)
         self._read_text(row, cells, split=not self._has_spans)
         if not row.text or row.text.isspace():
             raise Unusable("has no text")
@@ -100,6 +164,7 @@ class TextRoles(Roles):
             self._add_answer(row, cells)
         elif self._label is not None:
             self._add_target(row, cells, cells[self._label])
+        return [row]
 
     def _read_text(self, row: Row, cells: Cells, *, split: bool) -> None:
         """With `split`, a text to tag is split only at whitespace."""
@@ -116,6 +181,7 @@ class TextRoles(Roles):
         if self._pair is not None:
             row.pair = as_text(cells[self._pair])
             if self._target is Target.ANSWER:
+                row.messages = row.messages and with_context(row.messages, row.pair)
                 row.text, row.pair = "\n\n".join(filter(None, (row.text, row.pair))), None
 
     def _messages(self, cell: Any, role: str) -> list[Message]:
@@ -124,7 +190,7 @@ class TextRoles(Roles):
     def _add_prompt(self, row: Row, cells: Cells) -> int:
         """Add the system prompt, history and tools. Return how many turns were prepended."""
         messages = row.messages or [{"role": "user", "content": row.text}]
-        turns, tools, row.notes = self._prompt.read(cells, messages)
+        turns, tools = self._prompt.read(cells, messages)
         row.tools = without_nulls(tools) if self._from_arrow else tools
         # A plain text to continue is not turned into a chat.
         if row.messages or self.has_answers or row.tools or len(turns) > len(messages):
@@ -150,7 +216,7 @@ class TextRoles(Roles):
         if self._has_spans:
             row.words, row.tags, row.notes = tagged_words(row.text, as_spans(cell))
         elif self._target is Target.NUMBER:
-            row.value = as_score(cell)
+            row.value = self._scores.read(cell)
         elif self._target is Target.TAGS:
             row.tags = [as_label(tag) for tag in as_words(cell)]
             if len(row.tags) != (words := len(row.words or ())):
@@ -192,6 +258,10 @@ def _infer_columns(
             needs_answer = not predicting and "label" not in found
             usual = columns.usual_prompt_and_answer(table, others, needs_answer=needs_answer)
         found = {role: n for role, n in usual.items() if n not in taken()} | found
+    elif schema.target is Target.ANSWER and {"text", "label"} <= found.keys():
+        free = columns.free_columns(table, taken())
+        for column in columns.context_columns(table, free, found["text"], is_named=True):
+            found = {"text-pair": column} | found
     if paired and "text-pair" not in found:
         found = found | columns.find_pair(table, sample, found.get("text"), taken())
     needed = {"text": True, "label": not predicting and schema.target is not Target.ANSWER}
