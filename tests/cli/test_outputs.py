@@ -225,6 +225,12 @@ def test_an_answer_too_long_for_a_workbook_stops_there_and_a_table_goes_on(
     assert [file.name for file in here.glob("*out*")] == ["out.csv"]
 
 
+def test_no_kept_column_replaces_another(here, command):
+    write_lines(Path("rows.jsonl"), [{"text": "w1", "label": "a", "input_label": "b"}])
+    done = command("predict", "base", "rows.jsonl", "--keep", "label", "--keep", "input_label")
+    assert json.loads(done.out).items() >= {"input_input_label": "a", "input_label": "b"}.items()
+
+
 def test_kept_cells_come_back_from_a_workbook_as_they_were(here, command):
     notes = ["a\x07b", "_x0041_", "=1+1", 1234567890123456789, 12, ["a", None]]
     write_lines(Path("rows.jsonl"), [{"text": "w1", "note": note} for note in notes])

@@ -41,7 +41,9 @@ def test_lora_needs_the_base_that_it_started_from(base, model_folder, tmp_path):
     with pytest.raises(snugfit.InputError, match=r"'config\.json', 'model\.safetensors' changed"):
         snugfit.train(rows, out=out)
     with pytest.raises(snugfit.InputError, match="whose weights have changed"):
-        snugfit.load(out)
+        snugfit.load(out / "adapter")
+    with pytest.raises(snugfit.InputError, match="whose weights have changed"):
+        snugfit.train(rows, model=out, out=tmp_path / "on")
     put_back(model_folder(), base)
     (base / "notes.txt").write_text("Not a part of the model.")
     assert snugfit.train(rows, out=out).finished
@@ -66,7 +68,7 @@ def test_preferences_are_never_compared_with_a_changed_reference(model_folder, t
     rows, out = tiny.rows_for("preference", 8, longest=5), tmp_path / "out"
     snugfit.train(rows, model=base, out=out, **STOPPED)
     change_a_weight(base)
-    with pytest.raises(snugfit.InputError, match=r"weights have changed.*--reference"):
+    with pytest.raises(snugfit.InputError, match=r"has changed since.*--reference"):
         snugfit.evaluate(out, rows)
     # As a kill leaves it: with the reference's outputs, and no checkpoint yet.
     shutil.rmtree(next(out.glob("snugfit-checkpoint/step-*")))

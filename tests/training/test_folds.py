@@ -74,8 +74,9 @@ def test_bad_uses_are_refused(model_folder, tmp_path):
 def test_overwrite_replaces_a_run_with_folds_and_folds_with_a_run(
     model_folder, write_csv, tmp_path
 ):
-    data, out = write_csv(tiny.records(12)), tmp_path / "out"
-    job = {"model": model_folder(), "out": out, "max_steps": 2, "overwrite": True}
+    rows = [{"text": row["text"], "row": row["label"]} for row in tiny.records(12)]
+    data, out = write_csv(rows), tmp_path / "out"
+    job = {"label": "row", "model": model_folder(), "out": out, "max_steps": 2, "overwrite": True}
 
     def names():
         return sorted(file.name for file in out.iterdir())
@@ -91,6 +92,10 @@ def test_overwrite_replaces_a_run_with_folds_and_folds_with_a_run(
     assert not snugfit.train(data, folds=2, time_limit="0s", **job).finished
     assert len(snugfit.train(out=out).folds) == 2
     assert names() == ["fold-1", "fold-2", "folds.json", "out_of_fold.jsonl"]
+    found = [(answer["row"], answer["input_row"]) for answer in out_of_fold(out)]
+    assert found == [(number, row["row"]) for number, row in enumerate(rows)]
+    with pytest.raises(snugfit.InputError, match="a model for each fold"):
+        snugfit.load(out)
     with pytest.raises(snugfit.InputError, match="is the model in --out"):
         snugfit.train(data, **job | {"model": out / "fold-1"})
 

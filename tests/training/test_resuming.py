@@ -100,7 +100,7 @@ def test_ctrl_c_in_python_saves_and_then_interrupts(model_folder, monkeypatch, t
 def test_a_run_resumes_in_another_budget(
     command, job, force_settings, monkeypatch, model_folder, tmp_path
 ):
-    job += ["--dropout", 0, "--eps", 1e-5]
+    job += ["--dropout", 0, "--eps", 1e-5, "--precision", "fp32"]
     command(*job, "--out", tmp_path / "calm")
     command(*job, "--out", tmp_path / "out", "--time-limit", "0s")
     force_settings(tight := MemorySettings(32, 0, "disk"))

@@ -28,7 +28,7 @@ from snugfit.reporting.summaries import (
 from snugfit.reporting.terminal import Terminal, printable
 from snugfit.reporting.workbook import WorkbookLimitError, checked_row, is_workbook
 from snugfit.system import launch
-from snugfit.system.disk import is_within, writing_file, writing_to
+from snugfit.system.disk import real_path, writing_file, writing_to
 from snugfit.system.units import show_size
 from snugfit.system.version import VERSION
 from snugfit.training.signals import StopRequest
@@ -182,7 +182,7 @@ def predict(
     settled, paths = UseOptions.of(_given(options)), _existing(data)
     if out:
         check_name(out)
-        if any(is_within(partial_of(out), path) for path in paths if path.is_file()):
+        if partial_of(out) in map(real_path, paths):
             raise InputError(f"{partial_of(out)} is the input. Name another --out.")
     # Standard input may come from the very file that --out names.
     inputs = [*paths, *[Path("/dev/stdin")] * (Path("-") in data)]

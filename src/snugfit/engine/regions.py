@@ -61,10 +61,7 @@ class OpenFile:
             if count != out.nbytes or self._version not in (None, self._read_version()):
                 raise OSError("the file was changed while it was in use")
         except OSError as error:
-            raise DiskError(
-                f"Cannot read from {self._path}: {error.strerror or error}.\n"
-                "A run's last checkpoint is whole, and `snugfit train --out DIR` goes on from it."
-            ) from error
+            raise DiskError(f"Cannot read from {self._path}: {error.strerror or error}.") from error
 
     def write(self, offset: int, values: torch.Tensor) -> None:
         with writing_to(self._path), self._lock:

@@ -21,7 +21,7 @@ from snugfit.errors import InputError, listing
 from snugfit.inference import loader
 from snugfit.inference.forward import predict_batch
 from snugfit.inference.generation import Generator, generation_cost
-from snugfit.models.model_files import adapted_model, changed_files, checksums, weight_checksums
+from snugfit.models.model_files import changed_files, check_adapted_model, checksums
 from snugfit.models.network import Network
 from snugfit.models.registry import model_name, open_model
 from snugfit.models.sampling import Decoding, Sampler
@@ -30,11 +30,13 @@ from snugfit.records.events import Listener, Notice
 from snugfit.records.run_files import (
     ADAPTER_CONFIG,
     ADAPTER_FOLDER,
+    FOLDS,
     Record,
     read_record,
     record_warning,
     stored_recipe,
 )
+from snugfit.system.disk import read_json
 from snugfit.system.units import MIB
 from snugfit.tasks.registry import task_of_kind, task_of_model
 from snugfit.tasks.task import Task, TaskContext
@@ -54,6 +56,11 @@ def _record_of(name: str, listener: Listener) -> Record:
     if folder.name == ADAPTER_FOLDER and (folder / ADAPTER_CONFIG).exists():
         folder = folder.parent
     record = read_record(folder) or {}
+    if not record and read_json(folder / FOLDS).get("made_by") == "snugfit":
+        raise InputError(
+            f"{name} holds a cross-validation, with a model for each fold. Name one, such as "
+            f"{folder / 'fold-1'}."
+        )
     if warning := record_warning(folder):
         listener(Notice(warning))
     if record and not record["finished"]:
@@ -124,24 +131,18 @@ class TrainedModel:
         }
         runner = Runner(network.module, budget, planned.plan, context=network.running, **recovery)
         generator = Generator(network, budget, planned.plan, **recovery)
-        self._check_origin(base)
+        check_adapted_model(base.name)
+        if base is not self.base:
+            self._check_reference(base.name)
         self._loaded = _Loaded(base, network, runner, generator)
         return self._loaded
 
-    def _check_origin(self, base: BaseModel) -> None:
-        """An adapter's base model, or a reference, must be the one that the run started from."""
-        if base is self.base:
-            name, remedy = adapted_model(base.name), "Put that model back as it was."
-        else:
-            name = None if self._options.reference else base.name
-            remedy = "Name the model to compare with in --reference."
-        before = weight_checksums(self.record.get("model_files") or {})
-        if not (name and before):
-            return
-        if changed := changed_files(before, weight_checksums(checksums(name))):
+    def _check_reference(self, name: str) -> None:
+        before = None if self._options.reference else self.record.get("model_files")
+        if before and (changed := changed_files(before, checksums(name))):
             raise InputError(
-                f"{self.base.name} was trained from {name}, whose weights have changed since: "
-                f"{listing(changed, 4)}. {remedy}"
+                f"The scores compare with {name}, which has changed since the run started from it: "
+                f"{listing(changed, 4)}. Name the model to compare with in --reference."
             )
 
     def _needs(self, spec: ModelSpec, spare: int, network: Network) -> MemoryNeeds:

@@ -9,13 +9,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from snugfit.config.options import NEW_MODELS
-from snugfit.records.run_files import ADAPTER_CONFIG, ADAPTER_FOLDER, holds_a_run
-from snugfit.system.disk import build_once, read_json, stores_folder
+from snugfit.errors import InputError, listing
+from snugfit.records.run_files import ADAPTER_CONFIG, ADAPTER_FOLDER, holds_a_run, read_record
+from snugfit.system.disk import build_once, read_json, stores_folder, write_json
 
-_WEIGHTS = (
-    *("model.safetensors", "pytorch_model.bin"),
-    *("adapter_model.safetensors", "adapter_model.bin"),
-)
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 _SETTINGS = (
     *("config.json", "*_config.json", "config_sentence_transformers.json", "modules.json"),
@@ -67,7 +66,7 @@ def model_files(name: str) -> dict[str, Path]:
 
 def _weights(folder: Path) -> dict[str, Path]:
     """Those that are loaded, where a folder has them in several formats."""
-    for name in _WEIGHTS:
+    for name in _ADAPTER_WEIGHTS if (folder / ADAPTER_CONFIG).exists() else _WEIGHTS:
         shards = read_json(folder / f"{name}.index.json").get("weight_map") or {}
         for names in ([name], shards.values()):
             if found := _named(folder, (folder / shard for shard in set(names))):
@@ -90,20 +89,30 @@ def checksums(name: str) -> dict[str, str]:
     return {key: _checksum(file) for key, file in sorted(model_files(name).items())}
 
 
-def weight_checksums(sums: Mapping[str, str]) -> dict[str, str]:
-    """Without an adapter's weights, and without any settings."""
-    return {
-        name: checksum
-        for name, checksum in sums.items()
-        if name.endswith(_WEIGHT_SUFFIXES) and not name.startswith("adapter_model.")
-    }
-
-
 def changed_files(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Only weights count as added or missing, since the Hub's cache holds what was asked for."""
-    names = before.keys() & now.keys() | weight_checksums(before).keys()
-    names |= weight_checksums(now).keys()
+    names = before.keys() & now.keys()
+    names |= {name for name in (*before, *now) if name.endswith(_WEIGHT_SUFFIXES)}
     return sorted(name for name in names if before.get(name) != now.get(name))
+
+
+def check_adapted_model(name: str) -> None:
+    """Refuse a run's adapter if its base model's weights are not those that it was trained over.
+
+    Call it once the model is loaded, since a model on the Hub is only then downloaded.
+    """
+    if not (base := adapted_model(name)):
+        return
+    folder = Path(name)
+    record = read_record(folder.parent if folder.name == ADAPTER_FOLDER else folder) or {}
+    if before := record.get("model_files"):
+        changed = changed_files(before, checksums(base))
+        weights = (file for file in changed if file.endswith(_WEIGHT_SUFFIXES))
+        if changed := [file for file in weights if file not in _ADAPTER_WEIGHTS]:
+            raise InputError(
+                f"The adapter {name} was trained over {base}, whose weights have changed since: "
+                f"{listing(changed, 4)}. Put that model back as it was."
+            )
 
 
 def _checksum(file: Path) -> str:
@@ -113,8 +122,8 @@ def _checksum(file: Path) -> str:
         return _crc(file)
     version = (file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     folder = stores_folder() / f"checksum-{hashlib.sha256(repr(version).encode()).hexdigest()[:32]}"
-    build_once(folder, lambda draft: (draft / "crc32").write_text(_crc(file)))
-    return (folder / "crc32").read_text()
+    build_once(folder, lambda draft: write_json(draft / "checksum.json", {"crc": _crc(file)}))
+    return read_json(folder / "checksum.json").get("crc") or _crc(file)
 
 
 def _crc(file: Path) -> str:

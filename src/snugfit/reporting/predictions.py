@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -19,10 +19,13 @@ _WORDS_AT_ONCE = 5000
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
 
-def _kept_name(column: str, keys: Sequence[str]) -> str:
-    """`--keep label` must not replace the predicted label."""
-    clashes = column in (*keys, "skipped") or column.startswith("scores.")
-    return f"input_{column}" if clashes else column
+def kept_name(column: str, keys: Sequence[str], kept: Collection[str]) -> str:
+    """`--keep label` must replace neither the predicted label nor a kept `input_label`."""
+    if column not in (*keys, "skipped") and not column.startswith("scores."):
+        return column
+    while (column := f"input_{column}") in kept:
+        pass
+    return column
 
 
 def _kept(prediction: Prediction) -> dict[str, Any]:
@@ -34,7 +37,8 @@ def _kept(prediction: Prediction) -> dict[str, Any]:
 
 def write_json_lines(predictions: Iterable[Prediction], file: IO[str], keys: Sequence[str]) -> None:
     for prediction in predictions:
-        line = {_kept_name(name, keys): value for name, value in _kept(prediction).items()}
+        kept = _kept(prediction)
+        line = {kept_name(name, keys, kept): value for name, value in kept.items()}
         line |= {key: getattr(prediction, key) for key in keys}
         if prediction.skipped is not None:
             line["skipped"] = prediction.skipped
@@ -53,7 +57,7 @@ class Columns(NamedTuple):
     keep: Sequence[str]
 
     def names(self) -> list[str]:
-        kept = [_kept_name(name, self.keys) for name in self.keep]
+        kept = [kept_name(name, self.keys, self.keep) for name in self.keep]
         return [
             *kept,
             *self._other_keys,

@@ -18,9 +18,9 @@ from snugfit.data.sources import paths_in
 from snugfit.errors import InputError, listing
 from snugfit.inference.predictor import Predictor
 from snugfit.records.events import Listener, Notice
-from snugfit.records.results import Run
+from snugfit.records.results import Prediction, Run
 from snugfit.records.run_files import FOLDS, OUT_OF_FOLD, RECORD, holds_a_run, read_record
-from snugfit.reporting.predictions import write_json_lines
+from snugfit.reporting.predictions import kept_name, write_json_lines
 from snugfit.system import launch
 from snugfit.system.disk import read_json, replacing, write_json, writing_to
 from snugfit.system.locks import locked_folder
@@ -77,6 +77,12 @@ def _stored_summary(out: Path, options: TrainOptions) -> dict[str, Any] | None:
     if has_both and (out / RECORD).stat().st_mtime > (out / FOLDS).stat().st_mtime:
         return None
     return summary
+
+
+def _with_place(answer: Prediction, place: dict[str, int]) -> Prediction:
+    """A target's column may itself be called "row" or "fold"."""
+    kept = {kept_name(name, list(place), answer.kept): cell for name, cell in answer.kept.items()}
+    return replace(answer, kept=place | kept)
 
 
 class _CrossValidation:
@@ -148,7 +154,7 @@ class _CrossValidation:
         else:
             answers = predictor.predict(self._data, self._target_columns, only=held)
         lines = (
-            replace(answer, kept={"row": number, "fold": fold} | answer.kept)
+            _with_place(answer, {"row": number, "fold": fold})
             for number, answer in zip(held.tolist(), answers, strict=True)
         )
         with (

@@ -14,7 +14,7 @@ from snugfit.data.sources import paths_in
 from snugfit.engine.devices import find_device
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.errors import InputError, listing
-from snugfit.models.model_files import changed_files, checksums
+from snugfit.models.model_files import changed_files, check_adapted_model, checksums
 from snugfit.models.registry import open_model
 from snugfit.models.spec import BaseModel
 from snugfit.records.run_files import Record, stored_recipe
@@ -182,6 +182,7 @@ def checked_model(options: TrainOptions, job: Job, stored: StoredRun | None) -> 
         if reads_model:
             stored.check_model()
         return {"model_files": before}
+    check_adapted_model(str(options.model))
     is_read_again = recipe.lora or recipe.folds or job.task.needs_reference
     return {"model_files": checksums(str(options.model)) if reads_model and is_read_again else {}}
 
