@@ -45,11 +45,13 @@ def test_durations():
     assert [parse_duration(text, option="") for text in ("90m", "1h30m", "45")] == [5400, 5400, 45]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_containers_limit_counts_and_its_file_cache_does_not(monkeypatch, tmp_path, version):
-    controller = "memory" if version == 1 else ""
-    limit, usage, prefix = host._CGROUP_FILES[controller]
+@pytest.mark.parametrize("limit", ["memory.limit_in_bytes", "memory.max", "memory.high"])
+def test_a_containers_limit_counts_and_its_file_cache_does_not(monkeypatch, tmp_path, limit):
+    controller = "memory" if limit == "memory.limit_in_bytes" else ""
+    _, usage, prefix = host._CGROUP_FILES[controller]
     (group := tmp_path / controller / "pod").mkdir(parents=True)
+    for name in ("memory.max", "memory.high"):
+        (group / name).write_text("max\n")
     (group / limit).write_text("1000\n")
     (group / usage).write_text("700\n")
     (group / "memory.stat").write_text(f"{prefix}active_file 50\n{prefix}inactive_file 150\n")

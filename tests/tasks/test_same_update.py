@@ -116,7 +116,7 @@ def test_a_model_that_bends_its_logits_makes_them_whole(
     settings = tiny.FAMILIES["llama"] | {"logits_scaling": 2.0}
     monkeypatch.setitem(tiny.FAMILIES, "granite", settings)
     assert error_of("causal", "granite") < 1e-3
-    assert "all its logits are made at once" in caplog.text
+    assert "fast path" not in caplog.text
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import itertools
 import mmap
 import os
 import platform
@@ -23,10 +24,11 @@ _MADV_PAGEOUT = 21
 _STATUS = Path("/proc/self/status")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _PROCESS_CGROUPS = Path("/proc/self/cgroup")
-# By controller (version 2 names none): the limit's file, the usage's file, memory.stat's prefix.
+# By controller (version 2 names none): the limits' files, the usage's file, memory.stat's prefix.
+# Past memory.high the kernel kills nothing, but slows the group to a crawl.
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    "": (("memory.max", "memory.high"), "memory.current", ""),
+    "memory": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -75,9 +77,9 @@ def _containers() -> Iterator[tuple[int, int]]:
         _, controller, name = entry.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
-        limit_file, usage_file, prefix = _CGROUP_FILES[controller]
+        limit_files, usage_file, prefix = _CGROUP_FILES[controller]
         innermost = Path(name.lstrip("/"))
-        for group in (innermost, *innermost.parents):
+        for group, limit_file in itertools.product((innermost, *innermost.parents), limit_files):
             folder = _CGROUP_ROOT / controller / group
             # A level may be hidden from a container, or have the limit "max".
             with contextlib.suppress(OSError, ValueError, KeyError):

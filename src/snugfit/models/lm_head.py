@@ -185,10 +185,6 @@ class ChunkedLogits:
         chunks = self._log_probabilities()
         return torch.cat([token_predictions(chunk, targets[span]) for span, chunk in chunks])
 
-    def log_probabilities(self) -> torch.Tensor:
-        """All at once, so only for a few tokens."""
-        return torch.cat([chunk.clone() for _, chunk in self._log_probabilities()])
-
     def backward(
         self, targets: torch.Tensor, weights: torch.Tensor, smoothing: float = 0.0
     ) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """How a generated text's next token is chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -38,7 +38,7 @@ class Decoding:
     sampler: Sampler | None = None
     """Without one, the likeliest token or beam is taken."""
 
-    def of_rows(self, rows: Sequence[int]) -> Self:
+    def of_rows(self, rows: Iterable[int]) -> Self:
         if not (sampler := self.sampler):
             return self
         generators = [sampler.generators[row] for row in rows]

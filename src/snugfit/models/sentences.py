@@ -1,7 +1,8 @@
 """How an embedding model makes one vector of a text, as sentence-transformers describes it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from snugfit.data.encoders.matches import Prompts
 from snugfit.errors import InputError, did_you_mean, listing
@@ -18,6 +19,14 @@ class SentenceSettings:
     truncate_dim: int | None = None
     lower_case: bool = False
     max_length: int | None = None
+    query_length: int | None = None
+    """A query is cut to this many tokens, and a document to `document_length`."""
+    document_length: int | None = None
+    truncation_side: str | None = None
+    """If it is not the tokenizer's own."""
+    tokenizer_arguments: Mapping[str, Any] = field(default_factory=dict)
+    config_arguments: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that replace those of the model's config."""
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     similarity: str = "cosine"
@@ -25,6 +34,17 @@ class SentenceSettings:
     @property
     def width(self) -> int:
         return self.hidden_size * len(self.pooling_modes)
+
+    @property
+    def document_prompt(self) -> str:
+        return next(filter(None, map(self.prompts.get, ("document", "passage", "corpus"))), "")
+
+    def limited_to(self, max_length: int) -> Self:
+        query, document = (
+            length and min(length, max_length)
+            for length in (self.query_length, self.document_length)
+        )
+        return replace(self, max_length=max_length, query_length=query, document_length=document)
 
     def chosen_prompts(self, name: str | None) -> Prompts:
         """As `encode_query`, `encode_document` and `encode` choose them."""
@@ -34,7 +54,7 @@ class SentenceSettings:
                 f"--prompt-name {name} is not one of the model's: {listing(prompts)}."
                 + did_you_mean(name, prompts)
             )
-        documents = filter(None, map(prompts.get, ("document", "passage", "corpus")))
+        prompts["document"] = self.document_prompt
         default = prompts[name] if name else ""
-        query, document = prompts["query"], next(documents, "")
+        query, document = prompts["query"], prompts["document"]
         return Prompts(query, document, default) if query or document else Prompts(*[default] * 3)

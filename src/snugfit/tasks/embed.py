@@ -111,7 +111,12 @@ class Embed(Task):
         assert isinstance(tokenizer, HubTokenizer)
         settings = model.sentence_settings
         prompts = settings.chosen_prompts(recipe.prompt_name)
-        return MatchEncoder(tokenizer, recipe.long, prompts, lower_case=settings.lower_case)
+        return MatchEncoder(
+            *(tokenizer, recipe.long, prompts),
+            lower_case=settings.lower_case,
+            query_length=settings.query_length,
+            document_length=settings.document_length,
+        )
 
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         if self.partners and step is not None:

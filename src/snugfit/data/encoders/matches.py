@@ -25,11 +25,18 @@ class MatchEncoder(Encoder):
     """`ids` are a row's texts end to end. `lengths` and `prompt_lengths` have one for each."""
 
     def __init__(
-        self, tokens: HubTokenizer, long: Long | None, prompts: Prompts, *, lower_case: bool
+        self,
+        tokens: HubTokenizer,
+        long: Long | None,
+        prompts: Prompts,
+        *,
+        lower_case: bool,
+        query_length: int | None = None,
+        document_length: int | None = None,
     ) -> None:
         self._tokens, self._long, self._prompts = tokens, long or "start", prompts
         self.tokenizer = tokens
-        self._lower_case = lower_case
+        self._lower_case, self._lengths = lower_case, (query_length, document_length)
         # As sentence-transformers counts them: with the special tokens in front.
         self._prompt_lengths = {
             prompt: len(tokens.before) + len(tokens.encode([prompt])[0]) if prompt else 0
@@ -38,29 +45,34 @@ class MatchEncoder(Encoder):
         tokens.text_limit(max(self._prompt_lengths.values()) + len(tokens.after))
 
     def identity(self) -> str:
-        return self._tokens.identity("matches", self._long, self._prompts, self._lower_case)
+        settings = self._long, self._prompts, self._lower_case, self._lengths
+        return self._tokens.identity("matches", *settings)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         return [self._example(row) for row in rows]
 
     def _example(self, row: Row) -> Example:
         tokens, texts = self._tokens, [row.text, *filter(None, [row.pair]), *row.negatives]
-        prompts = [self._prompts.default] * len(texts)
+        prompts, limits = [self._prompts.default] * len(texts), [tokens.max_length] * len(texts)
         if row.pair and row.value is None:
             prompts = [self._prompts.query] + [self._prompts.document] * (len(texts) - 1)
+            query, document = (min(length or limits[0], limits[0]) for length in self._lengths)
+            limits = [query] + [document] * (len(texts) - 1)
         texts = [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
         texts = [text.lower() for text in texts] if self._lower_case else texts
-        # With "both", the start of a huge text is tokenized too, and the prompt is there.
-        long: Long = "both" if any(prompts) and self._long == "end" else self._long
         bodies = (
-            ids for some in in_batches(texts) for ids in tokens.encode_to_truncate(some, long)
+            ids for some in in_batches(texts) for ids in tokens.encode_to_truncate(some, self._long)
         )
-        full_length = len(texts) * (len(tokens.before) + len(tokens.after))
+        special = len(tokens.before) + len(tokens.after)
+        full_length = len(texts) * special
         prompt_lengths, sequences = [self._prompt_lengths[prompt] for prompt in prompts], []
-        for body, prompt_length in zip(bodies, prompt_lengths, strict=True):
+        for body, prompt_length, limit in zip(bodies, prompt_lengths, limits, strict=True):
             full_length += len(body)
-            kept = max(prompt_length - len(tokens.before), 0)
-            body = body[:kept] + truncate(body[kept:], tokens.max_text_tokens - kept, self._long)
+            room = max(limit - special, 0)
+            kept = min(max(prompt_length - len(tokens.before), 0), room)
+            # A tokenizer that keeps a text's end cuts the prompt off, so the saved model will.
+            kept = 0 if self._long == "end" else kept
+            body = body[:kept] + truncate(body[kept:], room - kept, self._long)
             sequences.append(tokens.before + body + tokens.after or [tokens.empty_id])
         return Example(
             row,

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import transformers
 
-from snugfit.errors import InputError
+from snugfit.errors import InputError, listing
 from snugfit.models.huggingface.weight_files import SavedTensor, open_tensors
 from snugfit.records.run_files import (
     ADAPTER_CONFIG,
@@ -29,12 +29,31 @@ TASK_TYPES = {
     "Embedding": "FEATURE_EXTRACTION",
 }
 MERGE_IT = "Merge it into its model with peft's merge_and_unload(), and name the merged folder."
-# These compute more than B·A, or have changed the base model's weights.
-_UNSUPPORTED = (
-    *("use_dora", "lora_bias", "layer_replication", "target_parameters", "use_qalora"),
-    "alora_invocation_tokens",
-)
+_SUPPORTED = {
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "fan_in_fan_out", "task_type", "base_model_name_or_path"),
+    *("peft_version", "auto_mapping", "inference_mode", "runtime_config"),
+    "trainable_token_indices",
+    # These matter only to a variant or an initialisation that another setting switches on.
+    *("megatron_core", "qalora_group_size", "loftq_config", "eva_config"),
+}
+# The other initialisations have changed the base model's weights.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def _is_supported(name: str, value: Any) -> bool:
+    """peft writes a setting for each variant of LoRA that it has, so any other must be off."""
+    match name:
+        case "peft_type":
+            return value == "LORA"
+        case "init_lora_weights":
+            return value in _PLAIN_INITIALISATIONS
+        case "bias":
+            return value == "none"
+        case "revision":
+            return value in (None, "main")
+    return name in _SUPPORTED or value in (None, False, [])
 
 
 @dataclass(frozen=True)
@@ -48,10 +67,12 @@ class Adapter:
         if not (folder / ADAPTER_CONFIG).is_file():
             return None
         settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        plain = settings.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS
-        plain = plain and settings.get("bias", "none") == "none"
-        if settings.get("peft_type") != "LORA" or any(map(settings.get, _UNSUPPORTED)) or not plain:
-            raise InputError(f"The adapter in {folder} is not plain LoRA. {MERGE_IT}")
+        given = ({"peft_type": None} | settings).items()
+        if unknown := [name for name, value in given if not _is_supported(name, value)]:
+            raise InputError(
+                f"The adapter in {folder} is not plain LoRA on a model's main revision: see "
+                f"{listing(unknown)} in its {ADAPTER_CONFIG}. {MERGE_IT}"
+            )
         if not settings.get("base_model_name_or_path"):
             raise InputError(f"{folder / ADAPTER_CONFIG} does not name its base model.")
         return cls(folder, settings)

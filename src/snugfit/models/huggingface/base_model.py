@@ -29,9 +29,14 @@ from snugfit.models.huggingface.heads import (
     saved_head,
     with_labels,
 )
-from snugfit.models.huggingface.hub import load_tokenizer, loading_from
+from snugfit.models.huggingface.hub import load_tokenizer, loading_from, truncation_side
 from snugfit.models.huggingface.matrices import FrozenFormat
-from snugfit.models.huggingface.sentence_files import files_of, has_sentence_files, read_settings
+from snugfit.models.huggingface.sentence_files import (
+    files_of,
+    makes_vectors,
+    read_settings,
+    transformer_folder,
+)
 from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model
 from snugfit.models.huggingface.tokenizer_files import tokenizer_files
 from snugfit.models.sentences import SentenceSettings
@@ -49,6 +54,11 @@ _EXAMPLES = {
 }
 
 
+def _cuts_rows(head: Head) -> bool:
+    """Whether a long row is cut at the tokenizer's own side. Other tasks split it."""
+    return head.type in ("SequenceClassification", "Embedding", "Seq2SeqLM")
+
+
 @dataclass(frozen=True, kw_only=True)
 class HuggingFaceModel(BaseModel):
     options = ("lora", "lora_alpha", "lora_dropout", "lora_modules", "quantize")
@@ -56,7 +66,10 @@ class HuggingFaceModel(BaseModel):
 
     saved_head: Head
     config: Any
+    folder: str
+    """The name, or the subfolder in which an embedding model keeps its transformer."""
     tokenizer_from: str
+    sentences_from: str
     adapter: Adapter | None
     """If the name is that of an adapter's folder."""
     adapters_from: Path | None
@@ -67,22 +80,28 @@ class HuggingFaceModel(BaseModel):
     def open(
         cls, name: str, run_folder: Path | None = None, adapters_from: Path | None = None
     ) -> Self:
+        folder = name
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            # If this cannot be found out, --task embed will say so. Other tasks do not care.
+            folder = transformer_folder(name)
         with loading_from(name):
-            if adapter := Adapter.open(Path(name)):
+            if adapter := Adapter.open(Path(folder)):
                 config: Any = adapter.model_config()
             else:
-                config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if (unquantized := nf4.unquantized_modules(config, name)) is not None:
             # snugfit keeps the 4-bit matrices itself, and transformers must not.
             del config.quantization_config
         head = saved_head(config)
-        tokenizer_from = str(run_folder or (adapter.tokenizer_folder() if adapter else name))
-        is_bare = head.has_labels and architecture_of(config).endswith("Model")
-        with suppress(OSError, ValueError):
-            # If this cannot be found out, --task embed will say so. Other tasks do not care.
-            head = heads.EMBEDDING if is_bare and has_sentence_files(tokenizer_from) else head
+        tokenizer_from = str(run_folder or (adapter.tokenizer_folder() if adapter else folder))
+        sentences_from = tokenizer_from if run_folder or folder == name else name
         # BERT has a causal class too, but only a model that was configured as a decoder can use it.
         is_decoder = head == heads.CAUSAL_LM or getattr(config, "is_decoder", False)
+        # Many embedding models still name the class of the language model that they came from.
+        is_bare = head.has_labels and architecture_of(config).endswith("Model")
+        if is_bare or (head in (heads.MASKED_LM, heads.CAUSAL_LM) and not adapter):
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                head = heads.EMBEDDING if makes_vectors(sentences_from) else head
         return cls(
             name=name,
             family=config.model_type,
@@ -91,7 +110,9 @@ class HuggingFaceModel(BaseModel):
             is_encoder=type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder,
             config=config,
             is_encoder_decoder=config.is_encoder_decoder,
+            folder=folder,
             tokenizer_from=tokenizer_from,
+            sentences_from=sentences_from,
             adapter=adapter,
             unquantized=unquantized,
             adapters_from=adapters_from,
@@ -99,7 +120,7 @@ class HuggingFaceModel(BaseModel):
 
     @property
     def base_name(self) -> str:
-        return self.adapter.base_name if self.adapter else self.name
+        return self.adapter.base_name if self.adapter else self.folder
 
     def check_head(self, head: Head, task: str) -> None:
         unsuited = {
@@ -123,11 +144,15 @@ class HuggingFaceModel(BaseModel):
 
     @functools.cached_property
     def _sentence_settings(self) -> SentenceSettings:
-        is_decoder = architecture_of(self.config).endswith("ForCausalLM")
-        with loading_from(self.tokenizer_from):
-            return read_settings(
-                self.tokenizer_from, self.config.hidden_size, is_decoder=is_decoder
-            )
+        with loading_from(self.sentences_from):
+            return read_settings(self.sentences_from, self.config)
+
+    def config_for(self, head: Head) -> Any:
+        """A copy. An embedding model's own files may change some of its settings."""
+        config = copy.deepcopy(self.config)
+        if head == heads.EMBEDDING:
+            config.update(dict(self.sentence_settings.config_arguments))
+        return config
 
     def learnt_labels(self, head: Head) -> tuple[str, ...]:
         # A config has the two default labels even if the model has no head at all.
@@ -144,6 +169,8 @@ class HuggingFaceModel(BaseModel):
             recipe = replace(recipe, lr=lr, max_target_length=length, beams=beams)
         elif head == heads.CAUSAL_LM and (beams := self._generation_config.num_beams or 1) > 1:
             recipe = replace(recipe, beams=beams)
+        if _cuts_rows(head) and self._truncation_side(head) == "left":
+            recipe = replace(recipe, long="end")
         if self.unquantized is not None:
             recipe = replace(recipe, quantize="nf4")
         if not self.adapter:
@@ -153,6 +180,14 @@ class HuggingFaceModel(BaseModel):
         return replace(
             recipe, lora=settings["r"], lora_alpha=settings["lora_alpha"], lora_dropout=dropout
         )
+
+    def _truncation_side(self, head: Head) -> str:
+        if head == heads.EMBEDDING and (side := self.sentence_settings.truncation_side):
+            return side
+        with suppress(OSError, ValueError):
+            return truncation_side(self.tokenizer_from)
+        # Loading the tokenizer will say what is wrong.
+        return "right"
 
     @property
     def _positions(self) -> int | None:
@@ -182,8 +217,10 @@ class HuggingFaceModel(BaseModel):
             raise InputError(
                 f"{self.name} is quantised, so only adapters can train. Add --lora 16."
             )
+        if not self.adapter:
+            return
         saved = self.default_recipe(self.saved_head)
-        for name in ("lora", "lora_alpha", "lora_modules", "freeze") if self.adapter else ():
+        for name in ("lora", "lora_alpha", "lora_modules", "freeze"):
             if getattr(recipe, name) != getattr(saved, name):
                 raise InputError(
                     f"{self.name} is an adapter of rank {saved.lora}, and training goes on with "
@@ -193,41 +230,54 @@ class HuggingFaceModel(BaseModel):
     def tokenizer(
         self, head: Head, recipe: Recipe, max_length: int | None, corpus: Corpus | None = None
     ) -> HubTokenizer:
-        tokenizer = load_tokenizer(self.tokenizer_from)
+        sentences = self.sentence_settings if head == heads.EMBEDDING else None
+        arguments = sentences.tokenizer_arguments if sentences else {}
+        tokenizer = load_tokenizer(self.tokenizer_from, **arguments)
         # Decoders come without a padding token, and their classifiers need one.
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        limit = self._length_limit(head, tokenizer)
+        limit = self._length_limit(head, tokenizer, sentences.max_length if sentences else None)
         if max_length and limit and max_length > limit:
             raise InputError(
                 f"--max-length {max_length} is more than the {limit} that {self.name} takes."
             )
-        if head == heads.EMBEDDING and (saved_length := self.sentence_settings.max_length):
-            max_length = max_length or min(saved_length, limit or saved_length)
+        if sentences and not max_length:
+            max_length = min(filter(None, (sentences.max_length, limit)), default=None)
+            for name in ("query_length", "document_length"):
+                if (getattr(sentences, name) or 0) > (max_length or _LENGTH_IF_UNLIMITED):
+                    raise InputError(
+                        f"The {name} of {self.name} is more than its length for other texts. "
+                        "Give one limit for them all with --max-length."
+                    )
         return HubTokenizer(tokenizer, max_length or limit or _LENGTH_IF_UNLIMITED, limit)
 
-    def _length_limit(self, head: Head, tokenizer: Any) -> int | None:
-        limits = [tokenizer.model_max_length]
-        if positions := self._positions:
+    def _length_limit(self, head: Head, tokenizer: Any, saved_length: int | None) -> int | None:
+        """An embedding model's `saved_length` overrides what the weights themselves do not fix."""
+        config = self._padded_config(head, tokenizer.pad_token_id or 0)
+        limits = [max(tokenizer.model_max_length, saved_length or 0)]
+        positions = getattr(config, "max_position_embeddings", None)
+        if positions and getattr(config, "rope_parameters", None):
+            limits.append(max(positions, saved_length or 0))
+        elif positions:
             # RoBERTa's positions start after its padding id, so it reads fewer than it has.
-            model = meta_model(head, self._config_for(tokenizer))
+            model = meta_model(head, config)
             embeddings = getattr(model.base_model, "embeddings", None)
             padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
             limits.append(positions if padding is None else positions - padding - 1)
         # A tokenizer without a limit gives 1e30, and XLNet gives -1.
         return min((int(limit) for limit in limits if 0 < limit < 1e9), default=None)
 
-    def _config_for(self, tokenizer: Any) -> Any:
-        config = copy.deepcopy(self.config)
+    def _padded_config(self, head: Head, pad_token_id: int) -> Any:
+        config = self.config_for(head)
         if getattr(config, "pad_token_id", None) is None:
-            config.pad_token_id = tokenizer.pad_token_id or 0
+            config.pad_token_id = pad_token_id
         return config
 
     def spec(
         self, head: Head, tokenizer: Tokenizer, training: TrainingSetup | None
     ) -> HuggingFaceSpec:
         assert isinstance(tokenizer, HubTokenizer)
-        config, files = self._config_for(tokenizer.tokenizer), {}
+        config, files = self._padded_config(head, tokenizer.empty_id), {}
         sentences = self.sentence_settings if head == heads.EMBEDDING else None
         generates = head in (heads.CAUSAL_LM, heads.SEQ2SEQ_LM)
         generation_config = copy.deepcopy(self._generation_config) if generates else None
@@ -236,6 +286,11 @@ class HuggingFaceModel(BaseModel):
                 self.check_generation()
             generation_settings.adapt(generation_config, config, training)
         if training:
+            stock = tokenizer.tokenizer
+            if _cuts_rows(head) and training.recipe.long != "end":
+                # So that the saved tokenizer cuts a long text as training did.
+                stock.truncation_side = "right"
+                stock.init_kwargs.pop("truncation_side", None)
             cuts_start = training.recipe.long == "end"
             files = tokenizer_files(tokenizer.tokenizer, self.tokenizer_from, cuts_start=cuts_start)
             if head.type == "SequenceClassification" and self.learnt_labels(head):
@@ -243,7 +298,7 @@ class HuggingFaceModel(BaseModel):
             if sentences:
                 prompt = training.recipe.prompt_name or sentences.default_prompt_name
                 to_save = replace(
-                    sentences, max_length=tokenizer.max_length, default_prompt_name=prompt
+                    sentences.limited_to(tokenizer.max_length), default_prompt_name=prompt
                 )
                 files |= files_of(to_save)
             if head.has_labels:
@@ -252,6 +307,7 @@ class HuggingFaceModel(BaseModel):
                 config = with_labels(config, ("start", "end"))
             if training.recipe.dropout is not None:
                 _set_dropout(config, training.recipe.dropout)
+        _check_sparse_attention(config, tokenizer.max_length, self.name)
         architecture = architecture_of(config)
         headless = hasattr(transformers, architecture) and not architecture.endswith(
             ("Classification", "MultipleChoice")
@@ -265,7 +321,7 @@ class HuggingFaceModel(BaseModel):
         if training and training.recipe.lora and not resumed:
             added = AddedTokens.of(tokenizer.tokenizer, training.active_ids)
         return HuggingFaceSpec(
-            name=self.name,
+            name=self.folder,
             head=head,
             training=training,
             config=config,
@@ -279,6 +335,18 @@ class HuggingFaceModel(BaseModel):
             resumed_adapter=resumed,
             frozen_format=frozen_format,
             added_tokens=added,
+        )
+
+
+def _check_sparse_attention(config: Any, max_length: int, name: str) -> None:
+    """BigBird changes to full attention for good at its first batch of short rows."""
+    if getattr(config, "attention_type", None) != "block_sparse":
+        return
+    if max_length > (short := (5 + 2 * config.num_random_blocks) * config.block_size):
+        raise InputError(
+            f"{name} has attention_type block_sparse, with which a long row's result depends on "
+            f"the rows before it. Give --max-length {short}, or set attention_type to "
+            "original_full in the model's config.json."
         )
 
 

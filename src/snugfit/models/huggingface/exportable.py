@@ -2,14 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from snugfit.data.encoders.tokenizer import SAMPLE
 from snugfit.errors import InputError
 from snugfit.models.head import EMBEDDING, SPANS
 from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.hub import loading_from
 from snugfit.models.huggingface.spec import auto_class
+from snugfit.models.huggingface.stock_forward import Padding
+from snugfit.models.huggingface.trials import padding_of
 
 
 class Exportable(torch.nn.Module):
@@ -25,16 +29,25 @@ class Exportable(torch.nn.Module):
             raise InputError(
                 f"{base.name} leaves its prompt out of the pooling, which cannot be exported."
             )
-        how = {"dtype": torch.float32, "output_loading_info": True, "use_kernels": False}
+        how = {
+            "config": base.config_for(self._head),
+            "dtype": torch.float32,
+            "output_loading_info": True,
+            "use_kernels": False,
+        }
         with loading_from(base.name):
-            self.model, report = auto_class(self._head).from_pretrained(base.name, **how)
+            self.model, report = auto_class(self._head).from_pretrained(base.folder, **how)
         if missing := [
             key for key in report["missing_keys"] if not (self._sentences and "pooler" in key)
         ]:
             raise InputError(
                 f"{base.name} has no weights for {min(missing)}. Train it first: snugfit train."
             )
-        self.model.config.use_cache, tokenizer.padding_side = False, "right"
+        self.model.config.use_cache = False
+        sample = np.array(tokenizer(SAMPLE)["input_ids"])
+        self.padding = padding_of(self.model.eval(), self._head, sample, tokenizer.model_max_length)
+        side = "left" if self.padding is Padding.LEFT else "right"
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
         names = ("input_ids", "attention_mask", "token_type_ids")
         self.inputs = [name for name in names if name in tokenizer("a", "b")]
         by_head = {SPANS: ["start_logits", "end_logits"], EMBEDDING: ["sentence_embedding"]}
@@ -43,6 +56,7 @@ class Exportable(torch.nn.Module):
 
     def about(self) -> dict[str, Any]:
         about: dict[str, Any] = {"inputs": self.inputs, "outputs": self.outputs}
+        about["padding"] = self.padding.name.lower()
         if sentences := self._sentences:
             about |= {"prompts": dict(sentences.prompts), "lower_case": sentences.lower_case}
             about["default_prompt_name"] = sentences.default_prompt_name

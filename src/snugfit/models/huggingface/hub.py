@@ -1,17 +1,23 @@
 """Fetching from the Hugging Face Hub or a folder, with errors that a user can act on."""
 
+import json
 import os
 import pickle
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import transformers
 from huggingface_hub import is_offline_mode
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors import SafetensorError
 from transformers.utils import logging
 
 from snugfit.errors import InputError
+from snugfit.records.run_files import start_of
 from snugfit.system.disk import is_full_disk
 
 
@@ -57,9 +63,41 @@ def loading_from(name: str) -> Iterator[None]:
         ) from error
 
 
-def load_tokenizer(name: str) -> Any:
+def _find(model: str, name: str) -> Path | None:
+    """None if the model has no such file. A failed download raises, since it proves nothing."""
+    path: Any = Path(model, name)
+    if not os.path.isdir(model):
+        try:
+            path = huggingface_hub.hf_hub_download(model, name)
+        except RemoteEntryNotFoundError:
+            return None
+        except OSError:
+            # Offline, the cache may still know that the file does not exist.
+            if huggingface_hub.try_to_load_from_cache(model, name) is None:
+                raise
+            return None
+    return Path(path) if os.path.isfile(path) else None
+
+
+def read_json(model: str, name: str) -> Any:
+    """None if the model has no such file."""
+    return json.loads(path.read_bytes()) if (path := _find(model, name)) else None
+
+
+def truncation_side(model: str) -> str:
+    """That of its tokenizer, which is slow to load."""
+    if side := (read_json(model, "tokenizer_config.json") or {}).get("truncation_side"):
+        return side
+    # This file's settings come before its vocabulary.
+    start = start_of(path) if (path := _find(model, "tokenizer.json")) else b""
+    return "left" if re.search(rb'"truncation":\s*\{[^}]*"Left"', start) else "right"
+
+
+def load_tokenizer(name: str, **arguments: Any) -> Any:
     with loading_from(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, **arguments, trust_remote_code=False
+        )
     # Given no files, transformers builds a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")

@@ -13,12 +13,14 @@ from snugfit.engine.devices import device_of
 from snugfit.engine.profile import RowLayout
 from snugfit.engine.transfer import move
 from snugfit.models import layers
-from snugfit.models.head import SEQ2SEQ_LM, Head
+from snugfit.models.head import CAUSAL_LM, SEQ2SEQ_LM, Head
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.packed.forward import PackedForward
+from snugfit.models.huggingface.packed.settings import unknown_settings
 from snugfit.models.huggingface.saver import TransformerSaver
-from snugfit.models.huggingface.stock_forward import Outputs, StockForward
+from snugfit.models.huggingface.stock_forward import Outputs, Padding, StockForward
 from snugfit.models.huggingface.trained_weights import check_vocabulary, trained_weights
+from snugfit.models.huggingface.trials import Trials
 from snugfit.models.huggingface.weights import TransformerWeights
 from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
 from snugfit.models.network import FastPaths, Network
@@ -38,29 +40,38 @@ class TransformerNetwork(Network):
         fast_paths: FastPaths,
         weights: TransformerWeights | None = None,
     ) -> None:
+        """Without `weights`, the model is a user's, which their own loop trains."""
+        self._trains = bool(training) or weights is None
         self.weights = weights or TransformerWeights(model, model.device)
         self.saver = TransformerSaver(model, self.weights)
         self.module: Any = model.eval()
         self.device, self._head_spec, self._sample = model.device, head, sample
         layers.swap_layers(model)
+        if training:
+            check_vocabulary(model, training.active_ids)
+        self._stock, self._prompt_padding = StockForward(model, head), Padding.RIGHT
+        self._trials = Trials(self._stock, model, head, sample)
+        # Both fast paths take the logits straight from the output layer.
+        is_plain = not head.is_lm or self._trials.has_plain_logits(check_loss=self._trains)
         output_layer = model.get_output_embeddings() if head.is_lm else None
-        if fast_paths.chunked_logits and type(output_layer) is layers.Linear:
-            # BART and Marian add this to the output layer's result.
-            self.lm_head = ChunkedLMHead(output_layer, getattr(model, "final_logits_bias", None))
-        self._stock = StockForward(model, head)
+        # BART and Marian add this to the output layer's result.
+        self._logits_bias = getattr(model, "final_logits_bias", None)
+        if fast_paths.chunked_logits and is_plain and type(output_layer) is layers.Linear:
+            self.lm_head = ChunkedLMHead(output_layer, self._logits_bias)
         self.packed: PackedForward | None = None
-        if fast_paths.packed:
+        if fast_paths.packed and is_plain:
             self._try_packing()
         self.layout = RowLayout(padded=not self.packed)
         self.supports_checkpointing = bool(self.packed or self._stock.blocks)
         if training:
-            check_vocabulary(model, training.active_ids)
             output = self.trace_stock_forward([5, 3], self.lm_head)
             self.weights.trained = trained_weights(model, output, head, training, sample)
 
     def _try_packing(self) -> None:
         stacks = family_of(self.module.config.model_type).stacks
         if len(stacks) != (2 if self._head_spec == SEQ2SEQ_LM else 1):
+            return
+        if unknown_settings(self.module, stacks):
             return
         try:
             self.packed = PackedForward(self.module, self._head_spec, stacks)
@@ -73,6 +84,10 @@ class TransformerNetwork(Network):
     @property
     def fast_paths(self) -> FastPaths:
         return FastPaths(self.packed is not None, self.lm_head is not None)
+
+    @property
+    def padding(self) -> Padding:
+        return self._stock.padding
 
     # A micro-batch.
 
@@ -91,11 +106,17 @@ class TransformerNetwork(Network):
                 return ChunkedLogits(outputs, self.lm_head)
             if self._head_spec.is_lm:
                 outputs = self.module.get_output_embeddings()(outputs)
+                outputs = outputs if self._logits_bias is None else outputs + self._logits_bias
             return outputs.to(self.module.dtype)
 
     def generate(self, prompts: Rows, decoding: Decoding) -> list[np.ndarray]:
-        with self._autocast():
-            return self._stock.generate(prompts, decoding)
+        sizes, texts = [(len(ids) + decoding.max_tokens,) for ids in prompts], []
+        for rows in self._stock.groups(sizes, self._prompt_padding):
+            with self._autocast():
+                texts += self._stock.generate(
+                    [prompts[row] for row in rows], decoding.of_rows(rows)
+                )
+        return texts
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self.weights.dtype == self.module.dtype:
@@ -146,33 +167,28 @@ class TransformerNetwork(Network):
         inputs = move(TransformerNetwork.prepare(self, batch), self.device)
         return TransformerNetwork.forward(self, inputs)
 
-    def _stock_outputs(self, batch: Batch, lm_head: ChunkedLMHead | None) -> Outputs:
-        return self._stock(move(self._stock.prepare(batch), self.device), lm_head)
-
     @torch.enable_grad()
     def trace_stock_forward(
         self, lengths: Sequence[int] = (3,), head: ChunkedLMHead | None = None
     ) -> Outputs:
         """On dummy rows. The outputs' autograd graph shows what reads each parameter."""
-        return self._stock_outputs(self._dummy_batch(lengths), head)
+        return self._stock(move(self._stock.prepare(self._dummy_batch(lengths)), self.device), head)
 
-    @torch.no_grad()
     def verify_fast_paths(self, max_length: int) -> None:
-        """Drop any that differ from the stock forward, on rows that attention pads and groups."""
-        batch = self._dummy_batch([min(length, max_length) for length in (20, 17, 3)])
+        """With the real weights: keep only the ways to batch rows that leave their outputs alone.
 
-        def matches(found: Any) -> bool:
-            if self.lm_head and not isinstance(found, ChunkedLogits):
-                return False
-            expected = stock.log_softmax(1) if self.lm_head else stock
-            found = found.log_probabilities() if self.lm_head else found
-            # Adding a constant to a token's logits changes nothing, so the scale ignores it.
-            scale = (stock - stock.mean(1, keepdim=True) if self.lm_head else stock).norm()
-            return bool((found - expected).norm() <= 1e-3 * scale)
-
-        if not self.packed and not self.lm_head:
-            return
-        stock: Any = self._stock_outputs(batch, None)
-        if not matches(self._body(batch)):
+        Packed rows cannot see each other, so if they match the padded ones, padding is safe too.
+        """
+        trials, head = self._trials, self._head_spec
+        with trials.sensitive():
+            if self.packed and trials.equals_stock(
+                self._body, self.lm_head, max_length, gradients=self._trains
+            ):
+                return
             self.packed, self.layout = None, RowLayout(padded=True)
-            self.lm_head = self.lm_head if matches(self._body(batch)) else None
+            trials.choose_padding(self.lm_head, max_length)
+            self._prompt_padding = self.padding
+            # Its prompts are padded on the left. Training need not find out, as it writes no text.
+            pads_left = head == CAUSAL_LM and self.padding is Padding.RIGHT
+            if pads_left and (self._trains or not trials.can_pad_prompts(max_length)):
+                self._prompt_padding = Padding.EQUAL_LENGTHS

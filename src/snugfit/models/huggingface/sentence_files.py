@@ -1,14 +1,18 @@
-"""Reading and writing the files that make a folder a sentence-transformers model."""
+"""Reading and writing the files that make a folder a sentence-transformers model.
+
+Each file's settings are allowed by list. Any other is refused, unless it is switched off.
+"""
 
 import json
 import os
-from pathlib import Path
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from snugfit.errors import InputError, listing
+from snugfit.models.huggingface.hub import read_json
 from snugfit.models.sentences import SentenceSettings
 from snugfit.records.run_files import SENTENCE_FILES
 
@@ -22,61 +26,178 @@ _POOLING_KEYS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
+# The first releases named the Transformer's file after the family.
+_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+
+# Each of these maps a setting to the values that are supported, or to None for any value.
+_Supported = Mapping[str, tuple[Any, ...] | None]
+_OF_MODULE = dict.fromkeys(("idx", "name", "path", "type"))
+_OF_MODEL = dict.fromkeys(
+    ("__version__", "requirements", "prompts", "default_prompt_name", "similarity_fn_name"),
+) | {"truncate_dim": None, "model_type": ("SentenceTransformer",)}
+_OF_POOLING = dict.fromkeys(
+    ("embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt"),
+) | dict.fromkeys(_POOLING_KEYS.values())
+_OF_NORMALIZE = dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_embedding",))
+_OF_TRANSFORMER: _Supported = {
+    **dict.fromkeys(("max_seq_length", "query_length", "document_length", "do_lower_case")),
+    **dict.fromkeys(("modality_config", "processing_kwargs", "unpad_inputs", "backend")),
+    **dict.fromkeys(("model_args", "tokenizer_args", "config_args")),
+    **dict.fromkeys(("model_kwargs", "processor_kwargs", "config_kwargs")),
+    "transformer_task": ("feature-extraction",),
+    "module_output_name": ("token_embeddings",),
+}
+_OF_TEXT_MODALITY = {"method": ("forward",), "method_output_name": ("last_hidden_state",)}
+_OF_PROCESSING: _Supported = {
+    **dict.fromkeys(("max_length", "padding_side", "return_tensors")),
+    "padding": (True, "longest"),
+    "truncation": (True, "longest_first", "only_first"),
+    "add_special_tokens": (True,),
+}
+# These choose a precision or a kernel, as snugfit does by itself.
+_OF_LOADING = dict.fromkeys(("dtype", "torch_dtype", "attn_implementation", "use_safetensors"))
+_OF_TOKENIZER = dict.fromkeys(
+    (
+        *("model_max_length", "truncation_side", "padding_side", "use_fast", "legacy"),
+        *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "add_prefix_space"),
+        *("add_bos_token", "add_eos_token", "pad_token", "clean_up_tokenization_spaces"),
+    )
+)
+# sentence-transformers replaces these with its caller's.
+_NEVER_READ = ("trust_remote_code", "subfolder", "token", "cache_dir", "revision")
+_OFF: tuple[Any, ...] = (None, False, [], {})
 
 
-def _read(model: str, name: str) -> Any:
-    """None if the model has no such file. A failed download raises, since it proves nothing."""
-    path: Any = Path(model, name)
+def _checked(
+    model: str, where: str, settings: Any, supported: _Supported, off: tuple[Any, ...] = _OFF
+) -> dict[str, Any]:
+    """`off` are the values that any other setting may have."""
+
+    def is_supported(name: str, value: Any) -> bool:
+        if name not in supported:
+            return value in off
+        return (values := supported[name]) is None or value is None or value in values
+
+    if not isinstance(settings := settings or {}, dict):
+        raise InputError(f"The {where} of {model} must be a JSON object.")
+    if unknown := [name for name, value in settings.items() if not is_supported(name, value)]:
+        raise InputError(
+            f"{model} sets {listing(unknown)} in its {where}, and snugfit would not give the "
+            "vectors that sentence-transformers does. Choose another model, or remove that setting."
+        )
+    return settings
+
+
+def _read(model: str, name: str, supported: _Supported) -> dict[str, Any]:
+    return _checked(model, name, read_json(model, name), supported)
+
+
+def _kinds(modules: Any) -> list[str]:
+    return [str(module["type"]).rpartition(".")[2] for module in modules or ()]
+
+
+def _inside(module: Mapping[str, Any], name: str) -> str:
+    path = PurePosixPath(module.get("path") or "", name)
+    if path.is_absolute() or ".." in path.parts:
+        raise InputError(f"{_MODULES} names the folder {module['path']}, outside the model's own.")
+    return str(path)
+
+
+def makes_vectors(model: str) -> bool:
+    """A reranker has these files too, but no module that pools."""
+    return "Pooling" in _kinds(read_json(model, _MODULES))
+
+
+def transformer_folder(model: str) -> str:
+    """Where the config, the weights and the tokenizer are. The first releases used a subfolder."""
+    modules = read_json(model, _MODULES)
+    if _kinds(modules)[:1] != ["Transformer"] or (path := _inside(modules[0], "")) == ".":
+        return model
     if not os.path.isdir(model):
-        try:
-            path = huggingface_hub.hf_hub_download(model, name)
-        except RemoteEntryNotFoundError:
-            return None
-        except OSError:
-            # Offline, the cache may still know that the file does not exist.
-            if huggingface_hub.try_to_load_from_cache(model, name) is None:
-                raise
-            return None
-    return json.loads(Path(path).read_bytes()) if os.path.isfile(path) else None
+        others = ["*.h5", "*.msgpack", "*.onnx", "*.ot"]
+        model = huggingface_hub.snapshot_download(
+            model, allow_patterns=f"{path}/*", ignore_patterns=others
+        )
+    return str(Path(model, path))
 
 
-def has_sentence_files(model: str) -> bool:
-    return _read(model, _MODULES) is not None
-
-
-def read_settings(model: str, hidden_size: int, *, is_decoder: bool) -> SentenceSettings:
+def read_settings(model: str, config: Any) -> SentenceSettings:
     """A model without these files gets the pooling that sentence-transformers would give it."""
-    if (modules := _read(model, _MODULES)) is None:
-        mode = "lasttoken" if is_decoder else "mean"
-        return SentenceSettings(hidden_size=hidden_size, pooling_modes=(mode,))
-    kinds = [str(module["type"]).rpartition(".")[2] for module in modules]
+    if (modules := read_json(model, _MODULES)) is None:
+        is_decoder = (config.architectures or [""])[0].endswith("ForCausalLM")
+        mode = "lasttoken" if is_decoder and getattr(config, "is_causal", True) else "mean"
+        return SentenceSettings(hidden_size=config.hidden_size, pooling_modes=(mode,))
+    kinds = _kinds(modules)
     stock = all(str(module["type"]).startswith("sentence_transformers.") for module in modules)
     if not stock or kinds[:2] != ["Transformer", "Pooling"] or kinds[2:] not in ([], ["Normalize"]):
         raise InputError(
             f"{model} is made of the modules {listing(m['type'] for m in modules)}. snugfit runs "
             "only sentence-transformers' own Transformer, Pooling and Normalize."
         )
-    if (pooling := _read(model, f"{modules[1]['path']}/config.json")) is None:
-        raise InputError(f"{model} lacks {modules[1]['path']}/config.json, which says how to pool.")
+    for module in modules:
+        _checked(model, _MODULES, module, _OF_MODULE)
+    for module in modules[2:]:
+        _read(model, _inside(module, "config.json"), _OF_NORMALIZE)
+    if not (pooling := _read(model, name := _inside(modules[1], "config.json"), _OF_POOLING)):
+        raise InputError(f"{model} lacks {name}, which says how to pool.")
     modes = pooling.get("pooling_mode") or [m for m, k in _POOLING_KEYS.items() if pooling.get(k)]
     modes = tuple([modes] if isinstance(modes, str) else modes or ["mean"])
     if unknown := set(modes) - _POOLING_KEYS.keys():
         raise InputError(f"{model} pools by {listing(unknown)}, which snugfit does not know.")
-    transformer, about = _read(model, _TRANSFORMER) or {}, _read(model, _MODEL) or {}
-    if "message" in transformer.get("modality_config", ()):
-        raise InputError(f"{model} puts texts through a chat template, which --task embed cannot.")
+    about = _read(model, _MODEL, _OF_MODEL)
     return SentenceSettings(
-        hidden_size=hidden_size,
+        hidden_size=config.hidden_size,
         pooling_modes=modes,
         include_prompt=pooling.get("include_prompt", True),
         normalize="Normalize" in kinds,
         truncate_dim=about.get("truncate_dim"),
-        lower_case=bool(transformer.get("do_lower_case")),
-        max_length=transformer.get("max_seq_length"),
         prompts={name: text or "" for name, text in (about.get("prompts") or {}).items()},
         default_prompt_name=about.get("default_prompt_name"),
         similarity=about.get("similarity_fn_name") or "cosine",
+        **_transformer_settings(model, modules[0], config),
     )
+
+
+def _transformer_settings(model: str, module: Mapping[str, Any], config: Any) -> dict[str, Any]:
+    """The fields of SentenceSettings that the Transformer module's file gives."""
+    names = (_inside(module, f"sentence_{family}_config.json") for family in _FAMILIES)
+    found = next(filter(None, (_read(model, name, _OF_TRANSFORMER) for name in names)), {})
+
+    def arguments(old_name: str, new_name: str, supported: _Supported) -> dict[str, Any]:
+        name = old_name if old_name in found else new_name
+        # An argument that is false may switch a default off.
+        given = _checked(
+            model, name, found.get(name), {**supported, **dict.fromkeys(_NEVER_READ)}, ()
+        )
+        return {key: value for key, value in given.items() if key in supported}
+
+    modalities = found.get("modality_config") or {}
+    if "message" in modalities:
+        raise InputError(f"{model} puts texts through a chat template, which --task embed cannot.")
+    _checked(model, "modality_config", modalities.get("text"), _OF_TEXT_MODALITY)
+    parts = dict.fromkeys(("text", "common", "audio", "image", "video", "chat_template"))
+    by_part = _checked(model, "processing_kwargs", found.get("processing_kwargs"), parts)
+    processing = (by_part.get("text") or {}) | (by_part.get("common") or {})
+    cut = _checked(model, "processing_kwargs", processing, _OF_PROCESSING, ()).get("max_length")
+    arguments("model_args", "model_kwargs", _OF_LOADING)
+    tokenizer = arguments("tokenizer_args", "processor_kwargs", _OF_TOKENIZER)
+    # A length that is given in the tokenizer's call overrides all the others.
+    length = tokenizer.pop("model_max_length", None) or found.get("max_seq_length")
+    return {
+        "max_length": cut or length,
+        "query_length": None if cut else found.get("query_length"),
+        "document_length": None if cut else found.get("document_length"),
+        "lower_case": bool(found.get("do_lower_case")),
+        "truncation_side": tokenizer.pop("truncation_side", None),
+        "tokenizer_arguments": tokenizer,
+        "config_arguments": arguments("config_args", "config_kwargs", _plain_settings(config)),
+    }
+
+
+def _plain_settings(config: Any) -> _Supported:
+    """Not a nested config, nor a private name such as that of an attention kernel to download."""
+    names = [*config.to_dict(), *config.attribute_map]
+    return dict.fromkeys(n for n in names if n[0] != "_" and n not in config.sub_configs)
 
 
 def files_of(settings: SentenceSettings) -> dict[str, bytes]:
@@ -88,13 +209,24 @@ def files_of(settings: SentenceSettings) -> dict[str, bytes]:
         pooling["pooling_mode"] = modes
     paths = {"Transformer": "", "Pooling": "1_Pooling"}
     paths |= {"Normalize": "2_Normalize"} if settings.normalize else {}
-    about = {"prompts": dict(settings.prompts), "default_prompt_name": settings.default_prompt_name}
+    prompts = dict(settings.prompts)
+    # Or `encode_document` would take the empty prompt of that name, and not the one for passages.
+    prompts |= {"document": settings.document_prompt} if settings.document_prompt else {}
+    about = {"prompts": prompts, "default_prompt_name": settings.default_prompt_name}
+    # Only those that are set, since older releases refuse a key that they do not know.
+    optional = {
+        "query_length": settings.query_length,
+        "document_length": settings.document_length,
+        "tokenizer_args": dict(settings.tokenizer_arguments),
+        "config_args": dict(settings.config_arguments),
+    }
+    transformer = {"max_seq_length": settings.max_length, "do_lower_case": settings.lower_case}
     contents = {
         _MODULES: [
             {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for n, (kind, path) in enumerate(paths.items())
         ],
-        _TRANSFORMER: {"max_seq_length": settings.max_length, "do_lower_case": settings.lower_case},
+        _TRANSFORMER: transformer | {name: value for name, value in optional.items() if value},
         _MODEL: about | {"similarity_fn_name": "cosine", "truncate_dim": settings.truncate_dim},
         _POOLING: pooling | {"include_prompt": settings.include_prompt},
     }

@@ -1,8 +1,11 @@
 """The model's own forward pass and `generate`, on padded rows. Any model can run this way."""
 
 import inspect
+import itertools
 import warnings
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +14,7 @@ import torch
 from snugfit.data.batch import Batch, Rows
 from snugfit.engine.activation_checkpointing import checkpointed, layers_of
 from snugfit.engine.transfer import Array, move
+from snugfit.errors import InputError
 from snugfit.models.head import SEQ2SEQ_LM, Head
 from snugfit.models.huggingface import generation_settings
 from snugfit.models.huggingface.hub import quiet
@@ -20,21 +24,61 @@ from snugfit.models.sampling import Decoding
 Outputs = torch.Tensor | ChunkedLogits
 
 
+class Padding(Enum):
+    """How rows can run together and still get the outputs that they have alone. Cheapest first."""
+
+    RIGHT = auto()
+    LEFT = auto()
+    """XLNet's classifier reads the last position."""
+    EQUAL_LENGTHS = auto()
+    """ConvBERT and FNet mix their padding into the other tokens, whatever the mask says."""
+    ALONE = auto()
+    """The rows of a batch bear on each other, as where they share an expert's capacity."""
+
+
 class PaddedBatch(NamedTuple):
     arguments: dict[str, Array]
     outputs: tuple[Array, Array] | None
     """The row and the position of each token that the loss reads. None for one output a row."""
 
 
-def seq2seq_sides(model: Any, batch: Batch) -> tuple[Rows, Rows]:
-    """The sources, and the decoder's inputs: each target, moved right by a start token.
+def decoder_start(model: Any) -> int | None:
+    """The token before each target, or None if that is the target's own last one, as in mBART."""
+    start = getattr(model.config, "decoder_start_token_id", None)
+    start = model.generation_config.decoder_start_token_id if start is None else start
+    padding, shifted = model.config.pad_token_id or 0, None
+    labels = [(start or 0) + padding + n for n in (1, 2, 3)]
+    # Some models have no such method, and some refuse a config that names no start token.
+    with suppress(AttributeError, ValueError, TypeError):
+        shift = model.prepare_decoder_input_ids_from_labels
+        (shifted,) = shift(torch.tensor([labels], device="cpu")).tolist()
+    if shifted and shifted[1:] == labels[:-1]:
+        return None if shifted[0] == labels[-1] else shifted[0]
+    if shifted or start is None:
+        raise InputError(
+            f"This {model.config.model_type} model does not start its decoder with a "
+            "decoder_start_token_id from its config.json, and snugfit knows no other way."
+        )
+    return start
+
+
+def seq2seq_sides(start: int | None, batch: Batch) -> tuple[Rows, Rows]:
+    """The sources, and the decoder's inputs: each target, moved right by its `decoder_start`.
 
     A row is a source and then its target, which starts at `extras["source_length"]`.
     """
-    start = getattr(model.config, "decoder_start_token_id", None)
-    start = model.generation_config.decoder_start_token_id if start is None else start
     rows = list(zip(batch.ids, np.concatenate(batch.extras["source_length"]), strict=True))
-    return [ids[:n] for ids, n in rows], [np.append(start, ids[n:-1]) for ids, n in rows]
+    targets = [np.append(ids[-1] if start is None else start, ids[n:-1]) for ids, n in rows]
+    return [ids[:n] for ids, n in rows], targets
+
+
+def _fixed_rotation_limit(config: Any) -> float:
+    """Some rotary embeddings change for all rows once the batch's longest is past this length."""
+    config = config.get_text_config()
+    parameters = getattr(config, "rope_parameters", None) or {}
+    if parameters.get("rope_type") == "longrope":
+        return parameters["original_max_position_embeddings"]
+    return config.max_position_embeddings if parameters.get("rope_type") == "dynamic" else np.inf
 
 
 def _padded(rows: Rows, filler: int = 0, *, left: bool = False) -> np.ndarray:
@@ -49,6 +93,21 @@ class StockForward:
         self._model, self._head = model, head
         self.blocks = layers_of(model) if model.supports_gradient_checkpointing else []
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        self._start = decoder_start(model) if head == SEQ2SEQ_LM else None
+        self._rotation_limit = _fixed_rotation_limit(model.config)
+        self.padding = Padding.RIGHT
+        """Until a trial shows that the model needs another."""
+
+    def groups(self, sizes: Sequence[tuple[int, ...]], padding: Padding) -> list[np.ndarray]:
+        """The runs of rows that can go through the model together. A row has a size a side."""
+
+        def key(row: int) -> object:
+            if padding is Padding.ALONE:
+                return row
+            can_pad = padding is not Padding.EQUAL_LENGTHS
+            return None if can_pad and max(sizes[row]) <= self._rotation_limit else sizes[row]
+
+        return [np.array([*rows]) for _, rows in itertools.groupby(range(len(sizes)), key)]
 
     def _ids_and_mask(self, rows: Rows, *, left: bool = False) -> dict[str, Array]:
         return {
@@ -56,41 +115,57 @@ class StockForward:
             "attention_mask": _padded([np.ones_like(row) for row in rows], left=left),
         }
 
-    def prepare(self, batch: Batch) -> PaddedBatch:
+    def prepare(self, batch: Batch) -> tuple[PaddedBatch, ...]:
+        """One for each pass through the model. Together they take no more memory than one would."""
+        sides = seq2seq_sides(self._start, batch) if self._head == SEQ2SEQ_LM else (batch.ids,)
+        sizes = [tuple(map(len, row)) for row in zip(*sides, strict=True)]
+        return tuple(self._prepare(batch.take(rows)) for rows in self.groups(sizes, self.padding))
+
+    def _prepare(self, batch: Batch) -> PaddedBatch:
+        left = self.padding is Padding.LEFT
         if self._head == SEQ2SEQ_LM:
-            sources, targets = seq2seq_sides(self._model, batch)
+            sources, targets = seq2seq_sides(self._start, batch)
             arguments = self._ids_and_mask(sources)
             arguments["decoder_input_ids"] = _padded(targets, self._model.config.pad_token_id)
         else:
-            arguments = self._ids_and_mask(batch.ids)
+            arguments = self._ids_and_mask(batch.ids, left=left)
         if batch.type_ids and self._takes_types:
-            arguments["token_type_ids"] = _padded(batch.type_ids)
+            arguments["token_type_ids"] = _padded(batch.type_ids, left=left)
         if self._head.type == "SequenceClassification":
             return PaddedBatch(arguments, None)
         rows = np.repeat(np.arange(len(batch.ids)), list(map(len, batch.positions)))
         return PaddedBatch(arguments, (rows, np.concatenate(batch.positions).astype(np.int64)))
 
     def __call__(
-        self, inputs: PaddedBatch, lm_head: ChunkedLMHead | None, *, checkpointing: bool = False
+        self,
+        inputs: tuple[PaddedBatch, ...],
+        lm_head: ChunkedLMHead | None,
+        *,
+        checkpointing: bool = False,
     ) -> Outputs:
-        arguments, hidden = inputs.arguments | {"return_dict": True}, []
-        if getattr(self._model.config, "use_cache", False):
-            arguments["use_cache"] = False
+        with checkpointed(self.blocks if checkpointing else []):
+            parts = [self._outputs(part, lm_head) for part in inputs]
+        outputs = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return ChunkedLogits(outputs, lm_head) if lm_head else outputs.to(self._model.dtype)
+
+    def _outputs(self, inputs: PaddedBatch, lm_head: ChunkedLMHead | None) -> torch.Tensor:
+        hidden = []
 
         def skip_logits(output_layer: torch.nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
             # Keep the head's input, and let the head itself run on no tokens.
             hidden.append(given[0])
             return given[0][:, :0]
 
-        with checkpointed(self.blocks if checkpointing else []), ExitStack() as hooks:
+        with ExitStack() as hooks:
             if lm_head:
                 hooks.enter_context(lm_head.layer.register_forward_pre_hook(skip_logits))
-            outputs = self._tensor_of(self._model(**arguments))
-        if inputs.outputs:
-            outputs = (hidden[0] if hidden else outputs)[inputs.outputs]
-        if lm_head and hidden:
-            return ChunkedLogits(outputs, lm_head)
-        return outputs.to(self._model.dtype)
+            outputs = self._tensor_of(self.call(inputs.arguments))
+        outputs = hidden[0] if lm_head else outputs
+        return outputs[inputs.outputs] if inputs.outputs else outputs
+
+    def call(self, arguments: dict[str, Array]) -> Any:
+        no_cache = {"use_cache": False} if getattr(self._model.config, "use_cache", False) else {}
+        return self._model(**arguments, **no_cache, return_dict=True)
 
     def _tensor_of(self, output: Any) -> torch.Tensor:
         if self._head.type == "QuestionAnswering":

@@ -52,6 +52,12 @@ _DISTILBERT_PARTS = attrgetter(
 
 
 class Bert(Stack):
+    settings = (
+        *("hidden_act", "hidden_dropout_prob", "attention_probs_dropout_prob", "layer_norm_eps"),
+        *("type_vocab_size", "embedding_size", "hidden_dim", "activation", "sinusoidal_pos_embds"),
+        *("dropout", "attention_dropout", "qa_dropout", "seq_classif_dropout"),
+    )
+
     def __init__(self, model: Any, head: Head) -> None:
         super().__init__(model, head)
         base, self._family = model.base_model, model.config.model_type

@@ -30,6 +30,11 @@ class _Decoder(Stack):
 
 
 class Gpt2(_Decoder):
+    settings = (
+        *("n_inner", "activation_function", "layer_norm_epsilon", "reorder_and_upcast_attn"),
+        *("attn_pdrop", "embd_pdrop", "resid_pdrop", "is_causal"),
+    )
+
     def __init__(self, model: Any, head: Head) -> None:
         super().__init__(model, head)
         self.layers = model.base_model.h
@@ -64,6 +69,12 @@ class Gpt2(_Decoder):
 
 
 class Llama(_Decoder):
+    settings = (
+        *("num_key_value_heads", "head_dim", "layer_types", "sliding_window", "rope_parameters"),
+        *("hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias", "token_classification_bias"),
+        *("attention_dropout", "is_causal"),
+    )
+
     def __init__(self, model: Any, head: Head) -> None:
         super().__init__(model, head)
         self.layers = model.base_model.layers

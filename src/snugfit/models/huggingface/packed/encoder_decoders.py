@@ -21,6 +21,12 @@ def cross(kind: AttentionKind) -> AttentionKind:
 
 class T5Encoder(Stack):
     side, needs_groups = "encoder", True
+    settings = (
+        *("d_kv", "d_ff", "num_decoder_layers", "dense_act_fn", "is_gated_act", "dropout_rate"),
+        *("relative_attention_num_buckets", "relative_attention_max_distance"),
+        *("layer_norm_epsilon", "initializer_factor", "scale_decoder_outputs"),
+        "decoder_start_token_id",
+    )
 
     def __init__(self, model: Any, head: Head) -> None:
         super().__init__(model, head)
@@ -75,6 +81,11 @@ class T5Decoder(T5Encoder):
 
 class BartEncoder(Stack):
     side = "encoder"
+    settings = (
+        *("decoder_layers", "decoder_attention_heads", "encoder_ffn_dim", "decoder_ffn_dim"),
+        *("dropout", "attention_dropout", "activation_dropout", "activation_function"),
+        *("encoder_layerdrop", "decoder_layerdrop", "scale_embedding", "decoder_start_token_id"),
+    )
 
     def __init__(self, model: Any, head: Head) -> None:
         super().__init__(model, head)

@@ -23,7 +23,7 @@ from snugfit.models.huggingface.packed.batch import (
 )
 from snugfit.models.huggingface.packed.encoder_decoders import cross
 from snugfit.models.huggingface.packed.stack import Context, Stack
-from snugfit.models.huggingface.stock_forward import seq2seq_sides
+from snugfit.models.huggingface.stock_forward import decoder_start, seq2seq_sides
 
 
 class PackedForward:
@@ -31,6 +31,7 @@ class PackedForward:
         """An encoder-decoder has two stacks, and any other model one."""
         self._model, self._head, self._device = model, head, device_of(model.device)
         self.stacks = [stack(model, head) for stack in stacks]
+        self._start = decoder_start(model) if len(stacks) > 1 else None
         kinds = {kind for stack in self.stacks for kind in stack.kinds}
         self._kinds = frozenset(kinds | {cross(k) for s in self.stacks[1:] for k in s.kinds})
 
@@ -43,7 +44,7 @@ class PackedForward:
         if len(self.stacks) == 1:
             sides, outputs = [batch], self._outputs(batch)
         else:
-            sides, outputs = [Batch(rows) for rows in seq2seq_sides(self._model, batch)], None
+            sides, outputs = [Batch(rows) for rows in seq2seq_sides(self._start, batch)], None
         layouts = self._layouts(batch, sides, dtype, bucket)
         return tuple(
             pack(side, stack.position_ids(side), outputs, layout, dtype)

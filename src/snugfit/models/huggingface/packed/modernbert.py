@@ -12,6 +12,14 @@ from snugfit.models.huggingface.packed.varlen import AttentionKind
 
 
 class ModernBert(Stack):
+    settings = (
+        *("layer_types", "rope_parameters", "local_attention", "sliding_window", "head_dim"),
+        *("hidden_activation", "norm_eps", "norm_bias", "attention_bias", "mlp_bias"),
+        *("attention_dropout", "embedding_dropout", "mlp_dropout", "initializer_cutoff_factor"),
+        *("classifier_pooling", "classifier_activation", "classifier_bias", "decoder_bias"),
+        *("sparse_prediction", "sparse_pred_ignore_index", "deterministic_flash_attn"),
+    )
+
     def __init__(self, model: Any, head: Head) -> None:
         super().__init__(model, head)
         self.layers, config = model.base_model.layers, model.config

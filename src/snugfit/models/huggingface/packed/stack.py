@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -39,6 +39,8 @@ class Context:
 class Stack(ABC):
     """Hidden states are [tokens, hidden]. The three parts never read a tensor's values."""
 
+    settings: ClassVar[tuple[str, ...]]
+    """Those of the config that it honours, besides the common ones in `settings.py`."""
     layers: Sequence[Any]
     kinds: list[AttentionKind]
     """What each layer asks of attention."""

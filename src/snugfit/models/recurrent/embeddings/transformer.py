@@ -15,9 +15,12 @@ from snugfit.engine.devices import Cpu
 from snugfit.engine.microbatch import MemorySettings, split
 from snugfit.engine.profile import RowLayout
 from snugfit.errors import InputError
+from snugfit.models.head import EMBEDDING
 from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.spec import load_without_head
+from snugfit.models.huggingface.stock_forward import Padding
+from snugfit.models.huggingface.trials import padding_of
 from snugfit.models.recurrent.embeddings.embedding import FrozenEmbedding, Sentences, model_digest
 from snugfit.system.disk import share_weight_files
 
@@ -46,9 +49,12 @@ class TransformerEmbedding(FrozenEmbedding):
 
     def load(self, device: torch.device) -> None:
         source = self._source
-        model = load_without_head(self._meta_model, source.name)
+        model = load_without_head(self._meta_model, source.folder)
         self.identity = model_digest(model, self._tokens.identity())
         self._model: Any = model.requires_grad_(False).eval().to(device)
+        padding = padding_of(self._model, EMBEDDING, self._tokens.sample, self._tokens.max_length)
+        # A model that sees its padding gets one window at a time.
+        self._settings = MemorySettings(_MAX_TOKENS if padding is Padding.RIGHT else 1)
 
     def save(self, folder: Path) -> None:
         with quiet():
@@ -65,8 +71,7 @@ class TransformerEmbedding(FrozenEmbedding):
         ]
         offsets = np.cumsum([0, *(len(positions) for _, positions, _ in windows)])
         lengths = np.array([len(ids) for ids, _, _ in windows])
-        settings = MemorySettings(_MAX_TOKENS)
-        for micro_batch in split(lengths, settings, RowLayout(padded=True), Cpu()):
+        for micro_batch in split(lengths, self._settings, RowLayout(padded=True), Cpu()):
             rows = {"input_ids": [windows[row][0].tolist() for row in micro_batch.rows]}
             with quiet():
                 inputs = self._tokens.tokenizer.pad(
