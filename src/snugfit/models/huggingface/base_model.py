@@ -231,7 +231,9 @@ class HuggingFaceModel(BaseModel):
         self, head: Head, recipe: Recipe, max_length: int | None, corpus: Corpus | None = None
     ) -> HubTokenizer:
         sentences = self.sentence_settings if head == heads.EMBEDDING else None
-        arguments = sentences.tokenizer_arguments if sentences else {}
+        arguments = dict(sentences.tokenizer_arguments if sentences else {})
+        if sentences and sentences.truncation_side:
+            arguments["truncation_side"] = sentences.truncation_side
         tokenizer = load_tokenizer(self.tokenizer_from, **arguments)
         # Decoders come without a padding token, and their classifiers need one.
         if tokenizer.pad_token is None:

@@ -28,6 +28,7 @@ _POOLING_KEYS = {
 }
 # The first releases named the Transformer's file after the family.
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+_OLDER_NORMALIZE = "sentence_transformers.models.Normalize"
 
 # Each of these maps a setting to the values that are supported, or to None for any value.
 _Supported = Mapping[str, tuple[Any, ...] | None]
@@ -136,8 +137,9 @@ def read_settings(model: str, config: Any) -> SentenceSettings:
         )
     for module in modules:
         _checked(model, _MODULES, module, _OF_MODULE)
-    for module in modules[2:]:
-        _read(model, _inside(module, "config.json"), _OF_NORMALIZE)
+    # Under its older name, Normalize has no file, and asking the Hub for one would fail offline.
+    if modules[2:] and (os.path.isdir(model) or modules[2]["type"] != _OLDER_NORMALIZE):
+        _read(model, _inside(modules[2], "config.json"), _OF_NORMALIZE)
     if not (pooling := _read(model, name := _inside(modules[1], "config.json"), _OF_POOLING)):
         raise InputError(f"{model} lacks {name}, which says how to pool.")
     modes = pooling.get("pooling_mode") or [m for m, k in _POOLING_KEYS.items() if pooling.get(k)]
