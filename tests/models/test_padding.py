@@ -7,9 +7,11 @@ import transformers
 
 import snugfit
 from snugfit.data.batch import Batch
+from snugfit.models.huggingface.exportable import Exportable
 from snugfit.models.huggingface.stock_forward import Padding
 from snugfit.models.network import FastPaths
 from snugfit.models.recurrent.embeddings.transformer import TransformerEmbedding
+from snugfit.models.registry import open_model
 from tests import oracle, tiny
 
 FRESH = {"initializer_range": 0.02}
@@ -114,3 +116,12 @@ def test_frozen_embeddings_do_not_depend_on_other_sentences(saved):
     embedding.embed([tiny.WORDS[:2], tiny.WORDS[:9]], together)
     embedding.embed([tiny.WORDS[:2]], alone)
     np.testing.assert_allclose(together[:2], alone, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "padding", "side"), [("xlnet", "left", "left"), ("fnet", "equal_lengths", "right")]
+)
+def test_an_export_says_how_to_pad(saved, family, padding, side):
+    tokenizer = tiny.tokenizer()
+    exportable = Exportable(open_model(str(saved(family)[0])), tokenizer)
+    assert (exportable.about()["padding"], tokenizer.padding_side) == (padding, side)

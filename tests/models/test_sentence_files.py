@@ -2,14 +2,18 @@
 
 import json
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
 from sentence_transformers import SentenceTransformer
 
 import snugfit
 from snugfit.engine.microbatch import MemorySettings
+from snugfit.models.huggingface import hub
 from tests import tiny
 
 BODY, ABOUT = "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -152,3 +156,15 @@ def test_a_classifier_cuts_texts_as_its_saved_tokenizer_does(model_folder, tmp_p
     expected = tiny.auto_class("classify").from_pretrained(out)(**inputs).logits.softmax(1)[0]
     (answer,) = snugfit.load(out, precision="fp32").predict(TEXTS[-1:])
     assert [answer.scores[n] for n in tiny.LABELS] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_only_a_mirrors_404_shows_that_a_file_is_missing(monkeypatch, status):
+    def download(model, name):
+        answer = OSError()
+        answer.response = SimpleNamespace(status_code=status)
+        raise LocalEntryNotFoundError("not in the cache") from answer
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(OSError, match="cache") if status == 503 else nullcontext():
+        assert hub.read_json("someone/model", "modules.json") is None

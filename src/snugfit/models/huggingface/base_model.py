@@ -34,6 +34,7 @@ from snugfit.models.huggingface.matrices import FrozenFormat
 from snugfit.models.huggingface.sentence_files import (
     files_of,
     makes_vectors,
+    read_modules,
     read_settings,
     transformer_folder,
 )
@@ -80,10 +81,10 @@ class HuggingFaceModel(BaseModel):
     def open(
         cls, name: str, run_folder: Path | None = None, adapters_from: Path | None = None
     ) -> Self:
-        folder = name
+        folder, modules = name, None
         with suppress(OSError, ValueError, LookupError, TypeError):
             # If this cannot be found out, --task embed will say so. Other tasks do not care.
-            folder = transformer_folder(name)
+            folder = transformer_folder(name, modules := read_modules(name))
         with loading_from(name):
             if adapter := Adapter.open(Path(folder)):
                 config: Any = adapter.model_config()
@@ -101,7 +102,8 @@ class HuggingFaceModel(BaseModel):
         is_bare = head.has_labels and architecture_of(config).endswith("Model")
         if is_bare or (head in (heads.MASKED_LM, heads.CAUSAL_LM) and not adapter):
             with suppress(OSError, ValueError, LookupError, TypeError):
-                head = heads.EMBEDDING if makes_vectors(sentences_from) else head
+                modules = modules if sentences_from == name else read_modules(sentences_from)
+                head = heads.EMBEDDING if makes_vectors(modules) else head
         return cls(
             name=name,
             family=config.model_type,

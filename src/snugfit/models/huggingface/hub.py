@@ -64,19 +64,23 @@ def loading_from(name: str) -> Iterator[None]:
 
 
 def _find(model: str, name: str) -> Path | None:
+    path = Path(model, name) if os.path.isdir(model) else _download(model, name)
+    return path if path and path.is_file() else None
+
+
+def _download(model: str, name: str) -> Path | None:
     """None if the model has no such file. A failed download raises, since it proves nothing."""
-    path: Any = Path(model, name)
-    if not os.path.isdir(model):
-        try:
-            path = huggingface_hub.hf_hub_download(model, name)
-        except RemoteEntryNotFoundError:
-            return None
-        except OSError:
-            # Offline, the cache may still know that the file does not exist.
-            if huggingface_hub.try_to_load_from_cache(model, name) is None:
-                raise
-            return None
-    return Path(path) if os.path.isfile(path) else None
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, name))
+    except RemoteEntryNotFoundError:
+        return None
+    except OSError as error:
+        # A mirror may answer 404 without the Hub's own error code.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        # Offline, the cache may still know that the file does not exist.
+        if status != 404 and huggingface_hub.try_to_load_from_cache(model, name) is None:
+            raise
+        return None
 
 
 def read_json(model: str, name: str) -> Any:

@@ -104,14 +104,17 @@ def _inside(module: Mapping[str, Any], name: str) -> str:
     return str(path)
 
 
-def makes_vectors(model: str) -> bool:
-    """A reranker has these files too, but no module that pools."""
-    return "Pooling" in _kinds(read_json(model, _MODULES))
+def read_modules(model: str) -> Any:
+    return read_json(model, _MODULES)
 
 
-def transformer_folder(model: str) -> str:
+def makes_vectors(modules: Any) -> bool:
+    """A reranker has modules too, but none that pools."""
+    return "Pooling" in _kinds(modules)
+
+
+def transformer_folder(model: str, modules: Any) -> str:
     """Where the config, the weights and the tokenizer are. The first releases used a subfolder."""
-    modules = read_json(model, _MODULES)
     if _kinds(modules)[:1] != ["Transformer"] or (path := _inside(modules[0], "")) == ".":
         return model
     if not os.path.isdir(model):
@@ -124,7 +127,7 @@ def transformer_folder(model: str) -> str:
 
 def read_settings(model: str, config: Any) -> SentenceSettings:
     """A model without these files gets the pooling that sentence-transformers would give it."""
-    if (modules := read_json(model, _MODULES)) is None:
+    if (modules := read_modules(model)) is None:
         is_decoder = (config.architectures or [""])[0].endswith("ForCausalLM")
         mode = "lasttoken" if is_decoder and getattr(config, "is_causal", True) else "mean"
         return SentenceSettings(hidden_size=config.hidden_size, pooling_modes=(mode,))
