@@ -51,6 +51,19 @@ def test_what_is_no_text_is_read_only_if_it_is_named(name, cell, kind):
     )
 
 
+def test_a_date_is_neither_the_label_nor_its_rival():
+    rows = [{"text": text, "date": f"2024-05-0{n % 3 + 1}"} for n, text in enumerate(TEXTS)]
+    with pytest.raises(snugfit.InputError, match="holds dates"):
+        snugfit.check(rows)
+    found = snugfit.check([row | {"source": "web", "stars": n % 2} for n, row in enumerate(rows)])
+    assert (found.labels, found.unused) == ({"0": 6, "1": 6}, ["date", "source"])
+
+
+def test_token_ids_are_no_words():
+    with pytest.raises(snugfit.InputError, match="holds numbers"):
+        snugfit.check([{"tokens": [101, n, 102], "tags": [0, 1, 0]} for n in range(4)])
+
+
 def test_ids_are_no_passages():
     rows = [{"query": text, "positive": 100 + n} for n, text in enumerate(TEXTS)]
     for options in ({}, {"text": "query", "text_pair": "positive"}):
@@ -109,6 +122,10 @@ def test_each_rejected_answer_makes_a_pair(write_csv):
         assert snugfit.check(data).examples == [
             {"text": "Well?", "target": " Yes", "negatives": [no]} for no in (" No", " Never")
         ]
+    turns = [{"role": "assistant", "content": no} for no in ("No", "Never")]
+    for rejected in (turns, [[turn] for turn in turns]):
+        found = snugfit.check([row | {"rejected": rejected}])
+        assert [pair["negatives"] for pair in found.examples] == [["No"], ["Never"]]
     found = snugfit.check([row | {"rejected": [" Yes", " No"]}])
     assert found.rows == 1 and "same chosen and rejected answer, which was" in found.problems[0]
     lists = {"prompt": "List:", "chosen": ' ["a", "b"]', "rejected": ' ["c", "d"]'}

@@ -50,6 +50,8 @@ def as_text(cell: Any) -> str:
     if not isinstance(cell, str):
         if cell is None or (isinstance(cell, float) and math.isnan(cell)):
             return ""
+        if isinstance(cell, Mapping):
+            raise Unusable("has an object where one value is expected (name its key as COLUMN.KEY)")
         if hasattr(cell, "__len__"):
             raise Unusable(f"has a {type(cell).__name__} where one value is expected")
         return str(cell)

@@ -40,6 +40,7 @@ _PROMPT_NAMES = {"prompt", "instruction", "question"}
 _ANSWER_NAMES = {"completion", "response", "answer", "output"}
 _CONTEXT_NAMES = {"input", "context"}
 _INDEX_NAME = re.compile(r"|unnamed:_\d+|index|idx|(.*_)?id")
+_ORIGIN_NAME = re.compile(r"(.*_)?(ids|uuid|date|time|timestamp|at|by|url|source|origin|version)")
 USUAL_NAMES = set().union(
     *(*TEXT_NAMES, *LABEL_NAMES, *PAIR_NAMES, *_SCHEMA_NAMES),
     # Not "question" or "answer", which are often labels.
@@ -56,8 +57,9 @@ def quoted(name: str) -> str:
     return shlex.quote(name[:80])
 
 
-def is_index_name(name: str) -> bool:
-    return bool(_INDEX_NAME.fullmatch(name))
+def is_bookkeeping(name: str) -> bool:
+    """Whether this plain name is that of an id, a date or a source."""
+    return bool(_INDEX_NAME.fullmatch(name) or _ORIGIN_NAME.fullmatch(name))
 
 
 def visible_names(table: Table) -> list[str]:
@@ -232,12 +234,13 @@ def find_column(
         free = [n for n in free if values_of(sample, n)]
         fits = are_scores if schema.target is Target.NUMBER else repeats
         found = [n for n in free if fits(values_of(sample, n))] or free
+        found = [n for n in found if not is_bookkeeping(plain_name(table.columns[n]))] or found
     return only_match(table, sample, found, role)
 
 
 def free_columns(table: Table, taken: set[int]) -> list[int]:
     names = enumerate(visible_names(table))
-    return [n for n, name in names if n not in taken and not is_index_name(name)]
+    return [n for n, name in names if n not in taken and not _INDEX_NAME.fullmatch(name)]
 
 
 def by_name(table: Table, free: list[int], tiers: Sequence[set[str]]) -> list[int]:

@@ -10,6 +10,7 @@ from snugfit.data.table import SAMPLE_RECORDS
 
 _LEAST_TEXTS, _LEAST_LABELS = 4, 8
 _OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["'].*[}\]]\s*""", re.DOTALL)
+_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d|\d\d?([./])\d\d?\2\d{4}")
 _NEVER_TEXTS = {
     "numbers": re.compile(r"(?=\D*\d)[-+\d\s.,:/\[\]eTZ]+"),
     "ids": re.compile(r"(?=\D*\d)[-\da-fA-F]{16,}"),
@@ -37,6 +38,10 @@ def not_texts(values: Sequence[Any], *, called_text: bool) -> str | None:
 
 def are_objects(values: Sequence[Any]) -> bool:
     return sum(bool(_OBJECT.fullmatch(str(value))) for value in values) > len(values) / 2
+
+
+def are_dates(values: Sequence[Any]) -> bool:
+    return sum(bool(_DATE.match(str(value))) for value in values) > len(values) / 2
 
 
 def are_vectors(values: Sequence[Any]) -> bool:

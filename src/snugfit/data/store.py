@@ -149,6 +149,9 @@ def open_store(reader: Reader, encoder: Encoder, on_progress: OnProgress) -> Ite
     with ExitStack() as stack:
         if reader.paths:
             folder = stores_folder() / _key(reader, encoder)
+            if reader.resuming and not folder.exists():
+                # A new run must not reuse rows that it would have refused.
+                folder = folder.with_name(digest_of_files([], f"resumed {folder.name}"))
             reused = not build_once(folder, build)
         else:
             folder, reused = new_draft(), False
@@ -169,7 +172,7 @@ def _key(reader: Reader, encoder: Encoder) -> str:
         # Where these change the tokens, they are part of the encoder's identity.
         options.pop(name, None)
     columns = (reader.valid_column, reader.group, reader.trained_on)
-    reading = (options, reader.schema, columns, reader.one_label, reader.resuming)
+    reading = (options, reader.schema, columns, reader.one_label)
     return digest_of_files(reader.paths or [], repr((FORMAT_VERSION, reading, encoder.identity())))
 
 

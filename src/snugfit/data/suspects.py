@@ -145,7 +145,9 @@ PROMPT = Suspect(
         r"(user_)?prompt|instructions?|question|query|inputs?(_text)?|contexts?|passages?",
         r"documents?|background|persona|schema|choices|options|examples|evidence|knowledge",
         r"reasoning|thinking|chat_template_kwargs|system(_(prompt|message|instruction))?",
-        r"(chat_)?history|tools|functions|messages|conversations",
+        r"(chat_)?history|tools|functions|messages|conversations|sys(_(prompt|msg|message))?",
+        # But an `original_prompt` is one that the prompt has replaced.
+        r"(?!orig|raw_|old_|seed_|source_).*_(context|passage|document|doc|instruction|prompt)s?",
     ),
     is_new,
     "--text-pair {}",
@@ -162,17 +164,20 @@ REFERENCE = Suspect(
     ("label",),
 )
 REJECTED = Suspect(
-    "a rejected answer", REJECTED_NAME, _is_new_word, "--task preference --negative {}"
+    "a rejected answer",
+    _named(REJECTED_NAME.pattern, r"(bad|wrong|worse|negative)_(response|answer|completion)s?"),
+    _is_new_word,
+    "--task preference --negative {}",
 )
 MORE_REJECTED = REJECTED._replace(read_with="a --negative for each", settled_by=("negative",))
 JUDGEMENTS = (
     Suspect(
         "a judgement of the answer",
-        _named(r"label|(is_)?(correct|accepted|desirable|good|chosen|preferred)|thumbs_up"),
+        _named(r"label|(is_)?(correct|accepted|desirable|good|chosen|preferred)|thumbs_up|kto_tag"),
         _is_false,
     ),
     Suspect("a judgement of the answer", _named(r"(is_)?(rejected|wrong|bad)"), _is_true),
-    Suspect("a score of the answer", _named("score|reward|rating"), _varies),
+    Suspect("a score of the answer", _named("score|reward|rating|importance"), _varies),
     Suspect("a loss mask", _named(r"(loss_)?mask(ed)?|train_on_turn|trainable"), _varies),
 )
 WINNER = Suspect(
@@ -187,12 +192,13 @@ PAIR_SCORE = Suspect(
     "the pair's score",
     _with_word(
         "score|label|sim|similar|similarity|relevance|relevant|relatedness|grade|rating"
-        "|duplicate|dup|match|same|paraphrase|entailment|judge?ment"
+        "|duplicate|dup|match|same|paraphrase|entailment|judge?ment|distance|class|gold"
     ),
     _differs,
     "--label {}",
     ("label",),
 )
+PAIR_TARGET = PAIR_SCORE._replace(names=_named("target|y|category|quality"), bears=_varies)
 NEGATIVE = Suspect(
     "a hard negative", _with_word("neg|negative"), _is_new_word, "--negative {}", ("negative",)
 )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from snugfit.data.columns import is_index_name, plain_name
+from snugfit.data.columns import is_bookkeeping, plain_name
 from snugfit.data.messages import KNOWN_FIELDS
 from snugfit.data.nested import as_object, leaves
 from snugfit.data.row import Row
@@ -13,7 +13,6 @@ from snugfit.data.table import Cells, Table, extra_keys
 
 # An object whose keys are ids has new ones in every row.
 _MOST_NAMES = 1000
-_BOOKKEEPING = re.compile(r"(.*_)?(ids|uuid|date|time|timestamp|at|by|url|source|origin|version)")
 
 
 def is_within(name: str, outer_names: Collection[str]) -> bool:
@@ -91,8 +90,7 @@ class Unused:
         parts = snake_case(name.removeprefix(f"{self._chat_name}.")).split(".")
         # Only the innermost key is judged of a column that is read in part, such as `input`.
         parts = parts[-1:] if self._has_read_key(name.partition(".")[0]) else parts
-        is_bookkeeping = is_index_name(parts[-1]) or _BOOKKEEPING.fullmatch(parts[-1])
-        exempt = is_read or is_bookkeeping or is_within(name, self._table.ignored)
+        exempt = is_read or is_bookkeeping(parts[-1]) or is_within(name, self._table.ignored)
         suspects = [s for s in self._suspects if not exempt and any(map(s.names.fullmatch, parts))]
         if len(self._matches) < _MOST_NAMES + len(self._table.columns):
             self._matches[name] = suspects

@@ -94,14 +94,13 @@ class Roles(ABC):
     def check_content(self) -> None:
         """Raise if a column holds something other than what its role needs."""
 
-    def _check_texts(self, *roles: str) -> None:
+    def _check_texts(self, *roles: str, only_numbers: bool = False) -> None:
         """A column that the user named gets only a warning, since that settles the refusal."""
         for role in (role for role in roles if role in self._found):
             name, values = self._column(role)
             called_text = columns.plain_name(name) in set().union(*columns.TEXT_NAMES)
-            if self._table.format == "text":
-                continue
-            if not (kind := content.not_texts(values, called_text=called_text)):
+            kind = content.not_texts(values, called_text=called_text)
+            if not kind or self._table.format == "text" or (only_numbers and kind != "numbers"):
                 continue
             if not self._is_named(role):
                 raise InputError(

@@ -155,7 +155,8 @@ class MatchRoles(Roles):
         values = {n: columns.values_of(self._sample, n) for n in self._free(self._found)}
         like = [n for n, v in values.items() if content.are_flags(v) or content.are_similarities(v)]
         names = [snake_case(self._table.columns[n]) for n in like]
-        scores = [suspects.PAIR_SCORE, suspects.by_content(suspects.PAIR_SCORE, names)]
+        score = suspects.PAIR_SCORE
+        scores = [score, suspects.PAIR_TARGET, suspects.by_content(score, names)]
         if self._several:
             # A score cannot be read beside negatives.
             scores = [suspect._replace(read_with="") for suspect in scores]

@@ -193,9 +193,18 @@ def _alternatives(cell: Any, *, parse: bool) -> list[Any]:
     is_list = (
         is_list_of_texts(cell) and parse if isinstance(cell, str) else not holds_messages(cell)
     )
-    items = as_list(cell) if is_list else None
+    items = as_list(cell) if is_list or (parse and _are_separate_turns(cell)) else None
     answers = [cell] if items is None else items
     return [a for a in answers if a is not None and not (isinstance(a, str) and not a.strip())]
+
+
+def _are_separate_turns(cell: Any) -> bool:
+    """An assistant does not answer twice in a row, unless it calls a tool."""
+    turns = [] if isinstance(cell, str) else as_list(cell) or []
+    return len(turns) > 1 and all(
+        is_turn(turn) and turn.get("role") == "assistant" and not turn.get("tool_calls")
+        for turn in turns
+    )
 
 
 def _ends_with(cell: Any, answer: Any) -> bool:

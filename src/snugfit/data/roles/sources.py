@@ -43,8 +43,9 @@ class SourceRoles(Roles):
 
     def check_content(self) -> None:
         # Under a source's name, numbers and JSON are data to be put into words.
-        if columns.plain_name(self.names["text"]) not in _USUAL_SOURCE_NAMES:
-            self._check_texts(*["text"] * (not self._is_named("text")))
+        has_usual_name = columns.plain_name(self.names["text"]) in _USUAL_SOURCE_NAMES
+        if not has_usual_name and not self._is_named("text"):
+            self._check_texts("text")
         name, values = self._column("label")
         lists = [v for v in values if not isinstance(v, str) and as_list(v) is not None]
         if _are_words(lists) or content.not_texts(lists, called_text=True) == "numbers":

@@ -90,8 +90,8 @@ class TextRoles(Roles):
 
     def check_content(self) -> None:
         # A prompt may well be a number or JSON, and words to tag come as lists.
-        if not (self.has_answers or self._has_words):
-            self._check_texts("text", "text-pair")
+        if not self.has_answers:
+            self._check_texts("text", "text-pair", only_numbers=self._has_words)
         if self._target is Target.LABELS and not self._flags:
             self._check_labels()
 
@@ -109,6 +109,8 @@ class TextRoles(Roles):
             raise refusal("a probability or a count for each class", remedy)
         if content.are_objects(values):
             raise refusal("objects", f"Name the key that holds the label: --label {name}.KEY.")
+        if not (self._is_named("label") or self._has_label_name()) and content.are_dates(values):
+            raise refusal("dates", "Name the column of labels with --label.")
         if request.task_named:
             return
         anyway = "If they are classes after all, give --task classify."
@@ -116,7 +118,9 @@ class TextRoles(Roles):
             raise refusal("measurements", f"To predict numbers, give --task regress. {anyway}")
         # If the columns are not in doubt, `check` shows the file, and warns of the many labels.
         has_text_name = columns.by_name(self._table, [self._found["text"]], columns.TEXT_NAMES)
-        is_plain = self._is_named("label") or self._has_label_name() or has_text_name
+        is_query = columns.plain_name(name) in ("query", "question", "anchor")
+        is_plain = self._is_named("label") or self._has_label_name()
+        is_plain |= bool(has_text_name) and not is_query
         shown = request.purpose == "check" and is_plain and not columns.repeats(values)
         if not shown and not request.separator and content.are_free_texts(values):
             raise refusal(
