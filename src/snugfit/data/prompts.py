@@ -57,7 +57,7 @@ def with_context(messages: list[Message], context: str) -> list[Message]:
 
 
 def _the_filled_one(found: dict[str, Any], names: Sequence[str]) -> Any:
-    filled = [name for name in names if _is_filled(found.get(name))]
+    filled = [name for name in names if name in found and _is_filled(found[name])]
     if len({str(found[name]) for name in filled}) > 1:
         raise Unusable(f"has both {filled[0]!r} and {filled[1]!r} (leave one out with --ignore)")
     return found[filled[0]] if filled else None

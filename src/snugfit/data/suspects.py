@@ -41,6 +41,8 @@ def _strings(value: Any) -> Iterator[str]:
 
 def is_new(value: Any, first: Any, row: Row) -> bool:
     """Many datasets copy the question or the answer into a second column, which loses nothing."""
+    if isinstance(value, str) and value in row.text:
+        return False
     texts = [row.text, row.pair or "", row.target or "", *row.negatives, *row.references]
     if not (new := [part for part in _strings(value) if not any(part in text for text in texts)]):
         return False
