@@ -21,6 +21,7 @@ SIMULATOR = pytest.StashKey[Simulator]()
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every case, not a sample")
+    parser.addoption("--check-folders", action="store_true", help="let every run reload its folder")
     parser.addoption(
         "--simulated-gpu", choices=list(ARCHITECTURES), help="give the tests a simulated GPU"
     )
@@ -32,6 +33,7 @@ def pytest_configure(config):
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
     config.addinivalue_line("markers", "real_gpu: a gpu test that the simulated GPU skips")
+    config.addinivalue_line("markers", "checks_folder: its runs reload the folders that they save")
     if architecture := config.getoption("simulated_gpu"):
         if reason := library.why_unavailable():
             raise pytest.UsageError(reason)
@@ -93,6 +95,14 @@ def quick_collections():
 def quick_forecasts(monkeypatch):
     """`plan` times steps for seconds on end, and no test reads the time."""
     monkeypatch.setattr("snugfit.training.forecast._TIMING_SECONDS", 0.1)
+
+
+@pytest.fixture(autouse=True)
+def quick_endings(request, monkeypatch):
+    """Reloading its folder is a fifth of a tiny run, so a plain test run does it only for some."""
+    marked = any(map(request.node.get_closest_marker, ("checks_folder", "gpu")))
+    if not (marked or any(map(request.config.getoption, ("check_folders", "exhaustive")))):
+        monkeypatch.setattr("snugfit.training.folder_check.FolderCheck.run", lambda *given: None)
 
 
 @pytest.fixture(autouse=True)

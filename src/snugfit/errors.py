@@ -44,6 +44,17 @@ class DiskError(SnugfitError):
     status = 4
 
 
+class FolderError(DiskError):
+    """The saved folder does not give the trained model's outputs."""
+
+    def __init__(self, folder: object, cause: str) -> None:
+        super().__init__(
+            f"The model in {folder} is not the one that was trained: {cause.rstrip('.')}.\n"
+            "Do not use it. The run is not marked as finished, so the same command goes on from "
+            "its last checkpoint. If this happens again on a sound disk, it is a bug in snugfit."
+        )
+
+
 class Interrupted(SnugfitError):
     """A step or a validation was abandoned before it changed any weight."""
 

@@ -27,6 +27,8 @@ class Started:
     forecast: Forecast
     step: int
     steps: int
+    keeps_best: bool = True
+    """False if too few rows validate to choose the best weights by."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,13 @@ class Validated:
     best: bool
 
 
+@dataclass(frozen=True)
+class ScoredBefore:
+    """The validation scores of the model that the run starts from."""
+
+    scores: dict[str, float | None]
+
+
 def log_line(event: Stepped | Validated) -> dict[str, Any]:
     if isinstance(event, Stepped):
         # "pieces" is the released name of this key.
@@ -58,5 +67,5 @@ def log_line(event: Stepped | Validated) -> dict[str, Any]:
     return {"step": event.step, **scores, "best": event.best}
 
 
-Event = Notice | Reading | Started | Stepped | Validated
+Event = Notice | Reading | Started | ScoredBefore | Stepped | Validated
 Listener = Callable[[Event], None]

@@ -90,6 +90,10 @@ class Run:
     peak_ram_bytes: int
     peak_vram_bytes: int | None
     recoveries: int
+    scores_before: dict[str, float | None] | None = None
+    """On the same rows before training, if the model could already do the task."""
+    keeps_best: bool = True
+    """False if `out` has the last weights, since too few rows validate to choose the best by."""
     folds: list["Run"] = field(default_factory=list)
     """With `folds`, each finished fold's own run. `scores` are then the means of theirs."""
     spread: dict[str, float | None] = field(default_factory=dict)

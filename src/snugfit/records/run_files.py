@@ -24,9 +24,9 @@ CHECKPOINT_FOLDER = "snugfit-checkpoint"
 CHECKPOINT_STATE, OPTIMIZER_STATE = "state.json", "moments.bin"
 CARRIED_STATE, REFERENCE_OUTPUTS = "carried.safetensors", "reference.npz"
 
-# Each version only adds keys: 2 those of tasks other than classifying, and 3 more of
-# `plan`, `rows` and `recipe`.
-RECORD_VERSION = 3
+# Each version only adds keys: 2 those of tasks other than classifying, 3 more of `plan`, `rows`
+# and `recipe`, and 4 those of grouped splits, `scores_before` and `model_files`.
+RECORD_VERSION = 4
 _NEEDED_KEYS = {"format_version", "finished", "task", "data", "options", "recipe", "plan", "rows"}
 
 Record = dict[str, Any]
@@ -50,7 +50,8 @@ def read_record(folder: Path) -> Record | None:
 
 
 def stored_recipe(record: Record) -> Recipe:
-    stored = record["recipe"]
+    # Before version 4 every split was by row, and a run must go on with the split that it had.
+    stored = {"split_by_row": True} | record["recipe"]
     return Recipe(**stored | {name: tuple(v) for name, v in stored.items() if isinstance(v, list)})
 
 

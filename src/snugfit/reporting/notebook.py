@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from snugfit.records.events import Event, Reading, Started, Stepped, Validated
+from snugfit.records.events import Event, Reading, ScoredBefore, Started, Stepped, Validated
 from snugfit.reporting.chart import DownsampledCurve, Line, chart
 from snugfit.reporting.progress_line import ProgressLine
 from snugfit.reporting.summaries import scores_line, start_summary
@@ -37,6 +37,9 @@ class Notebook:
                 self._lines["progress"] = self._progress_line.after(event)
                 self._losses["training"].add(event.step, event.loss)
                 urgent = event.step == self._progress_line.start.steps
+            case ScoredBefore():
+                self._lines["scores"] = f"Before training: {scores_line(event.scores)}"
+                self._losses["validation"].add(0, event.scores["loss"] or 0.0)
             case Validated():
                 self._lines["scores"] = f"Step {event.step:,}: {scores_line(event.scores)}"
                 self._losses["validation"].add(event.step, event.scores["loss"] or 0.0)

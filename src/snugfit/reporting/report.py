@@ -1,5 +1,6 @@
 """A run's report.html: a single page with no scripts or network requests."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -101,7 +102,8 @@ def _charts(
     record: dict[str, Any], log: Iterable[dict[str, Any]], errors: Sequence[str]
 ) -> dict[str, str]:
     curves: dict[str, DownsampledCurve] = defaultdict(DownsampledCurve)
-    for line in log:
+    before = {f"valid_{name}": value for name, value in (record["scores_before"] or {}).items()}
+    for line in itertools.chain([{"step": 0} | before], log):
         for name, value in line.items():
             if value is not None:
                 curves[name].add(line["step"], value / MIB if name.endswith("_bytes") else value)

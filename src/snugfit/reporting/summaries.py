@@ -22,9 +22,10 @@ _SHOWN_IF_SET = (
     *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
     *("freeze", "unfreeze_every", "lora", "lora_dropout", "quantize"),
     *("prefix", "max_target_length", "beams", "prompt_name", "allow_no_answer", "beta"),
-    *("threshold", "folds", "fold"),
+    *("threshold", "folds", "fold", "group", "split_by_row"),
     *("long", "backward", "hidden_size", "layers", "pool"),
 )
+_LAST_WEIGHTS = "the last weights, since there are too few validation rows to choose the best by"
 
 
 def aligned(pairs: dict[str, str]) -> str:
@@ -62,6 +63,8 @@ def unused_line(names: list[str]) -> str:
 def start_summary(start: Started) -> str:
     rows, recipe, forecast = start.rows, start.recipe, start.forecast
     counts = f"{rows['train']:,} to train on, {rows['valid']:,} to validate"
+    if rows["overlap"]:
+        counts += f" ({rows['overlap']:,} with an input that is also trained on)"
     if rows["labels"]:
         counts += f", {rows['labels']:,} labels"
     if rows["skipped"]:
@@ -82,6 +85,8 @@ def start_summary(start: Started) -> str:
     for name in _SHOWN_IF_SET:
         if getattr(recipe, name) != getattr(defaults, name):
             lines["Recipe"] += f", {name.replace('_', ' ')} {getattr(recipe, name)}"
+    if not start.keeps_best:
+        lines["Keeps"] = _LAST_WEIGHTS
     if forecast.fits:
         lines |= _plan_lines(forecast)
     if start.step:
@@ -168,6 +173,8 @@ def run_summary(run: Run) -> str:
     lines = {"Done" if run.finished else "Stopped": steps, "Peak": peaks}
     if run.recoveries:
         lines["Peak"] += f", {run.recoveries:,} recoveries from running out of memory"
+    if run.scores_before:
+        lines["Before"] = f"{scores_line(run.scores_before)} (before training)"
     if run.folds:
         return aligned(
             lines
@@ -176,6 +183,8 @@ def run_summary(run: Run) -> str:
         )
     if run.scores:
         lines["Scores"] = f"{scores_line(run.scores)} (saved model, step {run.best_step:,})"
+    if run.scores and not run.keeps_best:
+        lines["Kept"] = _LAST_WEIGHTS
     if (run.out / REPORT).exists():
         lines["Report"] = str(run.out / REPORT)
     lines["Next"] = f"snugfit predict {out} FILE" if run.finished else f"snugfit train --out {out}"

@@ -7,7 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from snugfit.records.events import Event, Notice, Reading, Started, Stepped, Validated
+from snugfit.records.events import Event, Notice, Reading, ScoredBefore, Started, Stepped, Validated
 from snugfit.reporting.progress_line import ProgressLine
 from snugfit.reporting.summaries import scores_line, start_summary
 
@@ -65,8 +65,10 @@ class Terminal:
             case Stepped():
                 done = event.step / self._progress_line.start.steps
                 self._progress(self._progress_line.after(event), done, now=done == 1)
+            case ScoredBefore():
+                self.say(f"Before training: {scores_line(event.scores)}")
             case Validated():
-                best = "  (best)" if event.best else ""
+                best = "  (best)" if event.best and self.start and self.start.keeps_best else ""
                 self.say(f"Step {event.step:,}: {scores_line(event.scores)}{best}")
 
     def finish_reading(self) -> None:

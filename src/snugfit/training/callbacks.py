@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from snugfit.records.events import Event, Listener
+from snugfit.records.events import Event, Listener, ScoredBefore
 
 
 class Callbacks:
@@ -19,7 +19,9 @@ class Callbacks:
 
     def __call__(self, event: Event) -> None:
         self._listener(event)
-        for callback in self._callbacks if self.error is None else ():
+        if self.error or isinstance(event, ScoredBefore):
+            return
+        for callback in self._callbacks:
             try:
                 result = callback(event)
             except Exception as error:

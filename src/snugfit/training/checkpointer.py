@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 
 from snugfit.errors import DiskError
 from snugfit.records.events import Listener, Notice, Stepped, Validated, log_line
-from snugfit.records.run_files import ADAPTER_FOLDER, CARDS, REPORT, Record
-from snugfit.reporting.card import model_card
-from snugfit.reporting.report import report_page
+from snugfit.records.run_files import ADAPTER_FOLDER, Record
 from snugfit.system.disk import writing_to
 from snugfit.system.units import show_size
 from snugfit.system.version import VERSION
-from snugfit.tasks.review import with_texts
+from snugfit.training.ending import Ending
 from snugfit.training.folder import RunFolder
+from snugfit.training.folder_check import FolderCheck, rows_to_compare, sketch_of_outputs
 from snugfit.training.learner import Learner
 from snugfit.training.ownership import LORA_FILES
 from snugfit.training.progress import Progress
@@ -52,6 +51,8 @@ def run_record(
         "steps": job.steps,
         "best_step": progress.best_step,
         "scores": progress.best_scores,
+        "scores_before": progress.scores_before or None,
+        "keeps_best": progress.keeps_best,
         "seconds": progress.seconds,
         "processes": learner.group.size,
         "recoveries": learner.runner.recoveries,
@@ -79,6 +80,7 @@ class Checkpointer:
         self._folder, self._learner, self._progress = folder, learner, progress
         self._record, self._seconds_between, self._listener = record, seconds_between, listener
         self._planned, self._job, self._saved_at = planned, learner.job, time.monotonic()
+        self._rows_to_compare = rows_to_compare(self._job)
 
     def begin(self, checkpoint: Path | None, *, is_new: bool, rows_corrected: bool) -> None:
         folder, spec = self._folder, self._job.spec
@@ -91,6 +93,9 @@ class Checkpointer:
             folder.write_record(self._record(finished=False))
         if not folder.rewind_log(self._progress.log_bytes):
             self._warn("metrics.jsonl was cut short, so it lacks some of the earlier steps.")
+        if rows_corrected:
+            # The rows that it was taken from may be among them.
+            self._progress.best_outputs = []
         if checkpoint:
             self._publish_if_best(checkpoint)
         else:
@@ -114,6 +119,12 @@ class Checkpointer:
 
     def log(self, event: Stepped | Validated) -> None:
         self._folder.log(log_line(event))
+        if isinstance(event, Validated) and event.best:
+            self._progress.best_outputs = self._sketch_of_outputs()
+
+    def _sketch_of_outputs(self) -> list[float]:
+        given = self._learner.network, self._job.spec.head, self._rows_to_compare
+        return self._learner.runner.retry_on_oom(lambda: sketch_of_outputs(*given))
 
     def save_if_due(self, event: Stepped | Validated) -> None:
         is_best = isinstance(event, Validated) and event.best
@@ -132,11 +143,11 @@ class Checkpointer:
         self._saved_at = time.monotonic()
         return record
 
-    def stop(self) -> Record:
-        self._write_report(record := self.save())
-        return record
+    def stop(self) -> Ending:
+        return self._ending(self.save(), None)
 
-    def finish(self) -> Record:
+    def finish(self) -> Ending:
+        """Save the model to keep. The run is not finished until its folder has been checked."""
         folder, progress, network = self._folder, self._progress, self._learner.network
         try:
             if progress.best_step in (None, progress.step):
@@ -153,25 +164,33 @@ class Checkpointer:
             with suppress(DiskError):
                 self.save()
             raise
-        self._write_report(self._record(finished=True))
-        record = self._record(finished=True)
-        if not folder.write_card(model_card(record, type(self._job.task))):
-            self._warn(f"No model card was written, since {' and '.join(CARDS)} exist.")
-        folder.write_record(record)
-        folder.checkpoints.remove()
-        return record
+        return self._ending(self._record(finished=True), self._folder_check())
+
+    def _folder_check(self) -> FolderCheck:
+        job, progress, network = self._job, self._progress, self._learner.network
+        expected, without_adapter = progress.best_outputs, None
+        if not expected and (self._planned.merges or progress.best_step in (None, progress.step)):
+            expected = self._sketch_of_outputs()
+        if self._planned.merges:
+            with network.saver.without_adapter():
+                without_adapter = self._sketch_of_outputs()
+        return FolderCheck(
+            head=job.spec.head,
+            tokenizer=job.tokenizer,
+            fixed_files=job.spec.fixed_files,
+            fast_paths=network.fast_paths,
+            rows=self._rows_to_compare,
+            expected=expected,
+            without_adapter=without_adapter,
+        )
+
+    def _ending(self, record: Record, check: FolderCheck | None) -> Ending:
+        review, valid = self._progress.best_review, self._job.valid
+        return Ending(record, self._job.task, review, valid, self._planned.budget, check)
 
     def _publish_if_best(self, checkpoint: Path) -> None:
         if self._progress.best_step in (None, self._progress.step):
             self._folder.checkpoints.publish(checkpoint)
-
-    def _write_report(self, record: Record) -> None:
-        review, valid, task = self._progress.best_review, self._job.valid, self._job.task
-        self._learner.runner.budget.release()
-        review = with_texts(review, valid) if valid else review
-        page = report_page(record, self._folder.logged(), review, type(task), task.labels)
-        if not self._folder.write_report(page):
-            self._warn(f"No report was written, since {REPORT} there is not a run's.")
 
     def _saving(self, save: Callable[[], T]) -> T:
         runner = self._learner.runner

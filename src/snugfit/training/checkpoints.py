@@ -23,8 +23,9 @@ from snugfit.records.run_files import (
 from snugfit.system.disk import flush, link_or_copy, rename, writing_to
 from snugfit.training.progress import Progress
 
-# Version 2 added the best validation's review, and 3 the index of the optimizer state.
-FORMAT_VERSION = 3
+# Version 2 added the best validation's review, 3 the index of the optimizer state, and 4 the
+# scores before training and a sketch of the best weights' outputs.
+FORMAT_VERSION = 4
 _MODEL_FILES = ("config.json", "model.safetensors")
 
 

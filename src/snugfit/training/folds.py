@@ -32,7 +32,8 @@ from snugfit.training.resume import StoredRun, command_to_store
 from snugfit.training.run import train_once
 from snugfit.training.signals import StopRequest
 
-FORMAT_VERSION = 1
+# Version 2 added `scores_before`, and keeps related rows in one fold.
+FORMAT_VERSION = 2
 
 
 def train(
@@ -54,6 +55,9 @@ def train(
     with locked_folder(folder.path):
         if stored := _stored_summary(folder.path, options):
             given = TrainOptions.of(stored["options"]).given() | options.given()
+            if stored["format_version"] == 1:
+                # The folds that have yet to start must be those that the finished ones assumed.
+                given["split_by_row"] = True
             options, data = options.updated(**given), stored["data"] if data is None else data
         elif not options.overwrite and (content := folder.content()):
             raise InputError(
@@ -177,19 +181,16 @@ class _CrossValidation:
 
     def _result(self, runs: list[Run], count: int) -> Run:
         done = [run for run in runs if run.finished]
-        names = done[0].scores if done else ()
-        by_fold = {
-            n: [score for run in done if (score := run.scores.get(n)) is not None] for n in names
-        }
+        by_fold = _by_name([run.scores for run in done])
+        before = [run.scores_before or {} for run in done]
         return Run(
             out=self._out,
             finished=len(done) == count,
             step=sum(run.step for run in runs),
             steps=sum(run.steps for run in runs) + self._steps * (count - len(runs)),
             best_step=None,
-            scores={
-                n: statistics.fmean(scores) if scores else None for n, scores in by_fold.items()
-            },
+            scores=_means(by_fold),
+            scores_before=_means(_by_name(before)) if before and all(before) else None,
             spread={
                 n: statistics.stdev(scores) if scores[1:] else None for n, scores in by_fold.items()
             },
@@ -204,9 +205,20 @@ class _CrossValidation:
         summary = {"made_by": "snugfit", "format_version": FORMAT_VERSION, "finished": run.finished}
         summary |= {
             "scores": run.scores,
+            "scores_before": run.scores_before,
             "spread": run.spread,
             "folds": [fold.scores for fold in run.folds],
         }
         command = command_to_store(self._data, self._options.given())
         with writing_to(self._out):
             write_json(self._out / FOLDS, summary | command)
+
+
+def _by_name(folds: list[dict[str, float | None]]) -> dict[str, list[float]]:
+    """Each score's values in the folds where it is defined."""
+    names = folds[0] if folds else ()
+    return {n: [score for fold in folds if (score := fold.get(n)) is not None] for n in names}
+
+
+def _means(by_name: dict[str, list[float]]) -> dict[str, float | None]:
+    return {name: statistics.fmean(scores) if scores else None for name, scores in by_name.items()}

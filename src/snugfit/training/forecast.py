@@ -85,5 +85,6 @@ def _seconds(learner: Learner) -> float:
         per_token = time_rows(lambda: learner.predict(learner.with_generated(rows)))
         per_token /= rows.lengths.sum()
         validations = -(-job.steps // recipe.steps_between_validations(len(train)))
+        validations += network.knows_task
         seconds += validations * valid.lengths.sum() * per_token
     return float(seconds)

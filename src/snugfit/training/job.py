@@ -1,5 +1,6 @@
 """The first half of set-up, in a straight line: options → task → data → ModelSpec."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ from snugfit.training.head_choice import choose_head
 READING_VERSION = 3
 """Raise it when a correction changes how a file is read that could be trained on before."""
 
+_LEAST_ROWS_TO_CHOOSE_BY = 10
+
 
 @dataclass(frozen=True)
 class Job:
@@ -34,6 +37,8 @@ class Job:
     spec: ModelSpec
     recipe: Recipe
     task: Task
+    tokenizer: Tokenizer
+    """Without its vocabulary, which can take hundreds of MiB."""
     train: Split
     valid: Split | None
     rows: dict[str, Any]
@@ -43,6 +48,13 @@ class Job:
     @property
     def steps(self) -> int:
         return self.recipe.steps(len(self.train))
+
+    @property
+    def keeps_best(self) -> bool:
+        """False if the best of several validations would be luck, unless `--patience` wants it."""
+        rows = len(self.valid or ())
+        several = self.recipe.steps_between_validations(len(self.train)) < self.steps
+        return not (0 < rows < _LEAST_ROWS_TO_CHOOSE_BY and several and not self.recipe.patience)
 
 
 def with_full_names(options: TrainOptions) -> TrainOptions:
@@ -63,9 +75,8 @@ def open_readers(
     if len(options.given().keys() & {"valid", "valid_column", "valid_size", "folds"}) > 1:
         raise InputError("Give only one of --valid, --valid-column, --valid-size and --folds.")
     how: dict[str, Any] = {"one_label": one_label, "can_write": base.is_encoder_decoder}
-    how["resuming"] = resuming
-    columns: dict[str, Any] = {"valid_column": options.valid_column, "group": options.group}
-    train = Reader(data, options, schema_of(task), **columns, **how)
+    how |= {"resuming": resuming, "group": options.group}
+    train = Reader(data, options, schema_of(task), valid_column=options.valid_column, **how)
     if options.valid is None:
         return [train]
     unsampled = options.updated(max_rows=None)
@@ -104,7 +115,9 @@ def prepare_job(
 
     # Only the rows show whether a classifier has several labels a row.
     task_class = find_task(task_class.name, base, several_labels=stores[0].several_labels)
-    held_out = holdout.held_out_rows(stores, recipe, reader.valid_column, streamed=encoder.streamed)
+    held_out = holdout.held_out_rows(
+        stores, recipe, reader.valid_column, warn, streamed=encoder.streamed
+    )
     # Every fold's model gets every label, even one whose only row it holds out.
     trained = ~held_out | bool(recipe.folds)
     task_class, head, labels = choose_head(
@@ -139,8 +152,10 @@ def prepare_job(
         "reading": READING_VERSION,
         "sources": [source for store in stores for source in store.account.sources],
         "digests": [store.digest for store in stores],
+        "held_out": hashlib.sha256(np.packbits(held_out).tobytes()).hexdigest(),
+        "overlap": holdout.overlap(stores, held_out),
     }
-    return Job(base, spec, recipe, task, train, valid, rows, code)
+    return Job(base, spec, recipe, task, tokenizer.without_vocabulary(), train, valid, rows, code)
 
 
 def _separate_pairs(tokenizer: Tokenizer, warn: Callable[[str], None]) -> None:

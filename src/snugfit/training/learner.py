@@ -76,7 +76,11 @@ class Learner:
         )
 
     def new_progress(self) -> Progress:
-        return Progress(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1)
+        return Progress(
+            loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1,
+            keeps_best=self.job.keeps_best,
+            scores_before={} if self.job.valid and self.network.knows_task else None,
+        )
 
     def step(
         self, batch: Batch, lr: float, progress: Progress, position: EpochPosition

@@ -11,7 +11,7 @@ from snugfit.data.splits import Split
 from snugfit.data.spool import Spool
 from snugfit.errors import DivergedError
 from snugfit.models.network import EpochPosition
-from snugfit.records.events import Stepped, Validated
+from snugfit.records.events import ScoredBefore, Stepped, Validated
 from snugfit.tasks.review import Review
 from snugfit.training.learner import Learner
 from snugfit.training.progress import Progress
@@ -24,13 +24,18 @@ def train_steps(
     *,
     validate: bool = True,
     lr_at: Callable[[int], float] | None = None,
-) -> Iterator[Stepped | Validated]:
+) -> Iterator[ScoredBefore | Stepped | Validated]:
     """Resume from `progress`. At every yield, the progress and the weights can be checkpointed."""
     job, budget = learner.job, learner.runner.budget
     recipe, train, steps = job.recipe, job.train, job.steps
     order = train.order(recipe.batch_size, recipe.seed)
     valid_every = recipe.steps_between_validations(len(train))
     began = time.perf_counter() - progress.seconds
+    if validate and job.valid and progress.step == 0 and progress.scores_before == {}:
+        progress.scores_before = _scores_before(learner, job.valid)
+        progress.seconds = time.perf_counter() - began
+        if progress.scores_before:
+            yield ScoredBefore(progress.scores_before)
     while True:
         step = progress.step
         due = step % valid_every == 0 or step >= steps or progress.ended_by_callback
@@ -59,6 +64,14 @@ def train_steps(
             ram_bytes=budget.ram.used(),
             vram_bytes=budget.vram.used() if budget.vram else None,
         )
+
+
+def _scores_before(learner: Learner, valid: Split) -> dict[str, float | None] | None:
+    try:
+        return _validate(learner, valid, 0)[0]
+    except DivergedError:
+        # Step 1 reports weights that give no finite output.
+        return None
 
 
 def _validate(

@@ -21,6 +21,12 @@ class Progress:
     best_step: int | None = None
     best_scores: dict[str, float | None] = field(default_factory=dict)
     best_review: dict[str, Any] = field(default_factory=dict)
+    best_outputs: list[float] = field(default_factory=list)
+    """A sketch of what the best weights give, for the check of the saved folder."""
+    keeps_best: bool = True
+    """If not, every validation replaces the one before as the best."""
+    scores_before: dict[str, float | None] | None = None
+    """None if the model could not do the task before training, and empty until it is scored."""
     score_to_beat: float | None = None
     stale_validations: int = 0
     halvings: int = 0
@@ -44,9 +50,12 @@ class Progress:
         else:
             self.stale_validations += 1
             self.halvings += self.stale_validations % PLATEAU_VALIDATIONS == 0
-        best = self.best_step is None or rank > _rank(self.best_scores, recipe.metric, sign)
+        # A tie goes to the later weights, which have learnt more than these rows can show.
+        to_beat = self.keeps_best and self.best_step is not None
+        best = not to_beat or rank >= _rank(self.best_scores, recipe.metric, sign)
         if best:
             self.best_step, self.best_scores, self.best_review = self.step, scores, review
+            self.best_outputs = []
         return best
 
     def is_over(self, recipe: Recipe, steps: int) -> bool:

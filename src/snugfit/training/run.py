@@ -11,7 +11,7 @@ from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import RecoveryFailedError
 from snugfit.errors import InputError, Interrupted
 from snugfit.inference.loader import report_overruns
-from snugfit.records.events import Listener, Notice
+from snugfit.records.events import Listener, Notice, ScoredBefore
 from snugfit.records.results import Run
 from snugfit.records.run_files import (
     CHECKPOINT_FOLDER,
@@ -24,6 +24,7 @@ from snugfit.system.units import parse_duration
 from snugfit.training import setup
 from snugfit.training.callbacks import Callbacks
 from snugfit.training.checkpointer import Checkpointer, run_record
+from snugfit.training.ending import Ending
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
 from snugfit.training.loop import train_steps
@@ -69,7 +70,9 @@ def train_once(
             return _result(folder, stored.record)
         data = stored.record["data"] if stored and data is None else data
         callbacks = Callbacks((code.callbacks or ()) if group.is_main else (), listener)
-        record = _train(data, options, code, folder, stored, group, stack, callbacks, stop)
+        ending = _train(data, options, code, folder, stored, group, stack, callbacks, stop)
+        # The trained model went with that call, which leaves the budget to the saved one.
+        record = ending.write(folder, callbacks) if isinstance(ending, Ending) else ending
         if callbacks.error:
             raise callbacks.error
         return _result(folder, record)
@@ -85,7 +88,8 @@ def _train(
     stack: ExitStack,
     listener: Callbacks,
     stop: StopRequest,
-) -> Record:
+) -> Ending | Record:
+    """Only rank 0 gets an Ending. What `stack` closes must not refer to the network."""
     if data is None or options.model is None:
         raise InputError(
             f"{folder.path} holds no run that can be resumed from files. Name the data and "
@@ -102,7 +106,8 @@ def _train(
     )
     command = command_to_store(data, options.given())
     command |= checked_model(options, prepared.job, stored) if planned.network else {}
-    learner = setup.start_learner(planned, stack, listener, stop, group)
+    learning = stack.enter_context(ExitStack())
+    learner = setup.start_learner(planned, learning, listener, stop, group)
     if checkpoint:
         restore, network = folder.checkpoints.restore, learner.network
         learner.runner.retry_on_oom(
@@ -122,7 +127,8 @@ def _train(
         learner.runner.before_waiting = checkpointer.save
     listener(planned.started(options.model, progress.step))
     listener.defers_errors = True
-    with stop.deferring_signals():
+    stack.enter_context(stop.deferring_signals())
+    with learning:
         return _run_to_the_end(learner, progress, folder, checkpointer, record, listener, stop)
 
 
@@ -134,13 +140,16 @@ def _run_to_the_end(
     record: Callable[..., Record],
     listener: Callbacks,
     stop: StopRequest,
-) -> Record:
+) -> Ending | Record:
     job, budget = learner.job, learner.runner.budget
     try:
         with learner.group.stopping_together():
             if job.task.needs_reference:
                 _compute_reference(learner, progress, folder, listener, stop)
             for event in train_steps(learner, progress):
+                if isinstance(event, ScoredBefore):
+                    listener(event)
+                    continue
                 if checkpointer:
                     checkpointer.log(event)
                 listener(event)
@@ -160,6 +169,8 @@ def _run_to_the_end(
     except (Interrupted, RecoveryFailedError) as error:
         stopped = checkpointer.stop() if checkpointer else record(finished=False)
         if isinstance(error, RecoveryFailedError):
+            if isinstance(stopped, Ending):
+                stopped.write(folder, listener)
             raise
         return stopped
     finally:

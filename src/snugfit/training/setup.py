@@ -84,7 +84,8 @@ class Planned(Prepared):
     def started(self, model: str | None = None, step: int = 0, **more: Any) -> Started:
         job = self.job
         name = model or job.base.name
-        return Started(name, job.rows, job.recipe, self.forecast(**more), step, job.steps)
+        forecast = self.forecast(**more)
+        return Started(name, job.rows, job.recipe, forecast, step, job.steps, job.keeps_best)
 
 
 def prepare(

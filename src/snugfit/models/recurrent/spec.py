@@ -77,7 +77,7 @@ class RecurrentSpec(ModelSpec):
         return network
 
     def build(self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths) -> Network:
-        module = self._module()
+        module, knows_task = self._module(), False
         if saved := self.base.saved:
             tensors = self._saved_tensors()
             new_head = bool(self.training) and self._needs_new_head(tensors)
@@ -85,4 +85,7 @@ class RecurrentSpec(ModelSpec):
                 kept_rows = self.head.rows_from(saved.labels)
                 tensors |= self._relabelled(tensors, module.state_dict(), kept_rows)
             load_weights(module, tensors, self.name, new_head=new_head)
-        return self._network(module.to(device), has_weights=True)
+            knows_task = not new_head and set(self.config.labels) <= set(saved.labels)
+        network = self._network(module.to(device), has_weights=True)
+        network.knows_task = knows_task
+        return network
