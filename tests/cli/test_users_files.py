@@ -82,8 +82,11 @@ def test_overwrite_refuses_a_file_of_the_users_that_is_in_the_way(train, tmp_pat
 def test_overwrite_removes_a_sharded_model_whole(train, tmp_path):
     tiny.model("bert").save_pretrained(out := tmp_path / "out", max_shard_size="40KB")
     tiny.tokenizer().save_pretrained(out)
+    write(out, dict.fromkeys(["source.spm", "additional_chat_templates/tools.jinja"], ""))
+    write(out, {"vocab.txt": "\n".join(tiny.SPECIAL + tiny.WORDS[:-1])})
     assert len(list(out.glob("model-*"))) > 1
     train(overwrite=True)
+    assert not [*out.glob("*.spm"), *out.glob("*.txt"), *out.rglob("*.jinja")]
     assert [file.name for file in out.glob("model*")] == ["model.safetensors"]
 
 

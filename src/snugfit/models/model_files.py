@@ -20,7 +20,7 @@ _SETTINGS = (
     *("config.json", "*_config.json", "config_sentence_transformers.json", "modules.json"),
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
     "additional_chat_templates/*.jinja",
-    *("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "*.model", "*.spm", "vocabulary.json"),
+    *("vocab.txt", "*vocab.json", "merges.txt", "bpe.codes", "*.model", "*.spm", "vocabulary.json"),
     *("*.index.json", "itos.pkl", "pooled.sqlite", "[0-9]_*/*.*", "snugfit-embeddings/*/*"),
 )
 _REMEMBERED_FROM_BYTES = 2**26

@@ -28,7 +28,10 @@ _TOKENIZER = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     "tokenizer_config.json",
 )
-_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
+_SENTENCEPIECE = (
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
+    *("source.spm", "target.spm"),
+)
 _TEMPLATES = "additional_chat_templates"
 RESERVED = (
     *(RECORD, LOG, REPORT, CHECKPOINT_FOLDER, "config.json", "generation_config.json"),
@@ -105,13 +108,21 @@ def _tokenizer_files(folder: Path) -> list[str]:
     settings = read_json(folder / "tokenizer_config.json")
     if settings.keys().isdisjoint(("tokenizer_class", "model_max_length", "do_lower_case")):
         return []
-    # Beside tokenizer.json, a vocabulary file is the tokenizer's only if it says the same.
-    known = (read_json(folder / "tokenizer.json").get("model") or {}).get("vocab")
+    tokenizer = read_json(folder / "tokenizer.json")
+    known = (tokenizer.get("model") or {}).get("vocab")
+    added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}
+
+    def agrees(ids: dict[str, Any]) -> bool:
+        """Beside tokenizer.json, a vocabulary file is the tokenizer's only if it says the same."""
+        if not isinstance(known, dict):
+            return known is None
+        return bool(ids) and all(n in (known.get(t), added.get(t)) for t, n in ids.items())
+
     names = [*_SENTENCEPIECE, "bpe.codes"]
     names += [f"{_TEMPLATES}/{file.name}" for file in folder.glob(f"{_TEMPLATES}/*.jinja")]
     if (listed := folder / "vocab.txt").is_file():
         lines = listed.read_text(encoding="utf-8", errors="replace").split("\n")
-        names += [listed.name] * (known is None or list(known) == [line for line in lines if line])
-    if (folder / "vocab.json").is_file() and known in (None, read_json(folder / "vocab.json")):
-        names += ["merges.txt", "vocab.json"]
+        names += [listed.name] * agrees({line: n for n, line in enumerate(lines) if line})
+    if (folder / "vocab.json").is_file() and agrees(read_json(folder / "vocab.json")):
+        names += ["merges.txt", "target_vocab.json", "vocab.json"]
     return [*names, *_TOKENIZER]
