@@ -24,6 +24,7 @@ from tests.integrations.test_trainer import Seq2SeqTrainer, build, features
 
 BASES = snugfit.Trainer, transformers.Trainer
 ONE_UPDATE = {"max_steps": 1, "max_grad_norm": 0, "optim": "sgd"}
+RARE_TOKEN = 199
 IN_THREE = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
 
 
@@ -243,6 +244,12 @@ def worst_tokens(logits, labels, vocab_size, **_):
     return losses.flatten().sort().values[-20:].mean()
 
 
+def with_a_rare_weight(logits, labels, vocab_size, **_):
+    """The first rows do not have this token."""
+    weights = torch.ones(vocab_size).index_fill(0, torch.tensor(RARE_TOKEN), 50)
+    return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], weights)
+
+
 def with_loss(function):
     return lambda model: setattr(model, "loss_function", function)
 
@@ -273,6 +280,7 @@ def hook_a_gradient(model):
     ("change", "way"),
     [
         *((with_loss(squared_loss), "split"), (with_loss(worst_tokens), "whole")),
+        (with_loss(with_a_rare_weight), "whole"),
         *((patch_a_layer, "split"), (patch_the_forward, "whole"), (hook_a_gradient, "fast")),
     ],
 )
@@ -280,6 +288,7 @@ def test_what_is_changed_on_a_stock_model_takes_effect(make, ways, change, way):
     trainers = [make(base, "llama", "causal") for base in BASES]
     for trainer in trainers:
         change(trainer.model)
+        trainer.train_dataset[9]["labels"][-1] = RARE_TOKEN
     assert_same_update(*trainers)
     assert ways == {way}
 
@@ -381,9 +390,35 @@ def test_a_forward_that_compares_rows_runs_whole_or_says_what_that_needs(make, m
 def test_a_buffer_that_the_forward_updates_is_refused_by_name(make):
     trainer = make(snugfit.Trainer)
     trainer.model.register_buffer("seen", torch.zeros(()))
-    trainer.model.register_forward_hook(lambda model, *_: [model.seen.add_(1), None][1])
+    trainer.model.register_forward_hook(lambda model, *_: setattr(model, "seen", model.seen + 1))
     with pytest.raises(snugfit.InputError, match="buffer 'seen'"):
         trainer.train()
+
+
+def test_a_term_that_compares_rows_is_found_after_its_warm_up():
+    model, batch, weight = tiny.model("bert"), oracle.padded(tiny.records(12)), [0.0]
+    model.register_forward_hook(
+        lambda _, inputs, out: {"loss": out.loss + weight[0] * out.logits.mean(0).square().sum()}
+    )
+    (guard := snugfit.Guard(model)).backward(batch)
+    weight[0] = 1.0
+    model.zero_grad()
+    model(**batch)["loss"].backward()
+    expected = oracle.gradients(model)
+    guard.backward(batch)
+    assert tiny.relative_error(oracle.gradients(model), expected) < 1e-4
+
+
+def test_guard_refuses_a_shared_tensor_that_loss_fn_would_get_a_part_of():
+    def loss_fn(model, rows):
+        logits = model(rows["input_ids"], rows["attention_mask"]).logits
+        return F.cross_entropy(logits, rows["labels"], rows["weights"], reduction="sum"), len(
+            logits
+        )
+
+    batch = dict(oracle.padded(tiny.records(3)), weights=torch.tensor([1.0, 5.0, 0.2]))
+    with pytest.raises(snugfit.InputError, match="class weights, out of the batch"):
+        snugfit.Guard(tiny.model("bert")).backward(batch, loss_fn=loss_fn)
 
 
 def test_guard_keeps_padding_that_the_model_reads():

@@ -51,7 +51,8 @@ def loss_adds_up(
             raise
         if is_out_of_memory(error):
             return None
-        # It may work only in training mode. If it is simply wrong, the step itself will say so.
+        # It may work only in training mode.
+        _refuse_failing(guarded, summed, rows.micro_batch(chosen[:1], int(rows.lengths[chosen[0]])))
         is_random = True
     if is_random:
         warn("Whether loss_fn is a sum over rows could not be checked, so that is assumed.")
@@ -60,6 +61,19 @@ def loss_adds_up(
         return None
     tolerance = guarded.contexts.products.tolerance(1e-3)
     return abs(whole - first - second) <= tolerance * (abs(first) + abs(second))
+
+
+def _refuse_failing(guarded: GuardedModel, loss_fn: Callable[[Any], Any], one_row: Any) -> None:
+    try:
+        with guarded.budget.device.fork_rng():
+            loss_fn(one_row)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise InputError(
+                f"loss_fn fails on one row of the batch, with {error!r}. Every tensor and list "
+                "that is as long as the batch is split with it, so keep one that all rows share, "
+                "such as class weights, out of the batch."
+            ) from error
 
 
 class PaddingTrials:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.integrations import user_model
@@ -31,6 +32,19 @@ class Denominator(NamedTuple):
         return (targets != IGNORED).sum(1).cpu().numpy()
 
 
+class _ClassWeightWatch(torch.overrides.TorchFunctionMode):
+    """A mean with class weights divides by their sum. A few rows may lack the unusual classes."""
+
+    saw_weighted_mean = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss) and kwargs.get("reduction") == "mean":
+            weight = kwargs.get("weight")
+            self.saw_weighted_mean |= weight is not None and len(weight.unique()) > 1
+        return func(*args, **kwargs)
+
+
 class RowTrials:
     """For one kind of call. They rule out denominators, until one is left or none."""
 
@@ -44,12 +58,17 @@ class RowTrials:
         self.denominators = _denominators(guarded.model, rows)
         """The likeliest first. Without any, the batch cannot be split."""
         self.is_tried, self.rows_run_apart = False, True
+        self._calls = 0
         self._tried_classes: set[tuple[str, int]] = set()
 
     def run(self, call: ModelCall, rows: UserBatch) -> None:
-        """Again whenever the denominators disagree, or a new class may have a weight of its own."""
+        """Again whenever the denominators disagree, or a new class may have a weight of its own.
+
+        Also at calls 2, 4, 8 and so on: a term of the loss may start at zero, or be warmed up.
+        """
         if not self.denominators or (self.is_tried and self.is_stock):
             return
+        self._calls += 1
         if self._is_causal:
             rows = _excerpt(rows, may_repeat=self.is_stock)
         try:
@@ -66,7 +85,8 @@ class RowTrials:
         first, *others = (denominator.counts(rows) for denominator in self.denominators)
         if len(usable := np.flatnonzero(first)) < 2:
             return []
-        trials = [] if self.is_tried else [usable[: 2 if self.is_stock else TRIAL_ROWS]]
+        is_due = not self.is_tried or self._calls.bit_count() == 1
+        trials = [usable[: 2 if self.is_stock else TRIAL_ROWS]] if is_due else []
         for other in others:
             if np.ptp(ratios := other[usable] / first[usable]) > 0:
                 trials.append(usable[[ratios.argmin(), ratios.argmax()]])
@@ -96,12 +116,15 @@ class RowTrials:
         items = None if call.items is None else float(counts.sum())
         call = ModelCall(call.forward, rows, counts, items, call.router)
         with guarded.contexts.checking(with_users_modes=True):
-            together = call.unsplit(call.rows.whole())
+            with _ClassWeightWatch() as watch:
+                together = call.unsplit(call.rows.whole())
             apart = [call(call.rows.micro_batch(row, 1)) for row in np.arange(rows.count)[:, None]]
         tolerance = guarded.contexts.products.tolerance
         if self._compares_outputs and not _are_rows_of(
             together, [part.outputs for part in apart], tolerance(1e-4)
         ):
+            self.denominators = []
+        if watch.saw_weighted_mean:
             self.denominators = []
         added = 0.0
         if call.router and "routing" in apart[0].sums:

@@ -11,6 +11,8 @@ from snugfit.errors import InputError
 from snugfit.system import internals
 
 _CHECKPOINTING = "gradient_checkpointing"
+# Reading a larger buffer would take too much memory.
+_LARGEST_STATISTIC = 2**20
 # These reduce gradients inside backward, so one process that retries would strand the others.
 _DISTRIBUTED = {
     "DistributedDataParallel": "DistributedDataParallel (DDP)",
@@ -42,14 +44,20 @@ def refuse_batch_norm(model: torch.nn.Module) -> None:
 @contextmanager
 def refusing_running_statistics(model: torch.nn.Module) -> Iterator[None]:
     """Around probes. A buffer that each forward pass updates would be updated many times a step."""
-    buffers = {
-        name: (buffer, internals.tensor_version(buffer))
-        for name, buffer in model.named_buffers()
-        if not buffer.is_inference()
-    }
+
+    def contents() -> dict[tuple[str, torch.Size], float]:
+        # Rotary frequencies are a cache, and so is a buffer whose shape follows the rows.
+        return {
+            (name, buffer.shape): float(buffer.detach().nan_to_num(0, 0, 0).cpu().double().sum())
+            for name, buffer in model.named_buffers()
+            if buffer.nbytes <= _LARGEST_STATISTIC and not name.endswith("inv_freq")
+            if buffer.is_floating_point() or buffer.dtype == torch.int64
+        }
+
+    before = contents()
     yield
-    for name, (buffer, version) in buffers.items():
-        if internals.tensor_version(buffer) != version:
+    for (name, shape), total in contents().items():
+        if before.get((name, shape), total) != total:
             raise InputError(
                 f"The model's forward changes its buffer {name!r}, and snugfit runs it several "
                 "times for one batch. Update the buffer outside the model's forward."
