@@ -20,7 +20,7 @@ from snugfit.integrations import stock_code
 from snugfit.integrations.model_contexts import ModelContexts
 from snugfit.integrations.work_planner import WorkPlanner
 from tests import oracle, tiny
-from tests.integrations.test_trainer import Seq2SeqTrainer, build, features
+from tests.integrations.test_trainer import Seq2SeqTrainer, build, features, without_dropout
 
 BASES = snugfit.Trainer, transformers.Trainer
 ONE_UPDATE = {"max_steps": 1, "max_grad_norm": 0, "optim": "sgd"}
@@ -419,6 +419,23 @@ def test_guard_refuses_a_shared_tensor_that_loss_fn_would_get_a_part_of():
     batch = dict(oracle.padded(tiny.records(3)), weights=torch.tensor([1.0, 5.0, 0.2]))
     with pytest.raises(snugfit.InputError, match="class weights, out of the batch"):
         snugfit.Guard(tiny.model("bert")).backward(batch, loss_fn=loss_fn)
+
+
+def test_a_stock_model_that_reads_its_padding_keeps_it(make, ways):
+    def convbert(_):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 32, "num_labels": 3}
+        config = transformers.ConvBertConfig(
+            **sizes,
+            embedding_size=32,
+            num_attention_heads=4,
+            num_hidden_layers=3,
+            initializer_range=0.2,
+        )
+        return without_dropout(transformers.ConvBertForSequenceClassification(config))
+
+    assert_same_update(*(make(base, prepare=convbert) for base in BASES))
+    assert ways == {"split"}
 
 
 def test_guard_keeps_padding_that_the_model_reads():

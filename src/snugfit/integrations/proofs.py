@@ -82,6 +82,7 @@ class PaddingTrials:
     def __init__(self, guarded: GuardedModel) -> None:
         self._guarded = guarded
         self._ignores_padding: dict[Hashable, bool | None] = {}
+        self._tried_lengths: dict[Hashable, int] = {}
 
     def rows(
         self,
@@ -98,7 +99,10 @@ class PaddingTrials:
             rows = UserBatch(batch, guarded.device, may_trim=True, by_row=by_row)
             if not rows.width or rows.lengths.min() == rows.width:
                 return rows
-            if self._ignores_padding.get(kind) is None:
+            # In a convolution, padding reaches the first token only if the row is short.
+            known, shortest = self._ignores_padding.get(kind), int(rows.lengths.min())
+            if known is None or (known and 2 * shortest <= self._tried_lengths[kind]):
+                self._tried_lengths[kind] = shortest
                 self._ignores_padding[kind] = _ignores_padding(guarded, rows, function)
             if self._ignores_padding[kind]:
                 return rows

@@ -66,6 +66,9 @@ class Splitting:
             return ModelCall(self._forward, rows, items=items)
         if methods := code.unknown_peft_methods:
             return self.whole(rows, items, f"snugfit does not know peft's {listing(methods)}")
+        if getattr(getattr(self._guarded.model, "config", None), "expert_capacity", None):
+            # Two rows in a trial would not fill it.
+            return self.whole(rows, items, "the rows compete for each expert's capacity")
         if _has_answers_outside(rows):
             return self.whole(rows, items, "an answer lies outside its row")
         trials, model = self._trials_for(rows, code, items), self._guarded.model

@@ -131,7 +131,12 @@ def _is_library_class(cls: type) -> bool:
     bases = [base for base in cls.__mro__ if base.__module__.startswith("transformers.models.")]
     methods = [m for base in bases for m in vars(base).values() if inspect.isfunction(m)]
     forward = getattr(cls, "forward", None)
-    return all(map(is_library_code, (cls, forward, cls.__call__, *methods)))
+    return _are_library_code(cls, forward, cls.__call__, *methods)
+
+
+@functools.lru_cache(maxsize=256)
+def _are_library_code(*functions: Any) -> bool:
+    return all(map(is_library_code, functions))
 
 
 def _hook_name(hook: Any) -> str | None:

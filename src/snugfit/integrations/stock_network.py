@@ -19,6 +19,7 @@ from snugfit.integrations.proofs import is_close
 from snugfit.integrations.user_batch import IGNORED
 from snugfit.models import head as heads
 from snugfit.models.huggingface.network import TransformerNetwork
+from snugfit.models.huggingface.stock_forward import Padding
 from snugfit.models.lm_head import ChunkedLogits
 from snugfit.models.network import FastPaths
 
@@ -65,6 +66,9 @@ class StockNetwork:
         try:
             with guarded.contexts.checking(), user_model.in_full_precision(model, guarded.device):
                 found = cls(model, head, batch["input_ids"][row][mask[row]].cpu().numpy())
+                # Our network gives each row its result alone, which such a model's batch does not.
+                if found.network.padding is not Padding.RIGHT:
+                    return None
                 return found if found._matches_stock_loss(guarded, batch["labels"][:1]) else None
         except (
             AttributeError,
