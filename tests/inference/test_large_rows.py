@@ -41,7 +41,11 @@ def evaluate_from_the_least_budget(folder, rows, tmp_path):
 def test_rows_with_hundreds_of_negatives(model_folder, tmp_path):
     texts = (f"{first} {second}" for first in tiny.WORDS for second in tiny.WORDS)
     rows = [
-        {"anchor": word, "positive": "w1 " + word, "negatives": [next(texts) for _ in range(300)]}
+        {
+            "anchor": f"w0 {word}",
+            "positive": f"w1 {word}",
+            "negatives": [next(texts) for _ in range(300)],
+        }
         for word in tiny.WORDS[:60]
     ]
     # Wide vectors that take almost no time to compute.
@@ -53,4 +57,5 @@ def test_rows_with_hundreds_of_negatives(model_folder, tmp_path):
 def test_a_reference_of_two_megabytes(model_folder, tmp_path):
     letters = random.Random(0).choices(string.ascii_letters + " " * 9, k=2_000_000)
     rows = [{"source": "w1 w2", "target": target} for target in ("w3", "".join(letters))]
-    evaluate_from_the_least_budget(model_folder("t5", "seq2seq"), rows, tmp_path)
+    folder = model_folder("t5", "seq2seq", max_position_embeddings=16)
+    evaluate_from_the_least_budget(folder, rows, tmp_path)

@@ -11,6 +11,7 @@ from snugfit.config.recipe import Recipe
 from snugfit.models.huggingface import generation_settings
 from snugfit.models.spec import TrainingSetup
 from tests import tiny
+from tests.sampling import exhaustive
 
 ROWS = tiny.rows_for("seq2seq", 6, longest=9)
 QUICK = {"max_steps": 1, "precision": "fp32", "max_target_length": 12, "task": "seq2seq"}
@@ -43,7 +44,7 @@ def written(folder, rows, **how):
     return [answer.completion.strip() for answer in answers]
 
 
-@pytest.mark.parametrize("own", [{}, {"lora": 2, "no_merge": True}], ids=str)
+@pytest.mark.parametrize("own", [{}, *exhaustive([{"lora": 2, "no_merge": True}])], ids=str)
 def test_settings_in_config_json_are_saved_and_the_folder_writes_what_predict_does(
     with_settings, tmp_path, own
 ):

@@ -148,6 +148,31 @@ def test_each_side_is_cut_to_its_own_limit_and_the_prefix_stays(
     assert "target was cut to --max-target-length 5" in caplog.text
 
 
+def test_each_reference_is_trained_on_and_the_best_one_scores(model_folder, tmp_path):
+    model = snugfit.load(model_folder("bart deep", "seq2seq"), precision="fp32", max_new_tokens=4)
+    sources = [row["source"] for row in ROWS[:3]]
+    texts = [answer.completion for answer in model.predict(sources)]
+    targets = [["w1 w2", texts[0]], [texts[1], "w3", "w4"], ["w5"]]
+    rows = [{"source": s, "target": t} for s, t in zip(sources, targets, strict=True)]
+    scores = model.evaluate(rows, mistakes=tmp_path / "wrong.jsonl")
+    assert (scores.rows, scores.rouge_l) == (3, pytest.approx(2 / 3))
+    assert json.loads((tmp_path / "wrong.jsonl").read_text())["true"] == "w5"
+    apart = [row | {"target": target} for row in rows for target in row["target"]]
+    assert scores.loss == pytest.approx(model.evaluate(apart).loss)
+
+
+def test_by_default_no_target_is_cut(model_folder, tmp_path, caplog):
+    base = model_folder("t5", "seq2seq", max_position_embeddings=None)
+    rows = [*ROWS[:3], {"source": "w1", "target": "w2 " * 300}]
+    options = {"model": base, "out": tmp_path, "task": "seq2seq", "max_steps": 1, "valid_size": 0}
+    snugfit.train(rows, precision="fp32", **options)
+    assert json.loads((tmp_path / "generation_config.json").read_text())["max_new_tokens"] == 302
+    assert "was cut" not in caplog.text
+    # The stored length must give the same tokens, or the run could not be resumed.
+    snugfit.train(rows, precision="fp32", **options)
+    assert "already finished" in caplog.text
+
+
 def test_rouge_counts_words_of_any_script():
     scores = text_scores.TextScores()
     scores.add("Привет, большой мир", "привет мир")

@@ -121,10 +121,11 @@ class RowOptions(Options):
     prefix: Annotated[str | None, READING] = None
     """For seq2seq: a text to put in front of every source, such as "summarize: "."""
     max_target_length: Annotated[int | None, READING] = None
-    """For seq2seq: the most tokens of a target. Default: 256, or the model's limit if lower."""
+    """For seq2seq: the most tokens of a target. Default: 256, or the longest target if that is
+    more, up to 1,024 or the model's limit."""
     beams: Annotated[int | None, READING] = None
     """For seq2seq: the width of the beam search, or 1 to take the likeliest token each time.
-    Default: as in the model's generation_config.json."""
+    Default: as in the model's generation settings."""
     prompt_name: Annotated[str | None, READING] = None
     """For embed: which of the model's prompts goes in front of a text, such as query. Default: the
     model's default prompt, if it has one."""

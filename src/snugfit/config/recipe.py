@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from snugfit.config.options import RecipeOptions
 
+USUAL_TARGET_LENGTH = 256
+"""The most tokens that an encoder-decoder writes, unless its settings or its targets differ."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(RecipeOptions):

@@ -91,8 +91,7 @@ class TrainedModel:
 
         recipe = stored_recipe(record) if record else base.default_recipe(head)
         if recipe.max_target_length and not record:
-            new_tokens = base.max_new_tokens or recipe.max_target_length
-            recipe = replace(recipe, max_target_length=new_tokens)
+            recipe = replace(recipe, max_target_length=base.max_new_tokens)
         overrides = {k: v for k, v in options.given().items() if k in ("long", *TASK_OPTIONS)}
         self.recipe = replace(recipe, **overrides)
         if self.recipe.threshold == "auto":

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.config.options import flag
-from snugfit.config.recipe import Recipe
+from snugfit.config.recipe import USUAL_TARGET_LENGTH, Recipe
 from snugfit.config.user_code import UserCode
 from snugfit.data.schema import Target
+from snugfit.data.store import Store
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.models.spec import BaseModel
 from snugfit.tasks.task import Task
@@ -82,6 +83,15 @@ def refuse_unused_with_rows(
         )
     if code.loss_fn and task.head.is_lm and model.carries_state:
         raise InputError("loss_fn does not apply to a recurrent language model.")
+
+
+def with_target_length(recipe: Recipe, stores: list[Store]) -> Recipe:
+    """Lower it from the model's limit to the longest target, since the plan makes room for it."""
+    longest = USUAL_TARGET_LENGTH
+    for store in stores:
+        for row in (store.lengths > longest).nonzero()[0].tolist():
+            longest = max(longest, int(store.lengths[row] - store.fields(row)["source_length"][0]))
+    return replace(recipe, max_target_length=min(longest, recipe.max_target_length or longest))
 
 
 def with_metric(recipe: Recipe, given: str | None, task: Task) -> Recipe:

@@ -130,6 +130,8 @@ def prepare_job(
         # Filled in before step 1, by `training/reference.py`.
         split.computed["reference"] = np.zeros((len(split), 2), dtype=np.float32)
     recipe = stored or task_class.recipe_for_rows(recipe, train)
+    if recipe.max_target_length and not stored and "max_target_length" not in given:
+        recipe = defaults.with_target_length(recipe, stores)
     context = TaskContext(labels, recipe, tokenizer, base, has_answers, reader.roles, train)
     task = customised(task_class.create(context), code)
     defaults.refuse_unused_with_rows(recipe, task, code, base, has_answers=has_answers)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from snugfit.config.options import flag
-from snugfit.config.recipe import Recipe
+from snugfit.config.recipe import USUAL_TARGET_LENGTH, Recipe
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.errors import InputError
@@ -46,7 +46,7 @@ from snugfit.records.run_files import ADAPTER_FOLDER
 from snugfit.system import internals
 
 _LENGTH_IF_UNLIMITED = 512
-_TARGET_LENGTH = 256
+_TARGET_LENGTH = 1024
 _EXAMPLES = {
     "MaskedLM": "distilbert/distilgpt2",
     "CausalLM": "distilbert/distilgpt2",
@@ -201,9 +201,9 @@ class HuggingFaceModel(BaseModel):
         return generation_settings.read(self.config, self.base_name, adapter)
 
     @property
-    def max_new_tokens(self) -> int | None:
-        length = generation_settings.max_new_tokens(self._generation_config)
-        return length and min(length, self._positions or length)
+    def max_new_tokens(self) -> int:
+        length = generation_settings.max_new_tokens(self._generation_config) or USUAL_TARGET_LENGTH
+        return min(length, self._positions or length)
 
     def check_generation(self) -> None:
         generation_settings.refuse_unlisted(self._generation_config, self.name)
