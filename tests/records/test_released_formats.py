@@ -67,30 +67,35 @@ def test_a_stopped_run_of_format_2_predicts_and_resumes(copy_of, caplog, job):
     assert tiny.update_error(tiny.weights(out), tiny.weights(release), start) < 1e-3
 
 
-@pytest.mark.parametrize("job", ["classifier", "chat-lora", "preference"])
-def test_a_stopped_run_of_format_3_predicts_and_resumes(copy_of, caplog, job):
-    """The preference run has trained, so it cannot go on without its reference.npz."""
-    release = copy_of(f"format-3-{job}")
+@pytest.mark.parametrize(
+    "job", ["3-classifier", "3-chat-lora", "3-preference", "3-repeated-rows", "4-repeated-rows"]
+)
+def test_a_stopped_run_of_a_later_format_predicts_and_resumes(copy_of, caplog, job):
+    """The preference run has trained, so it cannot go on without its reference.npz. The runs on
+    repeated rows reach their weights only with the split that they had."""
+    release = copy_of(f"format-{job}")
     out = release / "stopped"
-    start = tiny.weights(release / "base" if job == "chat-lora" else out)
+    start = tiny.weights(release / "base" if "lora" in job else out)
     assert len(snugfit.load(out, device="cpu").predict(["w1 w2"])) == 1
     assert snugfit.train(out=out).finished and "corrects" not in caplog.text
     assert tiny.update_error(tiny.weights(out), tiny.weights(release), start) < 1e-3
 
 
-def test_a_stopped_cross_validation_keeps_its_first_fold_and_resumes(copy_of):
-    release = copy_of("folds-1")
+@pytest.mark.parametrize("sample", ["folds-1", "folds-2"])
+def test_a_stopped_cross_validation_keeps_its_first_fold_and_resumes(copy_of, sample):
+    release = copy_of(sample)
     out, expected = release / "stopped", json.loads((release / "folds.json").read_text())
     run = snugfit.train(out=out)
     assert run.finished and run.scores == pytest.approx(expected["scores"], abs=1e-5)
     assert_same_answers(out / "out_of_fold.jsonl", release / "out_of_fold.jsonl")
     first = "stopped/fold-1/metrics.jsonl"
-    assert (release / first).read_bytes() == (RELEASED / "folds-1" / first).read_bytes()
+    assert (release / first).read_bytes() == (RELEASED / sample / first).read_bytes()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its fingerprint covers POSIX paths")
-def test_a_stopped_prediction_goes_on_after_its_last_row(copy_of, command):
-    release = copy_of("predict-progress-1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stopped_prediction_goes_on_after_its_last_row(copy_of, command, version):
+    release = copy_of(f"predict-progress-{version}")
     out = release / "stopped/answers.jsonl"
     with as_if_unmoved(release):
         done = command(
@@ -118,14 +123,16 @@ def test_an_export_is_replaced_by_one_with_the_same_description(copy_of):
     assert json.loads((release / name).read_text()) == expected
 
 
-@pytest.mark.parametrize("job", ["classifier", "chat-lora"])
+@pytest.mark.parametrize(
+    "job", ["2-corrected-classifier", "2-corrected-chat-lora", "3-corrected-pairs"]
+)
 def test_a_run_whose_rows_are_now_read_otherwise_resumes_with_a_notice(copy_of, caplog, job):
-    out = copy_of(f"format-2-corrected-{job}") / "stopped"
+    out = copy_of(f"format-{job}") / "stopped"
     assert snugfit.train(out=out, time_limit="0.001s").step == 3
     assert snugfit.train(out=out).finished
     assert caplog.text.count("corrects how some of this run's rows are read") == 1
     rows = json.loads((out / "run.json").read_text())["rows"]
-    assert rows["skipped"] == (4 if job == "classifier" else 0)
+    assert rows["skipped"] == (4 if "classifier" in job else 0)
 
 
 def test_the_other_weights_keep_their_optimizer_state_when_the_tokens_change(copy_of, monkeypatch):
@@ -151,9 +158,10 @@ def test_the_other_weights_keep_their_optimizer_state_when_the_tokens_change(cop
     assert torch.equal(moments[:, -rest:], stored[:, -rest:]) and moments[:, -rest:].any()
 
 
-def test_a_released_run_still_refuses_other_data(copy_of):
-    release = copy_of("format-2-chat-lora")
+@pytest.mark.parametrize(("job", "first_row"), [("2-chat-lora", []), ("3-chat-lora", [1])])
+def test_a_released_run_still_refuses_other_data(copy_of, job, first_row):
+    release = copy_of(f"format-{job}")
     rows = (release / "rows.jsonl").read_text().splitlines(keepends=True)
-    (release / "rows.jsonl").write_text("".join(rows[1:]))
+    (release / "rows.jsonl").write_text("".join([rows[n] for n in first_row] + rows[1:]))
     with pytest.raises(InputError, match="data has changed"):
         snugfit.train(out=release / "stopped")

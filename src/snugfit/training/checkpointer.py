@@ -93,9 +93,6 @@ class Checkpointer:
             folder.write_record(self._record(finished=False))
         if not folder.rewind_log(self._progress.log_bytes):
             self._warn("metrics.jsonl was cut short, so it lacks some of the earlier steps.")
-        if rows_corrected:
-            # The rows that it was taken from may be among them.
-            self._progress.best_outputs = []
         if checkpoint:
             self._publish_if_best(checkpoint)
         else:

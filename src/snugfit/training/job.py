@@ -146,6 +146,7 @@ def prepare_job(
     rows = {
         "train": len(train),
         "valid": len(valid or ()),
+        "read": sum(store.read for store in stores),
         "skipped": sum(store.account.skipped for store in stores),
         "cut": sum(store.cut for store in stores),
         "labels": len(labels),

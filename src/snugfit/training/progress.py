@@ -58,6 +58,11 @@ class Progress:
             self.best_outputs = []
         return best
 
+    def forget_validations(self) -> None:
+        """For rows that are now read differently, whose scores cannot be compared with those."""
+        self.validated_step, self.stale_validations, self.score_to_beat = 0, 0, None
+        self.best_step, self.best_scores, self.best_review, self.best_outputs = None, {}, {}, []
+
     def is_over(self, recipe: Recipe, steps: int) -> bool:
         """Whether no step is left to take."""
         return self.step >= steps or self.ended_by_callback or self._out_of_patience(recipe)
@@ -69,7 +74,7 @@ class Progress:
 
 def _rank(scores: dict[str, float | None], metric: str, sign: int) -> tuple[float, float]:
     """Higher is better. The loss breaks ties, and stands in for a score that is undefined."""
-    fit, score = -(scores["loss"] or 0.0), scores[metric]
+    fit, score = -(scores["loss"] or 0.0), scores.get(metric)
     if score is None or metric == "loss":
         return fit, fit
     return sign * score, fit

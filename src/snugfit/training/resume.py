@@ -188,12 +188,20 @@ def checked_model(options: TrainOptions, job: Job, stored: StoredRun | None) -> 
 
 
 def _is_corrected(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Older runs stored no digest of their files, so this judges by the rows.
+    """A run stores no digest of its files, so this judges by the rows.
 
-    There must be as many as before, and of a kind that is now read differently: chats, rows that
-    are left out, or rows that could not be read.
+    The files must have as many as before, and something must show that they are read differently.
     """
-    if old.get("reading", 1) == new["reading"]:
+    if (version := old.get("reading", 1)) == new["reading"]:
         return False
     before, now = (rows["train"] + rows["valid"] + rows["skipped"] for rows in (old, new))
-    return before == now and bool(new["answers"] or new["skipped"] != old["skipped"])
+    if now != before:
+        # A row with a list of positives gives a pair for each.
+        return new["read"] + new["skipped"] == before < now
+    # Version 2 corrected how chats are read, which the record does not show.
+    is_old_chat = version == 1 and new["answers"]
+    return is_old_chat or new["skipped"] != old["skipped"] or _columns(new) != _columns(old)
+
+
+def _columns(rows: dict[str, Any]) -> list[dict[str, Any]]:
+    return [one.get("columns", {}) | one.get("prompt_columns", {}) for one in rows["sources"]]

@@ -116,6 +116,8 @@ def _train(
     group.check_same(weights=[weight.shape for weight in learner.network.weights.trained])
 
     progress = progress or learner.new_progress()
+    if correction:
+        progress.forget_validations()
     learner.runner.recoveries += progress.recoveries
     record = functools.partial(run_record, planned, learner, progress, command)
     checkpointer = None

@@ -40,6 +40,11 @@ def annotated():
     return [row | {"answer": "accept"} for row in tiny.records(24, longest=8)] + rejected
 
 
+def marked_pairs():
+    rows = tiny.rows_for("embed", 24, longest=8)
+    return [row | {"is_duplicate": number % 2} for number, row in enumerate(rows)]
+
+
 def save_inputs(family, kind, rows):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     if family:
@@ -61,9 +66,9 @@ def stopped_run(family, kind, rows, *, with_result=True, **changes):
     return ["rows.jsonl", "stopped", *["base"] * ("lora" in changes), *result]
 
 
-def stopped_folds():
+def stopped_folds(rows):
     """Stopped in the second of three folds."""
-    save_inputs("bert", "classify", RECORDS)
+    save_inputs("bert", "classify", rows)
     options = RECIPE | {"model": "base", "folds": 3, "max_steps": 2, "valid_size": None}
     snugfit.train("rows.jsonl", out="whole", **options)
     while not Path("stopped/fold-2").exists():
@@ -108,6 +113,8 @@ def export():
 
 
 RECORDS = tiny.records(24, longest=8)
+# A split by row and a split by group differ on these.
+REPEATED = RECORDS[:12] * 2
 JOBS = {
     "format-2-classifier": partial(stopped_run, "bert", "classify", RECORDS),
     "format-2-chat-lora": partial(stopped_run, "llama", "causal", chats(), lora=2),
@@ -123,8 +130,15 @@ JOBS = {
     "format-3-preference": lambda: stopped_run(
         "llama", "causal", tiny.rows_for("preference", 24, longest=8)
     ),
-    "folds-1": stopped_folds,
+    "format-3-repeated-rows": partial(stopped_run, "bert", "classify", REPEATED),
+    "format-3-corrected-pairs": partial(
+        stopped_run, "bert", "embed", marked_pairs(), with_result=False, task="embed"
+    ),
+    "format-4-repeated-rows": partial(stopped_run, "bert", "classify", REPEATED),
+    "folds-1": partial(stopped_folds, REPEATED),
+    "folds-2": partial(stopped_folds, REPEATED),
     "predict-progress-1": stopped_prediction,
+    "predict-progress-2": stopped_prediction,
     "export-1": export,
 }
 
