@@ -85,6 +85,8 @@ class Trials:
             for parameter, (values, trains) in before.items():
                 parameter.data = values
                 parameter.requires_grad_(trains)
+            # A GPU's allocator would go on holding what the trials have freed.
+            device_of(model.device).release()
 
     def _agree(self, found: torch.Tensor, expected: torch.Tensor, among: torch.Tensor) -> bool:
         """The error is measured against how much the outputs `among` differ from each other.
