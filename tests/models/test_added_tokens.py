@@ -10,6 +10,7 @@ import snugfit
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.weight_files import MemoryTensor
+from snugfit.models.network import FastPaths
 from tests import oracle, tiny
 
 NEW = ["<indoor>", "<outdoor>"]
@@ -22,6 +23,9 @@ def with_new_tokens(folder, family, kind, **changes):
     tokenizer, model = tiny.tokenizer(), tiny.model(family, tiny.auto_class(kind), **changes)
     tokenizer.add_tokens(NEW, special_tokens=True)
     model.resize_token_embeddings(len(tokenizer))
+    if family == "mt5":
+        # As in the published models, whose config nevertheless says that it is tied.
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.shared.weight))
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     return tokenizer
@@ -67,19 +71,25 @@ def test_their_rows_get_pefts_update(tmp_path, small_tiles, force_settings, tied
 
 @pytest.mark.parametrize(
     ("family", "kind", "column"),
-    [("t5", "seq2seq", "target"), ("bert", "masked", "text"), ("roberta", "classify", "text")],
+    [("mt5", "seq2seq", "target"), ("bert", "masked", "text"), ("roberta", "classify", "text")],
 )
-def test_other_tasks_train_them_too(tmp_path, family, kind, column):
+def test_other_tasks_train_them_too(tmp_path, force_settings, family, kind, column):
+    force_settings(MemorySettings(64))
     with_new_tokens(base := tmp_path / "base", family, kind)
     rows = using_them(tiny.rows_for(kind, 12, longest=6), column)
-    job = oracle.RECIPE | tiny.options_for(kind) | {"lora": 2, "lr": 0.05, "max_steps": 3}
+    job = oracle.RECIPE | tiny.options_for(kind) | {"lora": 2, "max_steps": 1, "warmup": 0}
     out = snugfit.train(rows, model=base, out=tmp_path / "out", **job).out
     before, merged = (tiny.auto_class(kind).from_pretrained(folder) for folder in (base, out))
-    moved = before.get_input_embeddings().weight != merged.get_input_embeddings().weight
+    table = before.get_input_embeddings().weight.detach()
+    moved = (merged.get_input_embeddings().weight.detach() - table).abs()
     assert moved.any(1).nonzero().flatten().tolist() == [200, 201]
+    # Adam's first step is as long as the rate, which follows the size of the table's numbers.
+    assert float(moved.max()) == pytest.approx(job["lr"] * float(table.std()) / 0.02, rel=0.05)
     inputs = {"input_ids": IDS} | ({"decoder_input_ids": IDS} if kind == "seq2seq" else {})
     apart = peft.PeftModel.from_pretrained(before, out / "adapter")
-    assert torch.allclose(merged(**inputs).logits, apart(**inputs).logits, atol=1e-3)
+    assert torch.allclose(merged(**inputs).logits, apart(**inputs).logits, atol=1e-4)
+    if kind == "seq2seq":
+        tiny.spec(out / "adapter").with_files().build(table.device, table.dtype, FastPaths())
 
 
 def test_only_rows_that_were_never_trained_are_found():

@@ -118,9 +118,12 @@ class Optimizer:
             )
             flat = (staged.gradients, *staged.state)
             gradients, *state = ([array[span] for span in spans] for array in flat)
+            lr = scalars.lr[part.depth]
+            if (factor := part.weight.lr_factor) != 1:
+                lr = lr * factor
             rule.apply(
                 *(staged.values, gradients, state, [scalars.step[part.depth]] * len(spans)),
-                lr=scalars.one if is_lamb else scalars.lr[part.depth],
+                lr=scalars.one if is_lamb else lr,
                 decays=part.decays and part.active_rows is None and not is_lamb,
                 grad_scale=scalars.grad_divisor if self._kernel_divides else None,
             )

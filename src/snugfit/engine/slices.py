@@ -30,6 +30,8 @@ class TrainedWeight:
     """How many layers below the head it lies. Weights of one depth share a learning rate."""
     active_rows: torch.Tensor | None = None
     """For an embedding table, the only rows that can get a gradient. The others only decay."""
+    lr_factor: float = 1.0
+    """Multiplies its depth's rate, unless the rule is LAMB. It then has no weight decay."""
 
     @property
     def stored(self) -> StoredWeight | None:
@@ -54,7 +56,7 @@ class TrainedWeight:
 
     @property
     def decays(self) -> bool:
-        return self.parameter.ndim > 1
+        return self.parameter.ndim > 1 and self.lr_factor == 1
 
     def accumulate_in(self, buffer: torch.Tensor | None) -> None:
         ResidentWeight(self.parameter).gradient = (
@@ -149,6 +151,7 @@ def _add_slices(
             or last.is_offloaded
             or last.active_rows is not None
             or weight.active_rows is not None
+            or last.weight.lr_factor != weight.lr_factor
             or (last.depth, last.decays, last.gradient_shift)
             != (weight.depth, weight.decays, shift)
             or offset + stop - last.span.start > longest

@@ -6,17 +6,31 @@ import torch
 
 from snugfit.engine.weight import weight_of
 
+_SAMPLED_ROWS = 128
+# The size of the weights that the usual learning rates are meant for.
+_USUAL_SIZE = 0.02
+
 
 class TokenRows(torch.nn.Module):
     """The layers that share a matrix share this too. Its products are never in half precision."""
 
     ids: torch.Tensor
+    adam_lr_factor = 1.0
+    """Adam moves a number by about the rate in each step, and a new row has to move by as much as
+    the others measure. That is 0.02 in many models, but far more in SmolLM2 and T5."""
 
     def __init__(self, matrix: torch.Tensor, ids: Sequence[int]) -> None:
         super().__init__()
         self.id_list = sorted(ids)
         self.register_buffer("ids", torch.tensor(self.id_list, device=matrix.device), False)
         self.values = torch.nn.Parameter(matrix.new_zeros(len(ids), matrix.shape[1]))
+
+    @torch.no_grad()
+    def start_from(self, matrix: torch.Tensor) -> None:
+        weight, step = weight_of(matrix), max(1, len(matrix) // _SAMPLED_ROWS)
+        self.values.copy_(weight.look_up(self.ids))
+        sample = weight.look_up(torch.arange(0, len(matrix), step, device=self.ids.device))
+        self.adam_lr_factor = max(1.0, float(sample.square().mean().sqrt()) / _USUAL_SIZE)
 
     def embed(self, ids: torch.Tensor, looked_up: torch.Tensor) -> torch.Tensor:
         """`looked_up` is what the frozen table gives for these ids."""

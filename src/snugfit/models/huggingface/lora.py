@@ -20,7 +20,7 @@ from snugfit.models.head import Head
 from snugfit.models.huggingface import rounding
 from snugfit.models.huggingface.adapter import KEY_PREFIX, TASK_TYPES, TOKEN_ROWS_SUFFIX, Adapter
 from snugfit.models.huggingface.pretrained import save_pretrained
-from snugfit.models.huggingface.token_rows import load_token_rows, tables_of
+from snugfit.models.huggingface.token_rows import load_token_rows, rows_to_save, tables_of
 from snugfit.models.huggingface.weight_files import (
     TensorToSave,
     read_into,
@@ -146,10 +146,10 @@ def save_adapter(model: Any, folder: Path, quantization: dict[str, Any] | None) 
     # peft has no task type for masked language models, and finds their class by this instead.
     auto_mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
     auto_mapping_dict = None if _config(model).task_type else auto_mapping
-    settings, tables = copy.copy(_config(model)), list(tables_of(model))
-    settings.trainable_token_indices = {name: rows.id_list for name, _, rows in tables} or None
+    settings, rows = copy.copy(_config(model)), rows_to_save(model).items()
+    settings.trainable_token_indices = {name: ids for name, (ids, _) in rows} or None
     settings.save_pretrained(str(inner), auto_mapping_dict=auto_mapping_dict)
-    state = _adapter_state(model) | {name + TOKEN_ROWS_SUFFIX: r.values for name, _, r in tables}
+    state = _adapter_state(model) | {name + TOKEN_ROWS_SUFFIX: values for name, (_, values) in rows}
     tensors = {KEY_PREFIX + key: to_save(tensor) for key, tensor in state.items()}
     write_safetensors(inner / ADAPTER_WEIGHTS, tensors)
     config = copy.deepcopy(model.config)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError
 from snugfit.models.huggingface.adapter import MERGE_IT, TOKEN_ROWS_SUFFIX, Adapter
 from snugfit.models.huggingface.weight_files import SavedTensor, read_whole
@@ -50,10 +49,27 @@ def load_token_rows(model: Any, adapter: Adapter | None) -> None:
     """From the adapter, or else from the matrix, which must have been loaded."""
     saved = _saved_rows(model, adapter) if adapter else {}
     for _, matrix, rows in tables_of(model):
-        rows.values.copy_(weight_of(matrix).look_up(rows.ids))
+        rows.start_from(matrix)
         if matrix in saved:
             ids, values = saved[matrix]
             rows.values[list(map(rows.id_list.index, ids))] = read_whole(values).to(rows.values)
+
+
+def rows_to_save(model: Any) -> dict[str, tuple[list[int], torch.Tensor]]:
+    """The ids and their values, by the name of the layer that peft is to put them in."""
+    tables = list(tables_of(model))
+    if len(tables) < 2:
+        return {name: (rows.id_list, rows.values.detach()) for name, _, rows in tables}
+    saved = {}
+    for name, layer in model.named_modules():
+        if rows := getattr(layer, "token_rows", None):
+            order = list(range(len(rows.id_list)))
+            # Flan-T5's config says that its head is tied. peft believes that, and ties whatever
+            # has the same list of ids, so the head's list repeats one.
+            if layer is model.get_output_embeddings() and model.config.tie_word_embeddings:
+                order.append(0)
+            saved[name] = [rows.id_list[n] for n in order], rows.values.detach()[order]
+    return saved
 
 
 def _saved_rows(model: Any, adapter: Adapter) -> dict[torch.Tensor, tuple[list[int], SavedTensor]]:
@@ -69,9 +85,13 @@ def _saved_rows(model: Any, adapter: Adapter) -> dict[torch.Tensor, tuple[list[i
         ids = next((ids for ending, ids in by_name.items() if name.endswith(ending)), [])
         matrix: Any = getattr(modules.get(name), "weight", None)
         fits = matrix in _layers(model) and values.shape == (len(ids), matrix.shape[1])
-        if not fits or max(ids) >= len(matrix) or found.setdefault(matrix, (ids, values))[0] != ids:
-            raise InputError(
-                f"The adapter in {adapter.folder} has rows of {name} that do not fit "
-                f"{adapter.base_name}. {MERGE_IT}"
-            )
+        if fits and max(ids) < len(matrix):
+            # Layers that share a matrix share its rows too.
+            first_ids, first = found.setdefault(matrix, (ids, values))
+            if first_ids == ids and torch.equal(read_whole(first), read_whole(values)):
+                continue
+        raise InputError(
+            f"The adapter in {adapter.folder} has rows of {name} that do not fit "
+            f"{adapter.base_name}. {MERGE_IT}"
+        )
     return found

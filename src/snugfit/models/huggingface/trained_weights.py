@@ -13,6 +13,7 @@ from snugfit.models import layers
 from snugfit.models.head import Head
 from snugfit.models.lm_head import ChunkedLogits
 from snugfit.models.spec import TrainingSetup
+from snugfit.models.token_rows import TokenRows
 
 
 def depths_of(model: Any) -> dict[torch.nn.Parameter, int]:
@@ -47,8 +48,11 @@ def trained_weights(
     if isinstance(output, ChunkedLogits):
         for parameter in output.head.layer.parameters():
             users[id(parameter)].append("head")
+    # SGD's steps follow the gradient's size, and LAMB's the weight's.
+    token_rows = model.modules() if training.recipe.optimizer == "adamw" else ()
+    factors = {m.values: m.adam_lr_factor for m in token_rows if isinstance(m, TokenRows)}
     weights = [
-        TrainedWeight(name, parameter, depths[parameter])
+        TrainedWeight(name, parameter, depths[parameter], lr_factor=factors.get(parameter, 1.0))
         for name, parameter in model.named_parameters()
         if parameter.requires_grad and id(parameter) in users
     ]
