@@ -38,7 +38,10 @@ def test_evaluate_and_predict_find_the_nested_keys_of_training(model_folder, tmp
         ("text", lambda n: f"101 {2000 + n} 102", "numbers"),
         ("text", lambda n: f"{n:08x}-aaaa-bbbb-cccc", "ids"),
         ("text", lambda n: f'{{"body": "fox {n}"}}', "objects"),
+        ("text", lambda n: f"2024-05-{n + 10}T10:00:00+01:00", "numbers"),
+        ("text", lambda n: n % 2 == 0, "flags"),
         ("item", lambda n: f"doc_{n}", "ids"),
+        ("item", lambda n: f"D1555{n}", "ids"),
         ("item", lambda n: f"scans/{n}.png", "file names"),
     ],
 )
@@ -53,8 +56,10 @@ def test_what_is_no_text_is_read_only_if_it_is_named(name, cell, kind):
 
 def test_a_date_is_neither_the_label_nor_its_rival():
     rows = [{"text": text, "date": f"2024-05-0{n % 3 + 1}"} for n, text in enumerate(TEXTS)]
-    with pytest.raises(snugfit.InputError, match="holds dates"):
+    with pytest.raises(snugfit.InputError, match="Cannot find a column for the label"):
         snugfit.check(rows)
+    with pytest.raises(snugfit.InputError, match="holds dates"):
+        snugfit.check([{"text": row["text"], "seen": row["date"]} for row in rows])
     found = snugfit.check([row | {"source": "web", "stars": n % 2} for n, row in enumerate(rows)])
     assert (found.labels, found.unused) == ({"0": 6, "1": 6}, ["date", "source"])
 

@@ -10,6 +10,7 @@ from snugfit.data.cells import as_list
 from snugfit.data.messages import holds_messages
 from snugfit.data.schema import (
     LABELLED_TEXTS,
+    QUERY_AND_PASSAGE_NAMES,
     SCORED_TEXTS,
     TAGGED_WORDS,
     TEXTS_OR_CHATS,
@@ -34,13 +35,14 @@ _CHAT_NAMES = set(TEXTS_OR_CHATS.text_names)
 _SCHEMA_NAMES = (WORD_NAMES, _TAG_NAMES, _CHAT_NAMES, set(SCORED_TEXTS.label_names))
 PAIR_NAMES = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
-    *(("text_a", "text_b"), ("text1", "text2")),
+    *(("text_a", "text_b"), ("text1", "text2"), ("sentence_a", "sentence_b")),
 )
 _PROMPT_NAMES = {"prompt", "instruction", "question"}
 _ANSWER_NAMES = {"completion", "response", "answer", "output"}
 _CONTEXT_NAMES = {"input", "context"}
 _INDEX_NAME = re.compile(r"|unnamed:_\d+|index|idx|(.*_)?id")
-_ORIGIN_NAME = re.compile(r"(.*_)?(ids|uuid|date|time|timestamp|at|by|url|source|origin|version)")
+_NEVER_LABEL_NAME = re.compile(r"(.*_)?(uuid|date|timestamp|at|url)|split|fold")
+_ORIGIN_NAME = re.compile(r"(.*_)?(ids|time|by|author|source|origin|version|lang(uage)?)|.*_type")
 USUAL_NAMES = set().union(
     *(*TEXT_NAMES, *LABEL_NAMES, *PAIR_NAMES, *_SCHEMA_NAMES),
     # Not "question" or "answer", which are often labels.
@@ -58,8 +60,15 @@ def quoted(name: str) -> str:
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether this plain name is that of an id, a date or a source."""
-    return bool(_INDEX_NAME.fullmatch(name) or _ORIGIN_NAME.fullmatch(name))
+    """Whether this plain name is that of an id, a date, a source or the like."""
+    return any(names.fullmatch(name) for names in (_INDEX_NAME, _NEVER_LABEL_NAME, _ORIGIN_NAME))
+
+
+def _may_be_label(name: str, values: list[Any]) -> bool:
+    """A source, an author or a language is what many a classifier is to tell, if it varies."""
+    if _NEVER_LABEL_NAME.fullmatch(name) or name == "sample_weight":
+        return False
+    return not is_bookkeeping(name) or len(set(map(str, values))) > 1
 
 
 def visible_names(table: Table) -> list[str]:
@@ -120,7 +129,9 @@ def guess_schema(table: Table, sample: Sequence[Cells]) -> Schema:
             return TAGGED_WORDS
         if holds_lists(_CHAT_NAMES):
             return TEXTS_OR_CHATS
-    return LABELLED_TEXTS
+    # Many sets of chats give each one a `category` or a `topic`.
+    is_labelled_text = by_name(table, free, [*TEXT_NAMES, LABEL_NAMES[0]])
+    return TEXTS_OR_CHATS if holds_lists(_CHAT_NAMES) and not is_labelled_text else LABELLED_TEXTS
 
 
 def span_column(table: Table, sample: Sequence[Cells]) -> int | None:
@@ -163,14 +174,15 @@ def is_tagged_corpus(table: Table, sample: Sequence[Cells], schema: Schema) -> b
     )
 
 
-def usual_pair(table: Table) -> dict[str, int]:
+def usual_pair(table: Table, taken: set[int]) -> dict[str, int]:
     """Find a pair by standard names, such as premise and hypothesis, if no other text exists."""
     names = visible_names(table)
-    if TEXT_NAMES[0].union(TEXT_NAMES[1]).isdisjoint(names):
-        for first, second in PAIR_NAMES:
-            if first in names and second in names:
-                return {"text": names.index(first), "text-pair": names.index(second)}
-    return {}
+    if not TEXT_NAMES[0].union(TEXT_NAMES[1]).isdisjoint(names):
+        return {}
+    # Without a label beside them, either of a query and its passage may be the label.
+    is_labelled = not {*LABEL_NAMES[0], *SCORED_TEXTS.label_names}.isdisjoint(names)
+    pair = named_pair(table, PAIR_NAMES + QUERY_AND_PASSAGE_NAMES * is_labelled, taken)
+    return {"text": pair[0], "text-pair": pair[1]} if pair else {}
 
 
 def usual_prompt_and_answer(table: Table, taken: set[int], *, needs_answer: bool) -> dict[str, int]:
@@ -234,7 +246,10 @@ def find_column(
         free = [n for n in free if values_of(sample, n)]
         fits = are_scores if schema.target is Target.NUMBER else repeats
         found = [n for n in free if fits(values_of(sample, n))] or free
-        found = [n for n in found if not is_bookkeeping(plain_name(table.columns[n]))] or found
+        plain = visible_names(table)
+        likely = [n for n in found if _may_be_label(plain[n], values_of(sample, n))]
+        # A date may be the text to write, but is no class.
+        found = likely if likely or schema.target is Target.LABELS else found
     return only_match(table, sample, found, role)
 
 
@@ -291,7 +306,7 @@ def only_match(table: Table, sample: Sequence[Cells], found: list[int], role: st
     lines = [f"  {table.columns[n][:40]!r}: {listing(values_of(sample, n)[:2])}" for n in found[:8]]
     if role == "text" and len(found) == 2:
         lines.append("To read both, name the second with --text-pair.")
-        lines.append("To learn to write the second from the first, give --task seq2seq.")
+        lines.append("To learn to write the second from the first, give --task seq2seq or lm.")
     if role == "text" and len(found) in (2, 3):
         lines.append("To learn which texts belong together, give --task embed.")
     elif role == "label" and all(str(v) in "01" for n in found for v in values_of(sample, n)):

@@ -9,10 +9,15 @@ from snugfit.data.columns import count_words
 from snugfit.data.table import SAMPLE_RECORDS
 
 _LEAST_TEXTS, _LEAST_LABELS = 4, 8
+_FEW_ROWS = 100
+"""So few rows may well have a class each."""
 _OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["'].*[}\]]\s*""", re.DOTALL)
 _DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d|\d\d?([./])\d\d?\2\d{4}")
+# A number, a date or a time.
+_NUMERAL = r"[-+]?\.?\d(?:[\d.,:/Z]|[-T]\d|e[-+]?\d|\+\d\d:)*+"
 _NEVER_TEXTS = {
-    "numbers": re.compile(r"(?=\D*\d)[-+\d\s.,:/\[\]eTZ]+"),
+    "numbers": re.compile(rf"\[*+\s*+{_NUMERAL}(?:[\s,\[\]]++{_NUMERAL})*+[\s\]]*+"),
+    "flags": re.compile(r"true|false", re.IGNORECASE),
     "ids": re.compile(r"(?=\D*\d)[-\da-fA-F]{16,}"),
     "objects": _OBJECT,
     "lists": re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL),
@@ -20,7 +25,8 @@ _NEVER_TEXTS = {
 # Under a name such as `text`, these could be product codes to classify.
 _SELDOM_TEXTS = {
     "file names": re.compile(r"\S+\.(txt|pdf|docx?|jpe?g|png|wav|mp3|flac)", re.IGNORECASE),
-    "ids": re.compile(r"(?=\D*\d)[-\w.]{1,64}", re.ASCII),
+    # Such as doc_7 and D15559, but not the words B12 and mp3.
+    "ids": re.compile(r"[a-zA-Z]+[-_:#]\d[-\w]*|(?=(\D*\d){4})[-\w]{5,64}", re.ASCII),
 }
 
 
@@ -72,18 +78,22 @@ def are_measurements(values: Sequence[Any]) -> bool:
     return len(set(numbers)) >= min(12, max(_LEAST_LABELS, len(numbers) / 2))
 
 
-def are_free_texts(values: Sequence[Any]) -> bool:
-    """Whether the cells are too different from each other, or too long, to be classes."""
+def are_free_texts(values: Sequence[Any], *, called_label: bool, called_text: bool) -> bool:
+    """Whether the cells are too different from each other, or too long, to be classes.
+
+    Their column's name decides where the cells leave a doubt.
+    """
     lists = [as_list(value) for value in values]
     texts = [str(t) for v, items in zip(values, lists, strict=True) for t in items or [v]]
-    if len(texts) < _LEAST_LABELS:
+    if len(texts) < (2 if called_text else _LEAST_LABELS):
         return False
     words = sum(count_words(text[:200]) for text in texts) / len(texts)
     # A large file may have thousands of classes, few of which recur in its first rows.
     may_be_classes = any(lists) or len(values) > 0.9 * SAMPLE_RECORDS
-    return words >= 12 or (
-        len(set(texts)) > 0.8 * len(texts) and (words >= 3 or not may_be_classes)
-    )
+    may_be_classes |= called_label and len(values) < _FEW_ROWS
+    if len(set(texts)) > 0.8 * len(texts):
+        return words >= 3 or not may_be_classes
+    return words >= 12 and not called_label
 
 
 def are_flags(values: Sequence[Any]) -> bool:

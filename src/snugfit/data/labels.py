@@ -28,9 +28,13 @@ def normalize_label(label: str) -> str:
     return re.sub("[\ufe00-\ufe0f]", "", "".join(visible)).rstrip(".")
 
 
+def hardly_recur(labels: int, rows: int) -> bool:
+    return labels > max(7, 0.8 * rows)
+
+
 def label_warnings(labels: list[str], rows: int, *, single_label: bool) -> list[str]:
     warnings = []
-    if single_label and len(labels) > max(7, 0.8 * rows):
+    if single_label and hardly_recur(len(labels), rows):
         warnings.append(
             f"Nearly every row has a label of its own ({len(labels):,} labels in {rows:,} rows), "
             f"so these do not look like classes. {OTHER_TASKS} Or is --label the wrong column?"

@@ -59,7 +59,7 @@ def as_messages(cell: Any, role: str) -> list[Message]:
     for turn in turns:
         message = _message(turn)
         # ShareGPT puts each tool call in a separate turn. Merge it into the assistant turn before.
-        joins = _role(turn) in _CALLING_ROLES and messages and messages[-1]["role"] == "assistant"
+        joins = messages and messages[-1]["role"] == "assistant" and _role(turn) in _CALLING_ROLES
         if joins and is_trained(messages[-1]) == is_trained(message):
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
@@ -119,6 +119,8 @@ def _as_items(cell: Any, what: str) -> list[Any]:
     """Parse a cell that holds a list, one object or nothing, possibly as JSON text."""
     if isinstance(cell, str):
         cell = parsed(cell, what) if cell.strip() else None
+    if cell is None:
+        return []
     if isinstance(cell, Mapping):
         return [_plain(cell)]
     if (items := as_list(cell)) is None and as_text(cell):
@@ -154,6 +156,9 @@ def _role(turn: Any) -> str:
 def _message(turn: Any) -> Message:
     role = _role(turn)
     content = turn.get("value") if turn.get("content") is None else turn["content"]
+    if len(turn) == 2 and isinstance(content, str) and role not in _CALLING_ROLES:
+        # Nearly every turn is just a role and a text, and the rest is slow.
+        return {"role": _ROLES.get(role, role), "content": as_text(content)}
     calls = [turn.get("tool_calls"), turn.get("function_call")]
     if role in _CALLING_ROLES:
         role, content, calls = "assistant", "", [content]

@@ -33,6 +33,8 @@ class PromptColumns:
         self, cells: Cells, messages: list[Message]
     ) -> tuple[list[Message], list[dict[str, Any]] | None]:
         """The turns with system prompt and history added, and the tools."""
+        if not self._free and not extra_keys(cells):
+            return list(messages), None
         found = {name: cells[column] for name, column in self._free.items()}
         late = {plain_name(key): cell for key, cell in extra_keys(cells).items()}
         found |= {name: cell for name, cell in late.items() if name in self._late_keys}

@@ -264,7 +264,8 @@ class Reader:
                     )
                 continue
             account.blank += not rows
-            for note in dict.fromkeys(note for row in rows for note in row.notes):
+            # The notes are about the record, so the first of its rows has them all.
+            for note in rows[0].notes if rows else ():
                 account.note(note, self.place(source, number))
             for row in rows:
                 account.kept, row.index = account.kept + 1, index

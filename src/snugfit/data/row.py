@@ -63,10 +63,13 @@ class Row:
     @property
     def size(self) -> int:
         """The characters of all its texts, and an allowance for each text of a list."""
-        texts = (self.text, self.pair, self.target, *self.negatives, *self.references[1:])
-        for_reference = _ITEM_CHARACTERS + min(len(self.text), _SOURCE_CHARACTERS)
-        allowance = _ITEM_CHARACTERS * len(self.negatives) + for_reference * len(self.references)
-        return allowance + sum(len(text) for text in texts if text)
+        size = len(self.text) + len(self.pair or "") + len(self.target or "")
+        if self.negatives:
+            size += sum(map(len, self.negatives)) + _ITEM_CHARACTERS * len(self.negatives)
+        if self.references:
+            for_each = _ITEM_CHARACTERS + min(len(self.text), _SOURCE_CHARACTERS)
+            size += sum(map(len, self.references[1:])) + for_each * len(self.references)
+        return size
 
     @property
     def trained_turns(self) -> list[int]:

@@ -54,6 +54,11 @@ ANCHOR_AND_POSITIVE_NAMES = (
 QUERY_AND_PASSAGE_NAMES = tuple(
     (query, passage) for query in ("query", "question") for passage in ("passage", "document")
 )
+PROMPT_AND_COMPLETION_NAMES = tuple(
+    (prompt, completion)
+    for prompt in ("prompt", "instruction")
+    for completion in ("completion", "response", "output")
+)
 QUESTION_AND_CONTEXT_NAMES = (("question", "context"), ("question", "passage"))
 _REJECTED_NAMES = ("rejected", "rejected_response", "rejected_responses", "rejected_messages")
 CHOSEN_AND_REJECTED_NAMES = (

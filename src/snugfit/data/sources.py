@@ -143,7 +143,7 @@ def _text_format(
     labelled = sum(bool(lines.LABEL_MARK.match(line)) for line in content) > len(content) / 2
     if labelled and not (suffix == ".csv" and re.match(r"\S*?[,;]", content[0])):
         return "fasttext"
-    if conll.looks_like_conllu(sample):
+    if conll.looks_like_conllu(sample, named_as_table=suffix in _TABLE_SUFFIXES):
         return "conllu"
     if suffix == ".conllu":
         return "conll" if conll.is_numbered_words(sample) else "conllu"

@@ -26,7 +26,9 @@ class Suspect(NamedTuple):
 
 
 def _strings(value: Any) -> Iterator[str]:
-    if is_turn(value) or holds_messages(value):
+    if isinstance(value, str) and "[" not in value:
+        yield value.strip()
+    elif is_turn(value) or holds_messages(value):
         try:
             yield from (turn["content"].strip() for turn in as_messages(value, "user"))
         except Unusable:
@@ -46,8 +48,13 @@ def is_new(value: Any, first: Any, row: Row) -> bool:
     texts = [row.text, row.pair or "", row.target or "", *row.negatives, *row.references]
     if not (new := [part for part in _strings(value) if not any(part in text for text in texts)]):
         return False
-    whole = "".join("".join(texts).split())
-    return any("".join(part.split()) not in whole for part in new)
+    whole = "".join("".join(texts).casefold().split())
+    return any("".join(part.casefold().split()) not in whole for part in new)
+
+
+def _is_new_prompt(value: Any, first: Any, row: Row) -> bool:
+    """`has_context` or `num_documents` says something about a prompt, and is no part of it."""
+    return as_number(value) is None and is_new(value, first, row)
 
 
 def _is_new_text(value: Any, first: Any, row: Row) -> bool:
@@ -65,7 +72,8 @@ def _is_second_text(value: Any, first: Any, row: Row) -> bool:
 
 
 def _is_not_one(value: Any, first: Any, row: Row) -> bool:
-    return any(as_number(part) not in (None, 1) for part in _strings(value))
+    is_one = isinstance(value, str | int | float) and value in (1, "1", "1.0")
+    return not is_one and any(as_number(part) not in (None, 1) for part in _strings(value))
 
 
 def _varies(value: Any, first: Any, row: Row) -> bool:
@@ -118,6 +126,7 @@ SECOND_TEXT = Suspect(
     _named(
         r"(text|sentence|question)(_?\d|_[ab]|_pair)?|second_(text|sentence)|premise|hypothesis",
         r"context|passage|query|prompt|instruction|input|claim|evidence|aspect(_term)?",
+        r"choices|options|endings",
     ),
     _is_second_text,
     "--text-pair {}",
@@ -148,16 +157,21 @@ PROMPT = Suspect(
         r"documents?|background|persona|schema|choices|options|examples|evidence|knowledge",
         r"reasoning|thinking|chat_template_kwargs|system(_(prompt|message|instruction))?",
         r"(chat_)?history|tools|functions|messages|conversations|sys(_(prompt|msg|message))?",
-        # But an `original_prompt` is one that the prompt has replaced.
-        r"(?!orig|raw_|old_|seed_|source_).*_(context|passage|document|doc|instruction|prompt)s?",
+        # But not a prompt that was replaced, or the one that a judge of the answers was given.
+        r"(?!orig|raw_|old_|seed_|source_|label|judge|eval)"
+        r".*_(context|passage|document|doc|instruction|prompt)s?",
     ),
-    is_new,
+    _is_new_prompt,
     "--text-pair {}",
     ("text",),
 )
 ANSWER = Suspect(
     "an answer", _named(r"(completion|response|answer|output)s?|chosen"), is_new, "--label {}"
 )
+UNWRITTEN_ANSWER = ANSWER._replace(
+    bears=lambda value, first, row: any(part not in (row.target or "") for part in _strings(value))
+)
+"""For seq2seq, an answer bears on the target even if the source holds it too."""
 REFERENCE = Suspect(
     "another target",
     _named(r"(ref|reference|target|tgt|summary|translation)_?\d+|refs|references"),
@@ -194,13 +208,16 @@ PAIR_SCORE = Suspect(
     "the pair's score",
     _with_word(
         "score|label|sim|similar|similarity|relevance|relevant|relatedness|grade|rating"
-        "|duplicate|dup|match|same|paraphrase|entailment|judge?ment|distance|class|gold"
+        "|duplicate|dup|match|same|paraphrase|entailment|judge?ment|class|gold"
     ),
     _differs,
     "--label {}",
     ("label",),
 )
-PAIR_TARGET = PAIR_SCORE._replace(names=_named("target|y|category|quality"), bears=_varies)
+PAIR_TARGET = PAIR_SCORE._replace(names=_named("target|y|quality"), bears=_varies)
+PAIR_DISTANCE = Suspect(
+    "the pair's distance, the opposite of a `score`", _with_word("distance"), _is_filled
+)
 NEGATIVE = Suspect(
     "a hard negative", _with_word("neg|negative"), _is_new_word, "--negative {}", ("negative",)
 )

@@ -51,15 +51,20 @@ class Unused:
     def _has_read_key(self, column: str) -> bool:
         return any(name.startswith(f"{plain_name(column)}.") for name in self._read)
 
-    def bearing(self, cells: Cells, row: Row) -> list[tuple[str, Suspect]]:
-        """Record a row's unread names, and return those that look as if they bear on the task."""
-        found = []
+    def bearing(self, cells: Cells, row: Row) -> list[tuple[str, Suspect, Any]]:
+        """Record a row's unread names. Return those that seem to bear on the task, with values."""
+        found: list[tuple[str, Suspect, Any]] = []
+        if not (self._watched or row.messages or extra_keys(cells)):
+            return found
         for name, value in self._values(cells, row):
             suspects = self._matches[name] if name in self._matches else self._record(name)
             if suspects and not (isinstance(value, str) and not value.strip()):
                 is_kept = name in self._matches
                 first = self._first_values.setdefault(name, value) if is_kept else value
-                found += [(name, s) for s in suspects if s.bears(value, first, row)][:1]
+                for suspect in suspects:
+                    if suspect.bears(value, first, row):
+                        found.append((name, suspect, value))
+                        break
         return found
 
     def _values(self, cells: Cells, row: Row) -> Iterator[tuple[str, Any]]:
@@ -71,8 +76,11 @@ class Unused:
             # A spreadsheet's empty columns at the end have no names either.
             if cell is None or (not name and not str(cell)):
                 continue
-            yield from _filled(name := name or str(column), cell)
-            if not isinstance(cell, Mapping) and self._matches.get(name) == []:
+            if isinstance(cell, Mapping):
+                yield from _filled(name or str(column), cell)
+                continue
+            yield (name := name or str(column)), cell
+            if self._matches.get(name) == []:
                 finished.add(column)
         if finished:
             self._watched = [column for column in self._watched if column not in finished]
@@ -80,16 +88,21 @@ class Unused:
             if plain_name(key) not in self._read_keys:
                 yield from _filled(str(key), cell)
         for turn in (*(row.messages or ()), *(row.rejected_messages or ())):
-            for key in (key for key in turn if key not in KNOWN_FIELDS):
-                yield from _filled(f"{self._chat_name}.{key}", turn[key])
+            for key in turn:
+                if key not in KNOWN_FIELDS:
+                    yield from _filled(f"{self._chat_name}.{key}", turn[key])
 
     def _record(self, name: str) -> list[Suspect]:
         """Returns the suspects that have such a name."""
         in_a_turn = name.startswith(f"{self._chat_name}.")
         is_read = not in_a_turn and is_within(name, self._read)
         parts = snake_case(name.removeprefix(f"{self._chat_name}.")).split(".")
-        # Only the innermost key is judged of a column that is read in part, such as `input`.
-        parts = parts[-1:] if self._has_read_key(name.partition(".")[0]) else parts
+        if in_a_turn:
+            # ShareGPT's `markdown.answer` is a turn's own text in another form.
+            parts = parts[:1]
+        elif self._has_read_key(name.partition(".")[0]):
+            # Of a column that is read in part, such as `input`, only the innermost key counts.
+            parts = parts[-1:]
         exempt = is_read or is_bookkeeping(parts[-1]) or is_within(name, self._table.ignored)
         suspects = [s for s in self._suspects if not exempt and any(map(s.names.fullmatch, parts))]
         if len(self._matches) < _MOST_NAMES + len(self._table.columns):

@@ -26,9 +26,16 @@ def _split(line: str) -> list[str]:
     return re.split(r" *\t[\t ]*" if "\t" in line else " +", line) if line else []
 
 
-def looks_like_conllu(sample: list[str]) -> bool:
-    words = [line for line in sample if line.strip() and line[0] != "#"]
-    return sum(bool(re.match(r"\d[-.\d]*(\t[^\t]*){9}", w)) for w in words) > len(words) / 2
+def looks_like_conllu(sample: list[str], *, named_as_table: bool) -> bool:
+    """GLUE's tables also have a number and nine more columns, but no sentences."""
+    lines = [line for line in sample if line.strip() and line[0] != "#"]
+    words = [line for line in lines if re.match(r"\d[-.\d]*(\t[^\t]*){9}", line)]
+    if len(words) <= len(lines) / 2:
+        return False
+    has_header = words[0] != lines[0]
+    has_sentences = sum(word.startswith("1\t") for word in words) > 1
+    is_divided = any(not line.strip() for line in sample)
+    return (has_sentences and is_divided) or not (named_as_table or has_header)
 
 
 def is_numbered_words(sample: list[str]) -> bool:

@@ -150,21 +150,23 @@ class Roles(ABC):
 
     def _account_for_unused(self, row: Row, cells: Cells) -> None:
         notes = list(self._notes)
-        for name, suspect in self.unused.bearing(cells, row):
+        for name, suspect, value in self.unused.bearing(cells, row):
             finding = f"{name!r} looks like {suspect.what}, but is not used"
             if not self._request.predicting and not self._request.resuming:
-                raise InputError(f"{finding}.\n{self._remedy(name, suspect)}")
+                raise InputError(f"{finding}.\n{self._remedy(name, suspect, value)}")
             notes.append(finding)
         if notes:
             row.notes = [*row.notes, *notes]
 
-    def _remedy(self, name: str, suspect: Suspect) -> str:
+    def _remedy(self, name: str, suspect: Suspect, value: Any) -> str:
         ways = [f"To leave it out, give --ignore {columns.quoted(name)}"]
         roles = [role for role in _OPTIONS if isinstance(self.names.get(role), str)]
         if set(roles) & set(suspect.settled_by):
             named = " ".join(f"--{role} {columns.quoted(self.names[role])}" for role in roles)
             ways[0] += f", or name the columns to read: {named}"
-        if suspect.read_with and name in (*self._table.columns, *self._table.nested):
+        if isinstance(value, list) and suspect.read_with.startswith("--text-pair"):
+            ways.insert(0, "To read it, join each list into one text")
+        elif suspect.read_with and name in (*self._table.columns, *self._table.nested):
             ways.insert(0, f"To read it, give {suspect.read_with.format(columns.quoted(name))}")
         elif suspect.read_with and "." not in name:
             ways.insert(0, "The first rows lack this key. To read it, give the first row one too")

@@ -71,6 +71,8 @@ def guess_schema(
                 return schema.QUESTIONS
             if not can_write and _holds_passages(table):
                 return schema.MATCHING_TEXTS
+            if not can_write and _holds_completions(table, sample):
+                return schema.TEXTS_OR_CHATS
         # Beside a column called "text", any other may be a label. Only the model can decide that.
         pair = columns.named_pair(table, schema.SOURCE_AND_TARGET_NAMES)
         can_write |= bool(pair) and not columns.by_name(table, every, columns.TEXT_NAMES)
@@ -93,6 +95,14 @@ def _holds_passages(table: Table) -> bool:
     every = list(range(len(table.columns)))
     labelled = answer_columns(table) or columns.by_name(table, every, columns.LABEL_NAMES)
     return not labelled and bool(columns.named_pair(table, schema.QUERY_AND_PASSAGE_NAMES))
+
+
+def _holds_completions(table: Table, sample: Sequence[Cells]) -> bool:
+    """Completions that recur may be classes, and an FAQ's answers may be meant for search."""
+    pair = columns.named_pair(table, schema.PROMPT_AND_COMPLETION_NAMES)
+    if not pair or columns.by_name(table, list(range(len(table.columns))), columns.LABEL_NAMES):
+        return False
+    return not columns.repeats(columns.values_of(sample, pair[1]))
 
 
 def _holds_anchors(table: Table, sample: Sequence[Cells]) -> bool:

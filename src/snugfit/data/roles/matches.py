@@ -160,7 +160,7 @@ class MatchRoles(Roles):
         if self._several:
             # A score cannot be read beside negatives.
             scores = [suspect._replace(read_with="") for suspect in scores]
-        return [suspects.NEGATIVE, *scores]
+        return [suspects.NEGATIVE, suspects.PAIR_DISTANCE, *scores]
 
     def _read_input(self, row: Row, cells: Cells) -> None:
         row.text = self._text(cells, "text")

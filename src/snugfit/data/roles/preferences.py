@@ -120,7 +120,8 @@ class PreferenceRoles(Roles):
         if not pairs:
             raise reasons[0]
         dropped = (f"answers make a pair that {reason}, which was dropped" for reason in reasons)
-        pairs[0].notes = [*pairs[0].notes, *dict.fromkeys(dropped)]
+        notes = (note for pair in pairs for note in pair.notes)
+        pairs[0].notes = list(dict.fromkeys((*notes, *dropped)))
         return pairs
 
     def _context(self, cells: Cells) -> str:

@@ -56,7 +56,10 @@ class SourceRoles(Roles):
             )
 
     def _suspects(self) -> list[Suspect]:
-        return [suspects.PROMPT, suspects.REFERENCE, *suspects.JUDGEMENTS]
+        # Beside a review and its summary, a score or a label judges the product.
+        is_summary = columns.plain_name(self.names.get("label")) == "summary"
+        judgements = () if is_summary else suspects.JUDGEMENTS
+        return [suspects.PROMPT, suspects.UNWRITTEN_ANSWER, suspects.REFERENCE, *judgements]
 
     def _with_usual_names(self, found: dict[str, int]) -> dict[str, int]:
         table = self._table

@@ -17,6 +17,7 @@ from snugfit.data.cells import (
     as_text,
     as_words,
 )
+from snugfit.data.labels import hardly_recur
 from snugfit.data.messages import (
     Message,
     as_messages,
@@ -33,6 +34,9 @@ from snugfit.data.table import Cells, Table
 from snugfit.data.weights import WeightColumn
 from snugfit.data.words import split_words
 from snugfit.errors import InputError, listing
+
+_QUERIES = {"query", "question", "anchor"}
+_SECOND_TEXT_NAMES = {*_QUERIES, "passage", "completion", "response", "summary", "translation"}
 
 
 class TextRoles(Roles):
@@ -89,9 +93,10 @@ class TextRoles(Roles):
             self.prompt_names = self.prompt_names | self._weights.names
 
     def check_content(self) -> None:
-        # A prompt may well be a number or JSON, and words to tag come as lists.
+        # A prompt may well be a number, a text to model may be JSON, and words come as lists.
         if not self.has_answers:
-            self._check_texts("text", "text-pair", only_numbers=self._has_words)
+            only_numbers = self._has_words or self._target is Target.ANSWER
+            self._check_texts("text", "text-pair", only_numbers=only_numbers)
         if self._target is Target.LABELS and not self._flags:
             self._check_labels()
 
@@ -109,25 +114,34 @@ class TextRoles(Roles):
             raise refusal("a probability or a count for each class", remedy)
         if content.are_objects(values):
             raise refusal("objects", f"Name the key that holds the label: --label {name}.KEY.")
-        if not (self._is_named("label") or self._has_label_name()) and content.are_dates(values):
+        called_label = self._is_named("label") or self._has_label_name()
+        if not called_label and content.are_dates(values):
             raise refusal("dates", "Name the column of labels with --label.")
         if request.task_named:
             return
         anyway = "If they are classes after all, give --task classify."
         if content.are_measurements(values):
             raise refusal("measurements", f"To predict numbers, give --task regress. {anyway}")
-        # If the columns are not in doubt, `check` shows the file, and warns of the many labels.
-        has_text_name = columns.by_name(self._table, [self._found["text"]], columns.TEXT_NAMES)
-        is_query = columns.plain_name(name) in ("query", "question", "anchor")
-        is_plain = self._is_named("label") or self._has_label_name()
-        is_plain |= bool(has_text_name) and not is_query
-        shown = request.purpose == "check" and is_plain and not columns.repeats(values)
-        if not shown and not request.separator and content.are_free_texts(values):
+        called_text = not called_label and columns.plain_name(name) in _SECOND_TEXT_NAMES
+        are_texts = not request.separator and content.are_free_texts(
+            values, called_label=called_label, called_text=called_text
+        )
+        if are_texts and not self._check_warns_instead(name, values, called_label=called_label):
             raise refusal(
                 "texts or values that hardly recur",
                 "To learn to write them, give --task seq2seq or --task lm. To learn which texts "
                 f"belong together, give --task embed. Or name another --label. {anyway}",
             )
+
+    def _check_warns_instead(self, name: str, values: list[Any], *, called_label: bool) -> bool:
+        """If the columns are not in doubt, `check` shows the file and warns of its many labels."""
+        has_text_name = columns.by_name(self._table, [self._found["text"]], columns.TEXT_NAMES)
+        return (
+            self._request.purpose == "check"
+            and (called_label or (bool(has_text_name) and columns.plain_name(name) not in _QUERIES))
+            and hardly_recur(len(set(map(str, values))), len(values))
+            and not any(map(as_list, values))
+        )
 
     def _has_label_name(self) -> bool:
         names = (set(self._request.schema.label_names), *columns.LABEL_NAMES)
@@ -257,7 +271,7 @@ def _infer_columns(
         return {*found.values(), *others}
 
     if "text" not in found and "text-pair" not in found and schema.target is not Target.TAGS:
-        usual = columns.usual_pair(table)
+        usual = columns.usual_pair(table, taken())
         if schema.target is Target.ANSWER:
             needs_answer = not predicting and "label" not in found
             usual = columns.usual_prompt_and_answer(table, others, needs_answer=needs_answer)
