@@ -21,7 +21,6 @@ _EXPERTS = tiny.FAMILIES["llama"] | {"num_local_experts": 4}
 MORE_FAMILIES = {
     "mixtral": _EXPERTS,
     "gemma2": tiny.FAMILIES["qwen3"],
-    "big_bird": {"intermediate_size": 64, "block_size": 4, "num_random_blocks": 1},
     "cohere": tiny.FAMILIES["llama"],
     "bamba": tiny.FAMILIES["llama"]
     | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8, "attn_layer_indices": [1]},
@@ -126,12 +125,6 @@ def test_a_loss_with_a_term_of_its_own_is_refused_by_name(built, family, name, v
 def test_a_language_model_that_sees_its_targets_is_refused(built):
     with pytest.raises(snugfit.InputError, match="is_causal"):
         built("llama", "causal", is_causal=False, **FRESH)
-
-
-def test_attention_that_depends_on_earlier_batches_is_refused(built):
-    built("big_bird", attention_type="original_full")
-    with pytest.raises(snugfit.InputError, match=r"attention_type.*--max-length 28"):
-        built("big_bird")
 
 
 def test_mbart_starts_its_decoder_with_the_last_label(built):

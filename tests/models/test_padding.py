@@ -1,11 +1,14 @@
 """A row gets the outputs that the stock model gives it alone, whatever rows are beside it."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import snugfit
+from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
 from snugfit.models.huggingface.exportable import Exportable
 from snugfit.models.huggingface.stock_forward import Padding
@@ -17,9 +20,13 @@ from tests import oracle, tiny
 FRESH = {"initializer_range": 0.02}
 _WIDE = {"intermediate_size": 64}
 _LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 24}
+_BLOCKS = {"block_size": 4, "num_random_blocks": 1}
 FAMILIES = {
     "convbert": _WIDE | {"embedding_size": 32},
     "fnet": _WIDE,
+    # Rows of over 28 tokens get sparse attention.
+    "big_bird": _WIDE | _BLOCKS,
+    "bigbird_pegasus": tiny.ENCODER_DECODERS["bart deep"] | _BLOCKS,
     "xlnet": {"d_inner": 64, "d_head": 8},
     "rwkv": {},
     "llama longrope": _WIDE
@@ -96,6 +103,39 @@ def test_the_update_is_that_of_each_row_alone(saved, force_settings, tmp_path, f
     snugfit.train(rows, model=folder, out=tmp_path / "out", **oracle.RECIPE)
     expected = oracle.plain_loop(folder, rows, tmp_path / "plain", kind, loss=loss)
     assert tiny.update_error(tiny.weights(tmp_path / "out"), expected, tiny.weights(folder)) < 1e-3
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_long_row_gets_sparse_attention_even_after_a_short_one(saved, checkpointing):
+    folder, model = saved("big_bird", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    rows = [ids_of(" ".join(tiny.WORDS[n : 2 * n])) for n in (5, 60, 26, 27, 43, 9)]
+    spec = tiny.spec(folder, Recipe(), np.arange(200))
+    network = spec.build(torch.device("cpu"), torch.float32, FastPaths())
+    for parameter in network.module.train().parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    found = network(Batch([ids[0].numpy() for ids in rows]), checkpointing=checkpointing)
+    fresh = [copy.deepcopy(model).train() for _ in rows]
+    expected = torch.cat([each(ids).logits for each, ids in zip(fresh, rows, strict=True)])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    name = "bert.encoder.layer.0.attention.self.query.bias"
+    (ours,) = torch.autograd.grad(found.sum(), network.module.get_parameter(name))
+    theirs = torch.autograd.grad(expected.sum(), [each.get_parameter(name) for each in fresh])
+    torch.testing.assert_close(ours, sum(theirs), atol=1e-4, rtol=1e-3)
+
+
+def test_a_sparse_encoder_writes_what_it_does_for_each_source_alone(saved, tmp_path):
+    rows, out = tiny.rows_for("seq2seq", 6, longest=60), tmp_path / "out"
+    options = {"max_steps": 1, "max_target_length": 4, "valid_size": 0, "lora": 2}
+    snugfit.train(rows, model=saved("bigbird_pegasus", "seq2seq")[0], out=out, **options)
+    model, texts = tiny.auto_class("seq2seq").from_pretrained(out), [r["source"] for r in rows]
+    written = [copy.deepcopy(model).generate(ids_of(text))[0] for text in texts]
+    found = [answer.completion for answer in snugfit.load(out, precision="fp32").predict(texts)]
+    assert found == tiny.tokenizer().batch_decode(written, skip_special_tokens=True)
+
+
+def test_sparse_attention_is_not_exported_as_full(saved, tmp_path):
+    with pytest.raises(snugfit.InputError, match="block_sparse attention above 28 tokens"):
+        snugfit.export(saved("big_bird")[0], tmp_path / "exported")
 
 
 def test_a_model_that_would_read_a_prompts_padding_writes_what_it_does_alone(saved):

@@ -106,8 +106,9 @@ def test_a_stopped_prediction_goes_on_after_its_last_row(copy_of, command, versi
     assert_same_answers(out, release / "whole.jsonl")
 
 
-def test_an_export_is_known_by_its_list_of_files(copy_of):
-    release = copy_of("export-1")
+@pytest.mark.parametrize("sample", ["export-1", "export-2"])
+def test_an_export_is_known_by_its_list_of_files(copy_of, sample):
+    release = copy_of(sample)
     with pytest.raises(InputError, match="holds an earlier export"):
         snugfit.export(release / "base", release / "exported")
     (release / "exported/notes.txt").write_text("Mine.")
@@ -116,15 +117,17 @@ def test_an_export_is_known_by_its_list_of_files(copy_of):
 
 
 @pytest.mark.exhaustive
-def test_an_export_is_replaced_by_one_with_the_same_description(copy_of):
+def test_an_export_is_replaced_by_one_whose_description_only_adds_the_padding(copy_of):
     release, name = copy_of("export-1"), "exported/snugfit-export.json"
-    expected = json.loads((release / name).read_text())
+    expected = json.loads((release / name).read_text()) | {"format_version": 2, "padding": "right"}
+    assert json.loads((RELEASED / "export-2" / name).read_text()) == expected
     snugfit.export(release / "base", release / "exported", overwrite=True)
     assert json.loads((release / name).read_text()) == expected
 
 
 @pytest.mark.parametrize(
-    "job", ["2-corrected-classifier", "2-corrected-chat-lora", "3-corrected-pairs"]
+    "job",
+    ["2-corrected-classifier", "2-corrected-chat-lora", "3-corrected-pairs", "3-corrected-cuts"],
 )
 def test_a_run_whose_rows_are_now_read_otherwise_resumes_with_a_notice(copy_of, caplog, job):
     out = copy_of(f"format-{job}") / "stopped"
@@ -133,6 +136,22 @@ def test_a_run_whose_rows_are_now_read_otherwise_resumes_with_a_notice(copy_of, 
     assert caplog.text.count("corrects how some of this run's rows are read") == 1
     rows = json.loads((out / "run.json").read_text())["rows"]
     assert rows["skipped"] == (4 if "classifier" in job else 0)
+
+
+def test_a_run_without_a_checkpoint_gets_its_models_query_length(copy_of, caplog):
+    """The release did not save that setting, so a run with a checkpoint goes on without it."""
+    out = copy_of("format-3-corrected-cuts") / "stopped"
+    shutil.rmtree(next(out.glob("snugfit-checkpoint/step-*")))
+    assert snugfit.train(out=out).finished and "corrects how" in caplog.text
+    assert json.loads((out / "sentence_bert_config.json").read_text())["query_length"] == 6
+
+
+def test_corrected_cuts_do_not_excuse_other_texts(copy_of):
+    release = copy_of("format-3-corrected-cuts")
+    rows = tiny.rows_for("embed", 24, longest=30)
+    (release / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(InputError, match="data has changed"):
+        snugfit.train(out=release / "stopped")
 
 
 def test_the_other_weights_keep_their_optimizer_state_when_the_tokens_change(copy_of, monkeypatch):

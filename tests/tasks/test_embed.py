@@ -13,6 +13,7 @@ from sentence_transformers.sentence_transformer import losses, modules
 import snugfit
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.models.huggingface.embedding_network import EmbeddingNetwork
+from snugfit.tasks.contrastive import cosent
 from snugfit.tasks.embed import Partners
 from snugfit.training.learner import Learner
 from tests import oracle, tiny
@@ -28,10 +29,10 @@ PROMPTS = {"query": "w97 w98 ", "document": "w99 "}
 
 @pytest.fixture
 def sentence_model(model_folder, tmp_path):
-    def save(family="bert", mode="mean", *more, prompts=None, **pooling):
+    def save(family="bert", mode="mean", *more, prompts=None, about=(), **pooling):
         body = modules.Transformer(str(model_folder(family, "embed")), max_seq_length=30)
         parts = [body, modules.Pooling(32, mode, **pooling), *more]
-        SentenceTransformer(modules=parts, prompts=prompts).save(
+        SentenceTransformer(modules=parts, prompts=prompts, **dict(about)).save(
             str(tmp_path / "base"), create_model_card=False
         )
         return tmp_path / "base"
@@ -232,6 +233,50 @@ def test_each_kind_of_file_gets_its_own_scores(sentence_model, monkeypatch):
     cosines = (vectors(SCORED, "sentence1") * vectors(SCORED, "sentence2")).sum(1)
     expected = spearmanr(cosines, [row["score"] for row in SCORED]).statistic
     assert model.evaluate(SCORED).spearman == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["dot", "euclidean", "manhattan"])
+def test_scores_use_the_models_similarity_and_its_shorter_vectors(sentence_model, name):
+    folder = sentence_model(about={"similarity_fn_name": name, "truncate_dim": 20})
+    model, stock = snugfit.load(folder, precision="fp32"), SentenceTransformer(str(folder))
+    sides = [stock.encode([row[key] for row in PAIRS]) for key in ("anchor", "positive")]
+    matrix, scores = stock.similarity(*sides), model.evaluate(PAIRS)
+    ranks = (matrix >= matrix.diag()[:, None]).sum(1)
+    assert scores.mrr == pytest.approx((1 / ranks).mean().item())
+    assert scores.loss == pytest.approx(F.cross_entropy(matrix, torch.arange(40)).item(), rel=1e-3)
+    expected = spearmanr(matrix.diag(), [row["score"] for row in SCORED]).statistic
+    assert model.evaluate(SCORED).spearman == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("dot", PAIRS), ("manhattan", TRIPLETS), ("euclidean", SCORED)],
+    ids=["dot", "manhattan", "euclidean"],
+)
+def test_the_models_similarity_is_trained_with_and_saved(
+    trained, sentence_model, tmp_path, name, rows
+):
+    def loss_class(stock):
+        if rows is SCORED:
+            return losses.CoSENTLoss(stock, scale=1, similarity_fct=stock.similarity_pairwise)
+        return losses.MultipleNegativesRankingLoss(stock, scale=1, similarity_fct=stock.similarity)
+
+    folder, changes = (
+        sentence_model(about={"similarity_fn_name": name}),
+        {"max_steps": 2, "warmup": 0},
+    )
+    found = trained(folder, rows, "whole", task="embed", **changes)
+    loss = theirs(folder, loss_class)
+    expected = oracle.plain_loop(folder, rows, tmp_path / "plain", "embed", loss=loss, **changes)
+    assert tiny.update_error(found, expected, tiny.weights(folder)) < 1e-3
+    assert SentenceTransformer(str(tmp_path / "out")).similarity_fn_name == name
+
+
+def test_large_dot_products_do_not_overflow_the_loss():
+    similarities = torch.tensor([900.0, -700.0, 400.0], requires_grad=True)
+    (loss := cosent(similarities, np.array([1, 0, 2]))).backward()
+    assert loss.item() == pytest.approx(500)
+    assert similarities.grad.tolist() == pytest.approx([1, 0, -1], abs=1e-3)
 
 
 def test_a_plain_encoder_becomes_a_sentence_model_and_overwrite_removes_its_files(

@@ -142,11 +142,13 @@ class Cost:
         return self.retained(lengths) + self.headroom(lengths)
 
     def at_least(self, other: "Cost") -> "Cost":
-        """A bound for any mix of two kinds of row that run through the same layers."""
-        held, allocated = (
-            np.maximum(self.held, other.held),
-            np.maximum(self.allocated, other.allocated),
-        )
+        """A bound for any mix of two kinds of row."""
+
+        def larger(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            # If they run through different layers, their intervals cannot be matched up.
+            return np.maximum(first, second if len(first) == len(second) else second.max(0))
+
+        held, allocated = larger(self.held, other.held), larger(self.allocated, other.allocated)
         return replace(self, held=held, allocated=allocated)
 
     def with_workspace(self, size: int, *, per_row: int = 0, per_token: int = 0) -> "Cost":

@@ -12,6 +12,8 @@ class RowLayout:
     padded: bool
     chunk_length: int | None = None
     """For a model that works through a row in chunks, and holds one chunk at a time."""
+    longest_dense_row: float = np.inf
+    """For a model that gives longer rows a sparse attention."""
     overhead_factor: int = 1
     """Multiplies the device's overhead for a micro-batch."""
     size_factor: int = 1

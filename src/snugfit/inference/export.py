@@ -24,6 +24,7 @@ from snugfit.errors import InputError
 from snugfit.inference.loader import report_overruns
 from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.exportable import Exportable
+from snugfit.models.huggingface.sparse_attention import longest_dense_row
 from snugfit.models.huggingface.spec import meta_model
 from snugfit.models.registry import model_name, open_model
 from snugfit.records.events import Listener, Notice
@@ -33,7 +34,7 @@ from snugfit.system.disk import read_json, real_path, rename, writing_to
 from snugfit.system.locks import FOLDER_LOCK, locked_folder
 from snugfit.system.units import MIB
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL, ABOUT = "model.onnx", "snugfit-export.json"
 _DRAFT = ".snugfit-draft"
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
@@ -64,6 +65,12 @@ def _export(
     record, head = read_record(Path(base.name)), base.saved_head
     recipe = stored_recipe(record) if record else base.default_recipe(head)
     tokens = base.tokenizer(head, recipe, recipe.max_length if record else None)
+    if tokens.max_length > (dense := longest_dense_row(base.config_for(head))):
+        raise InputError(
+            f"{folder} changes to block_sparse attention above {dense} tokens, which one ONNX "
+            f"graph cannot. Train it with --max-length {dense}, or with attention_type set to "
+            "original_full in its config.json."
+        )
     size = sum(parameter.nbytes for parameter in meta_model(head, base.config).parameters())
     budget.require(_COPIES * size + _LIBRARY_BYTES, "Exporting")
     model = Exportable(base, tokens.tokenizer)

@@ -116,6 +116,12 @@ def measure_cost(
     )
     padded = generating or network.layout.padded
     cost = fit_cost(network.module, probe, probes, padded=padded, seen_products=seen_products)
+    if (limit := network.layout.longest_dense_row) < max_length:
+        # The short probes have not run the sparse attention, whose memory is linear in the tokens.
+        sparse = fit_cost(
+            network.module, probe, [[int(limit) + 1]], padded=padded, seen_products=seen_products
+        )
+        cost = cost.at_least(sparse)
     return cost.with_workspace(network.weights.half_precision_needs().workspace)
 
 
@@ -240,9 +246,7 @@ def plan_and_load(
                         lambda shape, kind: allocate(shape, device, kind)
                     )
                 return PlannedModel(plan, network)
-        # The real weights have shown that a fast path is wrong for this model, so plan again.
-        same_packing = network.fast_paths.packed == fast_paths.packed
-        effect = "all its logits are made at once" if same_packing else "rows are padded"
-        listener(Notice(f"A fast path does not match this model's own forward, so {effect}."))
+        # The real weights have shown that packing is wrong for this model, so plan again.
+        listener(Notice("A fast path does not match this model's own forward, so rows are padded."))
         fast_paths = network.fast_paths
         del network

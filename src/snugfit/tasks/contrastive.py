@@ -1,4 +1,4 @@
-"""The losses of an embedding model. Each is sentence-transformers', at its default scale."""
+"""The losses of an embedding model. Each is sentence-transformers', with the model's similarity."""
 
 import math
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from snugfit.data.batch import Batch
 from snugfit.engine.tensors import to_device
 from snugfit.tasks.loss import Loss
+from snugfit.tasks.similarity import Similarity
 
-SCALE = 20.0
 CHUNK_SCORES = 2**19
 
 
@@ -62,14 +62,20 @@ class _ContrastiveLoss(Loss):
 
     couples_rows = True
 
-    width: int
+    similarity: Similarity
 
     def targets(self, batch: Batch) -> Batch:
         return batch
 
     def device_bytes(self, rows: int) -> int:
         # The vectors and their gradients, as they are gathered, sorted and normalised.
-        return 8 * 4 * rows * self.width + 24 * min(rows**2, CHUNK_SCORES)
+        vectors = 8 * 4 * rows * self.similarity.settings.width
+        return vectors + 24 * min(rows**2 * self._floats_a_score, CHUNK_SCORES)
+
+    @property
+    def _floats_a_score(self) -> int:
+        """On a GPU, a distance's backward pass holds the difference of each two vectors."""
+        return self.similarity.settings.width if self.similarity.is_distance else 1
 
 
 def _texts_of(batch: Batch) -> Texts:
@@ -106,7 +112,7 @@ class InBatchNegatives(_ContrastiveLoss):
 
     def _sides(self, vectors: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         queries, documents = (
-            F.normalize(vectors[to_device(vectors.device, side)])
+            self.similarity.prepared(vectors[to_device(vectors.device, side)])
             for side in self._indices(_texts_of(batch))
         )
         return queries, documents
@@ -117,10 +123,10 @@ class InBatchNegatives(_ContrastiveLoss):
         texts, device = _texts_of(batch), queries.device
         anchors, candidates = (texts.keys[side] for side in self._indices(texts))
         matches = Matches(anchors, candidates[: len(anchors)], candidates)
-        for span in chunks(len(anchors), len(candidates)):
+        for span in chunks(len(anchors), len(candidates) * self._floats_a_score):
             positives, hidden = np.arange(span.start, span.stop), matches.of(span)
             hidden[positives - span.start, positives] = False
-            scores = SCALE * queries[span] @ documents.T
+            scores = self.similarity.scale * self.similarity.matrix(queries[span], documents)
             scores = scores.masked_fill(to_device(device, hidden, torch.bool), -math.inf)
             yield F.cross_entropy(scores, to_device(device, positives), reduction="none")
 
@@ -132,10 +138,10 @@ class Cosent(_ContrastiveLoss):
         return 1.0
 
     def terms(self, outputs: torch.Tensor, targets: Batch) -> torch.Tensor:
-        texts, vectors = _texts_of(targets), outputs.requires_grad_()
+        texts, vectors = _texts_of(targets), self.similarity.prepared(outputs.requires_grad_())
         first, second = (vectors[to_device(vectors.device, texts.at(place))] for place in (0, 1))
         scores = np.concatenate(targets.targets)[texts.at(0)]
-        return cosent(F.cosine_similarity(first, second), scores)
+        return cosent(self.similarity.scale * self.similarity.of_pairs(first, second), scores)
 
 
 def cosent(similarities: torch.Tensor, scores: np.ndarray) -> torch.Tensor:
@@ -145,7 +151,7 @@ def cosent(similarities: torch.Tensor, scores: np.ndarray) -> torch.Tensor:
     """
     order = scores.argsort(kind="stable")
     below = np.searchsorted(scores[order], scores[order])
-    scaled = SCALE * similarities[to_device(similarities.device, order)]
-    # The similarities are within ±20, so fp32 holds these sums.
-    sums = F.pad(scaled.exp().cumsum(0), (1, 0))[to_device(scaled.device, below)]
-    return (sums * (-scaled).exp()).sum().log1p()
+    ordered = similarities[to_device(similarities.device, order)]
+    # In logarithms, since the exponential of a dot product can overflow.
+    sums = F.pad(ordered.logcumsumexp(0), (1, 0), value=-math.inf)
+    return F.pad(sums[to_device(sums.device, below)] - ordered, (1, 0)).logsumexp(0)

@@ -1,4 +1,4 @@
-"""Embedding models: texts that belong together get vectors that point the same way."""
+"""Embedding models: texts that belong together get similar vectors."""
 
 from __future__ import annotations
 
@@ -69,6 +69,7 @@ class Embed(Task):
     @classmethod
     def create(cls, context: TaskContext) -> Self:
         from snugfit.tasks.contrastive import Cosent, InBatchNegatives
+        from snugfit.tasks.similarity import Similarity
 
         form, train = Form.LABELS, context.train
         if "text-pair" in context.roles:
@@ -81,7 +82,7 @@ class Embed(Task):
             row = (sizes := train.field_sizes).argmax()
             fullest = int(sizes[row]) // _FIELDS_A_TEXT, int(train.lengths[row])
         settings, length = context.model.sentence_settings, context.tokenizer.max_length
-        loss = (Cosent if form is Form.SCORED_PAIRS else InBatchNegatives)(settings.width)
+        loss = (Cosent if form is Form.SCORED_PAIRS else InBatchNegatives)(Similarity(settings))
         return cls(loss, form, settings, length, partners, texts, fullest)
 
     @property
@@ -89,12 +90,6 @@ class Embed(Task):
         similarity = ("spearman", "pearson")
         others = tuple(name for name in self.metrics if name not in similarity)
         return (*similarity, "loss") if self.form is Form.SCORED_PAIRS else others
-
-    def warnings(self) -> list[str]:
-        return [
-            f"This model compares vectors by {self.settings.similarity}, but snugfit trains and "
-            "scores by their cosine."
-        ] * (self.settings.similarity != "cosine" and not self.settings.normalize)
 
     @classmethod
     def recipe_for_rows(cls, recipe: Recipe, train: Split) -> Recipe:
@@ -151,10 +146,14 @@ class Embed(Task):
 
     def scorer(self) -> Scorer:
         from snugfit.tasks import retrieval
+        from snugfit.tasks.similarity import Similarity
 
-        if self.form is Form.SCORED_PAIRS:
-            return retrieval.SimilarityScorer()
-        return retrieval.PairScorer() if self.form is Form.PAIRS else retrieval.LabelScorer()
+        scorers = {
+            Form.PAIRS: retrieval.PairScorer,
+            Form.SCORED_PAIRS: retrieval.SimilarityScorer,
+            Form.LABELS: retrieval.LabelScorer,
+        }
+        return scorers[self.form](Similarity(self.settings))
 
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         return Prediction(embedding=predictions[0, : self.settings.truncate_dim].tolist())

@@ -6,25 +6,38 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Batch, keys_of
-from snugfit.tasks.contrastive import SCALE, Matches, chunks, cosent
+from snugfit.tasks.contrastive import Matches, chunks, cosent
 from snugfit.tasks.regress import ValueScorer
+from snugfit.tasks.similarity import Similarity
 from snugfit.tasks.task import Scorer
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+class _VectorScorer(Scorer):
+    def __init__(self, similarity: Similarity) -> None:
+        self._similarity = similarity
+        self._parts: list[tuple[np.ndarray, ...]] = []
+
+    def _vectors(self, predictions: np.ndarray) -> np.ndarray:
+        """Cut to the model's `truncate_dim`, as `predict` gives them."""
+        cut = predictions[:, : self._similarity.settings.truncate_dim]
+        return self._similarity.prepared(torch.from_numpy(cut)).numpy()
+
+    def _scaled(self, queries: np.ndarray, documents: np.ndarray) -> np.ndarray:
+        matrix = self._similarity.matrix(torch.from_numpy(queries), torch.from_numpy(documents))
+        return matrix.mul_(self._similarity.scale).numpy()
 
 
 def _ranked(parts: Iterator[tuple[np.ndarray, np.ndarray]]) -> dict[str, float | None]:
-    """Each part has similarities of [queries, candidates], and which candidates are right."""
+    """Each part has scaled similarities of [queries, candidates], and which of them are right."""
     queries, sums, has_rivals = 0, np.zeros(4), False
     for similarities, right in parts:
-        scaled, right = SCALE * similarities[right.any(1)], right[right.any(1)]
+        scaled, right = similarities[right.any(1)], right[right.any(1)]
         best = np.where(right, scaled, -np.inf).max(1, keepdims=True, initial=-np.inf)
         # A tie counts against the model, or one that gave every text the same vector would win.
         ranks = 1 + ((scaled >= best) & ~right).sum(1)
-        weights = np.exp(scaled)
-        losses = np.log(weights.sum(1) / (weights * right).sum(1))
+        logits = torch.from_numpy(scaled)
+        of_right = logits.masked_fill(torch.from_numpy(~right), -np.inf)
+        losses = (logits.logsumexp(1) - of_right.logsumexp(1)).numpy()
         queries += len(ranks)
         has_rivals |= bool((np.isfinite(scaled) & ~right).any())
         sums += [losses.sum(), (1 / ranks).sum(), (ranks == 1).sum(), (ranks <= 10).sum()]
@@ -34,20 +47,17 @@ def _ranked(parts: Iterator[tuple[np.ndarray, np.ndarray]]) -> dict[str, float |
     return dict(zip(("loss", "mrr", "recall_at_1", "recall_at_10"), means, strict=True))
 
 
-class PairScorer(Scorer):
+class PairScorer(_VectorScorer):
     """An anchor is ranked against every distinct positive and hard negative."""
 
-    def __init__(self) -> None:
-        self._parts: list[tuple[np.ndarray, ...]] = []
+    def __init__(self, similarity: Similarity) -> None:
+        super().__init__(similarity)
         self._seen: set[int] = set()
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
         counts = np.array([len(of_row) for of_row in batch.extras["lengths"]])
-        vectors, keys, anchors = (
-            _unit(predictions),
-            keys_of(batch.sequences().ids),
-            counts.cumsum() - counts,
-        )
+        vectors, keys = self._vectors(predictions), keys_of(batch.sequences().ids)
+        anchors = counts.cumsum() - counts
         others = {int(keys[n]): n for n in np.setdiff1d(np.arange(len(keys)), anchors)}
         new = np.array([n for key, n in others.items() if key not in self._seen], dtype=np.int64)
         self._seen.update(others)
@@ -62,27 +72,24 @@ class PairScorer(Scorer):
         matches = Matches(anchors, positives, keys)
 
         def part(span: slice) -> tuple[np.ndarray, np.ndarray]:
-            similarities, right = queries[span] @ documents.T, matches.positives_of(span)
+            similarities, right = self._scaled(queries[span], documents), matches.positives_of(span)
             similarities[(anchors[span, None] == keys) & ~right] = -np.inf
             return similarities, right
 
         return _ranked(map(part, chunks(len(queries), max(len(queries), len(documents)))))
 
 
-class LabelScorer(Scorer):
+class LabelScorer(_VectorScorer):
     """A text is ranked against all the others, and any with its label is right."""
 
-    def __init__(self) -> None:
-        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
-
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
-        self._parts.append((_unit(predictions), np.concatenate(batch.targets)))
+        self._parts.append((self._vectors(predictions), np.concatenate(batch.targets)))
 
     def scores(self) -> dict[str, float | None]:
         vectors, labels = map(np.concatenate, zip(*self._parts, strict=True))
 
         def part(span: slice) -> tuple[np.ndarray, np.ndarray]:
-            similarities, right = vectors[span] @ vectors.T, labels[span, None] == labels
+            similarities, right = self._scaled(vectors[span], vectors), labels[span, None] == labels
             itself = np.arange(len(right)), np.arange(span.start, span.stop)
             similarities[itself], right[itself] = -np.inf, False
             return similarities, right
@@ -90,21 +97,21 @@ class LabelScorer(Scorer):
         return _ranked(map(part, chunks(len(vectors), len(vectors))))
 
 
-class SimilarityScorer(Scorer):
-    """The correlation between the pairs' cosines and their scores."""
+class SimilarityScorer(_VectorScorer):
+    """The correlation between the pairs' similarities and their scores."""
 
-    def __init__(self) -> None:
+    def __init__(self, similarity: Similarity) -> None:
+        super().__init__(similarity)
         self._correlations = ValueScorer()
-        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
-        vectors = _unit(predictions)
-        cosines = (vectors[::2] * vectors[1::2]).sum(1)
-        self._correlations.add(cosines[:, None], batch)
-        self._parts.append((cosines, np.concatenate(batch.targets)))
+        vectors = torch.from_numpy(self._vectors(predictions))
+        similarities = self._similarity.of_pairs(vectors[::2], vectors[1::2]).numpy()
+        self._correlations.add(similarities[:, None], batch)
+        self._parts.append((similarities, np.concatenate(batch.targets)))
 
     def scores(self) -> dict[str, float | None]:
-        cosines, scores = map(np.concatenate, zip(*self._parts, strict=True))
+        similarities, scores = map(np.concatenate, zip(*self._parts, strict=True))
         found = self._correlations.scores()
-        loss = float(cosent(torch.from_numpy(cosines).double(), scores))
-        return {"loss": loss, "spearman": found["spearman"], "pearson": found["pearson"]}
+        loss = cosent(self._similarity.scale * torch.from_numpy(similarities).double(), scores)
+        return {"loss": float(loss), "spearman": found["spearman"], "pearson": found["pearson"]}

@@ -1,7 +1,7 @@
 """The run that a folder already holds, and whether a command may resume it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -149,7 +149,7 @@ class StoredRun:
         before = TrainOptions.of(self.record["options"])
         names = sorted(reading.keys() - {"seed", "max_length"})
         changed = [flag(name) for name in names if reading[name] != getattr(before, name)]
-        if _is_corrected(old, rows) and not changed:
+        if not changed and _is_corrected(old, rows, lambda: self._cuts_otherwise(before, rows)):
             return (
                 "This version of snugfit corrects how some of this run's rows are read, and the "
                 f"run goes on with the corrected ones ({old['train']:,} training rows, now "
@@ -162,6 +162,19 @@ class StoredRun:
         )
         cause = f", and {', '.join(changed)} differs" if changed else ""
         raise self._refusal(f"its {which} data has changed ({', now '.join(counts)}{cause})")
+
+    def _cuts_otherwise(self, options: TrainOptions, rows: dict[str, Any]) -> bool:
+        """Version 3 corrected where an embedding model's long texts are cut."""
+        if self.record["task"] != "embed" or self.record["rows"].get("reading", 1) >= 3:
+            return False
+        settings, cut_before = (
+            self.open_model(options).sentence_settings,
+            self.record["rows"]["cut"],
+        )
+        if rows["cut"] and (settings.query_length or settings.document_length):
+            return rows["cut"] >= cut_before
+        has_prompt = any(settings.chosen_prompts(self.recipe.prompt_name))
+        return self.recipe.long == "end" and has_prompt and 0 < rows["cut"] == cut_before
 
     def _refusal(self, difference: str) -> InputError:
         return InputError(
@@ -187,7 +200,9 @@ def checked_model(options: TrainOptions, job: Job, stored: StoredRun | None) -> 
     return {"model_files": checksums(str(options.model)) if reads_model and is_read_again else {}}
 
 
-def _is_corrected(old: dict[str, Any], new: dict[str, Any]) -> bool:
+def _is_corrected(
+    old: dict[str, Any], new: dict[str, Any], cuts_otherwise: Callable[[], bool]
+) -> bool:
     """A run stores no digest of its files, so this judges by the rows.
 
     The files must have as many as before, and something must show that they are read differently.
@@ -200,7 +215,8 @@ def _is_corrected(old: dict[str, Any], new: dict[str, Any]) -> bool:
         return new["read"] + new["skipped"] == before < now
     # Version 2 corrected how chats are read, which the record does not show.
     is_old_chat = version == 1 and new["answers"]
-    return is_old_chat or new["skipped"] != old["skipped"] or _columns(new) != _columns(old)
+    is_read_otherwise = new["skipped"] != old["skipped"] or _columns(new) != _columns(old)
+    return is_old_chat or is_read_otherwise or cuts_otherwise()
 
 
 def _columns(rows: dict[str, Any]) -> list[dict[str, Any]]:

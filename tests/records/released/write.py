@@ -66,6 +66,20 @@ def stopped_run(family, kind, rows, *, with_result=True, **changes):
     return ["rows.jsonl", "stopped", *["base"] * ("lora" in changes), *result]
 
 
+def stopped_run_with_a_prompt():
+    """An embedding model, and texts that lose their start."""
+    from sentence_transformers import SentenceTransformer
+
+    save_inputs("bert", "embed", tiny.rows_for("embed", 24, longest=12))
+    model = SentenceTransformer("base", prompts={"query": "w97 "})
+    model[0].query_length = 6
+    model.save("base", create_model_card=False)
+    for _ in range(2):
+        options = RECIPE | {"model": "base", "long": "end", "max_length": 10}
+        snugfit.train("rows.jsonl", out="stopped", time_limit="0.001s", **options)
+    return ["rows.jsonl", "base", "stopped"]
+
+
 def stopped_folds(rows):
     """Stopped in the second of three folds."""
     save_inputs("bert", "classify", rows)
@@ -134,12 +148,14 @@ JOBS = {
     "format-3-corrected-pairs": partial(
         stopped_run, "bert", "embed", marked_pairs(), with_result=False, task="embed"
     ),
+    "format-3-corrected-cuts": stopped_run_with_a_prompt,
     "format-4-repeated-rows": partial(stopped_run, "bert", "classify", REPEATED),
     "folds-1": partial(stopped_folds, REPEATED),
     "folds-2": partial(stopped_folds, REPEATED),
     "predict-progress-1": stopped_prediction,
     "predict-progress-2": stopped_prediction,
     "export-1": export,
+    "export-2": export,
 }
 
 

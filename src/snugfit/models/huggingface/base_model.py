@@ -311,7 +311,6 @@ class HuggingFaceModel(BaseModel):
                 config = with_labels(config, ("start", "end"))
             if training.recipe.dropout is not None:
                 _set_dropout(config, training.recipe.dropout)
-        _check_sparse_attention(config, tokenizer.max_length, self.name)
         architecture = architecture_of(config)
         headless = hasattr(transformers, architecture) and not architecture.endswith(
             ("Classification", "MultipleChoice")
@@ -339,18 +338,6 @@ class HuggingFaceModel(BaseModel):
             resumed_adapter=resumed,
             frozen_format=frozen_format,
             added_tokens=added,
-        )
-
-
-def _check_sparse_attention(config: Any, max_length: int, name: str) -> None:
-    """BigBird changes to full attention for good at its first batch of short rows."""
-    if getattr(config, "attention_type", None) != "block_sparse":
-        return
-    if max_length > (short := (5 + 2 * config.num_random_blocks) * config.block_size):
-        raise InputError(
-            f"{name} has attention_type block_sparse, with which a long row's result depends on "
-            f"the rows before it. Give --max-length {short}, or set attention_type to "
-            "original_full in the model's config.json."
         )
 
 

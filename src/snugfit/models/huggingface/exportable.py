@@ -60,6 +60,7 @@ class Exportable(torch.nn.Module):
         if sentences := self._sentences:
             about |= {"prompts": dict(sentences.prompts), "lower_case": sentences.lower_case}
             about["default_prompt_name"] = sentences.default_prompt_name
+            about["similarity"] = sentences.similarity
         labels = list(self._head.labels)
         if self._head.is_binary:
             return about | {"labels": labels[1:], "binary_labels": labels}

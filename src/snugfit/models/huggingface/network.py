@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,10 @@ from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.packed.forward import PackedForward
 from snugfit.models.huggingface.packed.settings import unknown_settings
 from snugfit.models.huggingface.saver import TransformerSaver
+from snugfit.models.huggingface.sparse_attention import (
+    choose_attention_by_length,
+    longest_dense_row,
+)
 from snugfit.models.huggingface.stock_forward import Outputs, Padding, StockForward
 from snugfit.models.huggingface.trained_weights import check_vocabulary, trained_weights
 from snugfit.models.huggingface.trials import Trials
@@ -46,6 +51,8 @@ class TransformerNetwork(Network):
         self.saver = TransformerSaver(model, self.weights)
         self.module: Any = model.eval()
         self.device, self._head_spec, self._sample = model.device, head, sample
+        if weights:
+            choose_attention_by_length(model)
         layers.swap_layers(model)
         if training:
             check_vocabulary(model, training.active_ids)
@@ -61,7 +68,9 @@ class TransformerNetwork(Network):
         self.packed: PackedForward | None = None
         if fast_paths.packed and is_plain:
             self._try_packing()
-        self.layout = RowLayout(padded=not self.packed)
+        self.layout = RowLayout(
+            padded=not self.packed, longest_dense_row=longest_dense_row(model.config)
+        )
         self.supports_checkpointing = bool(self.packed or self._stock.blocks)
         if training:
             output = self.trace_stock_forward([5, 3], self.lm_head)
@@ -185,7 +194,7 @@ class TransformerNetwork(Network):
                 self._body, self.lm_head, max_length, gradients=self._trains
             ):
                 return
-            self.packed, self.layout = None, RowLayout(padded=True)
+            self.packed, self.layout = None, replace(self.layout, padded=True)
             trials.choose_padding(self.lm_head, max_length)
             self._prompt_padding = self.padding
             # Its prompts are padded on the left. Training need not find out, as it writes no text.

@@ -33,9 +33,12 @@ _OLDER_NORMALIZE = "sentence_transformers.models.Normalize"
 # Each of these maps a setting to the values that are supported, or to None for any value.
 _Supported = Mapping[str, tuple[Any, ...] | None]
 _OF_MODULE = dict.fromkeys(("idx", "name", "path", "type"))
-_OF_MODEL = dict.fromkeys(
-    ("__version__", "requirements", "prompts", "default_prompt_name", "similarity_fn_name"),
-) | {"truncate_dim": None, "model_type": ("SentenceTransformer",)}
+_OF_MODEL: _Supported = {
+    **dict.fromkeys(("__version__", "requirements", "prompts", "default_prompt_name")),
+    "truncate_dim": None,
+    "model_type": ("SentenceTransformer",),
+    "similarity_fn_name": ("cosine", "dot", "euclidean", "manhattan"),
+}
 _OF_POOLING = dict.fromkeys(
     ("embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt"),
 ) | dict.fromkeys(_POOLING_KEYS.values())
@@ -218,6 +221,7 @@ def files_of(settings: SentenceSettings) -> dict[str, bytes]:
     # Or `encode_document` would take the empty prompt of that name, and not the one for passages.
     prompts |= {"document": settings.document_prompt} if settings.document_prompt else {}
     about = {"prompts": prompts, "default_prompt_name": settings.default_prompt_name}
+    about |= {"similarity_fn_name": settings.similarity}
     # Only those that are set, since older releases refuse a key that they do not know.
     optional = {
         "query_length": settings.query_length,
@@ -232,7 +236,7 @@ def files_of(settings: SentenceSettings) -> dict[str, bytes]:
             for n, (kind, path) in enumerate(paths.items())
         ],
         _TRANSFORMER: transformer | {name: value for name, value in optional.items() if value},
-        _MODEL: about | {"similarity_fn_name": "cosine", "truncate_dim": settings.truncate_dim},
+        _MODEL: about | {"truncate_dim": settings.truncate_dim},
         _POOLING: pooling | {"include_prompt": settings.include_prompt},
     }
     return {name: json.dumps(content, indent=2).encode() for name, content in contents.items()}

@@ -18,6 +18,7 @@ from snugfit.errors import InputError
 from snugfit.models.head import SEQ2SEQ_LM, Head
 from snugfit.models.huggingface import generation_settings
 from snugfit.models.huggingface.hub import quiet
+from snugfit.models.huggingface.sparse_attention import longest_dense_row
 from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
 from snugfit.models.sampling import Decoding
 
@@ -94,7 +95,10 @@ class StockForward:
         self.blocks = layers_of(model) if model.supports_gradient_checkpointing else []
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         self._start = decoder_start(model) if head == SEQ2SEQ_LM else None
-        self._rotation_limit = _fixed_rotation_limit(model.config)
+        # A longer row would change how the model treats the others of its batch.
+        self._longest_to_pad = min(
+            _fixed_rotation_limit(model.config), longest_dense_row(model.config)
+        )
         self.padding = Padding.RIGHT
         """Until a trial shows that the model needs another."""
 
@@ -105,7 +109,7 @@ class StockForward:
             if padding is Padding.ALONE:
                 return row
             can_pad = padding is not Padding.EQUAL_LENGTHS
-            return None if can_pad and max(sizes[row]) <= self._rotation_limit else sizes[row]
+            return None if can_pad and max(sizes[row]) <= self._longest_to_pad else sizes[row]
 
         return [np.array([*rows]) for _, rows in itertools.groupby(range(len(sizes)), key)]
 
