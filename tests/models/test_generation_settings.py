@@ -93,6 +93,13 @@ def test_a_setting_that_only_transformers_knows_is_refused(with_settings, tmp_pa
         written(base, ROWS)
 
 
+def test_a_causal_model_writes_with_its_own_beams(with_settings):
+    base, prompts = with_settings("gpt2", "causal", {"num_beams": 3}), ["w1 w2", "w5 w6 w7 w8 w9"]
+    expected = stock_texts(base, "causal", prompts, max_new_tokens=8)
+    assert expected != stock_texts(base, "causal", prompts, max_new_tokens=8, num_beams=1)
+    assert written(base, prompts, max_new_tokens=8) == expected
+
+
 def test_the_defaults_that_old_configs_spell_out_are_allowed():
     old = {"num_beam_groups": 1, "diversity_penalty": 0.0, "max_length": 20, "top_k": 50}
     settings = transformers.GenerationConfig(**old)

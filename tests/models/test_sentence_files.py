@@ -106,6 +106,14 @@ def test_the_vectors_are_the_librarys_before_and_after_saving(folder, tmp_path, 
     np.testing.assert_allclose(saved.encode(TEXTS), expected, atol=1e-4)
 
 
+def test_a_dynamic_rotation_follows_each_texts_own_length(folder):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    config = {"max_position_embeddings": 40, "rope_parameters": rope}
+    base = folder({BODY: {"max_seq_length": 160}, "config.json": config}, "llama")
+    expected = [SentenceTransformer(str(base)).encode(text) for text in TEXTS]
+    np.testing.assert_allclose(vectors(base), expected, atol=1e-4)
+
+
 def test_queries_and_passages_keep_their_lengths_and_prompts(folder, tmp_path):
     prompts = {"query": "w97 ", "passage": "w98 w99 "}
     base = folder({BODY: {"query_length": 6, "document_length": 9}, ABOUT: {"prompts": prompts}})

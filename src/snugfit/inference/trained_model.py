@@ -255,7 +255,7 @@ class TrainedModel:
             tokenizer.limited_to(limit - new_tokens), as_chat=self._is_chat_model
         )
         self.stop_strings = prompts.stop_strings
-        return prompts, Decoding(new_tokens, [*tokenizer.end, *prompts.stop_ids])
+        return prompts, Decoding(new_tokens, [*tokenizer.end, *prompts.stop_ids], self._beams)
 
 
 class _Loaded(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Self
@@ -148,7 +149,7 @@ class Embed(Task):
         from snugfit.tasks import retrieval
         from snugfit.tasks.similarity import Similarity
 
-        scorers = {
+        scorers: dict[Form, Callable[[Similarity], Scorer]] = {
             Form.PAIRS: retrieval.PairScorer,
             Form.SCORED_PAIRS: retrieval.SimilarityScorer,
             Form.LABELS: retrieval.LabelScorer,

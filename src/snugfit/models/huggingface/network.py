@@ -190,7 +190,8 @@ class TransformerNetwork(Network):
         """
         trials, head = self._trials, self._head_spec
         with trials.sensitive():
-            if self.packed and trials.equals_stock(
+            can_pack = self.packed and max_length <= self._stock.longest_to_batch
+            if can_pack and trials.equals_stock(
                 self._body, self.lm_head, max_length, gradients=self._trains
             ):
                 return

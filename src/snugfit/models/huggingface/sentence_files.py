@@ -58,8 +58,10 @@ _OF_PROCESSING: _Supported = {
     "truncation": (True, "longest_first", "only_first"),
     "add_special_tokens": (True,),
 }
-# These choose a precision or a kernel, as snugfit does by itself.
-_OF_LOADING = dict.fromkeys(("dtype", "torch_dtype", "attn_implementation", "use_safetensors"))
+# These choose a precision or a kernel, as snugfit does by itself, or a layer that is never read.
+_OF_LOADING = dict.fromkeys(
+    ("dtype", "torch_dtype", "attn_implementation", "use_safetensors", "add_pooling_layer")
+)
 _OF_TOKENIZER = dict.fromkeys(
     (
         *("model_max_length", "truncation_side", "padding_side", "use_fast", "legacy"),
@@ -87,7 +89,7 @@ def _checked(
     if unknown := [name for name, value in settings.items() if not is_supported(name, value)]:
         raise InputError(
             f"{model} sets {listing(unknown)} in its {where}, and snugfit would not give the "
-            "vectors that sentence-transformers does. Choose another model, or remove that setting."
+            "results of sentence-transformers. Choose another model, or remove that setting."
         )
     return settings
 

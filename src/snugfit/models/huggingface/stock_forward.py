@@ -95,10 +95,13 @@ class StockForward:
         self.blocks = layers_of(model) if model.supports_gradient_checkpointing else []
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         self._start = decoder_start(model) if head == SEQ2SEQ_LM else None
-        # A longer row would change how the model treats the others of its batch.
-        self._longest_to_pad = min(
+        self.longest_to_batch = min(
             _fixed_rotation_limit(model.config), longest_dense_row(model.config)
         )
+        """A longer row would change how the model treats the shorter ones beside it."""
+        self._dynamic_rotations = [
+            module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"
+        ]
         self.padding = Padding.RIGHT
         """Until a trial shows that the model needs another."""
 
@@ -109,7 +112,7 @@ class StockForward:
             if padding is Padding.ALONE:
                 return row
             can_pad = padding is not Padding.EQUAL_LENGTHS
-            return None if can_pad and max(sizes[row]) <= self._longest_to_pad else sizes[row]
+            return None if can_pad and max(sizes[row]) <= self.longest_to_batch else sizes[row]
 
         return [np.array([*rows]) for _, rows in itertools.groupby(range(len(sizes)), key)]
 
@@ -167,7 +170,13 @@ class StockForward:
         outputs = hidden[0] if lm_head else outputs
         return outputs[inputs.outputs] if inputs.outputs else outputs
 
+    def _forget_earlier_lengths(self) -> None:
+        """A dynamic rotary embedding would keep the frequencies of the longest row so far."""
+        for rotation in self._dynamic_rotations:
+            rotation.max_seq_len_cached = 0
+
     def call(self, arguments: dict[str, Array]) -> Any:
+        self._forget_earlier_lengths()
         no_cache = {"use_cache": False} if getattr(self._model.config, "use_cache", False) else {}
         return self._model(**arguments, **no_cache, return_dict=True)
 
@@ -190,6 +199,7 @@ class StockForward:
                 raise FloatingPointError
             return sampler(scores) if sampler else scores
 
+        self._forget_earlier_lengths()
         plain = {"do_sample": False, "num_return_sequences": 1, "use_cache": True}
         with quiet(), warnings.catch_warnings():
             # A dry run asks for fewer tokens than the model's `min_length`.

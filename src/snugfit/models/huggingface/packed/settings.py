@@ -24,7 +24,7 @@ _COMMON = {
     *("summary_first_dropout", "summary_last_dropout", "hidden_dropout"),
 }
 # Not "longrope", whose frequencies depend on the longest row of the batch. Those of "dynamic" do so
-# only past the model's length limit.
+# only past `max_position_embeddings`, and a job with a longer limit is not packed.
 _ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "llama3"}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _SHARED_MODULES = ("masking_utils", "modeling_layers", "modeling_rope_utils", "utils.generic")
