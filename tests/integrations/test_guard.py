@@ -200,6 +200,14 @@ def test_without_a_mask_a_batch_is_split_by_rows_and_planned_once(monkeypatch):
     assert 1 < max(sizes) <= 100 and len(plans) == 1
 
 
+def test_block_sparse_attention_is_refused_before_a_probe_switches_it_off():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
+    model = transformers.BigBirdModel(transformers.BigBirdConfig(**sizes, sep_token_id=3))
+    with pytest.raises(snugfit.InputError, match="original_full"):
+        snugfit.Guard(model)
+    assert model.attention_type == "block_sparse"
+
+
 def test_batch_norm_is_refused_in_training_mode_only():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     guard, batch = snugfit.Guard(model), (torch.randn(4, 2),)

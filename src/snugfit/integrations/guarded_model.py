@@ -17,6 +17,7 @@ class GuardedModel:
         self, model: torch.nn.Module, ram: str | int | None, vram: str | int | None
     ) -> None:
         self.model = model = user_model.unwrapped(model)
+        user_model.refuse_sparse_attention(model)
         devices = {str(parameter.device) for parameter in model.parameters()}
         if len(devices) != 1:
             raise InputError(f"snugfit needs a model with weights on one device, not on {devices}.")

@@ -32,6 +32,15 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model.module if isinstance(model, torch.nn.DataParallel) else model
 
 
+def refuse_sparse_attention(model: torch.nn.Module) -> None:
+    if any(getattr(module, "attention_type", None) == "block_sparse" for module in model.modules()):
+        raise InputError(
+            "BigBird gives up block-sparse attention for good at its first short batch, and "
+            'snugfit tries short ones. Load it with attention_type="original_full", or train it '
+            "with snugfit.train, which keeps sparse attention."
+        )
+
+
 def refuse_batch_norm(model: torch.nn.Module) -> None:
     for name, module in model.named_modules():
         if internals.is_batch_norm(module) and (module.training or module.running_mean is None):
