@@ -100,7 +100,7 @@ def quick_forecasts(monkeypatch):
 @pytest.fixture(autouse=True)
 def quick_endings(request, monkeypatch):
     """Reloading its folder is a fifth of a tiny run, so a plain test run does it only for some."""
-    marked = any(map(request.node.get_closest_marker, ("checks_folder", "gpu")))
+    marked = request.node.get_closest_marker("checks_folder")
     if not (marked or any(map(request.config.getoption, ("check_folders", "exhaustive")))):
         monkeypatch.setattr("snugfit.training.folder_check.FolderCheck.run", lambda *given: None)
 
@@ -118,7 +118,8 @@ def model_folder(tmp_path_factory):
         changes["id2label"] = dict(enumerate(labels))
         folder = tmp_path_factory.mktemp("model")
         tiny.model(family, tiny.auto_class(kind), **changes).save_pretrained(folder)
-        tiny.tokenizer(types=family in ("bert", "albert", "electra")).save_pretrained(folder)
+        tokenizer = tiny.tokenizer(types=family in ("bert", "albert", "electra"))
+        (tiny.qwen2_tokenizer() if family == "qwen2" else tokenizer).save_pretrained(folder)
         return folder
 
     return save

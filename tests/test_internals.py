@@ -38,7 +38,6 @@ NAMES = [
     "torch.utils._pytree:tree_leaves",
     "torch.utils._pytree:tree_unflatten",
     "transformers:AutoModel._model_mapping",
-    "transformers:PreTrainedModel._keys_to_ignore_on_save",
     "transformers:PreTrainedConfig._attn_implementation",
     "transformers:Trainer._prepare_context_parallel_inputs",
     "transformers:Trainer._prepare_inputs",

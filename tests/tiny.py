@@ -128,6 +128,13 @@ def tokenizer(types=False):
     )
 
 
+def qwen2_tokenizer():
+    """transformers loads this class for any Qwen2 model, and it cannot hold whole words."""
+    vocabulary = {token: number for number, token in enumerate([*SPECIAL, *"Ġw0123456789"])}
+    special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], **special)
+
+
 def records(count=48, seed=0, longest=40):
     """Rows whose label shows in their words. They use only the first half of the vocabulary."""
     draw = random.Random(seed)

@@ -87,14 +87,16 @@ def test_checkpoints_hold_only_the_adapter_and_a_large_update_keeps_the_bases_dt
     assert transformers.AutoConfig.from_pretrained(out).dtype == torch.bfloat16
 
 
+@pytest.mark.checks_folder
 def test_the_best_adapter_is_merged_and_not_the_last(train, model_folder, monkeypatch):
-    losses = iter([2.0, 1.0, 3.0])
+    # The first loss is that before training.
+    losses = iter([4.0, 2.0, 1.0, 3.0])
     monkeypatch.setattr(
         "snugfit.training.loop._validate", lambda *given: ({"loss": next(losses)}, {})
     )
-    options = {"valid_size": 4, "valid_every": 2, "metric": "loss", "schedule": "constant"}
+    options = {"valid_size": 10, "valid_every": 2, "metric": "loss", "schedule": "constant"}
     best = train(model_folder(), "classify", **options)
-    losses = iter([2.0, 1.0])
+    losses = iter([4.0, 2.0, 1.0])
     shorter = train(model_folder(), "classify", "shorter", max_steps=4, **options)
     assert best.best_step == 4 and tiny.same_bits(adapter_of(best.out), adapter_of(shorter.out))
     assert tiny.same_bits(tiny.weights(best.out), tiny.weights(shorter.out))

@@ -104,7 +104,9 @@ def test_a_stopped_run_has_a_report_and_a_resumed_one_keeps_its_mistakes(model_f
 
 @pytest.mark.parametrize("validations", [1, 2])
 def test_scores_are_charted_only_if_they_make_a_curve(model_folder, tmp_path, validations):
-    options = {"model": model_folder(), "out": tmp_path, "valid_size": 20, "epochs": validations}
+    # A new head has no score before training, which would be one more point.
+    model = model_folder("roberta", "masked")
+    options = {"model": model, "out": tmp_path, "valid_size": 20, "epochs": validations}
     snugfit.train(tiny.records(), **options)
     assert ("Validation scores" in Page(tmp_path).tables) == (validations > 1)
 

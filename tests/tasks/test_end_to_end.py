@@ -9,6 +9,7 @@ import transformers
 import snugfit
 from tests import tiny
 
+pytestmark = pytest.mark.checks_folder
 FAMILY = {"causal": "gpt2", "answers": "llama"}
 
 LEARNS = {"lr": 5e-3, "schedule": "constant", "batch_size": 32, "max_steps": 60, "dropout": 0}

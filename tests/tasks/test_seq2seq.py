@@ -30,7 +30,8 @@ QUICK = {"max_steps": 40, "lr": 1e-2, "precision": "fp32", "max_target_length": 
         ("bart deep", "recomputed", {}),
         ("bart deep", "streamed", {"optimizer": "lamb"}),
         # This one runs its own forward, and adds a constant bias to its logits.
-        ("marian", "recomputed", {}),
+        # Its position embeddings train, and the stock model would not save them.
+        pytest.param("marian", "recomputed", {}, marks=pytest.mark.checks_folder),
         # A rate that drops nothing still takes the path of attention with dropout.
         ("t5", "whole", {"dropout": 1e-12}),
         ("bart deep", "whole", {"dropout": 1e-12}),

@@ -128,3 +128,11 @@ def test_the_trained_model_is_freed_before_the_saved_one_loads(model_folder, tmp
     monkeypatch.setattr(FolderCheck, "run", count)
     snugfit.train(tiny.records(24), model=model_folder(), out=tmp_path, **QUICK)
     assert trained and alive == [0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"lora": 4}], ids=str)
+def test_a_folder_is_checked_on_the_gpu_that_trained_it(model_folder, tmp_path, options):
+    rows, model = tiny.rows_for("answers", 16, longest=12), model_folder("llama", "causal")
+    options = QUICK | options | {"task": "lm", "device": "cuda"}
+    assert snugfit.train(rows, model=model, out=tmp_path, **options).finished

@@ -25,7 +25,8 @@ def test_saved_weights_equal_the_plain_loops(
 ):
     monkeypatch.setattr(Cpu, "slice_numel", 1000)
     force_settings(SETTINGS[settings])
-    rows, folder = tiny.records(40), model_folder(family)
+    # Qwen2's tokenizer takes four tokens for a word, and the oracle cuts no row.
+    rows, folder = tiny.records(40, longest=30 if family == "qwen2" else 40), model_folder(family)
     snugfit.train(rows, model=folder, out=tmp_path / "out", **oracle.RECIPE)
     found, start = tiny.weights(tmp_path / "out"), tiny.weights(folder)
     expected = oracle.plain_loop(folder, rows, tmp_path / "plain")

@@ -3,7 +3,7 @@
 transformers is imported only inside the functions that need it: recurrent models run without it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -145,10 +145,6 @@ def without_gradient_hooks(tensors: Tensors) -> Iterator[None]:
 
 def has_model_for(auto_class: Any, config: Any) -> bool:
     return type(config) in auto_class._model_mapping
-
-
-def keys_to_ignore_on_save(model: Any) -> Collection[str]:
-    return model._keys_to_ignore_on_save or ()
 
 
 def save_as_they_are(generation_config: Any) -> None:

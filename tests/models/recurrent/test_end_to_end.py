@@ -171,6 +171,8 @@ def test_frozen_embeddings_are_computed_once_if_the_disk_has_room(
     monkeypatch.setattr(
         CharacterEmbedding, "embed", lambda self, s, out: seen.extend(s) or embed(self, s, out)
     )
+    # The saved model has no cache, so its check would embed a few rows again.
+    monkeypatch.setattr("snugfit.training.folder_check.FolderCheck.run", lambda *given: None)
     rows = tiny.rows_for("tag", 30)
     options = TAGGER | {"embeddings": FLAIR / "forward.pt", "epochs": 3, "valid_size": 4}
     if disk_is_full:

@@ -136,12 +136,8 @@ def save_pretrained(
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
     tied = model.all_tied_weights_keys
-    state = {
-        key: tensor
-        for key, tensor in state.items()
-        if state.get(tied.get(key)) is not tensor
-        and key not in internals.keys_to_ignore_on_save(model)
-    }
+    # Unlike the stock method, this keeps Marian's position embeddings: once loaded, they train.
+    state = {key: tensor for key, tensor in state.items() if state.get(tied.get(key)) is not tensor}
     tensors = {
         key: (replaced or {}).get(tensor) or to_save(tensor, dtype)
         for key, tensor in _under_original_keys(model, state, replaced or {}).items()

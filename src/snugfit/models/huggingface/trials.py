@@ -182,10 +182,14 @@ class Trials:
         def keep(model: Any, inputs: Any, output: Any) -> None:
             logits.append(output.logits[:, -1].float().nan_to_num(neginf=0))
 
-        with self._model.register_forward_hook(keep):
-            self._stock.generate(prompts[1:], Decoding(1))
-            alone = logits[0][0]
-            self._stock.generate(prompts, Decoding(1))
+        try:
+            with self._model.register_forward_hook(keep):
+                self._stock.generate(prompts[1:], Decoding(1))
+                alone = logits[0][0]
+                self._stock.generate(prompts, Decoding(1))
+        except FloatingPointError:
+            # If the padding is not the cause, the job itself reports it.
+            return False
         return self._agree(logits[-1][-1], alone, alone)
 
     # A language model's head and loss.
