@@ -97,6 +97,20 @@ def quick_forecasts(monkeypatch):
     monkeypatch.setattr("snugfit.training.forecast._TIMING_SECONDS", 0.1)
 
 
+@pytest.fixture
+def one_probe(monkeypatch, pytestconfig):
+    """The probes take a third of a tiny run. Where memory is no concern, a rough cost will do."""
+    if not pytestconfig.getoption("exhaustive"):
+        monkeypatch.setattr(loader, "probe_lengths", lambda *given: probe_lengths(*given)[2:3])
+
+
+@pytest.fixture(autouse=True)
+def quick_plans(request):
+    is_about_memory = request.path.parent.name in ("engine", "integrations")
+    if not (is_about_memory or request.node.get_closest_marker("gpu")):
+        request.getfixturevalue("one_probe")
+
+
 @pytest.fixture(autouse=True)
 def quick_endings(request, monkeypatch):
     """Reloading its folder is a fifth of a tiny run, so a plain test run does it only for some."""
@@ -138,13 +152,11 @@ def write_csv(tmp_path):
 
 
 @pytest.fixture
-def force_settings(monkeypatch, pytestconfig):
+def force_settings(monkeypatch, request):
     """Make the planner choose memory settings that a tiny model would never need."""
 
     def force(settings):
-        # The probes take a third of a tiny run, and with no choice left a rough cost will do.
-        if not pytestconfig.getoption("exhaustive"):
-            monkeypatch.setattr(loader, "probe_lengths", lambda *given: probe_lengths(*given)[2:3])
+        request.getfixturevalue("one_probe")
         monkeypatch.setattr(Planner, "_candidates", lambda self: iter([settings]))
 
     return force

@@ -87,12 +87,11 @@ def in_both_precisions(*cases):
 
 @pytest.mark.parametrize(
     ("kind", "family", "precision"),
-    in_both_precisions(
-        *(("classify", "roberta"), ("tag", "bert"), ("masked", "bert"), ("causal", "gpt2")),
-        *(("embed", "bert"), ("seq2seq", "t5")),
-    )
-    # These use memory much as a classifier, a tagger or a causal model does.
+    in_both_precisions(("classify", "roberta"), ("causal", "gpt2"), ("embed", "bert"))
     + exhaustive(
+        *(("tag", "bert", "bf16"), ("tag", "bert", "fp32")),
+        *(("masked", "bert", "bf16"), ("masked", "bert", "fp32")),
+        *(("seq2seq", "t5", "bf16"), ("seq2seq", "t5", "fp32")),
         *(("regress", "mpnet", "bf16"), ("regress", "mpnet", "fp32")),
         *(("multi-label", "distilbert", "bf16"), ("multi-label", "distilbert", "fp32")),
         *(("qa", "bert", "bf16"), ("qa", "bert", "fp32")),
@@ -162,7 +161,8 @@ def test_a_recurrent_model_stays_in_its_least_budget(tmp_path, kind, own):
     hold_every_command_to_its_least(data, tmp_path / "out", options, ["--device", "cpu"])
 
 
-@pytest.mark.parametrize("several", [False, *exhaustive([True])])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("several", [False, True])
 def test_twenty_thousand_labels_stay_in_the_least_budget(model_folder, tmp_path, several):
     labels = [f"label {number % 20_000}" for number in range(21_500)]
     texts = (f"w1 w2 w3 w{number % 190} w{number // 190}" for number in range(len(labels)))
@@ -174,6 +174,7 @@ def test_twenty_thousand_labels_stay_in_the_least_budget(model_folder, tmp_path,
     hold_every_command_to_its_least(data, tmp_path / "out", options, ["--device", "cpu"])
 
 
+@pytest.mark.exhaustive
 def test_a_taggers_longest_rows_fit_or_are_refused_before_they_cross(model_folder, tmp_path):
     def predict(words):
         rows = [{"text": " ".join(tiny.WORDS[n % 190] for n in range(words))}]
@@ -188,6 +189,7 @@ def test_a_taggers_longest_rows_fit_or_are_refused_before_they_cross(model_folde
     assert "line 1: The sentence is past the limit of 200,000 words" in refused.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_document_too_long_for_the_budget_is_refused_with_one_that_works(model_folder, tmp_path):
     data = write_rows(tmp_path / "book.jsonl", [{"text": "w1 w2 w30 " * 400_000}])
     folder = model_folder("gpt2", "causal", num_hidden_layers=1)

@@ -9,6 +9,7 @@ import snugfit
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.system.units import GIB, MIB
 from tests import oracle, tiny
+from tests.sampling import exhaustive
 
 pytestmark = pytest.mark.gpu
 ON_GPU = oracle.RECIPE | {"device": "cuda"}
@@ -41,7 +42,7 @@ def test_the_update_is_the_plain_loops(
     assert tiny.update_error(tiny.weights(out), expected, tiny.weights(folder)) < tolerance
 
 
-@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize("quantize", [None, *exhaustive(["nf4"])])
 def test_lora_over_a_streamed_base_ends_as_on_the_cpu(
     small_tiles, model_folder, force_settings, tmp_path, quantize
 ):

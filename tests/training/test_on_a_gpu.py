@@ -93,6 +93,7 @@ def test_that_tolerance_catches_a_wrongly_weighted_micro_batch(
     assert error > 2 * HALF_ERRORS[precision]
 
 
+@pytest.mark.exhaustive
 def test_the_least_vram_holds(model_folder, tmp_path):
     model = model_folder(hidden_size=512, intermediate_size=8192, num_hidden_layers=4)
     rows = tiny.records(600, longest=200)

@@ -1,5 +1,6 @@
 """A run's report.html: a single page with no scripts or network requests."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -56,14 +57,8 @@ def evaluation_page(
     )
 
 
-def _page(
-    model: str,
-    scores: dict[str, Any],
-    review: dict[str, Any],
-    task: type[TaskInfo],
-    labels: Sequence[str],
-    **more: Any,
-) -> str:
+@functools.cache
+def _template() -> jinja2.Template:
     engine = jinja2.Environment(
         autoescape=True,
         trim_blocks=True,
@@ -72,11 +67,23 @@ def _page(
     )
     engine.globals["f1_of"] = _f1
     engine.filters |= {"size": show_size, "duration": show_duration}
-    template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    return engine.from_string(
+        resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    )
+
+
+def _page(
+    model: str,
+    scores: dict[str, Any],
+    review: dict[str, Any],
+    task: type[TaskInfo],
+    labels: Sequence[str],
+    **more: Any,
+) -> str:
     counts = sorted(review.get("labels", ()), key=lambda row: -row[1])
     pairs = {(true, predicted): count for true, predicted, count in review.get("pairs", ())}
     confused = [(*pair, n) for pair, n in pairs.items() if pair[0] != pair[1] and min(pair) >= 0]
-    return engine.from_string(template).render(
+    return _template().render(
         # Reports get shared, so do not reveal a local path.
         model=Path(model).name if Path(model).is_absolute() else model,
         scores=scores,
