@@ -84,6 +84,11 @@ WORKLOADS = {
         lr=1e-6,
         **_LONG,
     ),
+    "long": Workload(
+        *("wikitext2/valid.txt", 1, 8192, "HuggingFaceTB/SmolLM2-135M-Instruct", "causal"),
+        {"task": "lm"},
+        **_LARGE,
+    ),
     "chats": Workload("chats/train.jsonl", 8, 2048, "generated/qwen3-0.6b", **_CHATS, **_LONG),
     "chats-8b": Workload(
         "chats-8b/train.jsonl", 8, 2048, "generated/llama-3-8b", **_CHATS, **_LARGE

@@ -33,8 +33,8 @@ OUT_OF_MEMORY = {"memory": lambda: faults.FailingOperation(100), "way back": sho
 
 
 @contextmanager
-def offloading(count):
-    settings = MemorySettings(64, offloaded=count)
+def offloading(count, *, block_major):
+    settings = MemorySettings(16 if block_major else 64, offloaded=count, block_major=block_major)
     with (
         mock.patch("snugfit.models.huggingface.pretrained.MIN_MATRIX_NUMEL", 1),
         mock.patch.object(Planner, "_candidates", lambda self: iter([settings])),
@@ -46,7 +46,8 @@ def main():
     step = Learner.step
     for job in json.loads(Path(sys.argv[1]).read_text()):
         fault, rank = job.pop("fault", None), job.pop("rank", 1)
-        offloaded = job.pop("offloaded", None)
+        offloaded, by_blocks = job.pop("offloaded", None), job.pop("block_major", False)
+        forced = offloaded and offloading(offloaded[launch.rank()], block_major=by_blocks)
 
         def faulty(self, batch, lr, progress, position, fault=fault, rank=rank):
             due = launch.rank() == rank and progress.step == 2
@@ -56,7 +57,7 @@ def main():
                 return step(self, batch, lr, progress, position)
 
         Learner.step = faulty
-        with offloading(offloaded[launch.rank()]) if offloaded else nullcontext():
+        with forced or nullcontext():
             run = snugfit.train(**job)
         print(json.dumps({"step": run.step, "recoveries": run.recoveries}), flush=True)
 

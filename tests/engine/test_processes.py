@@ -52,7 +52,8 @@ def launch_two(tmp_path):
 
 def assert_as_if_alone(job):
     out = Path(job["out"])
-    own = {key: value for key, value in job.items() if key not in ("fault", "rank", "offloaded")}
+    forced = "fault", "rank", "offloaded", "block_major"
+    own = {key: value for key, value in job.items() if key not in forced}
     alone = snugfit.train(**own | {"out": out.with_name(out.name + " alone")})
     found, expected = tiny.weights(out), tiny.weights(alone.out)
     if Path(job["model"], "model.safetensors").exists():
@@ -85,6 +86,7 @@ def test_two_processes_end_with_one_processs_weights(launch_two, model_folder, t
         # Each process streams a different number of its matrices.
         job("classify", model_folder(), offloaded=[99, 4]),
         job("masked", masked, offloaded=[0, 99], batch_size=1, mask_rate=0.5),
+        job("masked", masked, offloaded=[99, 4], block_major=True, batch_size=3, fault="memory"),
     ]
     jobs = [own | {"out": tmp_path / str(number)} for number, own in enumerate(jobs)]
     statuses, results = launch_two(jobs)

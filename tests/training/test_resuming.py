@@ -3,6 +3,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import sys
 import time
@@ -105,7 +106,7 @@ def test_a_run_resumes_in_another_budget(
     command(*job, "--out", tmp_path / "out", "--time-limit", "0s")
     force_settings(tight := MemorySettings(32, 0, "disk"))
     monkeypatch.setattr(
-        "snugfit.engine.planner.Planner._fits", lambda _, settings, slack: settings == tight
+        "snugfit.engine.footprint.Footprint.fits", lambda _, settings, *slack: settings == tight
     )
     resumed = command(*job, "--out", tmp_path / "out", "--ram", "90%")
     assert resumed.status == 0 and "optimizer state on disk" in resumed.err
@@ -164,7 +165,7 @@ def test_a_damaged_checkpoint_is_named(command, job, tmp_path):
 
 
 @posix_only
-@pytest.mark.parametrize("streamed", [*exhaustive([False]), True], ids=["resident", "streamed"])
+@pytest.mark.parametrize("streamed", [False, *exhaustive([True])], ids=["resident", "streamed"])
 def test_kills_lose_nothing(job, model_folder, tmp_path, streamed):
     """Every other kill lands in a save. SNUGFIT_KILLS sets their number."""
     kills, draw = int(os.environ.get("SNUGFIT_KILLS", 2)), random.Random(0)
@@ -178,7 +179,9 @@ def test_kills_lose_nothing(job, model_folder, tmp_path, streamed):
             r"works is --ram (\w+)", measure([*job, "--ram", "1MiB", "--out", out]).stderr
         )[1]
         job += ["--ram", least]
-    measure([*job, "--out", tmp_path / "calm"]).checked()
+    # Both runs go on from one plan. Near the least budget, two new plans can differ.
+    assert measure([*job, "--out", out, "--time-limit", "0s"]).status == 4
+    measure([*job, "--out", shutil.copytree(out, tmp_path / "calm")]).checked()
     for turn in range(kills):
         goal = stride * turn + draw.randint(1, stride // 2)
 

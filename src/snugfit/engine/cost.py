@@ -151,9 +151,18 @@ class Cost:
         held, allocated = larger(self.held, other.held), larger(self.allocated, other.allocated)
         return replace(self, held=held, allocated=allocated)
 
-    def with_workspace(self, size: int, *, per_row: int = 0, per_token: int = 0) -> "Cost":
+    def holding_less(self, per_token: int) -> "Cost":
+        held = self.held.copy()
+        held[:, _TOKENS] = (held[:, _TOKENS] - per_token).clip(min=0)
+        return replace(self, held=held)
+
+    def with_workspace(
+        self, size: int, *, per_row: int = 0, per_token: int = 0, per_pair: int = 0
+    ) -> "Cost":
         """Add bytes that any layer may take for a moment, and that the probes could not see."""
-        return replace(self, allocated=self.allocated + np.array([size, per_row, per_token, 0]))
+        return replace(
+            self, allocated=self.allocated + np.array([size, per_row, per_token, per_pair])
+        )
 
 
 def probe_lengths(max_length: int, device: torch.device) -> list[list[int]]:

@@ -29,7 +29,17 @@ class MemorySettings:
     graph_tokens: int = 0
     """Micro-batches of up to this many tokens are padded to a bucket, and replayed as graphs."""
     head_tokens: int = 0
-    """An LM head computes the logits of this many tokens at a time. 0 is its least."""
+    """An LM head computes the logits of this many tokens at a time. 0 is its usual size."""
+    block_major: bool = False
+    """Whether all the micro-batches go through one block before any enters the next. A row that is
+    longer than a micro-batch is then cut into chunks. The remaining settings are for this order."""
+    block_bytes: int = 0
+    """The room for a block's offloaded matrices and their gradients. Those that do not fit in it
+    are streamed again for each chunk."""
+    store_on_device: int = 0
+    """The bytes of the activation store on the device."""
+    store_in_ram: int = 0
+    """And in RAM, beside a GPU. The disk takes the rest."""
 
     def checkpoints(self, tokens: int) -> bool:
         return self.checkpoint_from is not None and tokens >= self.checkpoint_from
@@ -41,13 +51,14 @@ class MicroBatch:
     rows: np.ndarray
     """Indices into the batch, longest row first."""
     lengths: np.ndarray
-    """As `RowLayout.in_memory` gives them."""
+    """How many tokens of each row are held at once."""
     tokens: int
     """With padding, if the rows are padded."""
     checkpointing: bool
     retained_tokens: int
     replayable: bool
     """Never with checkpointing, which reads the random state in a way that a graph cannot."""
+    block_major: bool = False
 
 
 def split(
@@ -72,7 +83,11 @@ def split(
         retained = settings.retained_tokens * int(lengths[rows].sum()) // total
         number, checkpointing = len(micro_batches), settings.checkpoints(tokens)
         replayable = tokens <= settings.graph_tokens and not checkpointing
+        by_blocks = settings.block_major
+        at_once = held[rows].clip(max=settings.micro_batch_tokens) if by_blocks else held[rows]
         micro_batches.append(
-            MicroBatch(number, rows, held[rows], tokens, checkpointing, retained, replayable)
+            MicroBatch(
+                number, rows, at_once, tokens, checkpointing, retained, replayable, by_blocks
+            )
         )
     return micro_batches

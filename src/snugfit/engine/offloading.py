@@ -1,16 +1,16 @@
 """The planner's sums for offloaded matrices: the bytes that each choice frees, moves and writes."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from snugfit.engine.activation_store import aligned
 from snugfit.engine.microbatch import MemorySettings, MicroBatch
 from snugfit.engine.profile import Offloadable
 
-# Device.state_overhead is the price of reading and writing 16 bytes for each parameter.
-_PRICED_BYTES = 16
-# A read overlaps with the products, and a write does not.
-_READ_PRICE = 0.5
+Traffic = tuple[int, int]
+"""The bytes read, and the bytes written."""
 
 
 class Offloading:
@@ -31,6 +31,13 @@ class Offloading:
         self._trained = totals(lambda m: m.nbytes * bool(m.gradient_bytes))
         self._multiplied = totals(lambda m: m.nbytes * m.multiplied)
         self._accumulated = totals(lambda m: m.gradient_bytes * m.multiplied)
+        self.block_bytes = [0]
+        """The most that any one block has off the device."""
+        by_block: Counter[int | None] = Counter()
+        for matrix in matrices:
+            size = aligned(matrix.nbytes) + aligned(matrix.gradient_bytes)
+            by_block[matrix.block] += size * (matrix.block is not None)
+            self.block_bytes.append(max(self.block_bytes[-1], by_block[matrix.block]))
         self._head = next(((n, m) for n, m in enumerate(matrices) if m.chunk_tokens), None)
 
     def places(self, settings: MemorySettings) -> dict[str, str]:
@@ -43,40 +50,22 @@ class Offloading:
             for n, matrix in enumerate(self.matrices)
         }
 
-    def traffic(
-        self, count: int, micro_batches: Sequence[MicroBatch], passes: int
-    ) -> tuple[int, int]:
+    def traffic(self, count: int, micro_batches: Sequence[MicroBatch], passes: int) -> Traffic:
         """The bytes that one step reads and writes for the first `count` matrices.
 
-        A micro-batch reads each matrix `passes` times, and once more if it is checkpointed.
+        A micro-batch reads each matrix `passes` times, and once more if it is checkpointed. In a
+        block-major step, they all share those reads.
         """
+        if by_blocks := micro_batches[0].block_major:
+            micro_batches = micro_batches[:1]
         reads = sum(passes + m.checkpointing for m in micro_batches) * self._multiplied[count]
         # The first micro-batch writes the gradient, and each later one reads and rewrites it.
         rewrites = (len(micro_batches) - 1) * self._accumulated[count]
-        if self._head and self._head[0] < count and (chunk := self._head[1].chunk_tokens):
+        if not by_blocks and self._head and self._head[0] < count:
+            chunk = self._head[1].chunk_tokens or 1
             more_chunks = sum((m.tokens - 1) // chunk for m in micro_batches)
             reads += more_chunks * min(passes, 2) * self._head[1].nbytes
             rewrites += more_chunks * self._head[1].gradient_bytes
         # Clipping reads the gradients. The update reads them again, and rewrites the values.
         values, gradients = self._trained[count], self.gradients[count]
         return reads + rewrites + 2 * gradients + values, rewrites + gradients + values
-
-    def time(
-        self,
-        settings: MemorySettings,
-        micro_batches: Sequence[MicroBatch],
-        passes: int,
-        prices: dict[str, int],
-    ) -> float:
-        """What offloading adds to a step, in tokens."""
-
-        def moved(count: int) -> float:
-            reads, writes = self.traffic(count, micro_batches, passes)
-            return (_READ_PRICE * reads + writes) / max(self.parameters, 1) / _PRICED_BYTES
-
-        if not settings.offloaded:
-            return 0.0
-        to_disk = moved(settings.on_disk)
-        return prices["disk"] * to_disk + prices.get("ram", 0) * (
-            moved(settings.offloaded) - to_disk
-        )

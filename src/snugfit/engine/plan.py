@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from snugfit.engine.block_major import BlockMajorNeeds
 from snugfit.engine.buckets import MOST_PADDING, Bucket
 from snugfit.engine.budget import MemoryPool
 from snugfit.engine.cost import Cost
@@ -33,6 +34,8 @@ class MemoryNeeds:
     """Of a micro-batch without gradients, if that differs from `cost`."""
     generation_cost: Cost | None = None
     """Of a padded micro-batch that is extended one token at a time."""
+    block_major: BlockMajorNeeds | None = None
+    """None if the model or the loss cannot go block by block."""
     bytes_per_retained_token: int = 0
     """For gradient caching."""
     replayable: bool = False
@@ -57,6 +60,8 @@ class MemoryNeeds:
     """How often a micro-batch reads each matrix, for as much arithmetic as training does."""
     validation: int = 0
     """The activations of the longest validation row."""
+    longest_scored: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The row lengths of the largest batch that is scored."""
     validation_tokens: int = 0
     """In all the validation rows together."""
 
@@ -82,6 +87,9 @@ class MemoryNeeds:
         return int(device.min_slack * padding * self.cost.peak(lengths))
 
     def headroom(self, micro_batch: MicroBatch) -> int:
+        if micro_batch.block_major and self.block_major:
+            is_cut = micro_batch.tokens > micro_batch.lengths.sum()
+            return self.block_major.headroom(micro_batch.lengths, is_cut=is_cut)
         without_gradients = None if torch.is_grad_enabled() else self.inference_cost
         cost = without_gradients or self.cost_of(micro_batch.checkpointing)
         return cost.headroom(micro_batch.lengths)
@@ -100,6 +108,10 @@ class Plan:
     """For each offloadable matrix by name: device, ram or disk."""
     offloaded: dict[str, int]
     """The bytes of weights and gradients in each place off the device."""
+    block_bytes: int
+    """The most that one block has of them."""
+    stored: dict[str, int]
+    """The bytes of a block-major step's activation store in each place."""
     cache_bytes: int
     """The disk space for temporary files."""
     written_per_step: int

@@ -1,5 +1,6 @@
 """What a model tells the planner about the way it uses memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,3 +68,35 @@ class Offloadable:
     """False for an embedding table of which only some rows are read."""
     chunk_tokens: int | None = None
     """An LM head is read again for every so many tokens."""
+    block: int | None = None
+    """The number of the block that it is in."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSizes:
+    """What a block-major pass takes, apart from one chunk's activations in one block."""
+
+    blocks: int
+    saved_blocks: int
+    """Those whose inputs the backward pass needs."""
+    hidden_bytes: int
+    """Of one token's hidden state."""
+    lm_bytes: int
+    """For each token, in the activation store: the LM head's input, and its gradient."""
+    key_bytes: int
+    """For each token of one row, in the store: one block's key and value, and their gradients."""
+    index_bytes: int
+    """For each token, on the device."""
+    output_bytes: int
+    """For each token of one row, on the device."""
+    attention_bytes: int
+    """For each token of a chunk that is part of a row, while attention runs."""
+    score_bytes: Callable[[int], int]
+    """For the scores of such a chunk, by its tokens."""
+    head_bytes: Callable[[int], int]
+    """What the LM head takes for a moment, by a chunk's tokens."""
+
+    @property
+    def stored_bytes(self) -> int:
+        """For each token, apart from keys."""
+        return self.hidden_bytes * (1 + self.saved_blocks) + self.lm_bytes

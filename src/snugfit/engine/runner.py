@@ -19,6 +19,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from snugfit.engine.block_major import least_chunk
 from snugfit.engine.budget import Budget
 from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
 from snugfit.engine.monitor import MemoryMonitor, is_out_of_memory
@@ -30,6 +31,8 @@ T = TypeVar("T")
 
 _BATCHES_BEFORE_RELAXING = 8
 _TRIES_AT_LEANEST = 4
+# A store that took all the room would leave none for the blocks that the allocator has freed.
+_STORE_SLACK = 1.25
 
 
 class RecoveryFailedError(BudgetError):
@@ -45,6 +48,7 @@ class Attempt:
     def __init__(
         self,
         micro_batches: Sequence[MicroBatch],
+        settings: MemorySettings,
         monitor: MemoryMonitor,
         needs: MemoryNeeds,
         contexts: Sequence[AbstractContextManager[object]],
@@ -52,7 +56,7 @@ class Attempt:
         is_retry: bool,
     ) -> None:
         self.micro_batches, self._monitor, self._needs = micro_batches, monitor, needs
-        self._contexts, self._entered = contexts, ExitStack()
+        self.settings, self._contexts, self._entered = settings, contexts, ExitStack()
         self.is_retry = is_retry
         """Whether an earlier attempt has left gradients behind, which the caller must zero."""
         self.ran_out_of_memory = False
@@ -80,6 +84,13 @@ class Attempt:
             yield micro_batch
         if self.micro_batches:
             self._expect(self.micro_batches[0])
+
+    def all_together(self) -> Sequence[MicroBatch]:
+        """For a block-major pass, once the monitor has seen room for the largest."""
+        if self.micro_batches:
+            self._expect(max(self.micro_batches, key=self._needs.headroom))
+            self._monitor.check()
+        return self.micro_batches
 
     def _expect(self, micro_batch: MicroBatch) -> None:
         self.blamed, self._monitor.headroom = micro_batch, self._needs.headroom(micro_batch)
@@ -124,20 +135,28 @@ class Runner:
         """Take a new plan. If recovery has tightened the settings, they stay as they are."""
         baseline = sum(plan.memory.values()) - plan.memory["activations"]
         self.monitor = MemoryMonitor(self.budget, plan.peaks[self.budget.compute], baseline)
-        self.needs = plan.needs
+        self.needs, self._block_bytes = plan.needs, plan.block_bytes
+        self._room = int((self.budget.compute.limit - baseline) / self.budget.device.min_slack)
         if not self._earlier_settings:
             self.settings = plan.settings
 
-    def attempts(self, lengths: np.ndarray) -> Iterator[Attempt]:
-        """Until one succeeds. Each has micro-batches that cover these rows once."""
+    def attempts(
+        self, lengths: np.ndarray, by_blocks: MemorySettings | None = None
+    ) -> Iterator[Attempt]:
+        """Until one succeeds. Each has micro-batches that cover these rows once.
+
+        With `by_blocks` they are all block-major, and start from those settings.
+        """
         self._relax()
         failures_at_leanest = 0
         for number in itertools.count():
-            micro_batches = split(lengths, self.settings, self.needs.layout, self.budget.device)
-            yield (attempt := self._attempt(micro_batches, is_retry=number > 0))
+            wants_blocks = by_blocks and not self.settings.block_major
+            settings = by_blocks if by_blocks and wants_blocks else self._settings_for(lengths)
+            micro_batches = split(lengths, settings, self.needs.layout, self.budget.device)
+            yield (attempt := self._attempt(micro_batches, settings, is_retry=number > 0))
             if not attempt.ran_out_of_memory:
                 break
-            failures_at_leanest += not self._recover(attempt.blamed)
+            failures_at_leanest += not self._recover(attempt)
             if failures_at_leanest == _TRIES_AT_LEANEST:
                 raise RecoveryFailedError(self._explain(attempt.blamed))
         self._good_batches, self._waiting = self._good_batches + 1, False
@@ -147,13 +166,47 @@ class Runner:
 
         If it runs out of memory, the settings are tightened and the caller must start again.
         """
-        yield (attempt := self._attempt(micro_batches, is_retry=False))
+        yield (attempt := self._attempt(micro_batches, self.settings, is_retry=False))
         if attempt.ran_out_of_memory:
-            self._recover(attempt.blamed)
+            self._recover(attempt)
 
-    def _attempt(self, micro_batches: Sequence[MicroBatch], *, is_retry: bool) -> Attempt:
+    def _settings_for(self, lengths: np.ndarray) -> MemorySettings:
+        """Rows to score were not all known to the plan, so each batch chooses its own order.
+
+        It goes block by block if a row would not fit whole, or if that streams the weights less.
+        """
+        settings, blocks = self.settings, self.needs.block_major
+        if torch.is_grad_enabled() or settings.block_major or not blocks or not len(lengths):
+            return settings
+        longest, tokens = int(lengths.max()), settings.micro_batch_tokens
+        is_too_long = (self.needs.inference_cost or self.needs.cost).peak([longest]) > self._room
+        streams_again = self._block_bytes and lengths.sum() > 2 * max(tokens, longest)
+        if not (is_too_long or streams_again):
+            return settings
+        by_blocks = self.block_major_settings(lengths)
+        if is_too_long:
+            return by_blocks
+        if not by_blocks.block_bytes or by_blocks.micro_batch_tokens < longest:
+            return settings
+        return replace(
+            by_blocks, micro_batch_tokens=min(by_blocks.micro_batch_tokens, max(tokens, longest))
+        )
+
+    def block_major_settings(self, lengths: np.ndarray, reserved: int = 0) -> MemorySettings:
+        """For these rows, in the room that the plan has left beside `reserved` bytes."""
+        assert self.needs.block_major
+        room = int((self._room - reserved) / _STORE_SLACK)
+        return self.needs.block_major.settings_within(
+            room, self.settings, lengths, self._block_bytes, self.budget.device
+        )
+
+    def _attempt(
+        self, micro_batches: Sequence[MicroBatch], settings: MemorySettings, *, is_retry: bool
+    ) -> Attempt:
         contexts = self.monitor.watching(self._model), self._context()
-        return Attempt(micro_batches, self.monitor, self.needs, contexts, is_retry=is_retry)
+        return Attempt(
+            micro_batches, settings, self.monitor, self.needs, contexts, is_retry=is_retry
+        )
 
     def retry_on_oom(self, action: Callable[[], T]) -> T:
         """For an action that cannot be made smaller. It must be safe to repeat."""
@@ -178,13 +231,13 @@ class Runner:
             self.warn_once("Memory ran short, so steps run without CUDA graphs while it is.")
         self.budget.release()
 
-    def _recover(self, failed: MicroBatch | None) -> bool:
+    def _recover(self, attempt: Attempt) -> bool:
         """Tighten the settings, or wait for other programs. Returns False if neither can help."""
         self._free_memory()
         if self._just_relaxed:
             self._good_batches_needed *= 2
         self._good_batches, self._just_relaxed = 0, False
-        if tighter := failed and self._tighter_settings(failed):
+        if tighter := attempt.blamed and self._tighter_settings(attempt.settings, attempt.blamed):
             self._earlier_settings.append(self.settings)
             self.settings = tighter
             return True
@@ -202,21 +255,35 @@ class Runner:
             return True
         return False
 
-    def _tighter_settings(self, failed: MicroBatch) -> MemorySettings | None:
-        settings, training = self.settings, torch.is_grad_enabled()
+    def _tighter_settings(
+        self, settings: MemorySettings, failed: MicroBatch
+    ) -> MemorySettings | None:
+        training, held = torch.is_grad_enabled(), int(failed.lengths.sum())
+        if settings.store_on_device:
+            return replace(settings, store_on_device=0)
         if settings.graph_tokens:
             return replace(settings, graph_tokens=0)
         if training and (retained := settings.retained_tokens):
             return replace(settings, retained_tokens=retained // 2 if retained > 512 else 0)
-        if len(failed.rows) > 1:
+        if len(failed.rows) > 1 and not failed.block_major:
             return replace(settings, micro_batch_tokens=failed.tokens // 2)
-        if training and self._supports_checkpointing and not failed.checkpointing:
+        recomputes = failed.checkpointing or failed.block_major
+        if training and self._supports_checkpointing and not recomputes:
             return replace(settings, checkpoint_from=failed.tokens)
+        least = least_chunk(max(failed.tokens, int(self.needs.longest[0])))
+        can_cut = self.needs.block_major and held // 2 >= least
+        cut = replace(
+            settings, micro_batch_tokens=held // 2, checkpoint_from=None, block_major=True
+        )
+        if can_cut and failed.block_major:
+            return cut
         places = list(self.budget.device.state_overhead)
         for place in places[places.index(settings.optimizer_state) + 1 :]:
             if self._move_state(place):
                 return replace(settings, optimizer_state=place)
-        return None
+        if can_cut:
+            return cut
+        return replace(settings, block_bytes=0) if settings.block_bytes else None
 
     def _relax(self) -> None:
         """Go back to the settings before the last recovery, once enough batches have gone well."""

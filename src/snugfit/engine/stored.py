@@ -32,6 +32,7 @@ class StoredWeight(Weight):
         self.spans = row_tiles(shape, streamer.device)
         self.half_copy = None
         self.gradient: StoredGradient | None = None
+        self._held_gradient: torch.Tensor | None = None
 
     @staticmethod
     def size(shape: torch.Size, dtype: torch.dtype) -> int:
@@ -95,10 +96,13 @@ class StoredWeight(Weight):
         return rows
 
     def gradient_spans(self) -> Iterable[slice]:
-        return self.spans
+        return self.spans if self._held_gradient is None else [ALL_ROWS]
 
     @contextmanager
     def adding_to_gradient(self, rows: slice) -> Iterator[torch.Tensor]:
+        if self._held_gradient is not None:
+            yield self._held_gradient[rows]
+            return
         assert self.gradient
         yield (tile := self.gradient.read(rows))
         self.gradient.write(rows, tile)
@@ -119,6 +123,23 @@ class StoredWeight(Weight):
             region.write(extent.start, self.streamer.fetch(extent))
         self.region, self.place = region, place
         self.streamer.values_changed()
+
+    # The block buffer's side.
+
+    def read_bytes(self, out: torch.Tensor) -> None:
+        """All of them, a tile at a time."""
+        for _, start, nbytes in map(self._extent, self.spans):
+            self.region.read(start, out[start : start + nbytes])
+
+    @contextmanager
+    def held_in(self, values: torch.Tensor, gradient: torch.Tensor | None) -> Iterator[None]:
+        """Use this copy of the bytes, and add to this gradient in place of the stored one."""
+        before = self.region, self.place
+        self.region, self.place, self._held_gradient = MemoryRegion(values), "device", gradient
+        try:
+            yield
+        finally:
+            (self.region, self.place), self._held_gradient = before, None
 
     # The optimizer's side. A matrix that trains is stored in fp32.
 

@@ -1,16 +1,16 @@
 """The forward pass over a batch, in micro-batches. Validation, `evaluate` and `predict` use it."""
 
+import functools
 import itertools
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from snugfit.data.batch import Batch
-from snugfit.engine.microbatch import MicroBatch
 from snugfit.engine.processes import ProcessGroup
-from snugfit.engine.runner import Runner
+from snugfit.engine.runner import Attempt, Runner
 from snugfit.engine.transfer import move
 from snugfit.models.network import EpochPosition, Network
 from snugfit.tasks.task import Task
@@ -58,28 +58,41 @@ def predict_batch(
     group = group or ProcessGroup()
     counts, shard = task.output_counts(batch), group.shard(batch.lengths)
 
-    def work(micro_batch: MicroBatch) -> list[np.ndarray]:
+    def by_row(indices: np.ndarray, predictions: torch.Tensor) -> list[tuple[int, np.ndarray]]:
+        if not np.isfinite(values := predictions.cpu().numpy()).all():
+            raise FloatingPointError
+        return list(zip(indices, np.split(values, counts[indices].cumsum()[:-1]), strict=True))
+
+    def one_micro_batch(indices: np.ndarray) -> list[tuple[int, np.ndarray]]:
         before_micro_batch()
-        indices = shard[micro_batch.rows]
-        if not counts[indices].any():
+        return by_row(indices, predict_rows(network, task, batch.take(indices)))
+
+    def by_blocks(attempt: Attempt) -> list[tuple[int, np.ndarray]]:
+        rows = [shard[m.rows] for m in attempt.all_together() if counts[shard[m.rows]].any()]
+        if not rows:
             return []
-        rows = batch.take(indices)
-
-        def predict() -> np.ndarray:
-            predictions = predict_rows(network, task, rows).cpu().numpy()
-            if not np.isfinite(predictions).all():
-                raise FloatingPointError
-            return predictions
-
-        return np.split(retry_in_fp32(network, runner, predict), counts[indices].cumsum()[:-1])
+        assert network.block_major
+        done, micro_batches = [], [batch.take(indices) for indices in rows]
+        with network.block_major.open(
+            micro_batches, attempt.settings, before_chunk=before_micro_batch
+        ) as blocks:
+            blocks.forward()
+            for part, outputs in blocks.outputs():
+                indices = np.concatenate(rows[part])
+                targets = move(task.prediction_targets(batch.take(indices)), network.device)
+                done += by_row(indices, task.predict(outputs, targets))
+        return done
 
     network.module.eval()
     runner.retry_on_oom(lambda: network.begin_batch(batch, EpochPosition()))
     with torch.no_grad():
         for attempt in runner.attempts(batch.lengths[shard]):
             with attempt:
-                done = [(micro_batch, work(micro_batch)) for micro_batch in attempt]
-    local = [pair for m, parts in done for pair in zip(shard[m.rows], parts, strict=False)]
-    by_row = dict(itertools.chain(*group.all_gather(local)))
+                works: Iterable[Callable[[], Any]] = [functools.partial(by_blocks, attempt)]
+                if not attempt.settings.block_major:
+                    rows = (shard[m.rows] for m in attempt if counts[shard[m.rows]].any())
+                    works = (functools.partial(one_micro_batch, indices) for indices in rows)
+                local = [pair for work in works for pair in retry_in_fp32(network, runner, work)]
+    found = dict(itertools.chain(*group.all_gather(local)))
     group.all_reduce(network.carried_state())
-    return np.concatenate([by_row[row] for row in sorted(by_row)] or [np.empty((0, 0))])
+    return np.concatenate([found[row] for row in sorted(found)] or [np.empty((0, 0))])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Rows
+from snugfit.engine.block_major import CHUNK_SIZES
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.microbatch import MicroBatch
@@ -47,8 +48,11 @@ class Generator:
             self._room += budget.compute.limit - sum(plan.memory.values())
         layout, cost = replace(network.layout, padded=True), needs.generation_cost or needs.cost
         self._plan = replace(
-            plan, needs=replace(needs, layout=layout, cost=cost, inference_cost=None)
+            plan,
+            needs=replace(needs, layout=layout, cost=cost, inference_cost=None, block_major=None),
         )
+        # For a prompt whose keys and values do not fit.
+        self._by_blocks = needs.block_major and Runner(network.module, budget, plan, **recovery)
         context = functools.partial(network.running, generating=True)
         self._runner = Runner(network.module, budget, self._plan, context=context, **recovery)
 
@@ -77,14 +81,39 @@ class Generator:
             )
 
         network.module.eval()
-        self._plan_for(int(network.layout.in_memory(lengths).max()))
+        is_long = np.array([self._is_too_long(len(prompts[row]), decoding) for row in shard], bool)
+        long, shard = shard[is_long], shard[~is_long]
+        self._plan_for(int(network.layout.in_memory(lengths[shard]).max(initial=1)))
         with torch.no_grad():
             for attempt in runner.attempts(lengths[shard]):
                 with attempt:
                     done = [(micro_batch, work(micro_batch)) for micro_batch in attempt]
         local = [pair for m, ids in done for pair in zip(shard[m.rows], ids, strict=True)]
+        for row in long:
+            own = replace(decoding, sampler=sampler_for(np.array([row])))
+            local.append((row, self._from_long_prompt(prompts[row], own, before_micro_batch)))
         by_row = dict(itertools.chain(*group.all_gather(local)))
         return [by_row[row] for row in sorted(by_row)]
+
+    def _is_too_long(self, prompt: int, decoding: Decoding) -> bool:
+        needed = _SLACK * self._plan.needs.cost.peak([prompt + decoding.max_tokens])
+        return bool(self._by_blocks) and prompt > CHUNK_SIZES[0] and needed > self._room
+
+    @torch.no_grad()
+    def _from_long_prompt(
+        self, prompt: np.ndarray, decoding: Decoding, before_chunk: Callable[[], None]
+    ) -> np.ndarray:
+        network, runner, lengths = self._network, self._by_blocks, np.array([len(prompt)])
+        assert runner
+        for_new_tokens = int(_SLACK * self._plan.needs.cost.peak([decoding.max_tokens]))
+        settings = runner.block_major_settings(lengths, reserved=for_new_tokens)
+        for attempt in runner.attempts(lengths, settings):
+            with attempt:
+                attempt.all_together()
+                given = prompt, decoding, attempt.settings, before_chunk
+                work = functools.partial(network.generate_by_blocks, *given)
+                text = retry_in_fp32(network, runner, work)
+        return text
 
     def each_once(self, prompts: Rows, decoding: Decoding, **how: Any) -> list[np.ndarray]:
         """Without sampling. A source that recurs with several targets is only run once."""

@@ -33,6 +33,8 @@ from snugfit.system.disk import cache_folder, require_space
 from snugfit.tasks.task import Task
 
 _ALL_FAST_PATHS = FastPaths()
+# For each pair of a row's tokens: a mask in fp32, and the comparisons that it is made from.
+_MASK_BYTES = 8
 
 
 def open_budget(options: BudgetOptions, listener: Listener) -> Budget:
@@ -122,7 +124,8 @@ def measure_cost(
             network.module, probe, [[int(limit) + 1]], padded=padded, seen_products=seen_products
         )
         cost = cost.at_least(sparse)
-    return cost.with_workspace(network.weights.half_precision_needs().workspace)
+    masks = _MASK_BYTES * network.has_window_masks(max_length, generating=generating)
+    return cost.with_workspace(network.weights.half_precision_needs().workspace, per_pair=masks)
 
 
 def task_cost(

@@ -272,8 +272,9 @@ class Predictor:
         split.computed["reference"] = np.concatenate(parts)
 
     def _split(self, member: TrainedModel, reader: Reader, stack: ExitStack) -> Split:
+        tokenizer = member.chat_tokenizer if reader.has_answers else member.tokenizer
         encoder = member.task.encoder(
-            member.tokenizer, member.base, member.recipe, has_answers=reader.has_answers
+            tokenizer, member.base, member.recipe, has_answers=reader.has_answers
         )
         opened = open_store(reader, encoder, lambda *done: self._listener(Reading(*done)))
         store = stack.enter_context(opened)

@@ -14,6 +14,7 @@ from snugfit.config.options import TASK_OPTIONS, UseOptions, flag
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.chats import PromptEncoder
 from snugfit.data.encoders.encoder import Encoder
+from snugfit.engine.block_major import BlockMajorNeeds
 from snugfit.engine.budget import Budget
 from snugfit.engine.plan import MemoryNeeds
 from snugfit.engine.runner import Runner
@@ -21,6 +22,7 @@ from snugfit.errors import InputError, listing
 from snugfit.inference import loader
 from snugfit.inference.forward import predict_batch
 from snugfit.inference.generation import Generator, generation_cost
+from snugfit.models.head import CAUSAL_LM
 from snugfit.models.model_files import changed_files, check_adapted_model, checksums
 from snugfit.models.network import Network
 from snugfit.models.registry import model_name, open_model
@@ -100,6 +102,11 @@ class TrainedModel:
         tokenizer = base.tokenizer(head, recipe, length)
         default = task.default_max_length(tokenizer.max_length, has_answers=False)
         self.tokenizer = tokenizer.limited_to(length or default)
+        whole = task.default_max_length(tokenizer.max_length, has_answers=True)
+        self.chat_tokenizer = tokenizer.limited_to(length or whole)
+        """Running text is cut into blocks by default, but a chat is scored whole."""
+        prompts = not options.max_length and head == CAUSAL_LM and tokenizer.model_limit
+        self._longest = tokenizer.limited_to(max(self.chat_tokenizer.max_length, prompts or 0))
         chats = record["rows"].get("answers") if record else tokenizer.has_chat_template
         self._head, self._is_chat_model = head, bool(chats)
         self.task = self.task_for(has_answers=self._is_chat_model)
@@ -116,7 +123,7 @@ class TrainedModel:
         if self._loaded and self._loaded.base is base:
             return self._loaded
         self._loaded, budget = None, self._budget
-        spec = base.spec(self._head, self.tokenizer, None)
+        spec = base.spec(self._head, self._longest, None)
         needs = functools.partial(self._needs, spec, spare)
         with budget.device.computing():
             planned = loader.plan_and_load(spec, budget, self._precision, needs, self._listener)
@@ -145,14 +152,19 @@ class TrainedModel:
             )
 
     def _needs(self, spec: ModelSpec, spare: int, network: Network) -> MemoryNeeds:
-        layout, max_length = network.layout, self.tokenizer.max_length
+        layout, max_length = network.layout, self._longest.max_length
         cost = loader.inference_cost(network, self.task, max_length)
         has_cache = self.task.generates and not self.base.carries_state
         generation = generation_cost(network, max_length, self._beams) if has_cache else cost
-        # The rows are not known yet. One that is longer than planned runs alone, and is monitored.
-        length = min(max_length, layout.chunk_length or _PLANNED_LENGTH)
+        # The rows are not known yet. One that is longer than planned runs alone or in chunks.
+        length = min(self.tokenizer.max_length, layout.chunk_length or _PLANNED_LENGTH)
         tokens = layout.size_factor * self._budget.device.max_micro_batch_tokens
         lengths = np.full(tokens // length, length)
+        longest, blocks = generation.peak([length + (self.recipe.max_target_length or 0)]), None
+        if network.block_major:
+            blocks = BlockMajorNeeds.of(network.block_major.sizes(), cost)
+            if max_length > length:
+                longest = max(longest, blocks.least_bytes(np.array([max_length])))
         return MemoryNeeds(
             **loader.model_needs(spec, network, self._budget),
             training=False,
@@ -162,7 +174,8 @@ class TrainedModel:
             longest=lengths,
             cost=cost,
             generation_cost=generation,
-            validation=generation.peak([length + (self.recipe.max_target_length or 0)]),
+            block_major=blocks,
+            validation=longest,
             bookkeeping=_STREAMING_BYTES + spare,
             staging=network.embedding_bytes,
         )

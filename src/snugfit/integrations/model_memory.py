@@ -3,7 +3,7 @@
 import torch
 
 from snugfit.engine.budget import Budget, MemoryPool
-from snugfit.engine.planner import library_bytes
+from snugfit.engine.footprint import library_bytes
 from snugfit.errors import BudgetError
 from snugfit.integrations import offloading, user_model
 from snugfit.system.units import MIB, show_size

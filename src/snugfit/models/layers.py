@@ -6,6 +6,8 @@ dense one. These layers also work on a weight that is streamed or quantised (`en
 The classes keep their parents' parameters, so the model saves as a stock one.
 """
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,8 @@ class Linear(torch.nn.Linear):
     """The precision of matrix products, if it is not the weight's own."""
     is_never_half = False
     """For a layer whose outputs are the answers. Half precision would round many to one value."""
+    skips_forward = skips_backward = False
+    """See `without_products`."""
     transposed = False
     has_token_rows = False
     token_rows: TokenRows
@@ -82,6 +86,20 @@ def is_plain_linear(layer: torch.nn.Module) -> bool:
     return type(layer) is Linear and weight_of(layer.weight).is_resident
 
 
+@contextmanager
+def without_products(layers: Iterable[torch.nn.Module], *, backward: bool) -> Iterator[None]:
+    """These layers give zeros and read no weights: going forward, and perhaps `backward` too."""
+    # LoRA only adds to the result of the layer that it wraps.
+    inner: set[Any] = {getattr(layer, "base_layer", layer) for layer in layers}
+    for layer in inner:
+        layer.skips_forward, layer.skips_backward = True, backward
+    try:
+        yield
+    finally:
+        for layer in inner:
+            del layer.skips_forward, layer.skips_backward
+
+
 class TransposedLinear(Linear, Conv1D):  # type: ignore[misc]
     """GPT-2's, whose weight is [in, out]."""
 
@@ -98,6 +116,8 @@ class _LinearFunction(torch.autograd.Function):
         flat = input.flatten(0, -2) if input.ndim > 1 else input[None]
         padded = products.padded(flat)
         ctx.save_for_backward(padded if weight.requires_grad else None)
+        if layer.skips_forward:
+            return input.new_zeros(*input.shape[:-1], weight.shape[layer.transposed])
         multiply = layer.times_weight if layer.transposed else layer.times_transpose
         output = multiply(padded, layer.bias_in(input.dtype), products)[: len(flat)]
         # Models change a layer's output in place, which autograd forbids for a view made here.
@@ -106,6 +126,8 @@ class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer, products, (input,) = ctx.layer, ctx.products, ctx.saved_tensors
+        if layer.skips_backward:
+            return grad_output.new_zeros(ctx.shape), None, None, None
         flat = grad_output.reshape(-1, grad_output.shape[-1])
         padded = products.padded(flat)
         if input is not None:

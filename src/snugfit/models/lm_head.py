@@ -4,6 +4,7 @@ The logits of a whole micro-batch can outweigh the rest of the model. Here they 
 buffer, and each chunk's gradient is taken while its logits are there, so nothing is computed twice.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -161,9 +162,26 @@ class _HalfProducts:
         return grad_hidden[:tokens]
 
 
+class LazyLogits(ABC):
+    """Stands for logits that are never computed all at once."""
+
+    @abstractmethod
+    def predict(self, targets: torch.Tensor) -> torch.Tensor:
+        """As `token_predictions`."""
+
+    @abstractmethod
+    def backward(
+        self, targets: torch.Tensor, weights: torch.Tensor, smoothing: float = 0.0
+    ) -> torch.Tensor:
+        """Backpropagate the tokens' weighted cross-entropy, and return its sum.
+
+        `weights` is one number for all the tokens, or one for each.
+        """
+
+
 @dataclass(frozen=True)
-class ChunkedLogits:
-    """Stands for logits that are never computed all at once: the hidden states and the head."""
+class ChunkedLogits(LazyLogits):
+    """Of one micro-batch."""
 
     hidden: torch.Tensor
     head: ChunkedLMHead
@@ -188,10 +206,6 @@ class ChunkedLogits:
     def backward(
         self, targets: torch.Tensor, weights: torch.Tensor, smoothing: float = 0.0
     ) -> torch.Tensor:
-        """Backpropagate the tokens' weighted cross-entropy, and return its sum.
-
-        `weights` is one number for all the tokens, or one for each.
-        """
         hidden, grad_hidden = self._detached(), torch.empty_like(self.hidden)
         cross_entropy_ = kernels_for(self.device, self.head.dtype).cross_entropy_
         loss = self.head.layer.weight.new_zeros(())

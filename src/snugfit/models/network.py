@@ -1,7 +1,7 @@
 """A loaded model, as the training loop and the tasks see it whatever its family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ import torch
 
 from snugfit.data.batch import Batch, Rows
 from snugfit.engine.buckets import Bucket
-from snugfit.engine.profile import RowLayout
+from snugfit.engine.microbatch import MemorySettings
+from snugfit.engine.profile import BlockSizes, RowLayout
 from snugfit.engine.transfer import move
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLMHead
@@ -48,6 +49,43 @@ class EpochPosition(NamedTuple):
     """The epoch's later batches."""
 
 
+class BlockPass(ABC):
+    """Some micro-batches on their way through a model, one block at a time."""
+
+    @abstractmethod
+    def forward(self) -> None:
+        """Up to the head."""
+
+    @abstractmethod
+    def outputs(self) -> Iterator[tuple[slice, Any]]:
+        """Some of the micro-batches, and their outputs as `Network.forward` would give them.
+
+        To train, backpropagate the loss of each before asking for the next.
+        """
+
+    @abstractmethod
+    def backward(self) -> None:
+        """From the head to the embeddings."""
+
+
+class BlockMajor(ABC):
+    """A network's way to run block by block."""
+
+    @abstractmethod
+    def open(
+        self,
+        micro_batches: Sequence[Batch],
+        settings: MemorySettings,
+        *,
+        seed: int | None = None,
+        before_chunk: Callable[[], None] = lambda: None,
+    ) -> AbstractContextManager[BlockPass]:
+        """Each micro-batch must have outputs."""
+
+    @abstractmethod
+    def sizes(self) -> BlockSizes: ...
+
+
 class Network(ABC):
     """A step calls `begin_batch`, the network on each micro-batch, the update, and `commit`."""
 
@@ -60,6 +98,7 @@ class Network(ABC):
     knows_task = False
     """Whether it was loaded with a trained value for every weight that its outputs depend on."""
     lm_head: ChunkedLMHead | None = None
+    block_major: BlockMajor | None = None
     embedding_bytes = 0
     """The working memory of frozen embeddings, which the probes do not see."""
 
@@ -94,6 +133,10 @@ class Network(ABC):
         """Whether attention takes rows of up to this length without padding them."""
         return False
 
+    def has_window_masks(self, longest: int, *, generating: bool) -> bool:
+        """Whether rows this long need a mask for a sliding window. The probes' are too short."""
+        return False
+
     def attention_workspace(self, longest: int) -> tuple[int, int]:
         """The bytes for each row and each token that a kernel takes out of the probes' sight."""
         return 0, 0
@@ -108,9 +151,27 @@ class Network(ABC):
         """Raises FloatingPointError if the logits are not finite."""
         raise NotImplementedError
 
+    def generate_by_blocks(
+        self,
+        prompt: np.ndarray,
+        decoding: Decoding,
+        settings: MemorySettings,
+        before_chunk: Callable[[], None],
+    ) -> np.ndarray:
+        """As `generate`, for a network that has `block_major`. The prompt's keys are stored."""
+        raise NotImplementedError
+
+    def work_of(self, lengths: np.ndarray) -> float:
+        """A number that the time for these rows is about proportional to."""
+        return float(lengths.sum())
+
     @abstractmethod
     def dummy_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
         """Rows of token ids that this network can train on, for the memory probes."""
+
+    def abridged(self) -> AbstractContextManager[None]:
+        """For a quick trial whose numbers do not matter: it may leave out blocks in the middle."""
+        return nullcontext()
 
     def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
         """The context that a micro-batch's forward and backward passes must run in."""

@@ -1,10 +1,11 @@
 """A few rows of a frozen embedding table or LM head that train, in place of the matrix's own."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from snugfit.engine.weight import weight_of
+from snugfit.engine.weight import Tiles, weight_of
 
 _SAMPLED_ROWS = 128
 # The size of the weights that the usual learning rates are meant for.
@@ -56,12 +57,22 @@ class TokenRows(torch.nn.Module):
             self.values.grad.addmm_(part.T, hidden.to(part.dtype))
         return part @ self.values
 
+    def _inside(self, rows: slice) -> slice:
+        return slice(*(bisect.bisect_left(self.id_list, end) for end in (rows.start, rows.stop)))
+
+    def put_into(self, tiles: Tiles) -> Tiles:
+        """The matrix's tiles, with these rows in their places."""
+        for rows, tile in tiles:
+            if len(ids := self.ids[inside := self._inside(rows)]):
+                values = self.values.detach()[inside].to(tile.dtype)
+                tile = tile.index_copy(0, ids - rows.start, values)
+            yield rows, tile
+
+    def add_gradient(self, grad_logits: torch.Tensor, hidden: torch.Tensor, rows: slice) -> None:
+        """From the logits of a tile that `put_into` has given."""
+        if len(ids := self.ids[inside := self._inside(rows)]) and self.values.grad is not None:
+            part = grad_logits.index_select(1, ids - rows.start)
+            self.values.grad[inside].addmm_(part.T, hidden.to(part.dtype))
+
     def merged_into(self, matrix: torch.Tensor) -> Iterator[torch.Tensor]:
-        """The matrix in tiles, with these rows in their places."""
-        for rows, tile in weight_of(matrix).small_tiles(torch.float32):
-            inside = [n for n, token in enumerate(self.id_list) if rows.start <= token < rows.stop]
-            if inside:
-                tile = tile.index_copy(
-                    0, self.ids[inside] - rows.start, self.values.detach()[inside]
-                )
-            yield tile
+        return (tile for _, tile in self.put_into(weight_of(matrix).small_tiles(torch.float32)))

@@ -70,6 +70,10 @@ class Forecast:
     """The bytes of weights and gradients that are streamed from `ram` and from `disk`."""
     offloaded_matrices: int = 0
     matrices_on_disk: int = 0
+    block_major: bool = False
+    """Whether a step goes block by block. A row longer than `piece_tokens` is then cut."""
+    saved_activations: dict[str, int] = field(default_factory=dict)
+    """The bytes that such a step keeps on the `device`, in `ram` beside a GPU, and on `disk`."""
     disk_bytes: int = 0
     """The disk space needed for temporary files, checkpoints and the model."""
     written_bytes: int = 0

@@ -99,7 +99,9 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
     kept = forecast.kept_tokens
     settings = [
         f"{forecast.device} in {forecast.precision}",
-        f"{layout} micro-batches of up to {forecast.piece_tokens:,} tokens",
+        f"block by block, in chunks of up to {forecast.piece_tokens:,} tokens"
+        if forecast.block_major
+        else f"{layout} micro-batches of up to {forecast.piece_tokens:,} tokens",
         "CUDA graphs" if forecast.graph_tokens else None,
         "activation checkpointing" if start == 0 else None,
         f"activation checkpointing for rows of {start:,} tokens or more" if start else None,
@@ -117,10 +119,14 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
         "Memory": f"about {peaks} (the least that works is {minimum})",
         "": ", ".join(f"{use} {show_size(size)}" for use, size in forecast.memory.items()),
     }
-    if streamed := {place: size for place, size in forecast.offloaded.items() if size}:
-        places = {"ram": "RAM", "disk": "disk"}
-        sizes = (f"{show_size(size)} from {places[place]}" for place, size in streamed.items())
-        lines["Streamed"] = f"weights and gradients: {', '.join(sizes)}"
+    streamed = []
+    kinds = {"weights and gradients": forecast.offloaded, "activations": forecast.saved_activations}
+    for kind, by_place in kinds.items():
+        places = ((name, by_place.get(name.lower())) for name in ("RAM", "disk"))
+        if sizes := [f"{show_size(size)} from {name}" for name, size in places if size]:
+            streamed.append(f"{kind}: {', '.join(sizes)}")
+    if streamed:
+        lines["Streamed"] = "; ".join(streamed)
     if forecast.disk_bytes and (streamed or forecast.moments == "disk" or forecast.seconds):
         space, written = show_size(forecast.disk_bytes), show_size(forecast.written_bytes)
         lines["Disk"] = f"needs up to {space}, and writes about {written} in all"

@@ -49,6 +49,23 @@ def efficient_attention(*arguments: Any, **options: Any) -> Any:
     return torch.ops.aten._efficient_attention_forward(*arguments, **options)
 
 
+def flash_attention_backward(*arguments: Any) -> Any:
+    return torch.ops.aten._flash_attention_backward(*arguments)
+
+
+def efficient_attention_backward(*arguments: Any) -> Any:
+    return torch.ops.aten._efficient_attention_backward(*arguments)
+
+
+def cpu_flash_attention(*arguments: Any) -> Any:
+    """Unlike `scaled_dot_product_attention`, it also gives the log-sum-exp."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*arguments)
+
+
+def cpu_flash_attention_backward(*arguments: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*arguments)
+
+
 def onednn_supports(dtype: torch.dtype) -> bool:
     """Whether this CPU has the instructions for bf16, or else for fp16."""
     if dtype == torch.bfloat16:

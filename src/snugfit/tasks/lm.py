@@ -44,21 +44,21 @@ def _cannot_learn_answers(kind: str) -> InputError:
 
 
 class TokenCrossEntropy(CrossEntropy):
-    """The outputs are ChunkedLogits, or plain logits if the model cannot use those."""
+    """The outputs are LazyLogits, or plain logits if the model cannot use those."""
 
     def backward(self, outputs: Any, targets: Any, weights: Tensor) -> Tensor:
-        from snugfit.models.lm_head import ChunkedLogits
+        from snugfit.models.lm_head import LazyLogits
 
-        if isinstance(outputs, ChunkedLogits):
+        if isinstance(outputs, LazyLogits):
             return outputs.backward(targets[0], weights, self.smoothing)
         return super().backward(outputs, targets, weights)
 
 
 def predict_tokens(outputs: Any, targets: Tensor) -> Tensor:
     """As `token_predictions`, from either kind of outputs."""
-    from snugfit.models.lm_head import ChunkedLogits, token_predictions
+    from snugfit.models.lm_head import LazyLogits, token_predictions
 
-    if isinstance(outputs, ChunkedLogits):
+    if isinstance(outputs, LazyLogits):
         return outputs.predict(targets)
     return token_predictions(outputs.log_softmax(1), targets)
 

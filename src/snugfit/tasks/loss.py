@@ -22,7 +22,7 @@ class Loss(ABC):
     """Whether a CUDA graph may record it. It must have one term for each output, take nothing from
     a batch but its `targets`, and never read a tensor's values."""
     needs_whole_logits: ClassVar[bool] = False
-    """Whether a language model must give a micro-batch's logits, and not ChunkedLogits."""
+    """Whether a language model must give a micro-batch's logits, and not LazyLogits."""
 
     def count(self, batch: Batch) -> float:
         """What the whole batch's summed loss is divided by. A row of weight 2 counts twice."""

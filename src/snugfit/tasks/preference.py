@@ -67,9 +67,9 @@ class SigmoidLoss(Loss):
         return -logsigmoid(self.beta * (gains[:, 0] - gains[:, 1]))
 
     def backward(self, outputs: Any, targets: _Pairs, weights: Tensor) -> Tensor:
-        from snugfit.models.lm_head import ChunkedLogits
+        from snugfit.models.lm_head import LazyLogits
 
-        if not isinstance(outputs, ChunkedLogits):
+        if not isinstance(outputs, LazyLogits):
             return super().backward(outputs, targets, weights)
         # A token's gradient depends on its whole pair's log-probabilities. So the logits are
         # computed once for those, and once more for the gradient.

@@ -80,7 +80,7 @@ class Checkpointer:
         self._folder, self._learner, self._progress = folder, learner, progress
         self._record, self._seconds_between, self._listener = record, seconds_between, listener
         self._planned, self._job, self._saved_at = planned, learner.job, time.monotonic()
-        self._rows_to_compare = rows_to_compare(self._job)
+        self._rows_to_compare = rows_to_compare(self._job, cuts=bool(learner.network.block_major))
 
     def begin(self, checkpoint: Path | None, *, is_new: bool, rows_corrected: bool) -> None:
         folder, spec = self._folder, self._job.spec

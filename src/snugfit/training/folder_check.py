@@ -23,19 +23,28 @@ from snugfit.models.registry import open_model
 from snugfit.training.job import Job
 
 _ROWS, _ROWS_TO_CHOOSE_FROM, _LM_TOKENS = 3, 32, 4
-_SKETCH_SIZE = 256
+_MOST_TOKENS, _SKETCH_SIZE = 64, 256
 # Both models run in fp32. Streamed matrices are multiplied by tiles, which rounds differently.
 _TOLERANCE, _MERGED_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-3, 1e-4, 1e-5
 _SHARE_OF_ADAPTER = 0.1
 """How much of what an adapter does to the outputs its merge may lose to rounding."""
 
 
-def rows_to_compare(job: Job) -> list[Batch]:
-    """A few of the shortest among the first training rows, each as a batch of its own."""
+def rows_to_compare(job: Job, *, cuts: bool) -> list[Batch]:
+    """A few of the shortest among the first training rows, each as a batch of its own.
+
+    With `cuts` only a long row's start is taken, since the plan may have no room for it whole.
+    """
     first = job.train.lengths[:_ROWS_TO_CHOOSE_FROM]
     batch = job.task.with_targets(job.train.batch(first.argsort(kind="stable")[::2][:_ROWS]), None)
     with_outputs = np.flatnonzero(job.task.output_counts(batch))
-    return [batch.take(with_outputs[n : n + 1]) for n in range(min(_ROWS, len(with_outputs)))]
+    rows = [batch.take(with_outputs[n : n + 1]) for n in range(min(_ROWS, len(with_outputs)))]
+    return [
+        job.task.dummy_batch([row.ids[0][:_MOST_TOKENS]])
+        if cuts and row.lengths[0] > _MOST_TOKENS
+        else row
+        for row in rows
+    ]
 
 
 @torch.no_grad()

@@ -10,6 +10,8 @@ import numpy as np
 
 from snugfit.config.options import TrainOptions
 from snugfit.config.user_code import NO_CODE, UserCode
+from snugfit.data.batch import Batch
+from snugfit.data.splits import Split
 from snugfit.inference.loader import report_overruns
 from snugfit.records.events import Listener
 from snugfit.records.results import Forecast
@@ -18,7 +20,8 @@ from snugfit.training.learner import Learner
 from snugfit.training.memory_needs import training_refusal
 from snugfit.training.signals import StopRequest
 
-_TIMING_SECONDS = 3.0
+_TIMING_SECONDS, _SECONDS_FOR_A_STEP = 3.0, 10.0
+_FIRST_TOKENS = 256
 
 
 def plan(
@@ -29,7 +32,9 @@ def plan(
             setup.prepare(data, options, stack, listener, code=code), listener
         )
         if planned.plan.fits:
-            learner = setup.start_learner(planned, stack, listener, StopRequest(None))
+            learner = setup.start_learner(
+                planned, stack, listener, StopRequest(None), is_brief=True
+            )
             started = planned.started(seconds=_seconds(learner))
             report_overruns(planned.budget, listener)
         else:
@@ -39,9 +44,9 @@ def plan(
 
 
 def _seconds(learner: Learner) -> float:
-    """Time the run's first rows, and scale that by tokens to the whole run."""
+    """Time some of the run's first rows, and scale that by their arithmetic to the whole run."""
     job, runner, network = learner.job, learner.runner, learner.network
-    recipe, train, valid = job.recipe, job.train, job.valid
+    recipe, task, train, valid = job.recipe, job.task, job.train, job.valid
     order = train.order(recipe.batch_size, recipe.seed)
 
     def timed(work: Callable[[], object]) -> float:
@@ -50,41 +55,50 @@ def _seconds(learner: Learner) -> float:
         runner.budget.device.synchronize()
         return time.perf_counter() - began
 
-    def a_few_micro_batches(indices: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        enough = max(2 * runner.settings.micro_batch_tokens, 1024)
-        tokens = np.cumsum(network.layout.in_memory(lengths)[indices])
-        return indices[: max(1, int((tokens <= enough).sum()))]
-
     def time_rows(work: Callable[[], object]) -> float:
         """Averaged over the run, since frozen embeddings are computed only in its first epoch."""
         first, fraction = timed(work), min(1, order.steps_per_epoch / job.steps)
         return fraction * first + (1 - fraction) * timed(work) if network.embedding_bytes else first
 
-    def time_step(step: int) -> tuple[float, int, float]:
-        batch = train.batch(a_few_micro_batches(order.indices(step), train.lengths))
-        backward = time_rows(lambda: learner.backward(batch, step))
-        return backward, int(batch.lengths.sum()), timed(lambda: learner.update(step, 1e-30, 0.5))
+    def first_rows(split: Split, indices: np.ndarray, tokens: int) -> Batch | None:
+        """As many as fit in so many tokens, or None if made-up rows must stand in."""
+        count = int((np.cumsum(network.layout.in_memory(split.lengths)[indices]) <= tokens).sum())
+        writes = split is valid and task.prompts_to_score(split.batch(indices[:1]))
+        is_needed = network.layout.chunk_length or writes
+        return split.batch(indices[: max(count, 1)]) if count or is_needed else None
+
+    def time_step(step: int, tokens: int) -> tuple[float, float]:
+        rows = first_rows(train, order.indices(step), tokens)
+        batch = task.with_targets(rows, step) if rows else learner.dummy_batch(tokens)
+        seconds = time_rows(lambda: learner.backward(batch, step))
+        return seconds, network.work_of((rows or batch).lengths)
+
+    def time_update(step: int) -> float:
+        return timed(lambda: learner.update(step, 1e-30, 0.5))
 
     # The first step is slow, since it allocates memory that later steps reuse.
-    time_step(0)
-    began, steps = time.perf_counter(), [time_step(1)]
+    seconds, work = time_step(0, _FIRST_TOKENS)
+    affordable = _SECONDS_FOR_A_STEP / seconds * work / network.work_of(np.ones(1))
+    tokens = max(2 * runner.settings.micro_batch_tokens, 1024)
+    tokens = max(min(tokens, int(affordable)), _FIRST_TOKENS)
+    began, steps = time.perf_counter(), [(*time_step(1, tokens), time_update(1))]
     while time.perf_counter() - began < _TIMING_SECONDS:
-        steps.append(time_step(len(steps) + 1))
+        steps.append((*time_step(len(steps) + 1, tokens), time_update(len(steps) + 1)))
     # On a GPU, the earlier steps are slowed by capturing their graphs.
-    backwards, tokens, updates = zip(*steps[len(steps) // 2 :], strict=True)
-    first = range(len(runner.needs.batches))
-    batch_tokens = statistics.fmean(int(train.lengths[order.indices(n)].sum()) for n in first)
-    seconds = job.steps * (batch_tokens * sum(backwards) / sum(tokens) + statistics.fmean(updates))
-    if job.task.needs_reference:
+    backwards, works, updates = zip(*steps[len(steps) // 2 :], strict=True)
+    first = (train.lengths[order.indices(n)] for n in range(len(runner.needs.batches)))
+    backward = statistics.fmean(map(network.work_of, first)) * sum(backwards) / sum(works)
+    seconds = job.steps * (backward + statistics.fmean(updates))
+    if task.needs_reference:
         # A forward pass over each row that is used, at a third of a step's arithmetic.
-        steps_once = min(job.steps, order.steps_per_epoch)
-        seconds += steps_once * batch_tokens * sum(backwards) / sum(tokens) / 3
+        seconds += min(job.steps, order.steps_per_epoch) * backward / 3
     if valid:
-        first_rows = np.arange(min(len(valid), job.task.memory.rows_at_once))
-        rows = valid.batch(a_few_micro_batches(first_rows, valid.lengths))
-        per_token = time_rows(lambda: learner.predict(learner.with_generated(rows)))
-        per_token /= rows.lengths.sum()
+        rows = first_rows(valid, np.arange(min(len(valid), task.memory.rows_at_once)), tokens)
+        if rows:
+            taken = time_rows(lambda: learner.predict(learner.with_generated(rows)))
+            per_work = taken / network.work_of(rows.lengths)
+        else:
+            per_work = sum(backwards) / sum(works) / 3
         validations = -(-job.steps // recipe.steps_between_validations(len(train)))
-        validations += network.knows_task
-        seconds += validations * valid.lengths.sum() * per_token
+        seconds += (validations + network.knows_task) * network.work_of(valid.lengths) * per_work
     return float(seconds)

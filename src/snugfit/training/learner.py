@@ -116,6 +116,7 @@ class Learner:
     def _gradient(self, batch: Batch, progress: Progress, position: EpochPosition) -> StepResult:
         """Leave the whole batch's gradient, times the loss scale, in the parameter store."""
         group, scale = self.group, progress.loss_scale
+        batch = self.job.task.with_targets(batch, progress.step)
         losses, micro_batches = self.backward(batch, progress.step, scale, position)
         if group.size > 1:
             # NCCL would wait for ever for a process that dies while its backward pass is queued.
@@ -158,8 +159,10 @@ class Learner:
         loss_scale: float = 1.0,
         position: EpochPosition | None = None,
     ) -> Losses:
-        """Add this process's share of the gradient of the batch's mean loss to the store."""
-        batch = self.job.task.with_targets(batch, number)
+        """Add this process's share of the gradient of the batch's mean loss to the store.
+
+        The batch must have its targets.
+        """
         # Every micro-batch is divided by the whole batch's count. With no targets, the loss is 0.
         weight = loss_scale / (self.job.task.loss.count(batch) or 1.0)
         step = Step(batch, weight, number, self.job.recipe.seed, self.group)
@@ -198,6 +201,10 @@ class Learner:
             self.graphs.clear()
         self._optimizer.drop_graph()
         return held_activations
+
+    def dummy_batch(self, tokens: int) -> Batch:
+        """With its targets. It has two rows, since a contrastive loss needs a pair."""
+        return self.job.task.dummy_batches()[0](self.network.dummy_rows([tokens // 2] * 2))
 
     def predict(self, batch: Batch) -> np.ndarray:
         task, check = self.job.task, self._before_micro_batch

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.data.batch import Batch
+from snugfit.data.batch import EVAL_BATCH_TOKENS, Batch
+from snugfit.engine.block_major import BlockMajorNeeds
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.parameters import store_bytes
@@ -60,10 +61,15 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     order = train.order(recipe.batch_size, recipe.seed)
     steps = range(min(job.steps, _BATCHES_PLANNED, max(1, 20_000 // recipe.batch_size)))
     batches = [task.input_lengths(train.lengths[order.indices(step)]) for step in steps]
-    validation, generation = 0, None
+    validation, generation, blocks, scored = 0, None, None, np.zeros(0, np.int64)
+    if network.block_major and checkpointed and not task.loss.couples_rows:
+        blocks = BlockMajorNeeds.of(network.block_major.sizes(), checkpointed)
     if valid:
         longest_valid = int(layout.in_memory(task.input_lengths(valid.lengths)).max())
         validation = inference.peak([longest_valid])
+        count = min(int(valid.lengths.sum()), EVAL_BATCH_TOKENS) // longest_valid
+        scored = np.full(max(count, 1), longest_valid)
+        validation = min(validation, blocks.least_bytes(scored)) if blocks else validation
         if task.prompts_to_score(valid.batch([0])):
             generation = generation_cost(network, recipe.max_length, recipe.beams or 1)
             length = min(longest_valid, recipe.max_length) + (recipe.max_target_length or 0)
@@ -84,6 +90,8 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
         checkpointed_cost=checkpointed,
         inference_cost=inference,
         generation_cost=generation,
+        block_major=blocks,
+        longest_scored=scored,
         bytes_per_retained_token=_retained_bytes(cost, network, batches * task.loss.couples_rows),
         replayable=budget.device.captures_graphs
         and task.loss.can_be_replayed

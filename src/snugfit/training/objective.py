@@ -62,9 +62,10 @@ class Objective:
         outputs = self.network.forward(prepared.inputs, checkpointing=prepared.checkpointing)
         return self.task.loss.backward(outputs, prepared.targets, prepared.weights)
 
-    def loss_backward(self, outputs: torch.Tensor, rows: Batch, weight: float) -> torch.Tensor:
+    def loss_backward(self, outputs: Any, rows: Batch, weight: float) -> torch.Tensor:
         """The loss alone, for outputs that were computed earlier."""
-        targets, weights = move((self.task.loss.targets(rows), _as_array(weight)), outputs.device)
+        prepared = self.task.loss.targets(rows), self._weights(rows, weight)
+        targets, weights = move(prepared, self.network.device)
         return self.task.loss.backward(outputs, targets, weights)
 
 

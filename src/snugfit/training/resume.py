@@ -66,6 +66,7 @@ class StoredRun:
             half_copies=plan.get("half_copies", True),
             offloaded=plan.get("offloaded_matrices", 0),
             on_disk=plan.get("matrices_on_disk", 0),
+            block_major=plan.get("block_major", False),
         )
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 
 from snugfit.config.options import TrainOptions
 from snugfit.config.user_code import NO_CODE, UserCode
+from snugfit.data.batch import Batch
 from snugfit.data.sources import paths_in
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
@@ -32,6 +33,8 @@ from snugfit.training.memory_needs import training_needs, training_refusal
 from snugfit.training.resume import StoredRun
 from snugfit.training.schedule import update_rule
 from snugfit.training.signals import StopRequest
+
+_FEW_TOKENS, _LONG_ROW = 8, 200
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class Planned(Prepared):
             offloaded=plan.offloaded,
             offloaded_matrices=settings.offloaded,
             matrices_on_disk=settings.on_disk,
+            block_major=settings.block_major,
+            saved_activations=plan.stored,
             disk_bytes=self.disk.space,
             written_bytes=self.disk.written,
             steps=self.job.steps,
@@ -150,8 +155,10 @@ def start_learner(
     listener: Listener,
     stop: StopRequest,
     group: ProcessGroup | None = None,
+    *,
+    is_brief: bool = False,
 ) -> Learner:
-    """Allocate everything that lasts for the whole run, and make a dry run."""
+    """Allocate everything that lasts for the whole run, and make a dry run, which may be brief."""
     job, budget, plan, network = planned.job, planned.budget, planned.plan, planned.network
     if network is None:
         raise training_refusal(job, plan)
@@ -192,7 +199,7 @@ def start_learner(
     learner = Learner(
         job, network, store, runner, generator, before_micro_batch=stop.raise_if_signalled
     )
-    _dry_run(job, learner)
+    _dry_run(job, learner, is_brief=is_brief)
     learner.capture_update()
     stack.callback(learner.drop_graphs)
     # Each process makes its dry run alone.
@@ -200,17 +207,34 @@ def start_learner(
     return learner
 
 
-def _dry_run(job: Job, learner: Learner) -> None:
-    """The longest row, an update and a validation. If any is to fail, it does so before step 1."""
+def _dry_run(job: Job, learner: Learner, *, is_brief: bool) -> None:
+    """The longest row, an update and a validation. If any is to fail, it does so before step 1.
+
+    A long row can take minutes. So a few tokens stand in for it if its length makes no difference
+    to memory, or if the run begins with such a row anyway.
+    """
+    network, needs, task = learner.network, learner.runner.needs, job.task
+    is_brief |= learner.runner.settings.block_major
     longest = job.train.batch([int(job.train.lengths.argmax())])
-    if chunk := learner.network.layout.chunk_length:
+    if chunk := network.layout.chunk_length:
         longest = replace(longest, ids=[longest.ids[0][: 2 * chunk]])
-    learner.backward(longest, 0)
+    if (is_brief or needs.batches[0].max() == needs.longest[0]) and _is_long(longest) and not chunk:
+        with network.abridged():
+            learner.backward(learner.dummy_batch(_FEW_TOKENS), 0)
+    else:
+        learner.backward(task.with_targets(longest, 0), 0)
     learner.runner.retry_on_oom(learner.store.gradients.zero)
     learner.update(step=0, lr=0.0, scale=1.0, decays=False)
-    if job.valid:
+    if not job.valid:
+        return
+    longest = job.valid.batch([int(job.valid.lengths.argmax())])
+    # A model that knows its task is scored before step 1.
+    if not ((is_brief or network.knows_task) and _is_long(longest)):
         # If the weights give no finite output, step 1 will report it.
         with suppress(FloatingPointError):
-            longest = job.valid.batch([int(job.valid.lengths.argmax())])
             learner.predict(longest)
             learner.with_generated(longest, max_tokens=2)
+
+
+def _is_long(row: Batch) -> bool:
+    return int(row.lengths[0]) > _LONG_ROW

@@ -73,7 +73,11 @@ class Strategy(ABC):
 
 @dataclass
 class Accumulation(Strategy):
-    """For a loss that is a sum over rows: each micro-batch has its own forward and backward."""
+    """For a loss that is a sum over rows.
+
+    Either each micro-batch has its own forward and backward pass, or they all go through one block
+    at a time. The runner's settings choose, and recovery may change that in the middle of a step.
+    """
 
     graphs: BucketGraphs | None
 
@@ -85,8 +89,36 @@ class Accumulation(Strategy):
             with attempt:
                 if attempt.is_retry:
                     self.gradients.zero()
-                losses = [self._run(step, step.batch.take(shard[m.rows]), m) for m in attempt]
-        return Losses([loss for loss in losses if loss is not None], len(losses))
+                if attempt.settings.block_major:
+                    losses = self._by_blocks(step, shard, attempt)
+                else:
+                    losses = [self._run(step, step.batch.take(shard[m.rows]), m) for m in attempt]
+        return Losses([loss for loss in losses if loss is not None], len(attempt.micro_batches))
+
+    def _by_blocks(
+        self, step: Step, shard: np.ndarray, attempt: Attempt
+    ) -> list[torch.Tensor | None]:
+        objective, batch, network = self.objective, step.batch, self.objective.network
+        counts = objective.task.output_counts(batch)
+        rows = [shard[m.rows] for m in attempt.all_together() if counts[shard[m.rows]].any()]
+        if not rows:
+            return []
+        assert network.block_major
+        with network.block_major.open(
+            [batch.take(indices) for indices in rows],
+            attempt.settings,
+            seed=step.seed_of(attempt.micro_batches[0]),
+            before_chunk=self.before_micro_batch,
+        ) as blocks:
+            blocks.forward()
+            losses: list[torch.Tensor | None] = [
+                objective.loss_backward(
+                    outputs, batch.take(np.concatenate(rows[part])), step.weight
+                )
+                for part, outputs in blocks.outputs()
+            ]
+            blocks.backward()
+        return losses
 
     def _run(self, step: Step, rows: Batch, micro_batch: MicroBatch) -> torch.Tensor | None:
         objective, graphs, device = self.objective, self.graphs, self.runner.budget.device

@@ -1,6 +1,6 @@
 """A Hugging Face model, on the fastest forward pass that gives the same outputs as its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,13 +11,18 @@ import torch
 from snugfit.data.batch import Batch, Rows
 from snugfit.engine.buckets import Bucket
 from snugfit.engine.devices import device_of
+from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.profile import RowLayout
 from snugfit.engine.transfer import move
+from snugfit.engine.weight import weight_of
 from snugfit.models import layers
 from snugfit.models.head import CAUSAL_LM, SEQ2SEQ_LM, Head
 from snugfit.models.huggingface.families import family_of
+from snugfit.models.huggingface.packed.block_major import PackedBlockMajor
 from snugfit.models.huggingface.packed.forward import PackedForward
+from snugfit.models.huggingface.packed.long_prompts import reading_prompt
 from snugfit.models.huggingface.packed.settings import unknown_settings
+from snugfit.models.huggingface.packed.varlen import AttentionKind
 from snugfit.models.huggingface.saver import TransformerSaver
 from snugfit.models.huggingface.sparse_attention import (
     choose_attention_by_length,
@@ -31,6 +36,13 @@ from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.sampling import Decoding
 from snugfit.models.spec import TrainingSetup
+
+# Attention has two products, and its backward pass computes one of them again.
+_ATTENTION_PRODUCTS = 7 / 3
+
+
+def _linears_in(blocks: Sequence[torch.nn.Module]) -> list[layers.Linear]:
+    return [m for block in blocks for m in block.modules() if isinstance(m, layers.Linear)]
 
 
 class TransformerNetwork(Network):
@@ -59,7 +71,8 @@ class TransformerNetwork(Network):
         self._stock, self._prompt_padding = StockForward(model, head), Padding.RIGHT
         self._trials = Trials(self._stock, model, head, sample)
         # Both fast paths take the logits straight from the output layer.
-        is_plain = not head.is_lm or self._trials.has_plain_logits(check_loss=self._trains)
+        with self._without_blocks_products():
+            is_plain = not head.is_lm or self._trials.has_plain_logits(check_loss=self._trains)
         output_layer = model.get_output_embeddings() if head.is_lm else None
         # BART and Marian add this to the output layer's result.
         self._logits_bias = getattr(model, "final_logits_bias", None)
@@ -68,6 +81,11 @@ class TransformerNetwork(Network):
         self.packed: PackedForward | None = None
         if fast_paths.packed and is_plain:
             self._try_packing()
+        # A pooled vector needs all of a row's hidden states at once, and so do whole logits.
+        has_chunks = self.lm_head if head.is_lm else head.type != "Embedding"
+        if self.packed and len(self.packed.stacks) == 1 and has_chunks:
+            layer = self.lm_head.layer if self.lm_head else None
+            self.block_major = PackedBlockMajor(self.packed, self.weights, layer)
         self.layout = RowLayout(
             padded=not self.packed, longest_dense_row=longest_dense_row(model.config)
         )
@@ -84,7 +102,7 @@ class TransformerNetwork(Network):
             return
         try:
             self.packed = PackedForward(self.module, self._head_spec, stacks)
-            with torch.no_grad():
+            with torch.no_grad(), self._without_blocks_products():
                 self._body(self._dummy_batch([3]))
         except (AttributeError, TypeError):
             # Another release of transformers has moved the layers that it calls.
@@ -107,7 +125,7 @@ class TransformerNetwork(Network):
 
     def forward(self, inputs: Any, *, checkpointing: bool = False) -> Outputs:
         self.weights.begin_pass()
-        with self._autocast():
+        with self.weights.autocast():
             if not self.packed:
                 return self._stock(inputs, self.lm_head, checkpointing=checkpointing)
             outputs = self.packed(inputs, checkpointing=checkpointing)
@@ -121,17 +139,23 @@ class TransformerNetwork(Network):
     def generate(self, prompts: Rows, decoding: Decoding) -> list[np.ndarray]:
         sizes, texts = [(len(ids) + decoding.max_tokens,) for ids in prompts], []
         for rows in self._stock.groups(sizes, self._prompt_padding):
-            with self._autocast():
+            with self.weights.autocast():
                 texts += self._stock.generate(
                     [prompts[row] for row in rows], decoding.of_rows(rows)
                 )
         return texts
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        if self.weights.dtype == self.module.dtype:
-            return nullcontext()
-        # A graph that used a cached cast would go on reading it after it is freed.
-        return torch.autocast(self.device.type, self.weights.dtype, cache_enabled=False)
+    def generate_by_blocks(
+        self,
+        prompt: np.ndarray,
+        decoding: Decoding,
+        settings: MemorySettings,
+        before_chunk: Callable[[], None],
+    ) -> np.ndarray:
+        assert isinstance(self.block_major, PackedBlockMajor)
+        reading = reading_prompt(self.block_major, prompt, settings, before_chunk)
+        with reading, self.weights.autocast():
+            return self._stock.generate([prompt], decoding, use_cache=False)[0]
 
     def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
         if self.packed and not generating:
@@ -148,10 +172,32 @@ class TransformerNetwork(Network):
     def has_varlen_attention(self, longest: int) -> bool:
         return bool(self.packed and self.packed.attention_kernel(self.weights.dtype, longest))
 
+    def has_window_masks(self, longest: int, *, generating: bool) -> bool:
+        window = getattr(self.module.config.get_text_config(), "sliding_window", None)
+        is_narrower = isinstance(window, int) and 0 < window < longest
+        return is_narrower and (generating or not self.has_varlen_attention(longest))
+
     def attention_workspace(self, longest: int) -> tuple[int, int]:
         return (
             self.packed.attention_workspace(self.weights.dtype, longest) if self.packed else (0, 0)
         )
+
+    def work_of(self, lengths: np.ndarray) -> float:
+        """The products' multiplications. A model that is not packed is taken to have no windows."""
+        config, sizes = self.module.config.get_text_config(), lengths.astype(np.float64)
+        work = sum(layer.weight.numel() for layer in _linears_in([self.module])) * sizes.sum()
+        if self.packed:
+            kinds = self.packed.stacks[0].kinds
+        else:
+            kind = AttentionKind(
+                1, 1, getattr(config, "hidden_size", 0), self._head_spec == CAUSAL_LM
+            )
+            kinds = [kind] * len(self._stock.blocks)
+        for kind in kinds:
+            seen = sizes / 2 if kind.causal else sizes
+            seen = seen if kind.window is None else seen.clip(max=kind.window * (2 - kind.causal))
+            work += _ATTENTION_PRODUCTS * kind.heads * kind.size * (sizes @ seen)
+        return float(work)
 
     def dummy_rows(self, lengths: Sequence[int]) -> list[np.ndarray]:
         # A real row's two ends are kept, since some heads look for its special tokens.
@@ -181,7 +227,22 @@ class TransformerNetwork(Network):
         self, lengths: Sequence[int] = (3,), head: ChunkedLMHead | None = None
     ) -> Outputs:
         """On dummy rows. The outputs' autograd graph shows what reads each parameter."""
-        return self._stock(move(self._stock.prepare(self._dummy_batch(lengths)), self.device), head)
+        inputs = move(self._stock.prepare(self._dummy_batch(lengths)), self.device)
+        with self._without_blocks_products():
+            return self._stock(inputs, head)
+
+    def _without_blocks_products(self) -> AbstractContextManager[None]:
+        """A pass over a large model's matrices takes seconds, however few the tokens."""
+        return layers.without_products(_linears_in(self._stock.blocks), backward=True)
+
+    def abridged(self) -> AbstractContextManager[None]:
+        """Only matrices that must be read or cast are left out, and only on the fast path.
+
+        Those families' blocks differ in a pattern that the first two and the last two show.
+        """
+        middle = _linears_in(self._stock.blocks[2:-2] if self.packed else [])
+        stored = [layer for layer in middle if not weight_of(layer.weight).is_resident]
+        return layers.without_products(stored, backward=True)
 
     def verify_fast_paths(self, max_length: int) -> None:
         """With the real weights: keep only the ways to batch rows that leave their outputs alone.
@@ -191,11 +252,13 @@ class TransformerNetwork(Network):
         trials, head = self._trials, self._head_spec
         with trials.sensitive():
             can_pack = self.packed and max_length <= self._stock.longest_to_batch
-            if can_pack and trials.equals_stock(
-                self._body, self.lm_head, max_length, gradients=self._trains
-            ):
-                return
-            self.packed, self.layout = None, replace(self.layout, padded=True)
+            with self.abridged():
+                if can_pack and trials.equals_stock(
+                    self._body, self.lm_head, max_length, gradients=self._trains
+                ):
+                    return
+            self.packed = self.block_major = None
+            self.layout = replace(self.layout, padded=True)
             trials.choose_padding(self.lm_head, max_length)
             self._prompt_padding = self.padding
             # Its prompts are padded on the left. Training need not find out, as it writes no text.

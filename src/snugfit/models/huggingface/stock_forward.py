@@ -185,7 +185,9 @@ class StockForward:
             return torch.stack([output.start_logits, output.end_logits], dim=-1)
         return output.last_hidden_state if self._head.type == "Embedding" else output.logits
 
-    def generate(self, prompts: Rows, decoding: Decoding) -> list[np.ndarray]:
+    def generate(
+        self, prompts: Rows, decoding: Decoding, *, use_cache: bool = True
+    ) -> list[np.ndarray]:
         model, sampler, settings = self._model, decoding.sampler, self._model.generation_config
         eos, continues = settings.eos_token_id, not model.config.is_encoder_decoder
         is_padded = len(set(map(len, prompts))) > 1
@@ -200,7 +202,7 @@ class StockForward:
             return sampler(scores) if sampler else scores
 
         self._forget_earlier_lengths()
-        plain = {"do_sample": False, "num_return_sequences": 1, "use_cache": True}
+        plain = {"do_sample": False, "num_return_sequences": 1, "use_cache": use_cache}
         with quiet(), warnings.catch_warnings():
             # A dry run asks for fewer tokens than the model's `min_length`.
             warnings.filterwarnings("ignore", "Unfeasible length constraints")

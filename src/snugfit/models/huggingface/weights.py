@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from snugfit.engine import host
+from snugfit.engine.activation_checkpointing import layers_of
 from snugfit.engine.devices import device_of
 from snugfit.engine.profile import HalfPrecision, Offloadable
 from snugfit.engine.regions import Region, new_regions
@@ -28,6 +29,8 @@ _IN_FP32 = FrozenFormat()
 
 
 class TransformerWeights(NetworkWeights):
+    _module: Any
+
     def __init__(
         self,
         model: Any,
@@ -82,6 +85,12 @@ class TransformerWeights(NetworkWeights):
         for layer in self._linears:
             layer.half_dtype = dtype if dtype != self._parameter_dtype else None
 
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.dtype == self._module.dtype:
+            return nullcontext()
+        # A graph that used a cached cast would go on reading it after it is freed.
+        return torch.autocast(self._device.type, self.dtype, cache_enabled=False)
+
     @contextmanager
     def in_fp32(self) -> Iterator[None]:
         before = self.dtype
@@ -127,6 +136,8 @@ class TransformerWeights(NetworkWeights):
         """
         gradients, lm_head = self._gradient_bytes(), self._lm_head
         chunks = {lm_head.layer.weight: lm_head.chunk_tokens} if lm_head else {}
+        blocks = enumerate(layers_of(self._module.base_model))
+        block_of = {p: number for number, block in blocks for p in block.parameters()}
         described = [
             Offloadable(
                 name=matrix.name,
@@ -137,6 +148,7 @@ class TransformerWeights(NetworkWeights):
                 copied_to_disk=not matrix.read_from_checkpoint,
                 multiplied=matrix.multiplied,
                 chunk_tokens=chunks.get(matrix.parameter),
+                block=block_of.get(matrix.parameter),
             )
             for matrix in self.matrices
         ]

@@ -71,7 +71,8 @@ class PackedBatch(NamedTuple):
     shared: tuple[Array, Array] | None
     """If some tokens are left out as copies: the indices that put them back for attention, and
     those that leave them out again."""
-    layout: Varlen | Groups
+    layout: Varlen | Groups | None
+    """None for part of a row, whose attention is in `chunk_attention.py`."""
     dtype: torch.dtype
     """Of matrix products."""
 
@@ -84,7 +85,7 @@ def pack(
     batch: Batch,
     position_ids: np.ndarray,
     outputs: np.ndarray | None,
-    layout: Varlen | Groups,
+    layout: Varlen | Groups | None,
     dtype: torch.dtype,
 ) -> PackedBatch:
     """`position_ids` and `outputs` count every token of every row."""

@@ -45,6 +45,9 @@ class Gpt2(_Decoder):
     def attention_dropout(self) -> float:
         return self.layers[0].attn.attn_dropout.p
 
+    def last_product(self, number: int) -> torch.nn.Module:
+        return self.layers[number].mlp.c_proj
+
     def embed(self, context: Context) -> torch.Tensor:
         base, batch = self.model.base_model, context.batch
         return base.drop(base.wte(batch.ids) + base.wpe(batch.position_ids))
@@ -92,10 +95,14 @@ class Llama(_Decoder):
         return self.layers[0].self_attn.attention_dropout
 
     def embed(self, context: Context) -> torch.Tensor:
-        base, batch = self.model.base_model, context.batch
-        hidden = base.embed_tokens(batch.ids)
-        context.positional = base.rotary_emb(hidden, batch.position_ids[None])
-        return hidden
+        return self.model.base_model.embed_tokens(context.batch.ids)
+
+    def add_positions(self, hidden: torch.Tensor, context: Context) -> None:
+        rotary = self.model.base_model.rotary_emb
+        context.positional = rotary(hidden, context.batch.position_ids[None])
+
+    def last_product(self, number: int) -> torch.nn.Module:
+        return self.layers[number].mlp.down_proj
 
     def block(self, number: int, hidden: torch.Tensor, context: Context) -> torch.Tensor:
         layer, kind, kernels = self.layers[number], self.kinds[number], context.kernels

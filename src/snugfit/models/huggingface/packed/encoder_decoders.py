@@ -43,6 +43,7 @@ class T5Encoder(Stack):
 
     def embed(self, context: Context) -> torch.Tensor:
         batch, first = context.batch, self.layers[0].layer[0].SelfAttention
+        assert batch.layout
         bias = first.compute_bias(batch.layout.longest, batch.layout.longest)[0]
         context.positional = bias.to(batch.dtype).contiguous()
         return self._stock.dropout(self._stock.embed_tokens(batch.ids))

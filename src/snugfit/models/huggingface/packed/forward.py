@@ -30,7 +30,7 @@ class PackedForward:
     def __init__(self, model: Any, head: Head, stacks: Sequence[type[Stack]]) -> None:
         """An encoder-decoder has two stacks, and any other model one."""
         self._model, self._head, self._device = model, head, device_of(model.device)
-        self.stacks = [stack(model, head) for stack in stacks]
+        self.device, self.stacks = model.device, [stack(model, head) for stack in stacks]
         self._start = decoder_start(model) if len(stacks) > 1 else None
         kinds = {kind for stack in self.stacks for kind in stack.kinds}
         self._kinds = frozenset(kinds | {cross(k) for s in self.stacks[1:] for k in s.kinds})
@@ -42,7 +42,7 @@ class PackedForward:
     ) -> tuple[PackedBatch, ...]:
         """A PackedBatch for each stack. The batch must have been padded to `bucket`, if any."""
         if len(self.stacks) == 1:
-            sides, outputs = [batch], self._outputs(batch)
+            sides, outputs = [batch], self.outputs_of(batch)
         else:
             sides, outputs = [Batch(rows) for rows in seq2seq_sides(self._start, batch)], None
         layouts = self._layouts(batch, sides, dtype, bucket)
@@ -51,7 +51,7 @@ class PackedForward:
             for stack, side, layout in zip(self.stacks, sides, layouts, strict=True)
         )
 
-    def _outputs(self, batch: Batch) -> np.ndarray | None:
+    def outputs_of(self, batch: Batch) -> np.ndarray | None:
         if self._head.type == "SequenceClassification":
             return self.stacks[0].pooled_tokens(batch)
         starts = np.repeat(starts_of(batch.lengths), [len(row) for row in batch.positions])

@@ -39,13 +39,17 @@ class ModernBert(Stack):
         return None if by_mean else super().pooled_tokens(batch)
 
     def embed(self, context: Context) -> torch.Tensor:
+        return self.model.base_model.embeddings(input_ids=context.batch.ids)
+
+    def add_positions(self, hidden: torch.Tensor, context: Context) -> None:
         base, batch = self.model.base_model, context.batch
-        hidden = base.embeddings(input_ids=batch.ids)
         context.positional = {
             layer_type: base.rotary_emb(hidden, batch.position_ids[None], layer_type)
             for layer_type in dict.fromkeys(base.config.layer_types)
         }
-        return hidden
+
+    def last_product(self, number: int) -> torch.nn.Module:
+        return self.layers[number].mlp.Wo
 
     def block(self, number: int, hidden: torch.Tensor, context: Context) -> torch.Tensor:
         layer, kind = self.layers[number], self.kinds[number]
@@ -59,15 +63,17 @@ class ModernBert(Stack):
         hidden = hidden + attention.out_drop(attention.Wo(attended))
         return hidden + layer.mlp(layer.mlp_norm(hidden))
 
+    def pool(self, hidden: torch.Tensor, context: Context) -> torch.Tensor:
+        hidden, batch = self.model.base_model.final_norm(hidden), context.batch
+        if batch.outputs is not None:
+            return hidden
+        sums = hidden.new_zeros(len(batch.lengths), hidden.shape[1])
+        # A bucket's dummy rows may be empty.
+        return sums.index_add(0, batch.row_of_token, hidden) / batch.lengths.clamp(min=1)[:, None]
+
     def head(self, hidden: torch.Tensor, context: Context) -> torch.Tensor:
-        model, batch = self.model, context.batch
-        hidden = model.base_model.final_norm(hidden)
+        model = self.model
         if self.head_spec.type == "Embedding":
             return hidden
-        if batch.outputs is None:
-            sums = hidden.new_zeros(len(batch.lengths), hidden.shape[1])
-            # A bucket's dummy rows may be empty.
-            counts = batch.lengths.clamp(min=1)[:, None]
-            hidden = sums.index_add(0, batch.row_of_token, hidden) / counts
         hidden = model.head(hidden)
         return hidden if self.head_spec.is_lm else model.classifier(model.drop(hidden))

@@ -25,7 +25,7 @@ class Context:
     source: "tuple[torch.Tensor, Attention] | None" = None
     """For a decoder that attends to an encoder: that one's output and its rows."""
     positional: Any = None
-    """What `embed` leaves for the blocks, such as rotary embeddings."""
+    """What the blocks need to know of positions, such as rotary embeddings."""
     attend: Attention = field(init=False)
 
     def __post_init__(self) -> None:
@@ -55,6 +55,10 @@ class Stack(ABC):
     def attention_dropout(self) -> float:
         """The rate while training."""
 
+    def last_product(self, number: int) -> torch.nn.Module | None:
+        """A layer whose result is only added to the block's, so that no gradient depends on it."""
+        return None
+
     # On the host.
 
     def position_ids(self, batch: Batch) -> np.ndarray:
@@ -70,9 +74,16 @@ class Stack(ABC):
     @abstractmethod
     def embed(self, context: Context) -> torch.Tensor: ...
 
+    def add_positions(self, hidden: torch.Tensor, context: Context) -> None:
+        """Set `context.positional`. Only the dtype and the device of `hidden` matter."""
+
     @abstractmethod
     def block(self, number: int, hidden: torch.Tensor, context: Context) -> torch.Tensor:
         """The last one returns only the batch's `outputs`, and skips what it can of the others."""
+
+    def pool(self, hidden: torch.Tensor, context: Context) -> torch.Tensor:
+        """The head's input. For a classifier, what the parts of a row give adds up to the row's."""
+        return hidden
 
     @abstractmethod
     def head(self, hidden: torch.Tensor, context: Context) -> torch.Tensor:
@@ -80,12 +91,13 @@ class Stack(ABC):
 
     def __call__(self, context: Context, *, checkpointing: bool) -> torch.Tensor:
         hidden = self.embed(context)
+        self.add_positions(hidden, context)
         for number in range(len(self.layers)):
             if checkpointing:
                 hidden = checkpoint(self.block, number, hidden, context, use_reentrant=False)
             else:
                 hidden = self.block(number, hidden, context)
-        return self.head(hidden, context)
+        return self.head(self.pool(hidden, context), context)
 
     def _only_outputs(
         self, number: int, context: Context, *tensors: torch.Tensor
