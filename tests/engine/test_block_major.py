@@ -1,5 +1,6 @@
 """Going block by block, with rows cut into chunks, gives the stock model's result on whole rows."""
 
+import itertools
 import json
 import shutil
 from collections import Counter
@@ -19,9 +20,11 @@ from snugfit.engine.devices import find_device
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.runner import Runner
 from snugfit.engine.streamer import row_tiles
+from snugfit.errors import DiskError
 from snugfit.models.huggingface.packed.block_pass import StackPass
 from snugfit.models.huggingface.packed.tile_kernels import PlainKernel, fastest_kernel
 from snugfit.models.huggingface.packed.varlen import AttentionKind
+from snugfit.models.sampling import Sampler
 from snugfit.system.units import MIB
 from snugfit.training.learner import Learner
 from tests import oracle, tiny
@@ -233,6 +236,7 @@ def test_the_update_is_the_plain_loops(train, model_folder, tmp_path, kind, fami
     [
         ("preference", "llama", {}),
         ("qa", "bert", {}),
+        ("classify", "modernbert mean", {"freeze": "all"}),
         ("answers", "gpt2", {"lora": 4, "precision": "bf16"}),
         *exhaustive(
             ("multi-label", "modernbert", {}), ("answers", "llama", {"lora": 4, "quantize": "nf4"})
@@ -327,6 +331,15 @@ def test_running_out_of_memory_anywhere_loses_nothing(train, model_folder, monke
     assert found.recoveries == 5 and tiny.update_error(*weights) < 1e-4
 
 
+def test_trials_that_skip_a_deep_models_middle_leave_it_whole(
+    first_step, model_folder, monkeypatch
+):
+    monkeypatch.setattr("snugfit.training.setup._LONG_ROW", 8)
+    folder = model_folder("llama", "causal", num_hidden_layers=6, initializer_range=0.05)
+    _, found, _ = first_step(folder, "causal", STREAMED)
+    assert tiny.relative_error(found, stock_step(folder, "causal", {})[1]) < 1e-5
+
+
 def test_a_run_resumes_in_the_other_order(train, model_folder, monkeypatch):
     folder = model_folder("llama", "causal")
     expected = train(folder, "answers", MemorySettings(2048), "whole")
@@ -415,6 +428,33 @@ def test_a_prompt_too_long_for_the_budget_gets_the_same_text(
     expected = snugfit.load(folder, **options).predict(rows)
     passes = no_room_for_whole_rows()
     assert snugfit.load(folder, **options).predict(rows) == expected and len(passes) == 2
+
+
+def test_a_long_prompt_that_runs_out_of_memory_draws_the_same_text(
+    no_room_for_whole_rows, model_folder, monkeypatch
+):
+    no_room_for_whole_rows()
+    model = snugfit.load(model_folder("llama", "causal"), temperature=1.0, max_new_tokens=9)
+    rows, draw, calls = [" ".join(tiny.WORDS[:50])], Sampler.__call__, itertools.count()
+    expected = model.predict(rows)
+
+    def failing(self, logits):
+        if next(calls) == 3:
+            raise MemoryError
+        return draw(self, logits)
+
+    monkeypatch.setattr(Sampler, "__call__", failing)
+    assert model.predict(rows) == expected and next(calls) > 4
+
+
+def test_a_disk_too_small_for_a_long_row_is_named_before_the_work(
+    no_room_for_whole_rows, model_folder, monkeypatch
+):
+    passes, model = no_room_for_whole_rows(), snugfit.load(model_folder("bert"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: mock.Mock(free=100))
+    with pytest.raises(DiskError, match="SNUGFIT_CACHE"):
+        model.predict([" ".join(tiny.WORDS[:50])])
+    assert not passes
 
 
 def test_the_store_fills_the_device_first_and_then_the_disk():

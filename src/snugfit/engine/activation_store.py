@@ -14,6 +14,7 @@ import torch
 from snugfit.engine.copy_stream import CopyStream
 from snugfit.engine.regions import FileRegion, MemoryRegion, OpenFile, Region
 from snugfit.engine.tensors import PinnedMemory, allocate
+from snugfit.system.disk import cache_folder, require_space
 
 _ALIGNMENT = 256
 
@@ -77,18 +78,18 @@ class ActivationStore:
         self._file: OpenFile | None = None
         self._free: dict[MemoryRegion, int] = {}
         """Where the free part of each region starts."""
-        self.bytes_on_disk = 0
+        self._on_disk = self._most_on_disk = 0
 
     @contextmanager
     def opened(self, on_device: int, in_ram: int) -> Iterator[None]:
         """For one pass, with so many bytes in each place. The disk takes the rest."""
-        if in_ram and (self._pinned is None or len(self._pinned.data) != in_ram):
+        if in_ram and (self._pinned is None or len(self._pinned.data) < in_ram):
             self._pinned = None
             self._pinned = PinnedMemory(in_ram, self.device)
         self._free = {MemoryRegion(allocate([on_device], self.device, torch.uint8)): 0}
         if in_ram and self._pinned:
-            self._free[MemoryRegion(self._pinned.data, self._pinned)] = 0
-        self.bytes_on_disk = 0
+            self._free[MemoryRegion(self._pinned.data[:in_ram], self._pinned)] = 0
+        self._on_disk = 0
         try:
             yield
         finally:
@@ -103,8 +104,14 @@ class ActivationStore:
                 self._free[region] += size
                 return Slot(self, region, start, shape, dtype)
         self._file = self._file or OpenFile()
-        self.bytes_on_disk += size
-        return Slot(self, FileRegion(self._file, 0), self.bytes_on_disk - size, shape, dtype)
+        self._on_disk += size
+        return Slot(self, FileRegion(self._file, 0), self._on_disk - size, shape, dtype)
+
+    def require_disk_space(self) -> None:
+        """For the slots so far. A plan cannot know the rows that will be scored or continued."""
+        if self._on_disk > self._most_on_disk:
+            require_space({cache_folder(): self._on_disk - self._most_on_disk})
+            self._most_on_disk = self._on_disk
 
     def download(self, slot: Slot, values: torch.Tensor) -> None:
         # The device then holds only one tensor that is on its way out.

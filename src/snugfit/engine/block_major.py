@@ -91,7 +91,13 @@ class BlockMajorNeeds:
         return int(2 * tiles + states + 2 * others), int(tiles + states + others)
 
     def settings_within(
-        self, room: int, base: MemorySettings, lengths: np.ndarray, block_bytes: int, device: Device
+        self,
+        room: int,
+        spare_ram: int,
+        base: MemorySettings,
+        lengths: np.ndarray,
+        block_bytes: int,
+        device: Device,
     ) -> MemorySettings:
         """For rows that `base` was not planned for. Weights and state stay where they are."""
         least, longest = self.least_bytes(lengths), int(lengths.max())
@@ -107,6 +113,8 @@ class BlockMajorNeeds:
         chunk = max(fitting, default=least_chunk(longest))
         spare = max(room - blocks - self.working_bytes(chunk, lengths), 0)
         # Generation keeps the keys of every block.
+        _, keys, _, total = self.store_sizes(chunk, lengths)
+        total += keys * self.sizes.blocks
         return replace(
             base,
             micro_batch_tokens=chunk,
@@ -114,5 +122,6 @@ class BlockMajorNeeds:
             graph_tokens=0,
             block_major=True,
             block_bytes=block_bytes,
-            store_on_device=min(spare, self.store_sizes(chunk, lengths)[-1] * self.sizes.blocks),
+            store_on_device=min(spare, total),
+            store_in_ram=min(spare_ram, max(total - spare, 0)),
         )

@@ -137,6 +137,8 @@ class Runner:
         self.monitor = MemoryMonitor(self.budget, plan.peaks[self.budget.compute], baseline)
         self.needs, self._block_bytes = plan.needs, plan.block_bytes
         self._room = int((self.budget.compute.limit - baseline) / self.budget.device.min_slack)
+        ram = self.budget.ram
+        self._spare_ram = max(ram.limit - plan.peaks[ram], 0) if self.budget.vram else 0
         if not self._earlier_settings:
             self.settings = plan.settings
 
@@ -148,15 +150,19 @@ class Runner:
         With `by_blocks` they are all block-major, and start from those settings.
         """
         self._relax()
-        failures_at_leanest = 0
+        failures_at_leanest, by_blocks = 0, by_blocks or self._block_major_to_score(lengths)
         for number in itertools.count():
-            wants_blocks = by_blocks and not self.settings.block_major
-            settings = by_blocks if by_blocks and wants_blocks else self._settings_for(lengths)
+            settings = by_blocks or self.settings
             micro_batches = split(lengths, settings, self.needs.layout, self.budget.device)
             yield (attempt := self._attempt(micro_batches, settings, is_retry=number > 0))
             if not attempt.ran_out_of_memory:
                 break
-            failures_at_leanest += not self._recover(attempt)
+            # Settings that were made for this batch are tightened for this batch alone.
+            if by_blocks and attempt.blamed and (less := self._leaner(by_blocks, attempt.blamed)):
+                self._free_memory()
+                by_blocks = less
+                continue
+            failures_at_leanest += not self._recover(None if by_blocks else attempt.blamed)
             if failures_at_leanest == _TRIES_AT_LEANEST:
                 raise RecoveryFailedError(self._explain(attempt.blamed))
         self._good_batches, self._waiting = self._good_batches + 1, False
@@ -168,36 +174,33 @@ class Runner:
         """
         yield (attempt := self._attempt(micro_batches, self.settings, is_retry=False))
         if attempt.ran_out_of_memory:
-            self._recover(attempt)
+            self._recover(attempt.blamed)
 
-    def _settings_for(self, lengths: np.ndarray) -> MemorySettings:
+    def _block_major_to_score(self, lengths: np.ndarray) -> MemorySettings | None:
         """Rows to score were not all known to the plan, so each batch chooses its own order.
 
         It goes block by block if a row would not fit whole, or if that streams the weights less.
         """
-        settings, blocks = self.settings, self.needs.block_major
-        if torch.is_grad_enabled() or settings.block_major or not blocks or not len(lengths):
-            return settings
-        longest, tokens = int(lengths.max()), settings.micro_batch_tokens
-        is_too_long = (self.needs.inference_cost or self.needs.cost).peak([longest]) > self._room
-        streams_again = self._block_bytes and lengths.sum() > 2 * max(tokens, longest)
-        if not (is_too_long or streams_again):
-            return settings
+        needs = self.needs
+        if torch.is_grad_enabled() or self.settings.block_major or not needs.block_major:
+            return None
+        longest = int(lengths.max(initial=1))
+        if len(lengths) and (needs.inference_cost or needs.cost).peak([longest]) > self._room:
+            return self.block_major_settings(lengths)
+        tokens = max(self.settings.micro_batch_tokens, longest)
+        if not self._block_bytes or lengths.sum() <= 2 * tokens:
+            return None
         by_blocks = self.block_major_settings(lengths)
-        if is_too_long:
-            return by_blocks
         if not by_blocks.block_bytes or by_blocks.micro_batch_tokens < longest:
-            return settings
-        return replace(
-            by_blocks, micro_batch_tokens=min(by_blocks.micro_batch_tokens, max(tokens, longest))
-        )
+            return None
+        return replace(by_blocks, micro_batch_tokens=min(by_blocks.micro_batch_tokens, tokens))
 
     def block_major_settings(self, lengths: np.ndarray, reserved: int = 0) -> MemorySettings:
         """For these rows, in the room that the plan has left beside `reserved` bytes."""
         assert self.needs.block_major
-        room = int((self._room - reserved) / _STORE_SLACK)
+        rooms = int((self._room - reserved) / _STORE_SLACK), self._spare_ram // 2
         return self.needs.block_major.settings_within(
-            room, self.settings, lengths, self._block_bytes, self.budget.device
+            *rooms, self.settings, lengths, self._block_bytes, self.budget.device
         )
 
     def _attempt(
@@ -231,13 +234,13 @@ class Runner:
             self.warn_once("Memory ran short, so steps run without CUDA graphs while it is.")
         self.budget.release()
 
-    def _recover(self, attempt: Attempt) -> bool:
+    def _recover(self, failed: MicroBatch | None) -> bool:
         """Tighten the settings, or wait for other programs. Returns False if neither can help."""
         self._free_memory()
         if self._just_relaxed:
             self._good_batches_needed *= 2
         self._good_batches, self._just_relaxed = 0, False
-        if tighter := attempt.blamed and self._tighter_settings(attempt.settings, attempt.blamed):
+        if tighter := failed and self._tighter_settings(failed):
             self._earlier_settings.append(self.settings)
             self.settings = tighter
             return True
@@ -255,35 +258,37 @@ class Runner:
             return True
         return False
 
-    def _tighter_settings(
-        self, settings: MemorySettings, failed: MicroBatch
-    ) -> MemorySettings | None:
-        training, held = torch.is_grad_enabled(), int(failed.lengths.sum())
-        if settings.store_on_device:
-            return replace(settings, store_on_device=0)
+    def _tighter_settings(self, failed: MicroBatch) -> MemorySettings | None:
+        settings, training = self.settings, torch.is_grad_enabled()
+        if settings.block_major:
+            return self._leaner(settings, failed) or self._with_state_moved()
         if settings.graph_tokens:
             return replace(settings, graph_tokens=0)
         if training and (retained := settings.retained_tokens):
             return replace(settings, retained_tokens=retained // 2 if retained > 512 else 0)
-        if len(failed.rows) > 1 and not failed.block_major:
+        if len(failed.rows) > 1:
             return replace(settings, micro_batch_tokens=failed.tokens // 2)
-        recomputes = failed.checkpointing or failed.block_major
-        if training and self._supports_checkpointing and not recomputes:
+        if training and self._supports_checkpointing and not failed.checkpointing:
             return replace(settings, checkpoint_from=failed.tokens)
-        least = least_chunk(max(failed.tokens, int(self.needs.longest[0])))
-        can_cut = self.needs.block_major and held // 2 >= least
-        cut = replace(
-            settings, micro_batch_tokens=held // 2, checkpoint_from=None, block_major=True
-        )
-        if can_cut and failed.block_major:
-            return cut
+        if (moved := self._with_state_moved()) or not self.needs.block_major:
+            return moved
+        return self._leaner(replace(settings, checkpoint_from=None, block_major=True), failed)
+
+    def _leaner(self, by_blocks: MemorySettings, failed: MicroBatch) -> MemorySettings | None:
+        """Give up the store on the device, then half of each chunk, and then the block's room."""
+        if by_blocks.store_on_device:
+            return replace(by_blocks, store_on_device=0)
+        half = int(failed.lengths.sum()) // 2
+        if half >= least_chunk(max(failed.tokens, int(self.needs.longest[0]))):
+            return replace(by_blocks, micro_batch_tokens=half)
+        return replace(by_blocks, block_bytes=0) if by_blocks.block_bytes else None
+
+    def _with_state_moved(self) -> MemorySettings | None:
         places = list(self.budget.device.state_overhead)
-        for place in places[places.index(settings.optimizer_state) + 1 :]:
+        for place in places[places.index(self.settings.optimizer_state) + 1 :]:
             if self._move_state(place):
-                return replace(settings, optimizer_state=place)
-        if can_cut:
-            return cut
-        return replace(settings, block_bytes=0) if settings.block_bytes else None
+                return replace(self.settings, optimizer_state=place)
+        return None
 
     def _relax(self) -> None:
         """Go back to the settings before the last recovery, once enough batches have gone well."""

@@ -14,7 +14,7 @@ from snugfit.data.batch import Rows
 from snugfit.engine.block_major import CHUNK_SIZES
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
-from snugfit.engine.microbatch import MicroBatch
+from snugfit.engine.microbatch import MemorySettings, MicroBatch
 from snugfit.engine.plan import Plan
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Runner
@@ -70,14 +70,15 @@ class Generator:
         lengths = np.array([len(ids) + decoding.max_tokens for ids in prompts])
         shard = group.shard(lengths)
 
+        def decoding_of(rows: np.ndarray) -> Decoding:
+            return replace(decoding, sampler=sampler_for(rows))
+
         def work(micro_batch: MicroBatch) -> list[np.ndarray]:
             before_micro_batch()
             rows = shard[micro_batch.rows]
             texts = [prompts[row] for row in rows]
             return retry_in_fp32(
-                network,
-                runner,
-                lambda: network.generate(texts, replace(decoding, sampler=sampler_for(rows))),
+                network, runner, lambda: network.generate(texts, decoding_of(rows))
             )
 
         network.module.eval()
@@ -90,29 +91,34 @@ class Generator:
                     done = [(micro_batch, work(micro_batch)) for micro_batch in attempt]
         local = [pair for m, ids in done for pair in zip(shard[m.rows], ids, strict=True)]
         for row in long:
-            own = replace(decoding, sampler=sampler_for(np.array([row])))
+            own = functools.partial(decoding_of, np.array([row]))
             local.append((row, self._from_long_prompt(prompts[row], own, before_micro_batch)))
         by_row = dict(itertools.chain(*group.all_gather(local)))
         return [by_row[row] for row in sorted(by_row)]
 
     def _is_too_long(self, prompt: int, decoding: Decoding) -> bool:
         needed = _SLACK * self._plan.needs.cost.peak([prompt + decoding.max_tokens])
-        return bool(self._by_blocks) and prompt > CHUNK_SIZES[0] and needed > self._room
+        # The new tokens' keys stay on the device either way.
+        is_worthwhile = prompt > max(CHUNK_SIZES[0], decoding.max_tokens)
+        return bool(self._by_blocks) and is_worthwhile and needed > self._room
 
     @torch.no_grad()
     def _from_long_prompt(
-        self, prompt: np.ndarray, decoding: Decoding, before_chunk: Callable[[], None]
+        self, prompt: np.ndarray, decoding: Callable[[], Decoding], before_chunk: Callable[[], None]
     ) -> np.ndarray:
+        """Each try asks for its `decoding` anew, so that its sampler starts from the same seed."""
         network, runner, lengths = self._network, self._by_blocks, np.array([len(prompt)])
         assert runner
-        for_new_tokens = int(_SLACK * self._plan.needs.cost.peak([decoding.max_tokens]))
+
+        def work(settings: MemorySettings) -> np.ndarray:
+            return network.generate_by_blocks(prompt, decoding(), settings, before_chunk)
+
+        for_new_tokens = int(_SLACK * self._plan.needs.cost.peak([decoding().max_tokens]))
         settings = runner.block_major_settings(lengths, reserved=for_new_tokens)
         for attempt in runner.attempts(lengths, settings):
             with attempt:
                 attempt.all_together()
-                given = prompt, decoding, attempt.settings, before_chunk
-                work = functools.partial(network.generate_by_blocks, *given)
-                text = retry_in_fp32(network, runner, work)
+                text = retry_in_fp32(network, runner, functools.partial(work, attempt.settings))
         return text
 
     def each_once(self, prompts: Rows, decoding: Decoding, **how: Any) -> list[np.ndarray]:

@@ -91,6 +91,8 @@ def without_products(layers: Iterable[torch.nn.Module], *, backward: bool) -> It
     """These layers give zeros and read no weights: going forward, and perhaps `backward` too."""
     # LoRA only adds to the result of the layer that it wraps.
     inner: set[Any] = {getattr(layer, "base_layer", layer) for layer in layers}
+    # Those that an outer context has taken are left to it.
+    inner = {layer for layer in inner if "skips_forward" not in vars(layer)}
     for layer in inner:
         layer.skips_forward, layer.skips_backward = True, backward
     try:

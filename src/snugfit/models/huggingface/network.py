@@ -228,7 +228,8 @@ class TransformerNetwork(Network):
     ) -> Outputs:
         """On dummy rows. The outputs' autograd graph shows what reads each parameter."""
         inputs = move(self._stock.prepare(self._dummy_batch(lengths)), self.device)
-        with self._without_blocks_products():
+        # In another family a product may decide what runs, as a router's does.
+        with self._without_blocks_products() if self.packed else nullcontext():
             return self._stock(inputs, head)
 
     def _without_blocks_products(self) -> AbstractContextManager[None]:

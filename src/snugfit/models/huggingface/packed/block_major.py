@@ -81,7 +81,7 @@ class PackedBlockMajor(BlockMajor):
         device, keys = self.packed.device, 2 * kind.key_heads * kind.size
         return BlockSizes(
             blocks=len(self._blocks),
-            saved_blocks=min(max((w.depth for w in trained), default=0), len(self._blocks)),
+            saved_blocks=min(max((w.depth or 1 for w in trained), default=0), len(self._blocks)),
             hidden_bytes=model.config.hidden_size * itemsize,
             lm_bytes=layer.weight.shape[1] * itemsize * (1 + training) if layer else 0,
             key_bytes=keys * (self.weights.dtype.itemsize + itemsize * training),

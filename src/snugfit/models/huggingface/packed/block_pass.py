@@ -58,9 +58,11 @@ class StackPass(BlockPass):
         training = torch.is_grad_enabled()
         self._trains_embedding = training and self._embed(self._chunks[0]).requires_grad
         trains = [training and any(p.requires_grad for p in b.parameters()) for b in self.blocks]
+        trains[-1] |= training and self.stack.trains_pooling
         lowest = 0 if self._trains_embedding else [*trains, True].index(True)
         self._backward_blocks = range(lowest, self._head)
         self._take_slots()
+        self.store.require_disk_space()
 
     def _take_slots(self) -> None:
         """Those that are read most often come first, and so lie nearest to the device."""

@@ -48,6 +48,10 @@ class ModernBert(Stack):
             for layer_type in dict.fromkeys(base.config.layer_types)
         }
 
+    @property
+    def trains_pooling(self) -> bool:
+        return any(p.requires_grad for p in self.model.base_model.final_norm.parameters())
+
     def last_product(self, number: int) -> torch.nn.Module:
         return self.layers[number].mlp.Wo
 

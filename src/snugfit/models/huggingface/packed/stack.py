@@ -55,6 +55,11 @@ class Stack(ABC):
     def attention_dropout(self) -> float:
         """The rate while training."""
 
+    @property
+    def trains_pooling(self) -> bool:
+        """Whether `pool` has a weight that trains."""
+        return False
+
     def last_product(self, number: int) -> torch.nn.Module | None:
         """A layer whose result is only added to the block's, so that no gradient depends on it."""
         return None
