@@ -112,7 +112,9 @@ def main() -> None:
     labels = stock.labels_of(workload, rows)
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     features = stock.features(workload, rows, tokenizer, labels)
-    model = stock.new_model(workload, labels, **peers.model_settings(args.switches))
+    # A checkpoint in bf16 would otherwise train in it, which most CPUs can only emulate.
+    loading = {"dtype": torch.float32} | peers.model_settings(args.switches)
+    model = stock.new_model(workload, labels, **loading)
     prefix = "Seq2Seq" * (workload.kind == "seq2seq")
     settings = getattr(transformers, f"{prefix}TrainingArguments")(
         **recipe_settings(workload, args.out, args.steps, args.seed),
