@@ -87,8 +87,9 @@ def in_both_precisions(*cases):
 
 @pytest.mark.parametrize(
     ("kind", "family", "precision"),
-    in_both_precisions(("classify", "roberta"), ("causal", "gpt2"), ("embed", "bert"))
+    in_both_precisions(("classify", "roberta"), ("causal", "gpt2"))
     + exhaustive(
+        *(("embed", "bert", "bf16"), ("embed", "bert", "fp32")),
         *(("tag", "bert", "bf16"), ("tag", "bert", "fp32")),
         *(("masked", "bert", "bf16"), ("masked", "bert", "fp32")),
         *(("seq2seq", "t5", "bf16"), ("seq2seq", "t5", "fp32")),

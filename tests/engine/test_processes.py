@@ -115,6 +115,7 @@ def test_when_one_is_killed_the_other_stops_and_the_run_resumes_alone(
     assert_as_if_alone(job)
 
 
+@pytest.mark.exhaustive
 def test_torchrun_takes_over_a_run_that_one_process_began(model_folder, write_csv, tmp_path):
     job = RECIPE | {
         "data": write_csv(tiny.records(40)),

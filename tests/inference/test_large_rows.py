@@ -5,6 +5,7 @@ import random
 import string
 import sys
 
+import pytest
 from sentence_transformers import SentenceTransformer
 
 from benchmarks.outside import measure
@@ -54,6 +55,7 @@ def test_rows_with_hundreds_of_negatives(model_folder, tmp_path):
     evaluate_from_the_least_budget(tmp_path / "base", rows, tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_a_reference_of_two_megabytes(model_folder, tmp_path):
     letters = random.Random(0).choices(string.ascii_letters + " " * 9, k=2_000_000)
     rows = [{"source": "w1 w2", "target": target} for target in ("w3", "".join(letters))]
