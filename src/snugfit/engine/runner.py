@@ -21,6 +21,7 @@ import torch
 
 from snugfit.engine.block_major import least_chunk
 from snugfit.engine.budget import Budget
+from snugfit.engine.footprint import ROOMY_SLACK
 from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
 from snugfit.engine.monitor import MemoryMonitor, is_out_of_memory
 from snugfit.engine.plan import MemoryNeeds, Plan
@@ -31,8 +32,6 @@ T = TypeVar("T")
 
 _BATCHES_BEFORE_RELAXING = 8
 _TRIES_AT_LEANEST = 4
-# A store that took all the room would leave none for the blocks that the allocator has freed.
-_STORE_SLACK = 1.25
 
 
 class RecoveryFailedError(BudgetError):
@@ -198,7 +197,7 @@ class Runner:
     def block_major_settings(self, lengths: np.ndarray, reserved: int = 0) -> MemorySettings:
         """For these rows, in the room that the plan has left beside `reserved` bytes."""
         assert self.needs.block_major
-        rooms = int((self._room - reserved) / _STORE_SLACK), self._spare_ram // 2
+        rooms = int((self._room - reserved) / ROOMY_SLACK), self._spare_ram // 2
         return self.needs.block_major.settings_within(
             *rooms, self.settings, lengths, self._block_bytes, self.budget.device
         )

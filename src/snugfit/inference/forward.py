@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -65,7 +65,12 @@ def predict_batch(
 
     def one_micro_batch(indices: np.ndarray) -> list[tuple[int, np.ndarray]]:
         before_micro_batch()
-        return by_row(indices, predict_rows(network, task, batch.take(indices)))
+        if not counts[indices].any():
+            return []
+        rows = batch.take(indices)
+        return retry_in_fp32(
+            network, runner, lambda: by_row(indices, predict_rows(network, task, rows))
+        )
 
     def by_blocks(attempt: Attempt) -> list[tuple[int, np.ndarray]]:
         rows = [shard[m.rows] for m in attempt.all_together() if counts[shard[m.rows]].any()]
@@ -88,11 +93,10 @@ def predict_batch(
     with torch.no_grad():
         for attempt in runner.attempts(batch.lengths[shard]):
             with attempt:
-                works: Iterable[Callable[[], Any]] = [functools.partial(by_blocks, attempt)]
-                if not attempt.settings.block_major:
-                    rows = (shard[m.rows] for m in attempt if counts[shard[m.rows]].any())
-                    works = (functools.partial(one_micro_batch, indices) for indices in rows)
-                local = [pair for work in works for pair in retry_in_fp32(network, runner, work)]
+                if attempt.settings.block_major:
+                    local = retry_in_fp32(network, runner, functools.partial(by_blocks, attempt))
+                else:
+                    local = [pair for m in attempt for pair in one_micro_batch(shard[m.rows])]
     found = dict(itertools.chain(*group.all_gather(local)))
     group.all_reduce(network.carried_state())
     return np.concatenate([found[row] for row in sorted(found)] or [np.empty((0, 0))])

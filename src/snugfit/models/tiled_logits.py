@@ -15,7 +15,7 @@ from snugfit.engine.activation_store import ActivationStore, Slot
 from snugfit.engine.devices import device_of
 from snugfit.engine.streamer import row_tiles
 from snugfit.engine.weight import Tiles, weight_of
-from snugfit.models.fused.plain import MIN_LOG_PROBABILITY
+from snugfit.models.fused.plain import shifted_exp_
 from snugfit.models.layers import Linear
 from snugfit.models.lm_head import LazyLogits
 
@@ -104,7 +104,9 @@ class TiledLogits(LazyLogits):
                 tile_best, tile_guesses = logits.max(1)
                 guesses.copy_(torch.where(tile_best > best, tile_guesses + words.start, guesses))
                 new_best = torch.maximum(best, tile_best)
-                denominators.mul_((best - new_best).exp_()).add_(_exp_(logits, new_best).sum(1))
+                denominators.mul_((best - new_best).exp_()).add_(
+                    shifted_exp_(logits, new_best).sum(1)
+                )
                 best.copy_(new_best)
         self._known = found
         return found
@@ -128,7 +130,7 @@ class TiledLogits(LazyLogits):
                 for slot, parts in zip(self._gradients, self._chunks(len(tile)), strict=True):
                     of_parts = []
                     for span, hidden in parts:
-                        grad = _exp_(self._logits(hidden, words, tile), softmax.best[span])
+                        grad = shifted_exp_(self._logits(hidden, words, tile), softmax.best[span])
                         grad.mul_((weights[span] / softmax.denominators[span])[:, None])
                         if smoothing:
                             grad.sub_(weights[span, None], alpha=smoothing / size)
@@ -158,10 +160,6 @@ class TiledLogits(LazyLogits):
         if grad_tile is not None:
             products.add_product(grad_tile, padded.T, products.padded(hidden))
         return products.matmul(padded, tile)[: len(hidden)]
-
-
-def _exp_(logits: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
-    return logits.sub_(best[:, None]).clamp_(min=MIN_LOG_PROBABILITY).exp_()
 
 
 def _columns(targets: torch.Tensor, words: slice) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # Probabilities below e^-50 change no sum, and as subnormal numbers they would slow a CPU greatly.
-MIN_LOG_PROBABILITY = -50.0
+_MIN_LOG_PROBABILITY = -50.0
 # 512 KiB of fp32 numbers, which stay in a core's cache from one operation to the next.
 _CACHED_NUMEL = 2**17
 
@@ -47,6 +47,11 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def shifted_exp_(scores: Tensor, shifts: Tensor) -> Tensor:
+    """`exp(scores - shifts)` in place, with one shift for each row of the last dimension."""
+    return scores.sub_(shifts[..., None]).clamp_(min=_MIN_LOG_PROBABILITY).exp_()
+
+
 def cross_entropy_(logits: Tensor, targets: Tensor, weights: Tensor, smoothing: float) -> Tensor:
     """Each token's loss, unweighted. `logits` become the gradient of the weighted losses' sum.
 
@@ -62,7 +67,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, weights: Tensor, smoothing: 
     cached_tokens = torch.get_num_threads() * _CACHED_NUMEL // vocab_size
     size = max(1, cached_tokens if logits.is_cpu else tokens)
     for part, part_weights in zip(log_probs.split(size), weights.split(size), strict=True):
-        part.clamp_(min=MIN_LOG_PROBABILITY).exp_()
+        part.clamp_(min=_MIN_LOG_PROBABILITY).exp_()
         if smoothing:
             part.sub_(smoothing / vocab_size)
         part.mul_(part_weights)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from snugfit.engine.devices import DTYPES, Cpu, device_of
 from snugfit.engine.monitor import is_out_of_memory
-from snugfit.models.fused.plain import MIN_LOG_PROBABILITY
+from snugfit.models.fused.plain import shifted_exp_
 from snugfit.models.huggingface.packed.varlen import AttentionKind, repeat_keys
 from snugfit.system import internals
 
@@ -93,7 +93,7 @@ class PlainKernel:
         output, logsumexp = torch.zeros_like(query), query.new_full(query.shape[:2], -torch.inf)
         for own, seen, scores, factors in self._parts(query, key, tile):
             best = scores.amax(-1, keepdim=True)
-            totals = _exp_(scores, best).sum(-1, keepdim=True)
+            totals = shifted_exp_(scores, best[..., 0]).sum(-1, keepdim=True)
             output[:, own] = (scores.mul_(factors) @ value[:, seen]).div_(totals)
             logsumexp[:, own] = (best + totals.log())[..., 0]
         return [output.transpose(0, 1), logsumexp]
@@ -105,7 +105,7 @@ class PlainKernel:
         grad, query, key, value, output = _by_head(grad, query, key, value, output)
         grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
         for own, seen, scores, factors in self._parts(query, key, tile):
-            weights = _exp_(scores, logsumexp[:, own, None])
+            weights = shifted_exp_(scores, logsumexp[:, own])
             grad_value[:, seen] += (weights * factors).mT @ grad[:, own]
             # Softmax's gradient is p·(g − Σp·g), and over the whole row Σp·g is grad·output.
             mean = (grad[:, own] * output[:, own]).sum(-1, keepdim=True)
@@ -115,10 +115,6 @@ class PlainKernel:
             grad_key[:, seen] += grad_scores.mT @ query[:, own]
         of_keys = (_ungrouped(t.transpose(0, 1), tile.kind) for t in (grad_key, grad_value))
         return grad_query.transpose(0, 1), next(of_keys), next(of_keys)
-
-
-def _exp_(scores: Tensor, subtracted: Tensor) -> Tensor:
-    return scores.sub_(subtracted).clamp_(min=MIN_LOG_PROBABILITY).exp_()
 
 
 def _by_head(*tensors: Tensor) -> list[Tensor]:
