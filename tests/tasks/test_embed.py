@@ -299,6 +299,6 @@ def test_a_plain_encoder_becomes_a_sentence_model_and_overwrite_removes_its_file
 
 
 def test_a_module_that_would_be_dropped_is_refused(sentence_model, tmp_path):
-    folder = sentence_model("bert", "mean", modules.Dense(32, 8))
+    folder = sentence_model("bert", "mean", modules.LayerNorm(32))
     with pytest.raises(snugfit.InputError, match="is made of the modules"):
         snugfit.train(PAIRS, model=folder, out=tmp_path / "out")

@@ -92,7 +92,9 @@ def checksums(name: str) -> dict[str, str]:
 def changed_files(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Only weights count as added or missing, since the Hub's cache holds what was asked for."""
     names = before.keys() & now.keys()
-    names |= {name for name in (*before, *now) if name.endswith(_WEIGHT_SUFFIXES)}
+    weights = (name for name in (*before, *now) if name.endswith(_WEIGHT_SUFFIXES))
+    # Only --task embed asks for those of Dense modules.
+    names |= {name for name in weights if "_Dense/" not in name}
     return sorted(name for name in names if before.get(name) != now.get(name))
 
 

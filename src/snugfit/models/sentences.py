@@ -9,12 +9,27 @@ from snugfit.errors import InputError, did_you_mean, listing
 
 
 @dataclass(frozen=True, kw_only=True)
+class DenseSettings:
+    folder: str
+    """Inside the model's. The other fields are the keys of the config.json there."""
+    in_features: int
+    out_features: int
+    bias: bool = True
+    activation_function: str = "torch.nn.modules.activation.Tanh"
+    use_residual: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class SentenceSettings:
     hidden_size: int
     pooling_modes: tuple[str, ...] = ("mean",)
     """The vectors of several modes are joined."""
     include_prompt: bool = True
     """Whether a prompt's tokens are pooled too."""
+    dense: tuple[DenseSettings, ...] = ()
+    """These project the pooled vector, one after another."""
+    dense_from: str = ""
+    """The model that has their weights."""
     normalize: bool = False
     truncate_dim: int | None = None
     lower_case: bool = False
@@ -33,7 +48,8 @@ class SentenceSettings:
 
     @property
     def width(self) -> int:
-        return self.hidden_size * len(self.pooling_modes)
+        pooled = self.hidden_size * len(self.pooling_modes)
+        return self.dense[-1].out_features if self.dense else pooled
 
     @property
     def document_prompt(self) -> str:

@@ -14,14 +14,18 @@ class NetworkWeights:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
+        self.other_modules: list[torch.nn.Module] = []
+        """Small parts of the network that are outside the model, and always stay on the device."""
         self.trained: list[TrainedWeight] = []
         self.dtype = torch.float32
         """Of matrix products."""
 
     def nbytes(self) -> int:
         """With nothing offloaded, and no copies in half precision."""
-        tensors = *self._module.parameters(), *self._module.buffers()
-        return sum(tensor.nbytes for tensor in tensors)
+        modules = self._module, *self.other_modules
+        return sum(
+            t.nbytes for module in modules for t in (*module.parameters(), *module.buffers())
+        )
 
     def offloadable(self) -> list[Offloadable]:
         """The matrices that can leave the device. Ask this of a network without real weights."""

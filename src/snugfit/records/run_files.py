@@ -18,6 +18,7 @@ SENTENCE_FILES = (
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     "1_Pooling/config.json",
 )
+DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 VOCABULARY, SENTENCEPIECE = "vocabulary.json", "spm.model"
 EMBEDDINGS_FOLDER, POOLED_VECTORS = "snugfit-embeddings", "pooled.sqlite"
 CHECKPOINT_FOLDER = "snugfit-checkpoint"
@@ -30,6 +31,11 @@ RECORD_VERSION = 4
 _NEEDED_KEYS = {"format_version", "finished", "task", "data", "options", "recipe", "plan", "rows"}
 
 Record = dict[str, Any]
+
+
+def dense_folder(number: int) -> str:
+    """Of an embedding model's Dense modules, counted from 0. They follow two other modules."""
+    return f"{number + 2}_Dense"
 
 
 def _record_in(folder: Path) -> Record | None:

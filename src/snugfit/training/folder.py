@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from snugfit.records.run_files import (
     ADAPTER_FOLDER,
     CARDS,
     CHECKPOINT_FOLDER,
+    DENSE_WEIGHTS,
     FOLDS,
     LOG,
     OUT_OF_FOLD,
@@ -112,12 +113,14 @@ class RunFolder:
                 "Move them, or name another --out. Nothing has been changed."
             )
 
-    def clear(self, new_files: Iterable[str] = ()) -> None:
+    def clear(self, new_files: Collection[str] = ()) -> None:
         """Remove an earlier run, cross-validation or model, and nothing else.
 
         `new_files` are what this model will write beyond the usual.
         """
-        self._refuse_files_in_the_way([*ownership.RESERVED, *new_files])
+        dense = [name.partition("/")[0] for name in new_files if "_Dense/" in name]
+        weights = (f"{place}/{DENSE_WEIGHTS[0]}" for place in dense)
+        self._refuse_files_in_the_way([*ownership.RESERVED, *new_files, *weights])
         self._remove_earlier(self._earlier_folds(cross_validating=False))
 
     def clear_for_folds(self) -> None:
@@ -149,7 +152,7 @@ class RunFolder:
                 else:
                     path.unlink()
         inner = (self.path / ADAPTER_FOLDER, (self.path / SENTENCE_FILES[-1]).parent)
-        for emptied in (*inner, *folds):
+        for emptied in (*inner, *self.path.glob("[0-9]*_Dense"), *folds):
             with suppress(OSError):
                 emptied.rmdir()
 

@@ -73,7 +73,7 @@ def earlier_files(folder: Path) -> list[Path]:
         if "peft_type" in read_json(folder / place / "adapter_config.json"):
             names += [place + name for name in ("adapter_model.bin", *_ADAPTER)]
     if b'"sentence_transformers.' in start_of(folder / run_files.SENTENCE_FILES[0]):
-        names += reversed(run_files.SENTENCE_FILES)
+        names += [*_dense_files(folder), *reversed(run_files.SENTENCE_FILES)]
     names += _tokenizer_files(folder)
     # A run writes its fixed files before its config.
     recurrent = config.get("made_by") == "snugfit" or (is_run and not config)
@@ -92,6 +92,12 @@ def earlier_files(folder: Path) -> list[Path]:
         names.append(OUT_OF_FOLD)
     names += [FOLDS] * holds_folds(folder)
     return [folder / name for name in dict.fromkeys(names) if (folder / name).exists()]
+
+
+def _dense_files(folder: Path) -> list[str]:
+    listed = start_of(folder / run_files.SENTENCE_FILES[0], 2**16).decode(errors="replace")
+    places = re.findall(r'"path":\s*"(\d+_Dense)"', listed)
+    return [f"{p}/{name}" for p in places for name in (*run_files.DENSE_WEIGHTS, "config.json")]
 
 
 def _recurrent_files(folder: Path, config: dict[str, Any]) -> list[str]:

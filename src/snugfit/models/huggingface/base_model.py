@@ -71,6 +71,8 @@ class HuggingFaceModel(BaseModel):
     """The name, or the subfolder in which an embedding model keeps its transformer."""
     tokenizer_from: str
     sentences_from: str
+    dense_from: str
+    """The weights of Dense modules train, so a resumed run has them in its checkpoint."""
     adapter: Adapter | None
     """If the name is that of an adapter's folder."""
     adapters_from: Path | None
@@ -115,6 +117,7 @@ class HuggingFaceModel(BaseModel):
             folder=folder,
             tokenizer_from=tokenizer_from,
             sentences_from=sentences_from,
+            dense_from=str(adapters_from or name) if run_folder else sentences_from,
             adapter=adapter,
             unquantized=unquantized,
             adapters_from=adapters_from,
@@ -147,7 +150,8 @@ class HuggingFaceModel(BaseModel):
     @functools.cached_property
     def _sentence_settings(self) -> SentenceSettings:
         with loading_from(self.sentences_from):
-            return read_settings(self.sentences_from, self.config)
+            settings = read_settings(self.sentences_from, self.config)
+        return replace(settings, dense_from=self.dense_from)
 
     def config_for(self, head: Head) -> Any:
         """A copy. An embedding model's own files may change some of its settings."""

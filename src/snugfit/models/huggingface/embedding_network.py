@@ -9,8 +9,13 @@ import torch.nn.functional as F
 
 from snugfit.data.batch import Batch, Rows
 from snugfit.engine.buckets import Bucket
+from snugfit.engine.slices import TrainedWeight
 from snugfit.engine.transfer import Array
+from snugfit.models import layers
+from snugfit.models.huggingface.dense import DenseModules, SaverWithDense
 from snugfit.models.huggingface.network import TransformerNetwork
+from snugfit.models.meta import give_zero_weights
+from snugfit.models.saver import Saver
 from snugfit.models.sentences import SentenceSettings
 
 
@@ -26,8 +31,20 @@ class EmbeddingNetwork(TransformerNetwork):
     """`Batch.positions` are the tokens to pool."""
 
     def __init__(self, settings: SentenceSettings, *arguments: Any) -> None:
-        self._settings = settings
+        """The Dense modules hold zeros until `load_dense`."""
+        self._settings, self._dense = settings, DenseModules(settings.dense)
         super().__init__(*arguments)
+        give_zero_weights(self._dense, self.device)
+        layers.swap_layers(self._dense)
+        self.weights.other_modules.append(self._dense)
+        self.saver: Saver = SaverWithDense(self.saver, self._dense)
+        # An adapter cannot hold them, and would be wrong over its base model if they had changed.
+        trains = self._trains and not hasattr(self.module, "peft_config")
+        named = self._dense.requires_grad_(trains).named_parameters("sentence_dense")
+        self.weights.trained += [TrainedWeight(name, p) for name, p in named if trains]
+
+    def load_dense(self) -> None:
+        self._dense.load(self._settings.dense_from, self.device)
 
     def prepare(self, batch: Batch, bucket: Bucket | None = None) -> Any:
         modes = self._settings.pooling_modes
@@ -41,7 +58,7 @@ class EmbeddingNetwork(TransformerNetwork):
         (rows, pooling), modes = inputs, self._settings.pooling_modes
         hidden = super().forward(rows, checkpointing=checkpointing)
         assert isinstance(hidden, torch.Tensor)
-        vectors = torch.cat([_pool(hidden, pooling, mode) for mode in modes], dim=1)
+        vectors = self._dense(torch.cat([_pool(hidden, pooling, mode) for mode in modes], dim=1))
         return F.normalize(vectors) if self._settings.normalize else vectors
 
 

@@ -10,6 +10,7 @@ from snugfit.data.encoders.tokenizer import SAMPLE
 from snugfit.errors import InputError
 from snugfit.models.head import EMBEDDING, SPANS
 from snugfit.models.huggingface.base_model import HuggingFaceModel
+from snugfit.models.huggingface.dense import DenseModules
 from snugfit.models.huggingface.hub import loading_from
 from snugfit.models.huggingface.spec import auto_class
 from snugfit.models.huggingface.stock_forward import Padding
@@ -44,6 +45,9 @@ class Exportable(torch.nn.Module):
                 f"{base.name} has no weights for {min(missing)}. Train it first: snugfit train."
             )
         self.model.config.use_cache = False
+        if sentences := self._sentences:
+            self.dense = DenseModules(sentences.dense)
+            self.dense.load(sentences.dense_from, self.model.device)
         sample = np.array(tokenizer(SAMPLE)["input_ids"])
         self.padding = padding_of(self.model.eval(), self._head, sample, tokenizer.model_max_length)
         side = "left" if self.padding is Padding.LEFT else "right"
@@ -73,6 +77,7 @@ class Exportable(torch.nn.Module):
             return tuple(output[name] for name in self.outputs)
         hidden, mask = output.last_hidden_state, inputs["attention_mask"]
         vectors = torch.cat([_pool(hidden, mask, mode) for mode in settings.pooling_modes], dim=1)
+        vectors = self.dense(vectors)
         return (
             (F.normalize(vectors) if settings.normalize else vectors)[:, : settings.truncate_dim],
         )

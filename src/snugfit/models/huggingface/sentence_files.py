@@ -5,16 +5,18 @@ Each file's settings are allowed by list. Any other is refused, unless it is swi
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
 
 from snugfit.errors import InputError, listing
+from snugfit.models.huggingface.dense import ACTIVATIONS
 from snugfit.models.huggingface.hub import read_json
-from snugfit.models.sentences import SentenceSettings
-from snugfit.records.run_files import SENTENCE_FILES
+from snugfit.models.sentences import DenseSettings, SentenceSettings
+from snugfit.records.run_files import SENTENCE_FILES, dense_folder
 
 _MODULES, _TRANSFORMER, _MODEL, _POOLING = SENTENCE_FILES
 # The older keys, which every version reads. Several modes are joined in this order.
@@ -43,6 +45,11 @@ _OF_POOLING = dict.fromkeys(
     ("embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt"),
 ) | dict.fromkeys(_POOLING_KEYS.values())
 _OF_NORMALIZE = dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_embedding",))
+_OF_DENSE: _Supported = {
+    **dict.fromkeys(("in_features", "out_features")),
+    **dict.fromkeys(("bias", "use_residual"), (True, False)),
+    "activation_function": tuple(ACTIVATIONS),
+}
 _OF_TRANSFORMER: _Supported = {
     **dict.fromkeys(("max_seq_length", "query_length", "document_length", "do_lower_case")),
     **dict.fromkeys(("modality_config", "processing_kwargs", "unpad_inputs", "backend")),
@@ -138,16 +145,18 @@ def read_settings(model: str, config: Any) -> SentenceSettings:
         return SentenceSettings(hidden_size=config.hidden_size, pooling_modes=(mode,))
     kinds = _kinds(modules)
     stock = all(str(module["type"]).startswith("sentence_transformers.") for module in modules)
-    if not stock or kinds[:2] != ["Transformer", "Pooling"] or kinds[2:] not in ([], ["Normalize"]):
+    dense, normalize = modules[2:][: kinds.count("Dense")], "Normalize" in kinds
+    expected = ["Transformer", "Pooling", *["Dense"] * len(dense), *["Normalize"] * normalize]
+    if not stock or kinds != expected:
         raise InputError(
             f"{model} is made of the modules {listing(m['type'] for m in modules)}. snugfit runs "
-            "only sentence-transformers' own Transformer, Pooling and Normalize."
+            "only sentence-transformers' own Transformer, Pooling, Dense and Normalize, in order."
         )
     for module in modules:
         _checked(model, _MODULES, module, _OF_MODULE)
     # Under its older name, Normalize has no file, and asking the Hub for one would fail offline.
-    if modules[2:] and (os.path.isdir(model) or modules[2]["type"] != _OLDER_NORMALIZE):
-        _read(model, _inside(modules[2], "config.json"), _OF_NORMALIZE)
+    if normalize and (os.path.isdir(model) or modules[-1]["type"] != _OLDER_NORMALIZE):
+        _read(model, _inside(modules[-1], "config.json"), _OF_NORMALIZE)
     if not (pooling := _read(model, name := _inside(modules[1], "config.json"), _OF_POOLING)):
         raise InputError(f"{model} lacks {name}, which says how to pool.")
     modes = pooling.get("pooling_mode") or [m for m, k in _POOLING_KEYS.items() if pooling.get(k)]
@@ -159,13 +168,30 @@ def read_settings(model: str, config: Any) -> SentenceSettings:
         hidden_size=config.hidden_size,
         pooling_modes=modes,
         include_prompt=pooling.get("include_prompt", True),
-        normalize="Normalize" in kinds,
+        dense=tuple(_dense_settings(model, dense, config.hidden_size * len(modes))),
+        normalize=normalize,
         truncate_dim=about.get("truncate_dim"),
         prompts={name: text or "" for name, text in (about.get("prompts") or {}).items()},
         default_prompt_name=about.get("default_prompt_name"),
         similarity=about.get("similarity_fn_name") or "cosine",
         **_transformer_settings(model, modules[0], config),
     )
+
+
+def _dense_settings(model: str, modules: Any, width: int) -> Iterator[DenseSettings]:
+    """`width` is that of the pooled vector."""
+    for module in modules:
+        found = _read(model, name := _inside(module, "config.json"), _OF_DENSE | _OF_NORMALIZE)
+        given = {key: value for key, value in found.items() if key in _OF_DENSE}
+        size = given.get("out_features")
+        fits = given.get("in_features") == width and isinstance(size, int) and size > 0
+        if not fits or None in given.values():
+            raise InputError(
+                f"{model} lacks a {name} that describes a Dense module for vectors of {width} "
+                "numbers. Download or copy the model again."
+            )
+        yield DenseSettings(folder=_inside(module, ""), **given)
+        width = given["out_features"]
 
 
 def _transformer_settings(model: str, module: Mapping[str, Any], config: Any) -> dict[str, Any]:
@@ -217,8 +243,9 @@ def files_of(settings: SentenceSettings) -> dict[str, bytes]:
         pooling |= {key: mode in modes for mode, key in _POOLING_KEYS.items()}
     else:
         pooling["pooling_mode"] = modes
-    paths = {"Transformer": "", "Pooling": "1_Pooling"}
-    paths |= {"Normalize": "2_Normalize"} if settings.normalize else {}
+    dense = {dense_folder(number): one for number, one in enumerate(settings.dense)}
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"} | dict.fromkeys(dense, "Dense")
+    kinds |= {f"{len(kinds)}_Normalize": "Normalize"} if settings.normalize else {}
     prompts = dict(settings.prompts)
     # Or `encode_document` would take the empty prompt of that name, and not the one for passages.
     prompts |= {"document": settings.document_prompt} if settings.document_prompt else {}
@@ -235,10 +262,14 @@ def files_of(settings: SentenceSettings) -> dict[str, bytes]:
     contents = {
         _MODULES: [
             {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for n, (kind, path) in enumerate(paths.items())
+            for n, (path, kind) in enumerate(kinds.items())
         ],
         _TRANSFORMER: transformer | {name: value for name, value in optional.items() if value},
         _MODEL: about | {"truncate_dim": settings.truncate_dim},
         _POOLING: pooling | {"include_prompt": settings.include_prompt},
     }
+    for folder, one in dense.items():
+        left_out = ["folder", *["use_residual"] * (not one.use_residual)]
+        kept = {key: value for key, value in asdict(one).items() if key not in left_out}
+        contents[f"{folder}/config.json"] = kept
     return {name: json.dumps(content, indent=2).encode() for name, content in contents.items()}

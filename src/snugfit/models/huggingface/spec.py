@@ -227,6 +227,8 @@ class HuggingFaceSpec(ModelSpec):
             network = self._network(model, fast_paths, weights)
             network.verify_fast_paths(self.max_length)
         weights.multiply_in(dtype, network.lm_head)
+        if isinstance(network, EmbeddingNetwork):
+            network.load_dense()
         # A head that reads the pooler is new whenever the pooler is.
         network.knows_task = all("pooler" in name for name in new_weights)
         return network
