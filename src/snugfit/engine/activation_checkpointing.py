@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     """The members of the outermost module lists, which is where models keep their layers."""
     if isinstance(model, torch.nn.ModuleList):
-        return list(dict.fromkeys(model))
+        # Gemma 3n also has lists of plain projections.
+        return [block for block in dict.fromkeys(model) if not isinstance(block, torch.nn.Linear)]
     return list(dict.fromkeys(block for child in model.children() for block in layers_of(child)))
 
 

@@ -169,13 +169,15 @@ def choosing_kernel(operand: torch.Tensor, *, use_onednn: bool) -> Iterator[bool
             yield True
 
 
-def matrices_of(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+def _wide_shapes(model: torch.nn.Module) -> set[torch.Size]:
+    """Of its matrices, and of each expert's in a 3-D weight."""
     layers = (module for module in model.modules() if not isinstance(module, torch.nn.Embedding))
-    return [p for layer in layers for p in layer.parameters(recurse=False) if p.ndim == 2]
+    shapes = (p.shape for layer in layers for p in layer.parameters(recurse=False))
+    return {shape[-2:] for shape in shapes if len(shape) in (2, 3) and is_wide(shape[-2:])}
 
 
 def count_wide_shapes(model: torch.nn.Module) -> int:
-    return len({matrix.shape for matrix in matrices_of(model) if is_wide(matrix.shape)})
+    return len(_wide_shapes(model))
 
 
 def count_kernels(shapes: int, most_tokens: int, *, training: bool, longest_row: int = 0) -> int:
@@ -199,7 +201,7 @@ class RoundedProducts(internals.TorchDispatchMode):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self._matrices = {frozenset(m.shape) for m in matrices_of(model) if is_wide(m.shape)}
+        self._matrices = set(map(frozenset, _wide_shapes(model)))
         self.saw_half_precision = False
         self.shapes_seen: set[tuple[object, ...]] = set()
 

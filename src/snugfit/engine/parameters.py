@@ -118,7 +118,7 @@ class ParameterStore:
             return
 
         def run(part: Slice) -> None:
-            gradient = self.gradients.read(part).view(-1, weight.shape[1])
+            gradient = self.gradients.read(part).view(-1, weight.shape[-1])
             block = Block(self._read_matrix(part), gradient, part.active_rows)
             for operation in operations:
                 operation(block)

@@ -97,7 +97,7 @@ class Slice:
     @property
     def gradient_rows(self) -> slice:
         """Of an offloaded slice."""
-        within, width = self.segments[0].within_weight, self.weight.shape[1]
+        within, width = self.segments[0].within_weight, self.weight.shape[-1]
         return slice(within.start // width, within.stop // width)
 
 
@@ -176,8 +176,10 @@ def _offloaded_slices(
     (count, width), slices = stored.shape, []
     step = min(longest // width, stored.spans[0].stop)
     active = np.arange(count) if weight.active_rows is None else weight.active_rows.cpu().numpy()
-    for start in range(0, count, step):
-        rows = slice(start, min(start + step, count))
+    height = weight.parameter.shape[-2]
+    # No slice has rows of two experts, since only one of them may have a gradient.
+    for expert, first_row in itertools.product(range(0, count, height), range(0, height, step)):
+        rows = slice(start := expert + first_row, min(start + step, expert + height))
         first, last = active.searchsorted([rows.start, rows.stop]).tolist()
         segment = _Segment(
             weight, slice(first * width, last * width), slice(0, (last - first) * width)

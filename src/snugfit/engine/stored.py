@@ -27,9 +27,11 @@ class StoredWeight(Weight):
     def __init__(
         self, shape: torch.Size, dtype: torch.dtype, region: Region, place: str, streamer: Streamer
     ) -> None:
-        self.shape, self.dtype, self.streamer = shape, dtype, streamer
+        self.shape = torch.Size([shape[:-1].numel(), shape[-1]])
+        self._own_shape, self.dtype, self.streamer = shape, dtype, streamer
         self.region, self.place = region, place
         self.spans = row_tiles(shape, streamer.device)
+        self._first_expert = row_tiles(shape[-2:], streamer.device)
         self.half_copy = None
         self.gradient: StoredGradient | None = None
         self._held_gradient: torch.Tensor | None = None
@@ -43,7 +45,7 @@ class StoredWeight(Weight):
         """Take the place of the parameter's own values."""
         resident = ResidentWeight(parameter)
         resident.gradient = resident.half_copy = None
-        parameter.data = torch.full((), filler, device=self.streamer.device).expand(self.shape)
+        parameter.data = torch.full((), filler, device=self.streamer.device).expand(self._own_shape)
         vars(parameter)["stored"] = self
 
     def _extent(self, rows: slice) -> Extent:
@@ -73,13 +75,20 @@ class StoredWeight(Weight):
         return self.small_tiles(dtype) if whole is None else [(ALL_ROWS, whole)]
 
     def small_tiles(self, dtype: torch.dtype, buffer: torch.Tensor | None = None) -> Tiles:
-        whole = self.whole(dtype)
-        for rows in self.spans:
-            if whole is not None:
-                yield rows, whole[rows]
-            else:
-                data = self.streamer.fetch(self._extent(rows))
-                yield rows, self._decode(data, rows.stop - rows.start, dtype)
+        return ((rows, self._tile(rows, dtype)) for rows in self.spans)
+
+    def of_expert(self, expert: int, dtype: torch.dtype) -> Tiles:
+        height = self._own_shape[1]
+        for rows in [slice(0, height)] if self.whole(dtype) is not None else self._first_expert:
+            yield (
+                rows,
+                self._tile(slice(*(expert * height + n for n in (rows.start, rows.stop))), dtype),
+            )
+
+    def _tile(self, rows: slice, dtype: torch.dtype) -> torch.Tensor:
+        if (whole := self.whole(dtype)) is not None:
+            return whole[rows]
+        return self._decode(self.streamer.fetch(self._extent(rows)), rows.stop - rows.start, dtype)
 
     def parts(self, numel: int) -> Iterable[torch.Tensor]:
         return (tile for _, tile in self.small_tiles(torch.float32))
@@ -97,6 +106,9 @@ class StoredWeight(Weight):
 
     def gradient_spans(self) -> Iterable[slice]:
         return self.spans if self._held_gradient is None else [ALL_ROWS]
+
+    def expert_gradient_spans(self) -> Iterable[slice]:
+        return self._first_expert
 
     @contextmanager
     def adding_to_gradient(self, rows: slice) -> Iterator[torch.Tensor]:
@@ -157,8 +169,8 @@ class StoredGradient:
     """An offloaded matrix's gradient. Zeroing it only sets flags, so it costs no write."""
 
     def __init__(self, shape: tuple[int, ...], region: Region, streamer: Streamer) -> None:
-        self._region, self._streamer, self._width = region, streamer, shape[1]
-        self._is_zero = np.ones(shape[0], dtype=bool)
+        self._region, self._streamer, self._width = region, streamer, shape[-1]
+        self._is_zero = np.ones(shape[:-1], dtype=bool).ravel()
 
     def zero(self, rows: slice = ALL_ROWS) -> None:
         self._is_zero[rows] = True
@@ -167,7 +179,7 @@ class StoredGradient:
         tile = self._streamer.buffer(
             "gradient", (rows.stop - rows.start, self._width), torch.float32
         )
-        # Every pass covers all the rows, so those of one span are either all zero or all written.
+        # A pass covers all the rows of a matrix or an expert, so a span is all zero or all written.
         if self._is_zero[rows].all():
             return tile.zero_()
         self._region.read(4 * self._width * rows.start, tile)

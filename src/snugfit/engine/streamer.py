@@ -18,12 +18,19 @@ _PASSES = 3
 
 
 def row_tiles(shape: torch.Size, device: torch.device) -> list[slice]:
-    """Split a matrix's rows into tiles of about equal size."""
-    rows, width = shape
+    """Split a matrix's rows into tiles of about equal size.
+
+    Experts' [experts, rows, width] count as one matrix, and no tile has rows of two of them.
+    """
+    rows, width = shape[-2:]
     most = max(1, device_of(device).tile_numel // width // _ROW_MULTIPLE) * _ROW_MULTIPLE
     count = -(-rows // most)
     step = -(-rows // (count * _ROW_MULTIPLE)) * _ROW_MULTIPLE
-    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    return [
+        slice(first + start, first + min(start + step, rows))
+        for first in range(0, shape[:-1].numel(), rows)
+        for start in range(0, rows, step)
+    ]
 
 
 class Extent(NamedTuple):

@@ -2,6 +2,7 @@
 
 `weight_of(parameter)` gives it, wherever the values are and whatever their format. A matrix is read
 in tiles, which are spans of its rows. The kinds that are not plain tensors are in `stored.py`.
+A 3-D weight of experts counts as one matrix, with each expert's rows after the one before's.
 """
 
 from abc import ABC, abstractmethod
@@ -47,6 +48,10 @@ class Weight(ABC):
         """Those of `row_tiles`. They may be cast into `buffer`, which has room for the first."""
 
     @abstractmethod
+    def of_expert(self, expert: int, dtype: torch.dtype) -> Tiles:
+        """One expert's tiles. Their spans count from its own first row."""
+
+    @abstractmethod
     def parts(self, numel: int) -> Iterable[torch.Tensor]:
         """The elements in order and unrounded, in tiles or `numel` at a time. For saving."""
 
@@ -57,6 +62,10 @@ class Weight(ABC):
     @abstractmethod
     def gradient_spans(self) -> Iterable[slice]:
         """Spans for `adding_to_gradient` that cover all the rows, as few as possible."""
+
+    @abstractmethod
+    def expert_gradient_spans(self) -> Iterable[slice]:
+        """The same for the first expert's rows."""
 
     @abstractmethod
     def adding_to_gradient(self, rows: slice) -> AbstractContextManager[torch.Tensor]:
@@ -120,11 +129,15 @@ class ResidentWeight(Weight):
     ) -> Iterator[tuple[slice, torch.Tensor]]:
         values = self.view() if (whole := self.whole(dtype)) is None else whole
         for rows in row_tiles(values.shape, values.device):
-            tile = values[rows]
+            tile = values.flatten(0, -2)[rows]
             if buffer is None or tile.dtype == dtype:
                 yield rows, tile.to(dtype)
             else:
                 yield rows, buffer[: len(tile)].copy_(tile)
+
+    def of_expert(self, expert: int, dtype: torch.dtype) -> Tiles:
+        values = self.view() if (whole := self.whole(dtype)) is None else whole
+        return [(ALL_ROWS, values[expert].to(dtype))]
 
     def parts(self, numel: int) -> Iterable[torch.Tensor]:
         return self.view().reshape(-1).split(numel)
@@ -135,10 +148,13 @@ class ResidentWeight(Weight):
     def gradient_spans(self) -> Iterable[slice]:
         return [ALL_ROWS]
 
+    def expert_gradient_spans(self) -> Iterable[slice]:
+        return [slice(0, self._parameter.shape[1])]
+
     def adding_to_gradient(self, rows: slice) -> AbstractContextManager[torch.Tensor]:
         gradient = self.gradient
         assert gradient is not None
-        return nullcontext(gradient[rows])
+        return nullcontext(gradient.flatten(0, -2)[rows])
 
     def index_add_to_gradient(self, rows: torch.Tensor, values: torch.Tensor) -> None:
         if (gradient := self.gradient) is not None:

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from snugfit.engine.devices import device_of
 from snugfit.engine.products import Products
 from snugfit.engine.slices import TrainedWeight
-from snugfit.engine.weight import ResidentWeight, weight_of
+from snugfit.engine.weight import ResidentWeight, Tiles, weight_of
 from snugfit.models.dropout import Dropout
 from snugfit.models.token_rows import TokenRows
 
@@ -47,31 +47,13 @@ class Linear(torch.nn.Linear):
         """Detached. A bias is never streamed."""
         return self.bias if self.bias is None else ResidentWeight(self.bias).to(dtype)
 
-    def times_transpose(
-        self, x: torch.Tensor, bias: torch.Tensor | None, products: Products
+    def multiply(
+        self, x: torch.Tensor, bias: torch.Tensor | None, products: Products, *, by_transpose: bool
     ) -> torch.Tensor:
-        """`x @ weight.T + bias`. Each tile gives some of the result's columns."""
-        output = None
-        for span, tile in weight_of(self.weight).tiles(x.dtype):
-            if len(tile) == len(self.weight):
-                return products.matmul(x, tile.T, bias)
-            output = x.new_zeros(len(x), len(self.weight)) if output is None else output
-            products.add_product(output[:, span], x, tile.T)
-        assert output is not None
-        return output if bias is None else output.add_(bias)
-
-    def times_weight(
-        self, x: torch.Tensor, bias: torch.Tensor | None, products: Products
-    ) -> torch.Tensor:
-        """`x @ weight + bias`. Each tile adds to the whole result."""
-        output = None
-        for span, tile in weight_of(self.weight).tiles(x.dtype):
-            if output is None:
-                output = products.matmul(x[:, span], tile, bias)
-            else:
-                products.add_product(output, x[:, span], tile)
-        assert output is not None
-        return output
+        tiles = weight_of(self.weight).tiles(x.dtype)
+        if by_transpose:
+            return times_transpose(x, tiles, len(self.weight), bias, products)
+        return times_weight(x, tiles, bias, products)
 
     def add_to_gradient(self, left: torch.Tensor, right: torch.Tensor, products: Products) -> None:
         """`weight.grad += left.T @ right`."""
@@ -79,6 +61,34 @@ class Linear(torch.nn.Linear):
         for span in weight.gradient_spans():
             with weight.adding_to_gradient(span) as gradient:
                 products.add_product(gradient, left[:, span].T, right)
+
+
+def times_transpose(
+    x: torch.Tensor, tiles: Tiles, rows: int, bias: torch.Tensor | None, products: Products
+) -> torch.Tensor:
+    """`x @ weight.T + bias`, for a weight of so many rows. A tile gives some of the columns."""
+    output = None
+    for span, tile in tiles:
+        if len(tile) == rows:
+            return products.matmul(x, tile.T, bias)
+        output = x.new_zeros(len(x), rows) if output is None else output
+        products.add_product(output[:, span], x, tile.T)
+    assert output is not None
+    return output if bias is None else output.add_(bias)
+
+
+def times_weight(
+    x: torch.Tensor, tiles: Tiles, bias: torch.Tensor | None, products: Products
+) -> torch.Tensor:
+    """`x @ weight + bias`. Each tile adds to the whole result."""
+    output = None
+    for span, tile in tiles:
+        if output is None:
+            output = products.matmul(x[:, span], tile, bias)
+        else:
+            products.add_product(output, x[:, span], tile)
+    assert output is not None
+    return output
 
 
 def is_plain_linear(layer: torch.nn.Module) -> bool:
@@ -120,8 +130,10 @@ class _LinearFunction(torch.autograd.Function):
         ctx.save_for_backward(padded if weight.requires_grad else None)
         if layer.skips_forward:
             return input.new_zeros(*input.shape[:-1], weight.shape[layer.transposed])
-        multiply = layer.times_weight if layer.transposed else layer.times_transpose
-        output = multiply(padded, layer.bias_in(input.dtype), products)[: len(flat)]
+        bias = layer.bias_in(input.dtype)
+        output = layer.multiply(padded, bias, products, by_transpose=not layer.transposed)[
+            : len(flat)
+        ]
         # Models change a layer's output in place, which autograd forbids for a view made here.
         return output.view(*input.shape[:-1], output.shape[1]).detach()
 
@@ -137,8 +149,8 @@ class _LinearFunction(torch.autograd.Function):
             layer.add_to_gradient(left, right, products)
         grad_input = None
         if ctx.needs_input_grad[0]:
-            multiply = layer.times_transpose if layer.transposed else layer.times_weight
-            grad_input = multiply(padded, None, products)[: len(flat)].view(ctx.shape)
+            grad_input = layer.multiply(padded, None, products, by_transpose=layer.transposed)
+            grad_input = grad_input[: len(flat)].view(ctx.shape)
         grad_bias = products.sum_rows(flat, layer.bias.dtype) if ctx.needs_input_grad[2] else None
         # The weight's gradient has been added to the store already, so autograd gets None.
         return grad_input, None, grad_bias, None
@@ -173,7 +185,8 @@ class Lookup(torch.autograd.Function):
         layer, rows = ctx.layer, ctx.ids.reshape(-1)
         flat = grad_output.reshape(len(rows), -1)
         if layer.padding_idx is not None:
-            flat = flat * (rows != layer.padding_idx).unsqueeze(1)
+            # Not a product with 0: Gemma 3n gives NaN to the padding's row of zeros.
+            flat = flat.masked_fill((rows == layer.padding_idx).unsqueeze(1), 0)
         if layer.gradient_rows is not None:
             rows = layer.gradient_rows[rows]
         weight_of(layer.weight).index_add_to_gradient(rows, flat)

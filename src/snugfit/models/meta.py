@@ -13,7 +13,7 @@ import torch
 from snugfit.engine.regions import MemoryRegion
 from snugfit.engine.stored import StoredGradient, StoredWeight
 from snugfit.engine.streamer import Streamer, row_tiles
-from snugfit.engine.weight import Allocate, Tiles
+from snugfit.engine.weight import Allocate
 from snugfit.models.network import Network
 
 _LARGEST_BLOCK = 2**24
@@ -32,15 +32,15 @@ class _ZeroWeight(StoredWeight):
     def __init__(self, shape: torch.Size, zeros: Allocate, streamer: Streamer) -> None:
         region = MemoryRegion(torch.empty(0))
         super().__init__(shape, torch.float32, region, "nowhere", streamer)
-        self._zeros, self.spans = zeros, self.spans[:1]
+        self._zeros, self.spans, self._first_expert = zeros, self.spans[:1], self.spans[:1]
         self.gradient = _ZeroGradient(self._zeros(self._tile_shape, torch.float32))
 
     @property
     def _tile_shape(self) -> torch.Size:
         return torch.Size([self.spans[0].stop, self.shape[1]])
 
-    def small_tiles(self, dtype: torch.dtype, buffer: torch.Tensor | None = None) -> Tiles:
-        yield self.spans[0], self._zeros(self._tile_shape, dtype)
+    def _tile(self, rows: slice, dtype: torch.dtype) -> torch.Tensor:
+        return self._zeros(self._tile_shape, dtype)
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
         return torch.zeros(*ids.shape, self.shape[1], device=ids.device)
@@ -66,7 +66,7 @@ def give_zero_weights(
     """To a model that was made on the meta device."""
     large = {p for p in streamable if p.numel() > _LARGEST_BLOCK}
     sizes = (
-        row_tiles(p.shape, device)[0].stop * p.shape[1] if p in large else p.numel()
+        row_tiles(p.shape, device)[0].stop * p.shape[-1] if p in large else p.numel()
         for p in model.parameters()
     )
     weights, streamer = shared_zeros(sizes, device), Streamer(device, 0, 0)

@@ -189,6 +189,19 @@ def attention_implementation(config: Any) -> str | None:
     return config._attn_implementation
 
 
+def apply_gate(experts: Any, gate_up: torch.Tensor) -> torch.Tensor:
+    """The activation between the two projections. Llama 4's experts have no method for it."""
+    from transformers.integrations.moe import _default_apply_gate
+
+    return getattr(type(experts), "_apply_gate", _default_apply_gate)(experts, gate_up)
+
+
+def use_plain_experts(experts: Any) -> None:
+    """The loop in their own class, which takes any shape on any device."""
+    if hasattr(experts, "config"):
+        experts.config._experts_implementation = "eager"
+
+
 def has_assigned_loss_function(model: Any) -> bool:
     return "_loss_function" in vars(model)
 

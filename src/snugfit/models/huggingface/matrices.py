@@ -9,9 +9,10 @@ from transformers.pytorch_utils import Conv1D
 
 from snugfit.engine.activation_checkpointing import layers_of
 from snugfit.engine.stored import StoredWeight
+from snugfit.models.experts import expert_weights
 from snugfit.models.huggingface import nf4, pretrained
 
-_STREAMING_OPERATIONS = {"_LinearFunctionBackward", "LookupBackward"}
+_STREAMING_OPERATIONS = {"_LinearFunctionBackward", "_GroupedProductBackward", "LookupBackward"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,8 @@ def find_matrices(model: Any, frozen_format: FrozenFormat, *, training: bool) ->
     """The layers' matrices, the embeddings and the LM head. A head for labels always stays."""
     modules = (module for block in layers_of(model.base_model) for module in block.modules())
     in_layers = {m.weight for m in modules if isinstance(m, torch.nn.Linear | Conv1D)}
-    multiplied = {*in_layers, getattr(model.get_output_embeddings(), "weight", None)}
+    experts = (p for module in model.modules() for p in expert_weights(module).values())
+    multiplied = {*in_layers, *experts, getattr(model.get_output_embeddings(), "weight", None)}
     tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     matrices = []
     for name, parameter in model.named_parameters():

@@ -16,6 +16,7 @@ from snugfit.engine.profile import RowLayout
 from snugfit.engine.transfer import move
 from snugfit.engine.weight import weight_of
 from snugfit.models import layers
+from snugfit.models.experts import Experts, matrices_in, swap_experts
 from snugfit.models.head import CAUSAL_LM, SEQ2SEQ_LM, Head
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.packed.block_major import PackedBlockMajor
@@ -41,8 +42,9 @@ from snugfit.models.spec import TrainingSetup
 _ATTENTION_PRODUCTS = 7 / 3
 
 
-def _linears_in(blocks: Sequence[torch.nn.Module]) -> list[layers.Linear]:
-    return [m for block in blocks for m in block.modules() if isinstance(m, layers.Linear)]
+def _linears_in(blocks: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:
+    """With the modules of experts."""
+    return [m for b in blocks for m in b.modules() if isinstance(m, layers.Linear | Experts)]
 
 
 class TransformerNetwork(Network):
@@ -65,6 +67,7 @@ class TransformerNetwork(Network):
         self.device, self._head_spec, self._sample = model.device, head, sample
         if weights:
             choose_attention_by_length(model)
+            swap_experts(model)
         layers.swap_layers(model)
         if training:
             check_vocabulary(model, training.active_ids)
@@ -185,7 +188,7 @@ class TransformerNetwork(Network):
     def work_of(self, lengths: np.ndarray) -> float:
         """The products' multiplications. A model that is not packed is taken to have no windows."""
         config, sizes = self.module.config.get_text_config(), lengths.astype(np.float64)
-        work = sum(layer.weight.numel() for layer in _linears_in([self.module])) * sizes.sum()
+        work = sum(w.numel() for m in self.module.modules() for w in matrices_in(m)) * sizes.sum()
         if self.packed:
             kinds = self.packed.stacks[0].kinds
         else:
@@ -242,7 +245,7 @@ class TransformerNetwork(Network):
         Those families' blocks differ in a pattern that the first two and the last two show.
         """
         middle = _linears_in(self._stock.blocks[2:-2] if self.packed else [])
-        stored = [layer for layer in middle if not weight_of(layer.weight).is_resident]
+        stored = [layer for layer in middle if not weight_of(matrices_in(layer)[0]).is_resident]
         return layers.without_products(stored, backward=True)
 
     def verify_fast_paths(self, max_length: int) -> None:

@@ -92,6 +92,7 @@ def _padded(rows: Rows, filler: int = 0, *, left: bool = False) -> np.ndarray:
 class StockForward:
     def __init__(self, model: Any, head: Head) -> None:
         self._model, self._head = model, head
+        self._config = model.config if head == SEQ2SEQ_LM else model.config.get_text_config()
         self.blocks = layers_of(model) if model.supports_gradient_checkpointing else []
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         self._start = decoder_start(model) if head == SEQ2SEQ_LM else None
@@ -118,7 +119,7 @@ class StockForward:
 
     def _ids_and_mask(self, rows: Rows, *, left: bool = False) -> dict[str, Array]:
         return {
-            "input_ids": _padded(rows, self._model.config.pad_token_id or 0, left=left),
+            "input_ids": _padded(rows, self._config.pad_token_id or 0, left=left),
             "attention_mask": _padded([np.ones_like(row) for row in rows], left=left),
         }
 
@@ -177,7 +178,7 @@ class StockForward:
 
     def call(self, arguments: dict[str, Array]) -> Any:
         self._forget_earlier_lengths()
-        no_cache = {"use_cache": False} if getattr(self._model.config, "use_cache", False) else {}
+        no_cache = {"use_cache": False} if getattr(self._config, "use_cache", False) else {}
         return self._model(**arguments, **no_cache, return_dict=True)
 
     def _tensor_of(self, output: Any) -> torch.Tensor:
@@ -213,7 +214,7 @@ class StockForward:
                 num_beams=decoding.beams,
                 logits_processor=[checked],
                 eos_token_id=ends or None,
-                pad_token_id=model.config.pad_token_id,
+                pad_token_id=self._config.pad_token_id,
             )
         # An encoder-decoder's result starts with its decoder's start token, and not the prompt.
         rows = generated[:, max(map(len, prompts)) if continues else 1 :].cpu().numpy()

@@ -16,6 +16,7 @@ from snugfit.engine.stored import StoredWeight
 from snugfit.engine.streamer import Streamer, row_tiles
 from snugfit.engine.tensors import reserve
 from snugfit.engine.weight import Allocate, weight_of
+from snugfit.models.experts import Experts, matrices_in
 from snugfit.models.huggingface.matrices import FrozenFormat, Matrix
 from snugfit.models.huggingface.pretrained import Sources
 from snugfit.models.huggingface.trained_weights import users_of_parameters
@@ -41,14 +42,14 @@ class TransformerWeights(NetworkWeights):
         super().__init__(model)
         self.frozen_format, self._device = frozen_format, device
         self.dtype = self._parameter_dtype = model.dtype
-        self._linears: list[Linear] = []
+        self._linears: list[Linear | Experts] = []
         self._lm_head: ChunkedLMHead | None = None
         self._stream(streamable)
 
     def _stream(self, matrices: Sequence[Matrix]) -> None:
         self.matrices, device = matrices, self._device
         shapes = [matrix.parameter.shape for matrix in matrices]
-        self._tile_numel = max((row_tiles(s, device)[0].stop * s[1] for s in shapes), default=0)
+        self._tile_numel = max((row_tiles(s, device)[0].stop * s[-1] for s in shapes), default=0)
         self._itemsize = max((matrix.dtype.itemsize for matrix in matrices), default=4)
         self.streamer = Streamer(device, self._tile_numel, self._itemsize)
 
@@ -74,7 +75,7 @@ class TransformerWeights(NetworkWeights):
         """
         self._lm_head = lm_head
         if dtype != self.dtype:
-            linears = (m for m in self._module.modules() if isinstance(m, Linear))
+            linears = (m for m in self._module.modules() if isinstance(m, Linear | Experts))
             self._linears = [layer for layer in linears if not layer.is_never_half]
             self._switch_to(dtype)
             if lm_head:
@@ -101,18 +102,18 @@ class TransformerWeights(NetworkWeights):
             self._switch_to(before)
 
     def _linear_parameters(self) -> list[torch.Tensor]:
-        pairs = ((layer.weight, layer.bias) for layer in self._linears)
-        return list(dict.fromkeys(p for pair in pairs for p in pair if p is not None))
+        found = (p for layer in self._linears for p in layer.parameters(recurse=False))
+        return list(dict.fromkeys(found))
 
     def keep_half_copies(self, allocate: Allocate) -> None:
         for layer in self._linears:
-            weight = weight_of(layer.weight)
-            if (values := weight.view()) is None or values.dtype == self.dtype:
-                continue
-            if weight.half_copy is None:
-                weight.half_copy = allocate(values.shape, self.dtype).copy_(values)
-            if layer.bias is not None:
-                weight_of(layer.bias).half_copy = layer.bias.detach().to(self.dtype)
+            for weight in map(weight_of, matrices_in(layer)):
+                if (values := weight.view()) is None or values.dtype == self.dtype:
+                    continue
+                if weight.half_copy is None:
+                    weight.half_copy = allocate(values.shape, self.dtype).copy_(values)
+                if isinstance(layer, Linear) and layer.bias is not None:
+                    weight_of(layer.bias).half_copy = layer.bias.detach().to(self.dtype)
 
     def refresh_half_copies(self) -> None:
         copies, values = [], []
@@ -173,15 +174,16 @@ class TransformerWeights(NetworkWeights):
 
     def half_precision_needs(self) -> HalfPrecision:
         matrices, lm_head = self.matrices, self._lm_head
-        sizes = {
-            layer.weight: layer.weight.numel() * self.dtype.itemsize for layer in self._linears
-        }
+        cast = (weight for layer in self._linears for weight in matrices_in(layer))
+        sizes = {weight: weight.numel() * self.dtype.itemsize for weight in cast}
         copies = sum(matrix.half_copy_bytes for matrix in self.offloadable())
         copies += sum(map(sizes.__getitem__, sizes.keys() - {m.parameter for m in matrices}))
         # The LM head and the compact matrices are cast by tiles, in buffers of their own.
         by_tiles: set[torch.Tensor] = {m.parameter for m in matrices if m.is_compact}
         by_tiles |= {lm_head.layer.weight} if lm_head else set()
-        workspace = max(map(sizes.__getitem__, sizes.keys() - by_tiles), default=0)
+        # Experts are cast one at a time.
+        numel = max((weight.shape[-2:].numel() for weight in sizes.keys() - by_tiles), default=0)
+        workspace = numel * self.dtype.itemsize
         products = device_of(self._device).products(self.dtype)
         if not products.compiles_kernels:
             return HalfPrecision(copies, workspace)
@@ -195,7 +197,7 @@ class TransformerWeights(NetworkWeights):
     def _count_tile_shapes(self, lm_head: ChunkedLMHead | None) -> int:
         """The LM head is left out, since it is always multiplied by tiles."""
         weights = {matrix.parameter for matrix in self.matrices if matrix.multiplied}
-        shapes = {weight.shape for weight in weights - {lm_head and lm_head.layer.weight}}
+        shapes = {weight.shape[-2:] for weight in weights - {lm_head and lm_head.layer.weight}}
         tiles = {(s, rows.stop - rows.start) for s in shapes for rows in row_tiles(s, self._device)}
         return sum(rows < shape[0] for shape, rows in tiles)
 
