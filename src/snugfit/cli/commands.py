@@ -11,6 +11,8 @@ from cyclopts import App, Parameter
 
 from snugfit.cli.streams import ProgressStream, ResultStream, saved_input
 from snugfit.config.options import CheckOptions, TrainOptions, UseOptions
+from snugfit.data.hub_datasets import is_address
+from snugfit.data.hub_layout import Use
 from snugfit.data.sources import paths_in
 from snugfit.errors import BudgetError, DiskError, InputError
 from snugfit.inference.outputs import claimed
@@ -50,7 +52,10 @@ Training = Annotated[TrainOptions | None, Parameter(name="*")]
 Checking = Annotated[CheckOptions | None, Parameter(name="*")]
 Using = Annotated[UseOptions | None, Parameter(name="*")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
-Data = Annotated[Path, Parameter(help="Files, globs, a folder, or - for standard input.")]
+Data = Annotated[
+    str,
+    Parameter(help="Files, globs, a folder, hf://datasets/OWNER/NAME, or - for standard input."),
+]
 Folder = Annotated[str, Parameter(help="A trained model's folder.")]
 
 
@@ -62,20 +67,26 @@ def _show(text: str) -> None:
     ResultStream(sys.stdout).write(printable(text) + "\n")
 
 
-def _existing(data: tuple[Path, ...]) -> list[Path]:
-    """Before a model is loaded, so that a mistyped name fails at once."""
+def _names(data: tuple[str, ...]) -> list[str | Path]:
     if not data:
         raise InputError("Name the data: a file, a glob or a folder.")
-    if sum(str(path) == "-" for path in data) > 1:
+    if data.count("-") > 1:
         raise InputError("Standard input can be read only once.")
-    return paths_in([saved_input() if str(path) == "-" else path for path in data]) or []
+    return [saved_input() if name == "-" else name or "." for name in data]
+
+
+def _existing(data: tuple[str, ...], use: Use = None) -> list[Path]:
+    """Before a model is loaded, so that a mistyped name fails at once."""
+    return paths_in(_names(data), use) or []
 
 
 @app.command(sort_key=0)
 def train(*data: Data, options: Training = None) -> int:
     """Fine-tune a model, or resume the run in --out."""
     settled = TrainOptions.of(_given(options))
-    paths, stop = _existing(data) if data else None, StopRequest(settled.time_limit)
+    paths, stop = _names(data) if data else None, StopRequest(settled.time_limit)
+    # A mistyped name fails at once. Which commit an address means depends on the run in --out.
+    paths_in([name for name in paths or () if not is_address(name)])
     with Terminal(live=not launch.rank()) as terminal:
         from snugfit.training.folds import train
 
@@ -89,7 +100,7 @@ def train(*data: Data, options: Training = None) -> int:
 @app.command(sort_key=1)
 def plan(*data: Data, options: Training = None, as_json: AsJson = False) -> int:
     """Forecast a run's memory and time. Trains nothing."""
-    settled, paths = TrainOptions.of(_given(options)), _existing(data)
+    settled, paths = TrainOptions.of(_given(options)), _existing(data, "train")
     with Terminal(show_start=False) as terminal:
         from snugfit.training.forecast import plan
 
@@ -111,7 +122,7 @@ def find_lr(
     as_json: AsJson = False,
 ) -> int:
     """Sweep the learning rate, and suggest one. No weights are saved."""
-    settled, paths = TrainOptions.of(_given(options)), _existing(data)
+    settled, paths = TrainOptions.of(_given(options)), _existing(data, "train")
     if plot.suffix != ".svg" or not plot.parent.is_dir():
         raise InputError(f"--plot {plot} must be an .svg file in a folder that exists.")
     models = [settled.model, *settled.embeddings]
@@ -130,7 +141,7 @@ def find_lr(
 @app.command(sort_key=2)
 def check(*data: Data, options: Checking = None, as_json: AsJson = False) -> int:
     """Show how data is read, and what in it would harm a run."""
-    settled, paths = CheckOptions.of(_given(options)), _existing(data)
+    settled, paths = CheckOptions.of(_given(options)), _existing(data, "train")
     with Terminal() as terminal:
         from snugfit.training.check import check
 
@@ -185,7 +196,7 @@ def predict(
         if partial_of(out) in map(real_path, paths):
             raise InputError(f"{partial_of(out)} is the input. Name another --out.")
     # Standard input may come from the very file that --out names.
-    inputs = [*paths, *[Path("/dev/stdin")] * (Path("-") in data)]
+    inputs = [*paths, *[Path("/dev/stdin")] * ("-" in data)]
     with (
         claimed(out, "--out", inputs, [folder, *(settled.ensemble or ())])
         if out

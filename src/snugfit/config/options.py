@@ -188,6 +188,8 @@ class CheckOptions(DataOptions):
     """Count lengths in this model's tokens, and show chats as it will see them."""
     group: Annotated[str | None, VALIDATION] = None
     """The column that training will get as --group."""
+    weight: Annotated[str | None, READING] = None
+    """The column that training will get as --weight."""
     show: Annotated[int | None, READING] = None
     """How many of the first rows to show. Default: 3."""
 
@@ -273,6 +275,10 @@ class RecipeOptions(RowOptions):
     """Adam's epsilon. Default: by family."""
     class_weights: Annotated[str | None, RECIPE] = None
     """How much each label counts in the loss: balanced, or such as spam=3,ham=1."""
+    weight: Annotated[str | None, RECIPE] = None
+    """The column that says how many times each row counts in the training loss."""
+    mix: Annotated[str | None, RECIPE] = None
+    """Each data source's share of a batch, such as 3,1. Default: its share of the rows."""
     label_smoothing: Annotated[float, RECIPE] = 0.0
     """The part of each target's probability that is spread over all labels. Default: 0."""
     mask_rate: Annotated[float, RECIPE] = 0.15
@@ -349,6 +355,8 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         return value
     if name == "class_weights" and isinstance(value, Mapping):
         value = ",".join(f"{label}={weight}" for label, weight in value.items())
+    if name == "mix":
+        return _as_shares(value)
     parts = value if isinstance(value, list | tuple) else [value]
     if name == "labels":
         parts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else parts
@@ -361,6 +369,20 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
     for part in value if isinstance(value, tuple) else [value]:
         _check(name, part)
     return value
+
+
+def _as_shares(value: Any) -> str:
+    """One spelling, so that a resumed run can compare it."""
+    is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    try:
+        shares = [float(str(part)) for part in (value if is_list else str(value).split(","))]
+    except ValueError:
+        shares = []
+    if not shares or not all(0 < share < math.inf for share in shares):
+        raise InputError(
+            f"--mix takes a number above 0 for each data source, such as 3,1, not {value!r}."
+        )
+    return ",".join(str(share).removesuffix(".0") for share in shares)
 
 
 def _check(name: str, value: Any) -> None:

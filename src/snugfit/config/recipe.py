@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 from snugfit.config.options import RecipeOptions
 
@@ -41,6 +42,12 @@ class Recipe(RecipeOptions):
             return self.max_steps
         steps = math.ceil((self.epochs or self.usual_epochs) * self.steps_per_epoch(rows))
         return min(steps, self.max_steps or steps)
+
+
+def shares_of(mix: str | None) -> list[Fraction]:
+    """Those of `--mix`, scaled to add up to 1."""
+    shares = [Fraction(share) for share in mix.split(",")] if mix else []
+    return [share / sum(shares) for share in shares]
 
 
 def fraction_or_count(value: float, total: int) -> int:

@@ -50,6 +50,12 @@ class Batch:
     def with_extras(self, **extras: Rows) -> "Batch":
         return replace(self, extras={**self.extras, **extras})
 
+    def with_weights_of(self, source: "Batch", rows: Sequence[int] | None = None) -> "Batch":
+        """For a batch made from `source`. `rows` says which of its rows each of ours came from."""
+        if not (weights := source.extras.get("weights")):
+            return self
+        return self.with_extras(weights=weights if rows is None else [weights[n] for n in rows])
+
     def sequences(self) -> "Batch":
         """A row for each sequence, if `extras["lengths"]` says that rows hold several.
 

@@ -45,6 +45,9 @@ class LeftOut(Unusable):
 class Malformed(Unusable):
     """A value is wrong, not just missing. This stops training unless --max-skipped is given."""
 
+    option = "--label"
+    """The option that names the value's column."""
+
 
 def as_text(cell: Any) -> str:
     if not isinstance(cell, str):

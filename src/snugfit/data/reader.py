@@ -6,6 +6,7 @@ import itertools
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from snugfit.data.roles.base import Purpose, Request, Roles
 from snugfit.data.roles.choice import find_roles, guess_schema
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
 from snugfit.data.schema import LABELLED_TEXTS, TAGGED_WORDS, Schema, Target
-from snugfit.data.sources import open_table, paths_in
+from snugfit.data.sources import mix_sources, open_table, paths_in
 from snugfit.data.spool import Spool, sample_of
 from snugfit.data.squad import flatten_squad
 from snugfit.data.table import Cells, Table, Unreadable, peek
@@ -40,6 +41,8 @@ class Reader:
         purpose: Purpose = "learn",
         valid_column: str | None = None,
         group: str | None = None,
+        weight: str | None = None,
+        shares: Sequence[Fraction] = (),
         keep: Sequence[str] = (),
         trained_on: dict[str, Any] | None = None,
         one_label: bool = False,
@@ -50,7 +53,8 @@ class Reader:
     ) -> None:
         """With `purpose="predict"`, unusable rows are yielded too, since each needs an output.
 
-        `trained_on` records how the model's training file was read. Its column names are reused.
+        `trained_on` records how the model's training file was read. Its column names are reused,
+        except that its column of weights is left unread. `shares` are those of `--mix`.
         With `one_label`, a row that has a list of labels is skipped. `on_long_row` is called with
         each long row and its location before tokenizing, and may raise. A tagger's `known_tags`
         help to tell a file of tagged words from a file of sentences. `can_write` says that the
@@ -59,7 +63,12 @@ class Reader:
         """
         self.options, self.valid_column, self.group = options, valid_column, group
         self.paths = paths_in(data, strings_are_texts=purpose == "predict")
-        self.name = "The data" if self.paths is None else str(self.paths[0])
+        self.name = "The data"
+        if self.paths:
+            self.name = self.paths.sources[0].address or str(self.paths[0])
+        self.weight, self.shares = weight, shares
+        self.mix_sources = mix_sources(self.paths, len(shares)) if shares else []
+        """With `shares`, the number of each file's source."""
         self.one_label, self.resuming, self._on_long_row = one_label, resuming, on_long_row
         self.account, self._known_tags = Account(), known_tags
         self._data, self._purpose, self._keep = data, purpose, keep
@@ -103,6 +112,11 @@ class Reader:
         """Which of text, text-pair, label and negative the first table has a column for."""
         return self._first_roles[0]
 
+    @property
+    def for_validation(self) -> dict[str, Any]:
+        """`trained_on` for the reader of a validation file, which need not have the weights."""
+        return {"columns": {"weight": self.weight} if self.weight else {}}
+
     def close(self) -> None:
         """Release the table that was opened to guess the schema and columns."""
         self._opened = None
@@ -122,7 +136,7 @@ class Reader:
             return iter(self._spool)
         rows = self._all_rows()
         if self.options.max_rows:
-            return sample_of(rows, self.options.max_rows, self.options.seed or 0)
+            return sample_of(rows, self.options.max_rows, self.options.seed or 0, self.shares)
         return rows
 
     def place(self, source: int, number: int) -> str:
@@ -161,7 +175,7 @@ class Reader:
         for trained in self.trained_on["columns"].values():
             given += [trained] if isinstance(trained, str) else trained
         with_roles = [name for name in given if name]
-        named = [*with_roles, *self._keep, *filter(None, [self.group])]
+        named = [*with_roles, *self._keep, *filter(None, [self.group, self.weight])]
         expected = {plain_name(name) for name in (*named, *self._ignored) if not name.isdecimal()}
         expected |= {name.partition(".")[0] for name in expected}
         target = self._given_schema.target if self._given_schema else None
@@ -186,7 +200,14 @@ class Reader:
             sample = add_nested_columns(table, sample, named)
             if self.group is not None and sample:
                 table.group = named_column(table, self.group, "--group")
+            if self.weight is not None and sample:
+                table.weight = named_column(table, self.weight, "--weight")
+                table.hidden.add(table.weight)
         table.ignored = set(map(plain_name, self._ignored))
+        width = len(table.columns)
+        is_like_trained = table.named or self.trained_on.get("width", width) == width
+        if is_like_trained and (weight := self.trained_on["columns"].get("weight")):
+            table.ignored.add(plain_name(weight))
         table.hidden |= {
             n for n, name in enumerate(table.columns) if is_within(name, table.ignored)
         }
@@ -253,7 +274,8 @@ class Reader:
                 if strict and isinstance(reason, Malformed):
                     raise InputError(
                         f"The row on {location} {reason}: {reason.found[:60]!r}.\n"
-                        "Correct it, check --label, or skip such rows with --max-skipped 0.1."
+                        f"Correct it, check {reason.option}, or skip such rows with "
+                        "--max-skipped 0.1."
                     ) from None
                 count = account.leave_out if isinstance(reason, LeftOut) else account.skip
                 count(str(reason), location)
@@ -269,6 +291,7 @@ class Reader:
                 account.note(note, self.place(source, number))
             for row in rows:
                 account.kept, row.index = account.kept + 1, index
+                row.mix_source = self.mix_sources[source] if self.shares else 0
                 if row.size > LONG_ROW_CHARACTERS:
                     self._on_long_row(row, self.place(source, number))
                 yield row

@@ -33,8 +33,8 @@ class Row:
     words: list[str] | None = None
     tags: list[str] | None = None
     messages: list[Message] | None = None
-    weight: float = 1.0
-    """How many times a chat counts in the loss."""
+    weight: float | None = None
+    """How many times it counts in the training loss. None counts once."""
     prompt_messages: int = 0
     """How many leading messages are excluded from the loss, even if they are the assistant's."""
     tools: list[dict[str, Any]] | None = None
@@ -55,6 +55,8 @@ class Row:
     held_out: bool = False
     group: str = ""
     """Its value in the column of `--group`."""
+    mix_source: int = 0
+    """With `--mix`, the number of its source, which may have several files."""
     kept: dict[str, Any] | None = None
     skipped: str | None = None
     notes: Sequence[str] = ()

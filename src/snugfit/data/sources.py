@@ -4,16 +4,18 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from snugfit.data.formats import conll, delimited, folder, jsons, lines
+from snugfit.data.hub_datasets import Commits, fetch, is_address
+from snugfit.data.hub_layout import Use
 from snugfit.data.messages import holds_messages
 from snugfit.data.schema import Target
 from snugfit.data.table import Table
 from snugfit.data.text import TextFile
-from snugfit.errors import InputError, did_you_mean
+from snugfit.errors import InputError, did_you_mean, listing
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _DATA_SUFFIXES = _TABLE_SUFFIXES | {".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".conllu"}
@@ -26,20 +28,76 @@ _UNREADABLE = {
 }
 
 
-def paths_in(data: Any, *, strings_are_texts: bool = False) -> list[Path] | None:
-    """The files that `data` names, or None if `data` is in-memory rows."""
+class Source(NamedTuple):
+    """What one of the user's names stands for. A glob or an address may mean several files."""
+
+    paths: list[Path]
+    address: str | None = None
+    """If the files were fetched from the Hub."""
+
+    @property
+    def name(self) -> str:
+        more = f" and {len(self.paths) - 1:,} more" if self.paths[1:] else ""
+        return self.address or self.paths[0].name + more
+
+
+class Files(list[Path]):
+    """The files of all the sources, in order."""
+
+    def __init__(self, sources: Iterable[Source], commits: Commits) -> None:
+        self.sources, self.commits = list(sources), commits
+        super().__init__(path for source in self.sources for path in source.paths)
+
+
+def paths_in(
+    data: Any, use: Use = None, commits: Commits | None = None, *, strings_are_texts: bool = False
+) -> Files | None:
+    """The files that `data` names, or None if `data` is in-memory rows.
+
+    `use` and `commits` choose among the files of a data set on the Hub.
+    """
+    if isinstance(data, Files):
+        return data
     names = data if isinstance(data, list | tuple) and data else [data]
     kinds = os.PathLike if strings_are_texts and names is data else str | os.PathLike
     if not all(isinstance(name, kinds) for name in names):
         return None
-    return [path for name in names for path in _expand(os.path.expanduser(name))]
+    commits = dict(commits or {})
+    sources = [
+        Source(fetch(os.fspath(name), use, commits), os.fspath(name))
+        if is_address(name)
+        else Source(_expand(os.path.expanduser(name)))
+        for name in names
+    ]
+    return Files(sources, commits)
+
+
+def training_files(data: Any, valid: Any, commits: Commits | None = None) -> tuple[Any, Any]:
+    """The training and the validation data, each as `Files` unless it is in-memory rows."""
+    files = paths_in(data, "train", commits)
+    commits = (commits or {}) | (files.commits if files else {})
+    return files or data, paths_in(valid, "validation", commits) or valid
+
+
+def mix_sources(files: Files | None, shares: int) -> list[int]:
+    """The number of each file's source. There must be a source for each of so many shares."""
+    if files is None:
+        raise InputError("--mix needs a list of files, one for each share. Save the rows to files.")
+    if len(files.sources) != shares:
+        raise InputError(
+            f"--mix needs one share for each data source, but there are {shares} for these "
+            f"{len(files.sources)}: {listing(source.name for source in files.sources)}.\n"
+            "A quoted glob is one source, however many files it matches."
+        )
+    return [number for number, source in enumerate(files.sources) for _ in source.paths]
 
 
 def _expand(name: str) -> list[Path]:
     path = Path(name)
     if not os.path.exists(name):
-        if matches := sorted(glob.glob(name, recursive=True)):  # noqa: PTH207
-            return [path for match in matches if Path(match).exists() for path in _expand(match)]
+        found = sorted(glob.glob(name, recursive=True))  # noqa: PTH207
+        if matches := list(filter(os.path.exists, found)):
+            return [path for match in matches for path in _expand(match)]
         siblings = glob.glob(glob.escape(str(path.parent)) + "/*")  # noqa: PTH207
         hint = did_you_mean(path.name, (Path(other).name for other in siblings))
         raise InputError(f"There is no file {name[:200]}.{hint}")

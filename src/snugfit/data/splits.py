@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 
 from snugfit.data.batch import EVAL_STREAMS, Batch, eval_batches, unless_empty
+from snugfit.data.mix import Cycle, apportion
 from snugfit.data.store import Store
 
 
@@ -13,14 +15,21 @@ class Split:
     """A subset of a store's rows. Indices are relative to the subset."""
 
     def __init__(
-        self, store: Store, rows: np.ndarray, labels: Sequence[str], *, streamed: bool = False
+        self,
+        store: Store,
+        rows: np.ndarray,
+        labels: Sequence[str],
+        *,
+        streamed: bool = False,
+        shares: Sequence[Fraction] = (),
     ) -> None:
         """If `streamed`, each row continues the one before, so the rows are never shuffled.
 
-        Without `labels`, a row's label keeps the number that the store gave it.
+        Without `labels`, a row's label keeps the number that the store gave it. `shares` are each
+        source's part of a shuffled batch.
         """
         self.store, self.rows, self._streamed = store, rows.astype(np.int32), streamed
-        self.lengths = store.lengths[rows]
+        self.lengths, self.shares = store.lengths[rows], shares
         label_ids = {label: number for number, label in enumerate(labels)}
         self._label_ids = np.array([label_ids.get(label, -1) for label in store.label_places])
         self._has_labels = bool(labels and store.label_places)
@@ -36,18 +45,27 @@ class Split:
 
     def batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
         store, rows = self.store, self.rows[indices]
-        type_ids, positions, targets = zip(*map(store.extras, rows), strict=True)
+        type_ids, positions, targets, weights = zip(*map(store.extras, rows), strict=True)
         if self._has_labels:
             targets = tuple(self._label_ids[row.astype(np.int64)] for row in targets)
         ids, extras = [store.ids(row, row + 1) for row in rows], {}
         if store.characters:
             extras["characters"] = [store.characters(row, row + 1) for row in rows]
+        if store.weighted:
+            extras["weights"] = list(weights)
         fields = list(map(store.fields, rows))
         extras |= {name: [of_row[name] for of_row in fields] for name in fields[0]}
         extras |= {name: list(values[indices]) for name, values in self.computed.items()}
         return Batch(ids, unless_empty(type_ids), positions, targets, extras)
 
+    def by_source(self) -> list[np.ndarray]:
+        """The indices of the rows of each source that has a share."""
+        sources = self.store.mix_sources()[self.rows]
+        return [np.flatnonzero(sources == n).astype(np.int32) for n in range(len(self.shares))]
+
     def order(self, batch_size: int, seed: int) -> "Order":
+        if self.shares:
+            return Mix(self.by_source(), self.shares, batch_size, seed)
         return (Streams if self._streamed else Order)(len(self), batch_size, seed)
 
     def label_counts(self, labels: int) -> np.ndarray:
@@ -84,6 +102,50 @@ class Order:
 
     def batch(self, split: Split, step: int) -> Batch:
         return split.batch(self.indices(step))
+
+    def used(self, steps: int) -> np.ndarray:
+        """Each index that the first `steps` steps draw, once."""
+        return np.concatenate([self.indices(n) for n in range(min(steps, self.steps_per_epoch))])
+
+    def longest_batch(self, lengths: np.ndarray) -> np.ndarray:
+        """The rows' lengths, ascending, in the costliest batch that could be drawn."""
+        return np.sort(lengths)[-self._batch_size :]
+
+
+class Mix(Order):
+    """Every batch takes each source's share. A source that runs out starts again.
+
+    What is left of a share after rounding carries over to the next batch.
+    """
+
+    def __init__(
+        self, sources: Sequence[np.ndarray], shares: Sequence[Fraction], batch_size: int, seed: int
+    ) -> None:
+        rows = sum(map(len, sources))
+        super().__init__(rows, min(batch_size, rows), seed)
+        self._shares = shares
+        self._cycles = [Cycle(indices, [seed, 6, n]) for n, indices in enumerate(sources)]
+
+    def drawn(self, steps: int) -> list[int]:
+        """How many rows each source gives to the first `steps` steps."""
+        return apportion(steps * self._batch_size, self._shares)
+
+    def indices(self, step: int) -> np.ndarray:
+        parts = zip(self._cycles, self.drawn(step), self.drawn(step + 1), strict=True)
+        return np.concatenate([cycle.between(start, stop) for cycle, start, stop in parts])
+
+    def used(self, steps: int) -> np.ndarray:
+        parts = zip(self._cycles, self.drawn(steps), strict=True)
+        return np.concatenate([cycle.between(0, min(n, len(cycle.rows))) for cycle, n in parts])
+
+    def longest_batch(self, lengths: np.ndarray) -> np.ndarray:
+        """A batch can have a row again from each pass over its source that the batch touches."""
+        parts = []
+        for cycle, share in zip(self._cycles, self.drawn(1), strict=True):
+            most = share + len(self._shares)
+            longest = np.sort(lengths[cycle.rows])[-most:]
+            parts.append(longest.repeat(-(-(most - 1) // len(cycle.rows)) + 1)[-most:])
+        return super().longest_batch(np.concatenate(parts))
 
 
 class Streams(Order):

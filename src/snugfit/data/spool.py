@@ -4,11 +4,13 @@ import itertools
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from snugfit.data.mix import sample_sizes
 from snugfit.data.row import Row
 from snugfit.system.disk import cache_folder, writing_to
 
@@ -32,9 +34,21 @@ class Spool(Generic[T]):
             yield pickle.load(self._file)
 
 
-def sample_of(rows: Iterator[Row], size: int, seed: int) -> Iterator[Row]:
-    """A uniform sample in the input's order."""
-    spool = Spool(rows)
-    chosen = np.arange(spool.rows) < size
-    np.random.default_rng(seed).shuffle(chosen)
-    yield from itertools.compress(spool, chosen)
+def sample_of(
+    rows: Iterator[Row], size: int, seed: int, shares: Sequence[Fraction]
+) -> Iterator[Row]:
+    """A uniform sample in the input's order. With `shares`, each source gives its share of it."""
+    shares = shares or [Fraction(1)]
+    sizes = [0] * len(shares)
+
+    def counted(row: Row) -> Row:
+        sizes[row.mix_source] += 1
+        return row
+
+    spool, random = Spool(map(counted, rows)), np.random.default_rng(seed)
+    parts = [
+        np.arange(n) < k for n, k in zip(sizes, sample_sizes(size, shares, sizes), strict=True)
+    ]
+    for chosen in parts:
+        random.shuffle(chosen)
+    yield from itertools.compress(spool, itertools.chain(*parts))

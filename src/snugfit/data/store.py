@@ -27,7 +27,7 @@ from snugfit.data.schema import Target
 from snugfit.system.disk import build_once, flush, new_draft, stores_folder, writing_to
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 # These are file names, so they cannot change. "letters" holds `Example.characters`.
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths", "fields": "field_lengths"}
@@ -67,6 +67,7 @@ class Store:
         """How many input rows were used. A language model joins and splits them into other rows."""
         self.cut: int = about["cut"]
         self.several_labels: bool = about["several_labels"]
+        self.weighted: bool = about["weighted"]
         self.mostly_lost: str | None = about["mostly_lost"]
         """A message, if the tokenizer loses too much of the rows to train on them."""
         self.digest: str = about["digest"]
@@ -86,14 +87,18 @@ class Store:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def extras(self, row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A row's token type ids, its positions and its targets."""
+    def extras(self, row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """A row's token type ids, its positions, its targets and its weight."""
         type_ids = positions = targets = np.empty(0, dtype=np.int64)
         if self._extras and len(found := self._extras(row, row + 1)):
             type_ids, positions, targets = np.split(found[2:], found[:2].astype(np.int64).cumsum())
+        weight = np.ones(1, dtype=np.float32)
+        # With --weight, every row has one. A chat need not, and has no stored targets.
+        if self.weighted and len(targets):
+            targets, weight = targets[:-1], targets[-1:]
         if self.labels[row] >= 0:
             targets = self.labels[row : row + 1]
-        return type_ids.astype(np.int64), positions.astype(np.int64), targets
+        return type_ids.astype(np.int64), positions.astype(np.int64), targets, weight
 
     def fields(self, row: int) -> dict[str, np.ndarray]:
         """A row's `Example.fields`."""
@@ -111,6 +116,10 @@ class Store:
     def row_indices(self) -> np.ndarray:
         """Each row's `Row.index`."""
         return np.fromfile(self._folder / "row_indices", dtype=np.int64)
+
+    def mix_sources(self) -> np.ndarray:
+        """Each row's `Row.mix_source`."""
+        return np.fromfile(self._folder / "mix_sources", dtype="i")
 
     def groups(self) -> np.ndarray:
         """[rows, 2]: a key for each row's input, and one for its `--group` value, or 0 for none.
@@ -171,8 +180,9 @@ def _key(reader: Reader, encoder: Encoder) -> str:
     for name in ("max_length", *TASK_OPTIONS):
         # Where these change the tokens, they are part of the encoder's identity.
         options.pop(name, None)
-    columns = (reader.valid_column, reader.group, reader.trained_on)
-    reading = (options, reader.schema, columns, reader.one_label)
+    columns = (reader.valid_column, reader.group, reader.weight, reader.trained_on)
+    mix = (reader.mix_sources, reader.options.max_rows and reader.shares)
+    reading = (options, reader.schema, columns, mix, reader.one_label)
     return digest_of_files(reader.paths or [], repr((FORMAT_VERSION, reading, encoder.identity())))
 
 
@@ -188,13 +198,12 @@ def digest_of_files(paths: Iterable[Path], settings: str) -> str:
 
 
 def _extras(example: Example, label_ids: dict[str, int]) -> list[float]:
-    """Pack a row's type ids, positions and targets as float32. A single label is stored apart."""
+    """Pack a row's type ids, positions, targets and weight as float32. One label is kept apart."""
     row = example.row
     targets = [label_ids[name] for name in row.tags or row.labels or ()]
     values: Iterable[float] = targets if row.value is None else [row.value]
-    # A chat's targets are among its tokens, which leaves their place to its weight.
-    values = values if row.weight == 1 else [row.weight]
-    parts = [*example.type_ids, *example.positions, *values]
+    weight = [] if row.weight is None else [row.weight]
+    parts = [*example.type_ids, *example.positions, *values, *weight]
     return [len(example.type_ids), len(example.positions), *parts] if parts else []
 
 
@@ -228,7 +237,7 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
     label_ids: dict[str, int] = {}
     locations: dict[str, str] = {}
     digests = {name: hashlib.sha256() for name in _DTYPES}
-    counts = {"read": 0, "cut": 0, "several_labels": False}
+    counts = {"read": 0, "cut": 0, "several_labels": False, "weighted": False}
     ranges: dict[str, list[int]] = {}
     coverage = Coverage(encoder.tokenizer, reader.place)
     for rows, encoded in encoder.stream(coverage.sampling(reader)):
@@ -267,11 +276,14 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             file.write(lines.encode(errors="replace"))
         with (folder / "row_indices").open("ab") as file:
             file.write(array("q", [example.row.index for example in examples]).tobytes())
+        with (folder / "mix_sources").open("ab") as file:
+            file.write(array("i", [example.row.mix_source for example in examples]).tobytes())
         with (folder / "groups").open("ab") as file:
             file.write(array("q", _groups(examples, encoder, reader.schema.target)).tobytes())
         counts["read"] += len(rows) - (len(encoded) - len(examples))
         counts["cut"] += sum(example.full_length > len(example.ids) for example in examples)
         counts["several_labels"] |= any(row.labels is not None for row in rows)
+        counts["weighted"] |= any(row.weight is not None for row in rows)
         on_progress(counts["read"], reader.fraction())
     if not counts["read"]:
         reader.account.check(reader.name, 1.0)

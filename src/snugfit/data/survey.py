@@ -127,11 +127,12 @@ class Survey:
 
 
 def _as_example(row: Row) -> dict[str, Any]:
+    weight = {} if row.weight is None else {"weight": row.weight}
     if row.tags:
-        return {"words": row.words, "tags": row.tags}
+        return {"words": row.words, "tags": row.tags} | weight
     more = {key: getattr(row, key) for key in ("label", "labels", "value", "messages", "tools")}
     more |= {"text_pair": row.pair, "target": row.target, "negatives": list(row.negatives) or None}
     more["references"] = list(row.references) or None
-    more["weight"] = None if row.weight == 1 else row.weight
+    more |= weight
     more["answers"] = row.answers and [answer._asdict() for answer in row.answers]
     return {"text": row.text} | {key: value for key, value in more.items() if value is not None}

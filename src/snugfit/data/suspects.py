@@ -118,7 +118,7 @@ def _with_word(words: str) -> re.Pattern[str]:
     return re.compile(rf"(.*_)?({words})s?\d*(_.*)?")
 
 
-WEIGHT = Suspect("a weight", _named(WEIGHT_NAME.pattern, "loss_scale"), _is_not_one)
+WEIGHT = Suspect("a weight", _named(WEIGHT_NAME.pattern, "loss_scale"), _is_not_one, "--weight {}")
 
 # For texts with a label or a score.
 SECOND_TEXT = Suspect(

@@ -65,6 +65,8 @@ class Table:
     """The columns that are read only if an option names them."""
     group: int | None = None
     """The column of `--group`."""
+    weight: int | None = None
+    """The column of `--weight`."""
     verdict: int | None = None
     """The column in which an annotator accepted or rejected each row."""
     ignored: set[str] = field(default_factory=set)

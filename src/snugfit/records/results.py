@@ -78,6 +78,8 @@ class Forecast:
     """The disk space needed for temporary files, checkpoints and the model."""
     written_bytes: int = 0
     """About how much the whole run writes to disk."""
+    mix: list[dict[str, Any]] = field(default_factory=list)
+    """With `--mix`, each `source` with its `share`, its training `rows` and `passes` over them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,6 +76,7 @@ def start_summary(start: Started) -> str:
         "Data": source_line(rows["sources"][0]),
         **({"Unused": unused_line(unused)} if (unused := unused_names(rows["sources"])) else {}),
         "Rows": counts,
+        **({"Mix": "; ".join(map(_mix_line, forecast.mix))} if forecast.mix else {}),
         "Model": start.model,
         "Recipe": f"{start.steps:,} steps of {recipe.batch_size} rows ({epochs:.3g} epochs), "
         f"{recipe.optimizer}, lr {recipe.lr:g} {recipe.schedule}, warmup {recipe.warmup:g}, "
@@ -92,6 +93,11 @@ def start_summary(start: Started) -> str:
     if start.step:
         lines["Resuming"] = f"after step {start.step:,}"
     return aligned(lines)
+
+
+def _mix_line(source: dict[str, Any]) -> str:
+    use = f"{source['passes']:.2f} passes over {source['rows']:,} rows"
+    return f"{100 * source['share']:.3g}% from {source['source']} ({use})"
 
 
 def _plan_lines(forecast: Forecast) -> dict[str, str]:

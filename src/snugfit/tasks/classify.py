@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class Classify(Task):
     name = kind = "classify"
     schema, head, title = LABELLED_TEXTS, SINGLE_LABEL, "classifier"
-    options = ("class_weights", "label_smoothing")
+    options = ("class_weights", "label_smoothing", "weight")
     metrics = ("macro_f1", "accuracy", "micro_f1", "weighted_f1", "mcc", "roc_auc", "loss")
     prediction_keys = ("label", "score", "scores")
 

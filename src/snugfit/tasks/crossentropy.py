@@ -32,10 +32,10 @@ class CrossEntropy(Loss):
         weights = class_weights(context, lambda counts: counts.sum() / len(counts) / counts)
         return cls(weights, context.recipe.label_smoothing)
 
-    def count(self, batch: Batch) -> float:
+    def row_counts(self, batch: Batch) -> np.ndarray:
         if self.class_weights is None:
-            return super().count(batch)
-        return float(self.class_weights[np.concatenate(batch.targets)].sum())
+            return super().row_counts(batch)
+        return np.array([self.class_weights[targets].sum() for targets in batch.targets])
 
     def targets(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
         weights = self.class_weights

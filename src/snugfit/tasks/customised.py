@@ -55,8 +55,8 @@ class UserLoss(Loss):
     def __init__(self, loss_fn: Callable[[Any, Any], Any], usual: Loss, *, per_token: bool) -> None:
         self._loss_fn, self._usual, self._per_token = loss_fn, usual, per_token
 
-    def count(self, batch: Batch) -> float:
-        return super().count(batch) if self._per_token else len(batch.ids)
+    def row_counts(self, batch: Batch) -> np.ndarray:
+        return super().row_counts(batch) if self._per_token else np.ones(len(batch.ids))
 
     def targets(self, batch: Batch) -> Any:
         return self._usual.targets(batch)

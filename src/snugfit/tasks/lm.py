@@ -91,7 +91,7 @@ class LanguageModel(Task):
 @dataclass
 class CausalLM(LanguageModel):
     kind, head, generates = "causal", CAUSAL_LM, True
-    options: ClassVar[Sequence[str]] = ("label_smoothing",)
+    options: ClassVar[Sequence[str]] = ("label_smoothing", "weight")
     prediction_keys = ("completion",)
     title, pipeline, pipeline_arguments = "causal language model", "text-generation", '"some text"'
 
@@ -115,6 +115,10 @@ class CausalLM(LanguageModel):
     ) -> Encoder:
         if model.carries_state and recipe.long:
             raise InputError("--long does not apply to this job, which never cuts a row.")
+        if model.carries_state and (recipe.weight or recipe.mix):
+            raise InputError(
+                "--weight and --mix do not apply to a model that reads its text as one stream."
+            )
         if has_answers and isinstance(tokenizer, HubTokenizer):
             return ChatEncoder(tokenizer, recipe.long)
         if has_answers:
@@ -128,9 +132,6 @@ class CausalLM(LanguageModel):
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         trained = batch.positions if self.answers_only else [np.arange(1, n) for n in batch.lengths]
         targets = [ids[positions] for ids, positions in zip(batch.ids, trained, strict=True)]
-        if self.answers_only and any(map(len, batch.targets)):
-            # The store keeps a chat's weight as its target, unless it is 1.
-            batch = batch.with_extras(weights=[w if len(w) else np.ones(1) for w in batch.targets])
         # Each token is predicted from the output at the token before it.
         return replace(batch, positions=[positions - 1 for positions in trained], targets=targets)
 
@@ -145,7 +146,8 @@ class CausalLM(LanguageModel):
 @dataclass
 class MaskedLM(LanguageModel):
     kind, head = "masked", MASKED_LM
-    options, prediction_keys = ("label_smoothing", "mask_rate"), ("completion", "words", "score")
+    options = ("label_smoothing", "mask_rate", "weight")
+    prediction_keys = ("completion", "words", "score")
     title, pipeline = "masked language model", "fill-mask"
     pipeline_arguments = 'f"some {{model.tokenizer.mask_token}}"'
 
@@ -184,7 +186,7 @@ class MaskedLM(LanguageModel):
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         ids, masked = zip(*(self._masked(row, step) for row in batch.ids), strict=True)
         targets = [row[positions] for row, positions in zip(batch.ids, masked, strict=True)]
-        return Batch(ids, positions=masked, targets=targets)
+        return Batch(ids, positions=masked, targets=targets).with_weights_of(batch)
 
     def _masked(self, ids: np.ndarray, step: int | None) -> tuple[np.ndarray, np.ndarray]:
         """BERT's rule. It is seeded by the row's content, so no split of the batch changes it."""

@@ -26,9 +26,12 @@ class Loss(ABC):
 
     def count(self, batch: Batch) -> float:
         """What the whole batch's summed loss is divided by. A row of weight 2 counts twice."""
-        if weights := batch.extras.get("weights"):
-            return float(np.concatenate(weights) @ list(map(len, batch.targets)))
-        return float(sum(map(len, batch.targets)))
+        counts, weights = self.row_counts(batch), batch.extras.get("weights")
+        return float(counts @ np.concatenate(weights, dtype=float) if weights else counts.sum())
+
+    def row_counts(self, batch: Batch) -> np.ndarray:
+        """What each row of weight 1 adds to `count`."""
+        return np.array([len(targets) for targets in batch.targets])
 
     def targets(self, batch: Batch) -> Any:
         """An array, or a tuple of them. `terms` gets them as tensors on the device."""
@@ -41,7 +44,7 @@ class Loss(ABC):
     def backward(self, outputs: Any, targets: Any, weights: Tensor) -> Tensor:
         """Backpropagate the weighted sum of the terms, and return that sum.
 
-        `weights` is one number for all of them. If some outputs are padding, there is one for each.
+        `weights` is one number for all of them. With padding or rows' weights, each term has one.
         """
         loss = (self.terms(outputs, targets) * weights).sum()
         loss.backward()

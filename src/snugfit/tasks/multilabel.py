@@ -47,8 +47,8 @@ class BinaryCrossEntropy(Loss):
     pos_weight: np.ndarray | None
     smoothing: float
 
-    def count(self, batch: Batch) -> float:
-        return len(batch.ids) * self.labels
+    def row_counts(self, batch: Batch) -> np.ndarray:
+        return np.full(len(batch.ids), self.labels)
 
     def targets(self, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
         weights = None if self.pos_weight is None else self.pos_weight.astype(np.float32)
@@ -71,7 +71,7 @@ class BinaryCrossEntropy(Loss):
 class MultiLabel(Task):
     name, kind, several_labels = "classify", "multi-label", True
     schema, head = LABELLED_TEXTS, MULTI_LABEL
-    options = ("class_weights", "label_smoothing", "threshold")
+    options = ("class_weights", "label_smoothing", "threshold", "weight")
     title, pipeline_arguments = "multi-label classifier", '"some text", top_k=None'
     metrics = ("micro_f1", "macro_f1", "weighted_f1", "accuracy", "roc_auc", "loss")
     prediction_keys = ("labels", "scores")

@@ -45,8 +45,8 @@ def _log_probabilities(token_losses: Tensor, pairs: _Pairs) -> Tensor:
 class SigmoidLoss(Loss):
     beta: float
 
-    def count(self, batch: Batch) -> float:
-        return len(batch.ids)
+    def row_counts(self, batch: Batch) -> np.ndarray:
+        return np.ones(len(batch.ids))
 
     def targets(self, batch: Batch) -> _Pairs:
         rows = enumerate(zip(batch.positions, batch.extras["lengths"], strict=True))
@@ -89,7 +89,7 @@ class Preference(CausalLM):
 
     name = kind = "preference"
     schema, needs_reference, title = PREFERENCES, True, "preference-tuned language model"
-    options, metrics = ("beta", "reference"), ("accuracy", "margin", "loss")
+    options, metrics = ("beta", "reference", "weight"), ("accuracy", "margin", "loss")
     mistake_measure = "margin"
     # A pair has one prediction, and not one for each token.
     metric_arguments = Task.metric_arguments

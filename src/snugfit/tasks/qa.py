@@ -62,8 +62,8 @@ class _Spans(NamedTuple):
 
 
 class SpanLoss(Loss):
-    def count(self, batch: Batch) -> float:
-        return len(batch.ids)
+    def row_counts(self, batch: Batch) -> np.ndarray:
+        return np.ones(len(batch.ids))
 
     def targets(self, batch: Batch) -> _Spans:
         width = int(batch.lengths.max())
@@ -81,7 +81,7 @@ class QuestionAnswering(Task):
     name = kind = "qa"
     schema, head, cuts_rows, labels = QUESTIONS, SPANS, False, ()
     loss = SpanLoss()
-    options = ("max_answer_length", "allow_no_answer")
+    options = ("max_answer_length", "allow_no_answer", "weight")
     metrics, prediction_keys = ("f1", "exact_match", "loss"), ("answer", "start", "end", "score")
     title, pipeline, usage = "question-answering model", "question-answering", _USAGE
 
@@ -127,7 +127,7 @@ class QuestionAnswering(Task):
         return self.windows.over(stop - start, len(batch.ids[row]) - (stop - start))
 
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
-        ids, type_ids, targets, contexts = [], [], [], []
+        ids, type_ids, targets, contexts, rows = [], [], [], [], []
         for row, whole in enumerate(batch.ids):
             start, stop = batch.extras["context"][row].tolist()
             (first,), (length,) = (batch.extras[f"answer_{f}"][row] for f in ("start", "length"))
@@ -135,12 +135,14 @@ class QuestionAnswering(Task):
             for window in self._windows_of(batch, row):
                 taken = np.r_[:start, start + window.start : start + window.stop, stop : len(whole)]
                 ids.append(whole[taken])
+                rows.append(row)
                 type_ids += [batch.type_ids[row][taken]] if batch.type_ids else []
                 holds_answer = length and all(int(token) in window for token in span)
                 targets.append(span - window.start + start if holds_answer else 0 * span)
                 contexts.append(np.array([start, len(window), window.start]))
         positions = [np.arange(len(window)) for window in ids]
-        return Batch(ids, type_ids, positions, targets, {"context": contexts})
+        windows = Batch(ids, type_ids, positions, targets, {"context": contexts})
+        return windows.with_weights_of(batch, rows)
 
     def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
         most = self.windows.max_length

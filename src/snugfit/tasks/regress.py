@@ -36,7 +36,7 @@ class SquaredError(Loss):
 
 class Regress(Task):
     name = kind = "regress"
-    loss = SquaredError()
+    loss, options = SquaredError(), ("weight",)
     schema, head, title = SCORED_TEXTS, REGRESSION, "regression model"
     error_metrics, mistake_measure = ("mae",), "error"
     metrics = ("pearson", "spearman", "mae", "loss")

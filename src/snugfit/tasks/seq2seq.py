@@ -46,7 +46,7 @@ tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)"""
 class Seq2Seq(LanguageModel):
     name = kind = "seq2seq"
     schema, head, cuts_rows, generates = SOURCES_AND_TARGETS, SEQ2SEQ_LM, True, True
-    options = ("label_smoothing", "prefix", "max_target_length", "beams")
+    options = ("label_smoothing", "prefix", "max_target_length", "beams", "weight")
     metrics = ("rouge_l", "chrf", "perplexity", "accuracy", "loss")
     prediction_keys, mistake_measure = ("completion",), "loss"
     title, pipeline, usage = "sequence-to-sequence model", "text-generation", _USAGE
@@ -78,7 +78,8 @@ class Seq2Seq(LanguageModel):
         sources = batch.extras["source_length"]
         targets = [ids[source[0] :] for ids, source in zip(batch.ids, sources, strict=True)]
         positions = [np.arange(len(target)) for target in targets]
-        return Batch(batch.ids, (), positions, targets, {"source_length": sources})
+        inputs = Batch(batch.ids, (), positions, targets, {"source_length": sources})
+        return inputs.with_weights_of(batch)
 
     def dummy_batches(self) -> list[Callable[[Rows], Batch]]:
         """Whether a token costs more in the source or in the target depends on the model."""

@@ -144,7 +144,7 @@ class Tagging(Task):
 class Tag(Tagging):
     """Each tag is read at its word's first token. Long sentences go through windows."""
 
-    options = ("class_weights", "label_smoothing")
+    options = ("class_weights", "label_smoothing", "weight")
 
     def __init__(self, labels: Sequence[str], loss: CrossEntropy, windows: Windows) -> None:
         super().__init__(labels)
@@ -163,12 +163,13 @@ class Tag(Tagging):
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         batch = super().with_targets(batch, step)
         windows = [
-            (ids, positions, batch.targets[row][words] if batch.targets else positions)
+            (row, ids, positions, batch.targets[row][words] if batch.targets else positions)
             for row in range(len(batch.ids))
             for ids, positions, words in self._windows.over(batch.ids[row], batch.positions[row])
         ]
-        ids, positions, targets = zip(*windows, strict=True)
-        return Batch(ids, positions=positions, targets=targets if batch.targets else ())
+        rows, ids, positions, targets = zip(*windows, strict=True)
+        inputs = Batch(ids, positions=positions, targets=targets if batch.targets else ())
+        return inputs.with_weights_of(batch, rows)
 
     def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
         most = self._windows.max_length

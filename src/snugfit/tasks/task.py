@@ -161,7 +161,8 @@ class Task(ABC):
     def with_targets(self, batch: Batch, step: int | None) -> Batch:
         """The stored rows as the model gets them. This comes before the split into micro-batches.
 
-        `step` is None for validation, which must always get the same result.
+        `step` is None for validation, which must always get the same result. A task whose
+        `options` include "weight" must keep `extras["weights"]`, with one for each new row.
         """
         return batch
 

@@ -15,6 +15,7 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.labels import label_order, label_warnings
 from snugfit.data.reader import Reader
 from snugfit.data.schema import Target
+from snugfit.data.sources import training_files
 from snugfit.data.survey import Repeats, Survey
 from snugfit.errors import listing
 from snugfit.records.events import Listener, Reading
@@ -22,6 +23,7 @@ from snugfit.records.results import Findings
 from snugfit.records.sources import unused_names
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task
+from snugfit.training.defaults import check_takes_weights
 
 if TYPE_CHECKING:
     from snugfit.models.spec import BaseModel
@@ -31,17 +33,21 @@ _SEVERAL_SEQUENCES = (Target.TEXT, Target.MATCH, Target.SPAN, Target.PREFERENCE)
 
 
 def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
+    data, valid_data = training_files(data, options.valid)
     model, schema = _model(options.model), schema_of(options.task)
     how: dict[str, Any] = {
         "purpose": "check",
         "can_write": bool(model and model.is_encoder_decoder),
     }
     columns: dict[str, Any] = {"valid_column": options.valid_column, "group": options.group}
-    readers = [Reader(data, options, schema, **columns, **how)]
+    readers = [Reader(data, options, schema, weight=options.weight, **columns, **how)]
     if options.valid is not None:
         unsampled = options.updated(max_rows=None)
-        readers.append(Reader(options.valid, unsampled, readers[0].schema, **how))
+        how["trained_on"] = readers[0].for_validation
+        readers.append(Reader(valid_data, unsampled, readers[0].schema, **how))
     task = find_task(options.task or default_task_name(readers[0].schema), model)
+    if options.weight:
+        check_takes_weights(task)
     given = options.given(RowOptions)
     tokenizer, encoder = _encoding(given, model, task, readers[0]) if model else (None, None)
     show = 3 if options.show is None else options.show

@@ -1,6 +1,9 @@
 """From readers to training and validation rows."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +11,7 @@ from snugfit.config.recipe import Recipe
 from snugfit.data.encoders.encoder import Encoder
 from snugfit.data.reader import Reader
 from snugfit.data.roles.choice import check_same_roles
-from snugfit.data.splits import Split
+from snugfit.data.splits import Mix, Split
 from snugfit.data.store import Store, open_store
 from snugfit.errors import InputError, did_you_mean
 from snugfit.records.events import Listener, Notice, Reading
@@ -40,11 +43,34 @@ def open_stores(
 
 
 def splits(
-    stores: list[Store], held_out: np.ndarray, labels: list[str], *, streamed: bool
+    stores: list[Store],
+    held_out: np.ndarray,
+    labels: list[str],
+    shares: Sequence[Fraction],
+    *,
+    streamed: bool,
 ) -> tuple[Split, Split | None]:
-    train = Split(stores[0], np.flatnonzero(~held_out), labels, streamed=streamed)
+    train = Split(stores[0], np.flatnonzero(~held_out), labels, streamed=streamed, shares=shares)
     rows = np.arange(len(stores[1])) if len(stores) > 1 else np.flatnonzero(held_out)
     return train, Split(stores[-1], rows, labels, streamed=streamed) if len(rows) else None
+
+
+def mixed_sources(train: Split, reader: Reader, recipe: Recipe) -> list[dict[str, Any]]:
+    """With `--mix`: each source's share, its training rows, and the run's passes over them."""
+    if not train.shares:
+        return []
+    order = train.order(recipe.batch_size, recipe.seed)
+    assert reader.paths and isinstance(order, Mix)
+    drawn, found = order.drawn(recipe.steps(len(train))), []
+    for n, (source, rows) in enumerate(zip(reader.paths.sources, train.by_source(), strict=True)):
+        if not len(rows):
+            raise InputError(
+                f"--mix gives a share to {source.name}, but none of its rows is left to train on: "
+                "they are skipped, held out for validation or not in the sample of --max-rows."
+            )
+        about = {"source": source.name, "share": float(train.shares[n]), "rows": len(rows)}
+        found.append(about | {"passes": drawn[n] / len(rows)})
+    return found
 
 
 def check_validation(valid: Split | None, labels: list[str], name: str, recipe: Recipe) -> None:

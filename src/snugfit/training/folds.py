@@ -14,7 +14,6 @@ import numpy as np
 from snugfit.config.options import BudgetOptions, ReadOptions, TrainOptions, UseOptions
 from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.data.schema import Target
-from snugfit.data.sources import paths_in
 from snugfit.errors import InputError, listing
 from snugfit.inference.predictor import Predictor
 from snugfit.records.events import Listener, Notice
@@ -25,10 +24,11 @@ from snugfit.system import launch
 from snugfit.system.disk import read_json, replacing, write_json, writing_to
 from snugfit.system.locks import locked_folder
 from snugfit.training import holdout, setup
+from snugfit.training.command import command_to_store, stored_data, with_files
 from snugfit.training.folder import RunFolder
 from snugfit.training.job import with_full_names
 from snugfit.training.memory_needs import training_refusal
-from snugfit.training.resume import StoredRun, command_to_store
+from snugfit.training.resume import StoredRun
 from snugfit.training.run import train_once
 from snugfit.training.signals import StopRequest
 
@@ -45,6 +45,10 @@ def train(
 ) -> Run:
     options = with_full_names(options)
     folder = RunFolder.named(options.out)
+    earlier = _stored_summary(folder.path, options)
+    if not earlier and not options.overwrite:
+        earlier = read_record(folder.path)
+    data, options = with_files(data, options, earlier)
     folder.refuse_to_replace_inputs(data, options)
     if options.fold or not (options.folds or _stored_summary(folder.path, options)):
         return train_once(data, options, listener, stop, code)
@@ -58,14 +62,14 @@ def train(
             if stored["format_version"] == 1:
                 # The folds that have yet to start must be those that the finished ones assumed.
                 given["split_by_row"] = True
-            options, data = options.updated(**given), stored["data"] if data is None else data
+            options, data = options.updated(**given), stored_data(stored) if data is None else data
         elif not options.overwrite and (content := folder.content()):
             raise InputError(
                 f"{folder.path} holds something else: {listing(content, 4)}.\n"
                 "Name another --out, or add --overwrite."
             )
-        # Every fold reads the rows again, and to `predict` a list of strings would be texts.
-        data = paths_in(data) or (list(data) if isinstance(data, Iterator) else data)
+        # Every fold reads the rows again.
+        data = list(data) if isinstance(data, Iterator) else data
         return _CrossValidation(data, options, listener, code, folder).run(stop, is_new=not stored)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.config.options import RecipeOptions, TrainOptions
-from snugfit.config.recipe import Recipe
+from snugfit.config.recipe import Recipe, shares_of
 from snugfit.config.user_code import UserCode
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
@@ -76,10 +76,16 @@ def open_readers(
         raise InputError("Give only one of --valid, --valid-column, --valid-size and --folds.")
     how: dict[str, Any] = {"one_label": one_label, "can_write": base.is_encoder_decoder}
     how |= {"resuming": resuming, "group": options.group}
-    train = Reader(data, options, schema_of(task), valid_column=options.valid_column, **how)
+    train = Reader(
+        *(data, options, schema_of(task)),
+        valid_column=options.valid_column,
+        weight=options.weight,
+        shares=shares_of(options.mix),
+        **how,
+    )
     if options.valid is None:
         return [train]
-    unsampled = options.updated(max_rows=None)
+    unsampled, how["trained_on"] = options.updated(max_rows=None), train.for_validation
     return [train, Reader(options.valid, unsampled, train.schema, **how)]
 
 
@@ -123,7 +129,10 @@ def prepare_job(
     task_class, head, labels = choose_head(
         task_class, base, stores, readers, trained, options.labels, warn, resumed=bool(stored)
     )
-    train, valid = dataset.splits(stores, held_out, labels, streamed=encoder.streamed)
+    train, valid = dataset.splits(
+        stores, held_out, labels, reader.shares, streamed=encoder.streamed
+    )
+    mix = dataset.mixed_sources(train, reader, recipe)
     dataset.check_validation(valid, labels, readers[-1].name, recipe)
 
     for split in filter(None, (train, valid)) if task_class.needs_reference else ():
@@ -157,6 +166,7 @@ def prepare_job(
         "digests": [store.digest for store in stores],
         "held_out": hashlib.sha256(np.packbits(held_out).tobytes()).hexdigest(),
         "overlap": holdout.overlap(stores, held_out),
+        "mix": mix,
     }
     return Job(base, spec, recipe, task, tokenizer.without_vocabulary(), train, valid, rows, code)
 

@@ -31,7 +31,8 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     if not network.weights.trained:
         raise InputError(f"--freeze {recipe.freeze} leaves nothing of this model to train.")
     seen_products: set[Any] = set()
-    objective, longest = Objective(network, task), np.sort(train.lengths)[-recipe.batch_size :]
+    order = train.order(recipe.batch_size, recipe.seed)
+    objective, longest = Objective(network, task), order.longest_batch(train.lengths)
     longest_inputs = np.sort(task.input_lengths(longest))[::-1]
     if network.lm_head:
         network.lm_head.skips_weight_gradient = True
@@ -58,7 +59,6 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     inference = inference_cost(network, task, recipe.max_length)
     checkpointed = training_cost(checkpointing=True) if network.supports_checkpointing else None
 
-    order = train.order(recipe.batch_size, recipe.seed)
     steps = range(min(job.steps, _BATCHES_PLANNED, max(1, 20_000 // recipe.batch_size)))
     batches = [task.input_lengths(train.lengths[order.indices(step)]) for step in steps]
     validation, generation, blocks, scored = 0, None, None, np.zeros(0, np.int64)
@@ -99,7 +99,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
         replay_pads_rows=not has_varlen,
         validation=validation,
         validation_tokens=int(valid.lengths.sum()) if valid else 0,
-        bookkeeping=8 * len(train) + int(batch_bytes),
+        bookkeeping=(12 if recipe.mix else 8) * len(train) + int(batch_bytes),
         staging=store["optimizer_scratch"] + network.embedding_bytes,
     )
 

@@ -28,10 +28,7 @@ class ReferenceOutputs:
         self._learner, self._path, self._done = learner, path, 0
         order = job.train.order(job.recipe.batch_size, job.recipe.seed)
         # A short run never draws some of the rows.
-        used = np.concatenate(
-            [order.indices(n) for n in range(min(job.steps, order.steps_per_epoch))]
-        )
-        self._splits = [(job.train, used)]
+        self._splits = [(job.train, order.used(job.steps))]
         self._splits += [(job.valid, np.arange(len(job.valid)))] if job.valid else []
 
     def compute(self, *, is_trained: bool) -> Generator[Reading, None, None]:

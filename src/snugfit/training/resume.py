@@ -10,7 +10,6 @@ from snugfit.config.options import TrainOptions, flag
 from snugfit.config.recipe import Recipe
 from snugfit.config.user_code import UserCode
 from snugfit.data.schema import Target
-from snugfit.data.sources import paths_in
 from snugfit.engine.devices import find_device
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.errors import InputError, listing
@@ -21,21 +20,6 @@ from snugfit.records.run_files import Record, stored_recipe
 from snugfit.tasks.registry import task_of_kind
 from snugfit.training.folder import RunFolder
 from snugfit.training.job import Job
-
-_NOT_STORED = {"out", "config", "overwrite", "time_limit"}
-
-
-def _full_paths(data: Any) -> list[str] | None:
-    paths = paths_in(data)
-    return [str(path.resolve()) for path in paths] if paths else None
-
-
-def command_to_store(data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What `snugfit train --out DIR` needs to repeat the command with the `given` options."""
-    stored = {name: value for name, value in given.items() if name not in _NOT_STORED}
-    if "valid" in stored:
-        stored["valid"] = _full_paths(stored["valid"])
-    return {"data": _full_paths(data), "options": stored}
 
 
 @dataclass(frozen=True)
@@ -146,6 +130,8 @@ class StoredRun:
         if rows["digests"] == old["digests"]:
             if "held_out" in old and old["held_out"] != rows["held_out"]:
                 raise self._refusal("its validation rows have changed")
+            if [one["rows"] for one in old.get("mix", ())] != [one["rows"] for one in rows["mix"]]:
+                raise self._refusal("its files are divided differently among the shares of --mix")
             return None
         before = TrainOptions.of(self.record["options"])
         names = sorted(reading.keys() - {"seed", "max_length"})

@@ -24,13 +24,14 @@ from snugfit.system.units import parse_duration
 from snugfit.training import setup
 from snugfit.training.callbacks import Callbacks
 from snugfit.training.checkpointer import Checkpointer, run_record
+from snugfit.training.command import command_to_store, stored_data, with_files
 from snugfit.training.ending import Ending
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
 from snugfit.training.loop import train_steps
 from snugfit.training.progress import Progress
 from snugfit.training.reference import ReferenceOutputs
-from snugfit.training.resume import StoredRun, checked_model, command_to_store
+from snugfit.training.resume import StoredRun, checked_model
 from snugfit.training.signals import StopRequest
 
 
@@ -61,6 +62,7 @@ def train_once(
         if stored and stored.finished:
             # If data is named, it must be the run's own for this to be the same command.
             if data is not None:
+                data, options = with_files(data, options, record)
                 job = setup.prepare(data, options, stack, listener, stored, group, code).job
                 stored.check_rows(job.rows, options.given(ReadOptions))
             if group.is_main:
@@ -68,7 +70,8 @@ def train_once(
             message = f"The run in {folder.path} is already finished. --overwrite trains it again."
             listener(Notice(message))
             return _result(folder, stored.record)
-        data = stored.record["data"] if stored and data is None else data
+        data = stored_data(stored.record) if stored and data is None else data
+        data, options = with_files(data, options, record)
         callbacks = Callbacks((code.callbacks or ()) if group.is_main else (), listener)
         ending = _train(data, options, code, folder, stored, group, stack, callbacks, stop)
         # The trained model went with that call, which leaves the budget to the saved one.

@@ -11,7 +11,7 @@ from typing import Any
 from snugfit.config.options import TrainOptions
 from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.data.batch import Batch
-from snugfit.data.sources import paths_in
+from snugfit.data.sources import training_files
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
 from snugfit.engine.graphs import driver_bytes
@@ -83,6 +83,7 @@ class Planned(Prepared):
             disk_bytes=self.disk.space,
             written_bytes=self.disk.written,
             steps=self.job.steps,
+            mix=self.job.rows["mix"],
             **more,
         )
 
@@ -106,7 +107,8 @@ def prepare(
         raise InputError("Name the data and --model.")
     options, group = with_full_names(options), group or ProcessGroup()
     # Before the model is fetched, so that a mistyped name fails at once.
-    paths_in(data)
+    data, valid = training_files(data, options.valid)
+    options = options.updated(valid=valid)
     budget = loader.open_budget(options, listener)
     base = stored.open_model(options) if stored else open_model(str(options.model))
     # A resumed run keeps its task, even if a later release would guess another.

@@ -38,7 +38,7 @@ class BlockEncoder(Encoder):
         self._limit = tokenizer.text_limit(len(tokenizer.before) + 1) + 1
         self._end = list(tokenizer.end)
         self.joins_rows = not long
-        # Training and validation rows never share a block, nor do two values of --group.
+        # Training and validation rows never share a block.
         self._unfinished: dict[bool, Example] = {}
 
     def identity(self) -> str:
@@ -59,7 +59,7 @@ class BlockEncoder(Encoder):
         texts = [row.text + "\n" * row.is_line for row in rows]
         for row, body in zip(rows, self._tokenizer.encode_full(texts), strict=True):
             body += [] if row.is_line else self._end
-            if (last := self._unfinished.get(row.held_out)) and last.row.group != row.group:
+            if (last := self._unfinished.get(row.held_out)) and not _may_join(last.row, row):
                 blocks.append(self._unfinished.pop(row.held_out))
             start = 0
             while start < len(body):
@@ -74,6 +74,11 @@ class BlockEncoder(Encoder):
     def finish(self) -> list[Example]:
         last, self._unfinished = list(self._unfinished.values()), {}
         return last
+
+
+def _may_join(first: Row, second: Row) -> bool:
+    """A block has one value of --group, one weight and one source of --mix."""
+    return all(getattr(first, n) == getattr(second, n) for n in ("group", "weight", "mix_source"))
 
 
 class StreamEncoder(Encoder):

@@ -15,6 +15,7 @@ from snugfit.data.schema import Schema
 from snugfit.data.suspects import Suspect
 from snugfit.data.table import Cells, Table, extra_keys
 from snugfit.data.unused import Unused
+from snugfit.data.weights import WeightColumn
 from snugfit.errors import InputError, listing
 
 Purpose = Literal["learn", "check", "predict"]
@@ -48,6 +49,7 @@ class Roles(ABC):
     """Each role's column or columns."""
     has_answers = False
     """Whether the rows go through a chat template, with a loss on the answers alone."""
+    takes_weights = True
 
     def __init__(self, table: Table, sample: Sequence[Cells], request: Request) -> None:
         self.prompt_names: dict[str, str] = {}
@@ -57,6 +59,7 @@ class Roles(ABC):
         self._several: dict[str, list[int]] = {}
         self._notes: list[str] = []
         """For every row."""
+        self._weights = WeightColumn(sample, table.weight)
 
     def for_prediction(self, source: int, number: int, cells: Cells) -> list[Row]:
         """Never skips an empty row, since every input needs a prediction."""
@@ -72,14 +75,19 @@ class Roles(ABC):
             return []
         if table.verdict is not None and (reason := rejection_reason(cells[table.verdict])):
             raise LeftOut(reason)
+        # Validation counts every row once, so a row that is marked for it needs no --weight.
+        counts_once = table.weight is not None and self._is_held_out(cells)
+        weight = 1.0 if counts_once else self._weights.read(cells)
         rows = self._examples(Row(source, number), cells)
         self._account_for_unused(rows[0], cells)
         for row in rows:
             if table.group is not None:
                 row.group = as_group(cells[table.group])
-            if "valid-column" in self._found:
-                row.held_out = as_held_out(cells[self._found["valid-column"]])
+            row.held_out, row.weight = self._is_held_out(cells), weight
         return rows
+
+    def _is_held_out(self, cells: Cells) -> bool:
+        return "valid-column" in self._found and as_held_out(cells[self._found["valid-column"]])
 
     @abstractmethod
     def _read_input(self, row: Row, cells: Cells) -> None: ...
@@ -132,13 +140,15 @@ class Roles(ABC):
     def unused(self) -> Unused:
         table, keys = self._table, self._keys_read()
         read = {*self._found.values(), *self._kept.values(), table.group, table.verdict}
-        read.add(table.roles.get("place"))
+        read |= {table.roles.get("place"), table.weight}
         read |= {column for several in self._several.values() for column in several}
         read |= {n for n, name in enumerate(columns.visible_names(table)) if name in keys}
         if self._request.predicting:
             looked_for = [s for s in self._suspects() if s is suspects.PROMPT]
         else:
-            looked_for = [s for s in (suspects.WEIGHT, *self._suspects()) if not self._settles(s)]
+            can_read = self.takes_weights and table.weight is None
+            weight = suspects.WEIGHT if can_read else suspects.WEIGHT._replace(read_with="")
+            looked_for = [s for s in (weight, *self._suspects()) if not self._settles(s)]
         chat = self._found["text" if "text" in self._found else "label"]
         return Unused(
             table, {n for n in read if n is not None}, keys, looked_for, table.columns[chat]
@@ -207,8 +217,8 @@ class Roles(ABC):
         self._found, names = found, self._table.columns
         self.names = {role: names[n] for role, n in found.items()}
         self.names |= {role: [names[n] for n in many] for role, many in self._several.items()}
-        if self._table.group is not None:
-            self.names["group"] = names[self._table.group]
+        others = {"group": self._table.group, "weight": self._table.weight}
+        self.names |= {role: names[n] for role, n in others.items() if n is not None}
 
     def _cells(self, cells: Cells, role: str) -> list[Any]:
         """Those of a role that may have several columns."""

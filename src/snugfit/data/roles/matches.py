@@ -42,6 +42,8 @@ _CLASS_NUMBERS = {-1, 0, 1, 2, 3}
 
 
 class MatchRoles(Roles):
+    takes_weights = False
+
     def __init__(self, table: Table, sample: Sequence[Cells], request: Request) -> None:
         super().__init__(table, sample, request)
         for_training = ["text-pair", "label", "negative"]

@@ -31,7 +31,7 @@ from snugfit.data.row import Row
 from snugfit.data.schema import LABELLED_TEXTS, Schema, Target
 from snugfit.data.suspects import Suspect
 from snugfit.data.table import Cells, Table
-from snugfit.data.weights import WeightColumn
+from snugfit.data.weights import ChatWeights
 from snugfit.data.words import split_words
 from snugfit.errors import InputError, listing
 
@@ -88,9 +88,10 @@ class TextRoles(Roles):
         self._multi_hot = self._label is not None and _is_multi_hot(sample, self._label)
         is_scored = target is Target.NUMBER and self._label is not None
         self._scores = ScoreReader(self._column("label")[1] if is_scored else ())
-        self._weights = WeightColumn(table, sample, self._free(found))
-        if self.has_answers and not predicting:
-            self.prompt_names = self.prompt_names | self._weights.names
+        self._weight_keys: set[str] = set()
+        if self.has_answers and not predicting and table.weight is None:
+            self._weights = weights = ChatWeights(table, sample, self._free(found))
+            self.prompt_names, self._weight_keys = self.prompt_names | weights.names, weights.keys
 
     def check_content(self) -> None:
         # A prompt may well be a number, a text to model may be JSON, and words come as lists.
@@ -163,7 +164,7 @@ class TextRoles(Roles):
     def _keys_read(self) -> Collection[str]:
         if self._request.predicting:
             return PROMPT_KEYS if self._target is Target.ANSWER else ()
-        return PROMPT_KEYS | self._weights.keys if self.has_answers else ()
+        return PROMPT_KEYS | self._weight_keys if self.has_answers else ()
 
     def _read_input(self, row: Row, cells: Cells) -> None:
         self._read_text(row, cells, split=False)
@@ -171,8 +172,6 @@ class TextRoles(Roles):
             self._add_prompt(row, cells)
 
     def _examples(self, row: Row, cells: Cells) -> list[Row]:
-        if self.has_answers:
-            row.weight = self._weights.read(cells)
         self._read_text(row, cells, split=not self._has_spans)
         if not row.text or row.text.isspace():
             raise Unusable("has no text")
