@@ -131,7 +131,7 @@ def _sets_of_shards(files: Iterable[str], folder: str) -> list[_Choice]:
             shards[pattern].append((int(number), name))
         else:
             shards[name].append((0, name))
-    sets = {}
+    sets: dict[str, Sequence[str]] = {}
     for pattern, numbered in shards.items():
         numbers, names = zip(*sorted(numbered), strict=True)
         # Shards count up from 0 or 1. train_100.csv and train_1000.csv are two data sets.

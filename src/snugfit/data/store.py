@@ -92,7 +92,7 @@ class Store:
         type_ids = positions = targets = np.empty(0, dtype=np.int64)
         if self._extras and len(found := self._extras(row, row + 1)):
             type_ids, positions, targets = np.split(found[2:], found[:2].astype(np.int64).cumsum())
-        weight = np.ones(1, dtype=np.float32)
+        weight: np.ndarray = np.ones(1, dtype=np.float32)
         # With --weight, every row has one. A chat need not, and has no stored targets.
         if self.weighted and len(targets):
             targets, weight = targets[:-1], targets[-1:]

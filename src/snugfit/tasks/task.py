@@ -14,8 +14,9 @@ from snugfit.data.batch import Batch, Rows
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.texts import BackwardEncoder, TextEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
-from snugfit.data.schema import Schema
+from snugfit.data.schema import Schema, Target
 from snugfit.data.splits import Split
+from snugfit.errors import InputError
 from snugfit.models.head import Head
 from snugfit.records.results import Prediction
 from snugfit.tasks.loss import Loss
@@ -109,6 +110,15 @@ class Task(ABC):
     def suits(cls, model: BaseModel) -> bool:
         """Decides between the tasks that share a name."""
         return True
+
+    @classmethod
+    def check_takes_weights(cls) -> None:
+        if "weight" not in cls.options:
+            which = "a CRF" if cls.schema.target is Target.TAGS else f"--task {cls.name}"
+            raise InputError(
+                f"--weight does not apply to {which}, whose loss has no separate term for each "
+                "row. Leave it out, and repeat the rows that should count more."
+            )
 
     @classmethod
     def default_recipe(cls, family_default: Recipe, *, lora: bool) -> Recipe:

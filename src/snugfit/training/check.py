@@ -23,7 +23,6 @@ from snugfit.records.results import Findings
 from snugfit.records.sources import unused_names
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task
-from snugfit.training.defaults import check_takes_weights
 
 if TYPE_CHECKING:
     from snugfit.models.spec import BaseModel
@@ -47,7 +46,7 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
         readers.append(Reader(valid_data, unsampled, readers[0].schema, **how))
     task = find_task(options.task or default_task_name(readers[0].schema), model)
     if options.weight:
-        check_takes_weights(task)
+        task.check_takes_weights()
     given = options.given(RowOptions)
     tokenizer, encoder = _encoding(given, model, task, readers[0]) if model else (None, None)
     show = 3 if options.show is None else options.show

@@ -104,15 +104,6 @@ def with_metric(recipe: Recipe, given: str | None, task: Task) -> Recipe:
     return replace(recipe, metric=metric)
 
 
-def check_takes_weights(task: type[Task]) -> None:
-    if "weight" not in task.options:
-        which = "a CRF" if task.schema.target is Target.TAGS else f"--task {task.name}"
-        raise InputError(
-            f"--weight does not apply to {which}, whose loss has no separate term for each row. "
-            "Leave it out, and repeat the rows that should count more."
-        )
-
-
 def _refuse_unused_options(
     given: set[str], recipe: Recipe, model: BaseModel, task: type[Task]
 ) -> None:
@@ -123,7 +114,7 @@ def _refuse_unused_options(
         if name in given and model.has_crf:
             raise InputError(f"{flag(name)} does not apply to a CRF, which scores whole sentences.")
     if "weight" in given:
-        check_takes_weights(task)
+        task.check_takes_weights()
     requirements = {name: (name in task.options, what) for name, what in _TASK_OPTIONS.items()}
     requirements["momentum"] = recipe.optimizer == "sgd", "--optimizer sgd"
     for name in ("lora_alpha", "lora_dropout", "lora_modules", "quantize", "no_merge"):
