@@ -43,9 +43,16 @@ NAMES = [
     "torch.utils._pytree:tree_unflatten",
     "transformers:AutoModel._model_mapping",
     "transformers:PreTrainedConfig._attn_implementation",
+    "transformers:PreTrainedModel._finalize_model_loading",
+    "transformers:PreTrainedModel._load_pretrained_model",
+    "transformers:PreTrainedConfig._experts_implementation",
+    "transformers.integrations.moe:_default_apply_gate",
+    "transformers.models.gpt_oss.modeling_gpt_oss:GptOssExperts._apply_gate",
     "transformers:Trainer._prepare_context_parallel_inputs",
     "transformers:Trainer._prepare_inputs",
-    "transformers.conversion_mapping:get_checkpoint_conversion_mapping",
+    "transformers.conversion_mapping:get_model_conversion_mapping",
+    "transformers.core_model_loading:dot_natural_key",
+    "transformers.core_model_loading:rename_source_key",
     "transformers.core_model_loading:revert_weight_conversion",
 ]
 # `snugfit.Trainer` overrides these. If one were renamed, the override would silently never run.
@@ -63,6 +70,7 @@ SET_BY = {
     "_loss_function": "transformers:PreTrainedModel.loss_function.fset",
     "_original_forward": "accelerate:Accelerator.prepare_model",
     "_original_object_hash": "transformers:GenerationConfig.save_pretrained",
+    "_weight_conversions": "transformers.core_model_loading:convert_and_load_state_dict_in_model",
 }
 UNDOCUMENTED_MODULES = {"conversion_mapping", "core_model_loading"}
 

@@ -107,9 +107,8 @@ def test_a_heads_outputs_are_not_rounded_to_half_precision(model_folder, family,
     assert (outputs.to(dtype).float() != outputs).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "llama4", "gemma3"])
-def test_a_model_with_a_vision_tower_is_refused_before_its_weights_are_read(tmp_path, family):
-    saved_base(tmp_path / "base", transformers.AutoConfig.for_model(family))
+def test_a_model_with_towers_inside_its_text_model_is_refused_by_name(tmp_path):
+    saved_base(tmp_path / "base", transformers.AutoConfig.for_model("phi4_multimodal"))
     with pytest.raises(snugfit.InputError, match=r"also reads images.*vision_config"):
         snugfit.train(tiny.records(), task="lm", model=tmp_path / "base", out=tmp_path / "out")
 
@@ -121,30 +120,19 @@ def with_more_weights(folder, *keys):
     return tiny.spec(folder, Recipe())
 
 
-@pytest.mark.parametrize(
-    "key",
-    [
-        "model.visual.merger.weight",
-        "mtp.fc.weight",
-        "model.layers.2.mlp.up_proj.weight",
-        "model.layers.0.self_attn.q_proj.bias",
-        "projection.weight",
-    ],
-)
-def test_weights_that_would_be_missing_are_refused_by_name(tmp_path, monkeypatch, key):
-    # Some families have transformers say nothing of such weights.
-    unreported = [r"^model\.visual", "^mtp", r"layers\.2\."]
-    model_class = transformers.LlamaForCausalLM
-    monkeypatch.setattr(model_class, "_keys_to_ignore_on_load_unexpected", unreported)
+def test_a_weight_that_a_layer_would_ignore_is_refused_by_name(tmp_path):
+    key = "model.layers.0.self_attn.q_proj.bias"
     with pytest.raises(snugfit.InputError, match=f"does not use: '{key}'"):
         with_more_weights(tmp_path, key).build(torch.device("cpu"), torch.float32, FastPaths())
 
 
-def test_constants_poolers_and_pretraining_heads_may_be_dropped(tmp_path):
+def test_only_constants_poolers_and_pretraining_heads_are_dropped(tmp_path):
     keys = "model.layers.0.attn.masked_bias", "model.pooler.dense.bias", "cls.seq_relationship.bias"
-    network = with_more_weights(tmp_path, *keys).build(
-        torch.device("cpu"), torch.float32, FastPaths()
-    )
+    carried = {"model.visual.merger.weight", "model.layers.2.mlp.up_proj.weight", "dense.weight"}
+    spec = with_more_weights(tmp_path / "base", *keys, *carried)
+    network = spec.build(torch.device("cpu"), torch.float32, FastPaths())
+    network.saver.save(tmp_path)
+    assert tiny.weights(tmp_path).keys() == llama().state_dict().keys() | carried
     assert network.knows_task
 
 

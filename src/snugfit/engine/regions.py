@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -32,6 +32,12 @@ def offsets_of(sizes: Iterable[int], alignment: int) -> list[int]:
     """Where each of these starts when they are laid end to end, and then their total size."""
     padded = (-(-size // alignment) * alignment for size in sizes)
     return list(itertools.accumulate(padded, initial=0))
+
+
+class File(Protocol):
+    def read(self, offset: int, out: torch.Tensor) -> None: ...
+
+    def write(self, offset: int, values: torch.Tensor) -> None: ...
 
 
 class OpenFile:
@@ -87,7 +93,7 @@ def _close(file: Any) -> None:
 
 @dataclass(frozen=True, eq=False)
 class FileRegion:
-    file: OpenFile
+    file: File
     offset: int
 
     def read(self, start: int, out: torch.Tensor) -> None:

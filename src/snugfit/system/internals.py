@@ -3,7 +3,8 @@
 transformers is imported only inside the functions that need it: recurrent models run without it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -171,11 +172,54 @@ def save_as_they_are(generation_config: Any) -> None:
     generation_config._original_object_hash = hash(generation_config)
 
 
-def converts_weights(model_type: str) -> bool:
-    """Whether transformers renames, joins or splits this family's tensors as it loads them."""
-    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+class WeightRules:
+    """transformers' rules for renaming, joining and splitting a checkpoint's tensors."""
 
-    return bool(get_checkpoint_conversion_mapping(model_type))
+    def __init__(self, model: Any) -> None:
+        from transformers import conversion_mapping, core_model_loading
+
+        self.loading, self.model, self.names = core_model_loading, model, model.state_dict()
+        self.rules = conversion_mapping.get_model_conversion_mapping(model)
+        self.renamings: list[Any] = [r for r in self.rules if not hasattr(r, "operations")]
+        self.converters: list[Any] = [r for r in self.rules if hasattr(r, "operations")]
+
+    def in_order(self, keys: Iterable[str]) -> list[str]:
+        """Experts are stacked in this order."""
+        return sorted(keys, key=self.loading.dot_natural_key)
+
+    def rename(self, key: str, *, adjust_prefix: bool = True) -> tuple[str, str | None]:
+        """The model's name for a tensor, and the pattern of the converter that it needs."""
+        rename = self.loading.rename_source_key
+        within = self.model.base_model_prefix if adjust_prefix else None, self.names
+        name, pattern = rename(key, self.renamings, self.converters, *within)
+        if name not in self.names and key in self.names:
+            return rename(key, [], [], *within)
+        return name, pattern
+
+    def convert(self, name: str, inputs: Sequence[tuple[str, str, Any]]) -> dict[str, Any]:
+        """`inputs` are the key, pattern and value of each tensor that is renamed to `name`."""
+        matching = [rule for rule in self.converters if inputs[0][1] in rule.source_patterns]
+        converter = copy.deepcopy(matching[-1])
+        for key, pattern, value in inputs:
+            converter.add_tensor(name, key, pattern, value)
+        made = converter.convert(name, model=self.model, config=self.model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+    def keep_for_saving(self) -> None:
+        self.model._weight_conversions = [rule for rule in self.rules if rule.was_used()]
+
+
+def load_state(model: Any, state: dict[str, torch.Tensor]) -> tuple[set[str], set[str]]:
+    """The second half of `from_pretrained`, for tensors under the model's own keys.
+
+    Returns the keys that are missing or have another shape, and those that are unexpected.
+    """
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    config = LoadStateDictConfig(dtype=torch.float32, ignore_mismatched_sizes=True)
+    report, _ = model._load_pretrained_model(model, dict(state), None, config)
+    report = model._finalize_model_loading(model, config, report)
+    return report.missing_and_mismatched(), set(report.unexpected_keys)
 
 
 def revert_weight_conversion(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

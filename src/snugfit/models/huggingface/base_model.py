@@ -21,7 +21,6 @@ from snugfit.models.huggingface import generation_settings, nf4
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.cross_encoder import cross_encoder_files
-from snugfit.models.huggingface.dropped_weights import refuse_towers
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.heads import (
     architecture_of,
@@ -40,6 +39,7 @@ from snugfit.models.huggingface.sentence_files import (
 )
 from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model
 from snugfit.models.huggingface.tokenizer_files import tokenizer_files
+from snugfit.models.huggingface.wrappers import processor_files, refuse_inner_towers
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
 from snugfit.records.run_files import ADAPTER_FOLDER
@@ -135,7 +135,8 @@ class HuggingFaceModel(BaseModel):
             # A decoder would have to choose an answer's start before it has read on.
             "QuestionAnswering": not self.is_encoder,
         }
-        if unsuited.get(head.type) or not internals.has_model_for(auto_class(head), self.config):
+        has_class = internals.has_model_for(auto_class(head, self.config), self.config)
+        if unsuited.get(head.type) or not has_class:
             example = _EXAMPLES.get(head.type, "distilbert/distilroberta-base")
             other = ", or give --task seq2seq" if self.is_encoder_decoder else ""
             raise InputError(
@@ -197,7 +198,7 @@ class HuggingFaceModel(BaseModel):
 
     @property
     def _positions(self) -> int | None:
-        return getattr(self.config, "max_position_embeddings", None)
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @functools.cached_property
     def _generation_config(self) -> Any:
@@ -213,7 +214,7 @@ class HuggingFaceModel(BaseModel):
         generation_settings.refuse_unlisted(self._generation_config, self.name)
 
     def check_recipe(self, recipe: Recipe) -> None:
-        refuse_towers(self.config, self.name)
+        refuse_inner_towers(self.config, self.name)
         if (length := recipe.max_target_length) and length > (self._positions or length):
             raise InputError(
                 f"--max-target-length {length} is more than the {self._positions} that "
@@ -263,8 +264,8 @@ class HuggingFaceModel(BaseModel):
         """An embedding model's `saved_length` overrides what the weights themselves do not fix."""
         config = self._padded_config(head, tokenizer.pad_token_id or 0)
         limits = [max(tokenizer.model_max_length, saved_length or 0)]
-        positions = getattr(config, "max_position_embeddings", None)
-        if positions and getattr(config, "rope_parameters", None):
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+        if positions and getattr(config.get_text_config(), "rope_parameters", None):
             limits.append(max(positions, saved_length or 0))
         elif positions:
             # RoBERTa's positions start after its padding id, so it reads fewer than it has.
@@ -277,8 +278,10 @@ class HuggingFaceModel(BaseModel):
 
     def _padded_config(self, head: Head, pad_token_id: int) -> Any:
         config = self.config_for(head)
-        if getattr(config, "pad_token_id", None) is None:
-            config.pad_token_id = pad_token_id
+        for part in (config.get_text_config(), config):
+            if getattr(part, "pad_token_id", None) is None:
+                part.pad_token_id = pad_token_id
+            pad_token_id = part.pad_token_id
         return config
 
     def spec(
@@ -301,6 +304,7 @@ class HuggingFaceModel(BaseModel):
                 stock.init_kwargs.pop("truncation_side", None)
             cuts_start = training.recipe.long == "end"
             files = tokenizer_files(tokenizer.tokenizer, self.tokenizer_from, cuts_start=cuts_start)
+            files |= processor_files(config, self.base_name)
             if head.type == "SequenceClassification" and self.learnt_labels(head):
                 files |= cross_encoder_files(self.tokenizer_from)
             if sentences:
@@ -346,6 +350,8 @@ class HuggingFaceModel(BaseModel):
 
 
 def _set_dropout(config: Any, rate: float) -> None:
+    for name in {"text_config", "encoder", "decoder"} & config.sub_configs.keys():
+        _set_dropout(getattr(config, name), rate)
     for name, value in config.to_dict().items():
         is_rate = name.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop"))
         if is_rate and isinstance(value, int | float) and not isinstance(value, bool):

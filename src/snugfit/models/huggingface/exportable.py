@@ -37,7 +37,8 @@ class Exportable(torch.nn.Module):
             "use_kernels": False,
         }
         with loading_from(base.name):
-            self.model, report = auto_class(self._head).from_pretrained(base.folder, **how)
+            load = auto_class(self._head, base.config).from_pretrained
+            self.model, report = load(base.folder, **how)
         if missing := [
             key for key in report["missing_keys"] if not (self._sentences and "pooler" in key)
         ]:

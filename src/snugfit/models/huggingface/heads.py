@@ -11,6 +11,7 @@ import transformers
 from snugfit.models import head as heads
 from snugfit.models.head import Head
 from snugfit.models.huggingface.hub import loading_from
+from snugfit.models.huggingface.wrappers import generating_class
 from snugfit.records.run_files import ADAPTER_MODEL_CONFIG
 
 
@@ -25,6 +26,9 @@ def saved_head(config: Any) -> Head:
     if architecture.endswith("ForMaskedLM"):
         return heads.MASKED_LM
     if architecture.endswith(("ForCausalLM", "LMHeadModel")):
+        return heads.CAUSAL_LM
+    generates = architecture.endswith("ForConditionalGeneration")
+    if generates and not config.is_encoder_decoder and generating_class(config):
         return heads.CAUSAL_LM
     if config.is_encoder_decoder and architecture.endswith(("Generation", "MTModel")):
         return heads.SEQ2SEQ_LM
@@ -94,7 +98,7 @@ def relabel(model: Any, axes: dict[str, int], head: Head, kept_rows: dict[int, i
         new = old.new_zeros(count, *old.movedim(axis, 0).shape[1:])
         if new.ndim > 1:
             # As transformers starts a head. Biases start at zero.
-            new.normal_(std=getattr(config, "initializer_range", None) or 0.02)
+            new.normal_(std=getattr(config.get_text_config(), "initializer_range", None) or 0.02)
         new[list(kept_rows)] = old.movedim(axis, 0)[list(kept_rows.values())]
         setattr(layer, attribute, torch.nn.Parameter(new.movedim(0, axis).contiguous()))
         if isinstance(layer, torch.nn.Linear):

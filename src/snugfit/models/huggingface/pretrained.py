@@ -1,29 +1,25 @@
 """A stock model from its weight files and back, without holding its large matrices.
 
-transformers knows how a checkpoint's keys map to a model's: prefixes, old names, tied and missing
-weights. So it does the loading, but for each large matrix it is given a placeholder of one number.
-The parameter that ends up with a placeholder's address is the one that the matrix belongs to.
+`layout.py` finds each tensor's place. transformers then ties weights and fills in missing ones, but
+for each large matrix it is given a placeholder of one number.
 """
 
 import copy
-import gc
 import zlib
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from snugfit.engine import host
 from snugfit.engine.regions import as_bytes
-from snugfit.engine.weight import weight_of
+from snugfit.models.huggingface.dropped_weights import keys_to_carry
+from snugfit.models.huggingface.layout import Checkpoint, Layout
 from snugfit.models.huggingface.weight_files import (
     SavedTensor,
     TensorToSave,
     read_whole,
     to_save,
-    write_safetensors,
 )
 from snugfit.system import internals
 
@@ -42,43 +38,34 @@ class Pretrained(NamedTuple):
     missing: set[str]
     """The weights that transformers has filled in at random."""
     unexpected: set[str]
-    """Those in the files that it found no place for."""
+    """Those in the files that it found no place for, and did not expect."""
 
 
-def open_pretrained(meta_model: Any, tensors: Mapping[str, SavedTensor]) -> Pretrained:
-    """A model of the same class and config as `meta_model`, in fp32."""
-    lazy = {
-        key
-        for key, saved in tensors.items()
-        if len(saved.shape) == 2
-        and saved.shape.numel() >= MIN_MATRIX_NUMEL
-        and saved.dtype.is_floating_point
-    }
-    while True:
-        state = {k: _placeholder(t) if k in lazy else read_whole(t) for k, t in tensors.items()}
-        keys = {(state[key].data_ptr(), state[key].shape): key for key in lazy}
-        model, report = type(meta_model).from_pretrained(
-            None,
-            config=copy.deepcopy(meta_model.config),
-            state_dict=dict(state),
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            # By default, a model on a GPU would download kernels from the Hub and run them.
-            use_kernels=False,
-        )
-        found = {p: key for p in model.parameters() if (key := keys.get((p.data_ptr(), p.shape)))}
-        others = (t for t in (*model.parameters(), *model.buffers()) if t not in found)
-        if lazy <= set(found.values()) or not any(map(_comes_from_placeholder, others)):
-            break
-        # transformers has split, joined or transposed some matrices, so it needs their values.
-        lazy = set(found.values())
-        del model, state, found, others
-        gc.collect()
-        host.trim()
-    missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+def open_pretrained(model: Any, files: Mapping[str, SavedTensor]) -> Pretrained:
+    """Give its weights to a `model` that is on the meta device, in fp32."""
+    checkpoint = Checkpoint(model, files)
+    tensors, parameters = checkpoint.tensors, dict(model.named_parameters(remove_duplicate=False))
+    lazy = {key for key, saved in tensors.items() if key in parameters and _is_large(saved)}
+    state = {k: _placeholder(t) if k in lazy else read_whole(t) for k, t in tensors.items()}
+    for converted in checkpoint.converted_whole:
+        state |= converted
+    # Without their values, so that transformers says which of them it did not expect.
+    state |= dict.fromkeys(checkpoint.unused.values(), torch.empty(0))
+    missing, unexpected = internals.load_state(model, state)
+    keys = {(state[key].data_ptr(), state[key].shape): key for key in lazy}
+    found = {p: key for p in model.parameters() if (key := keys.get((p.data_ptr(), p.shape)))}
+    checkpoint.layout(keys_to_carry(model, checkpoint.unused)).attach(model)
     sources = {parameter: tensors[key] for parameter, key in found.items()}
-    return Pretrained(model, sources, missing, set(report["unexpected_keys"]))
+    return Pretrained(model.eval(), sources, missing, unexpected)
+
+
+def is_matrix(saved: SavedTensor) -> bool:
+    """Or one for each expert."""
+    return len(saved.shape) in (2, 3) and saved.dtype.is_floating_point
+
+
+def _is_large(saved: SavedTensor) -> bool:
+    return is_matrix(saved) and saved.shape.numel() >= MIN_MATRIX_NUMEL
 
 
 def untied_in_files(meta_model: Any, tensors: Mapping[str, SavedTensor]) -> frozenset[str]:
@@ -115,12 +102,6 @@ def _placeholder(saved: SavedTensor) -> torch.Tensor:
     return torch.full((), value).expand(saved.shape)
 
 
-def _comes_from_placeholder(tensor: torch.Tensor) -> bool:
-    if not tensor.is_floating_point() or not tensor.numel():
-        return False
-    return bool(tensor.detach().max() >= _PLACEHOLDER_VALUE)
-
-
 def save_pretrained(
     model: Any,
     folder: Path,
@@ -131,37 +112,17 @@ def save_pretrained(
 ) -> None:
     """As the model's own `save_pretrained`. `state` holds the parameters themselves, not copies."""
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], dtype or model.dtype
+    config.architectures = [type(model).__name__]
+    for part in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
+        part.dtype = dtype or model.dtype
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
-    tied = model.all_tied_weights_keys
+    tied, layout = model.all_tied_weights_keys, Layout.of(model)
     # Unlike the stock method, this keeps Marian's position embeddings: once loaded, they train.
-    state = {key: tensor for key, tensor in state.items() if state.get(tied.get(key)) is not tensor}
     tensors = {
         key: (replaced or {}).get(tensor) or to_save(tensor, dtype)
-        for key, tensor in _under_original_keys(model, state, replaced or {}).items()
-    }
-    write_safetensors(folder / "model.safetensors", tensors)
-
-
-def _under_original_keys(
-    model: Any, state: dict[str, torch.Tensor], replaced: Mapping[torch.Tensor, object]
-) -> dict[str, torch.Tensor]:
-    """Other tools expect the checkpoint's own layout, which transformers may have changed.
-
-    If going back needs the values of a matrix that is not at hand, the new layout is kept.
-    transformers reads both.
-    """
-    on_meta = {
-        key: torch.empty(tensor.shape, device="meta")
         for key, tensor in state.items()
-        if not weight_of(tensor).is_resident or tensor in replaced
+        if state.get(tied.get(key)) is not tensor or (layout.repeats_tied and key in layout.keys)
     }
-    real = {id(stand_in): state[key] for key, stand_in in on_meta.items()}
-    with torch.no_grad(), suppress(RuntimeError):
-        original = internals.revert_weight_conversion(model, state | on_meta)
-        original = {key: real.get(id(tensor), tensor) for key, tensor in original.items()}
-        if not any(tensor.is_meta for tensor in original.values()):
-            return original
-    return state
+    layout.write(model, folder / "model.safetensors", tensors)

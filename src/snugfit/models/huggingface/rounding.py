@@ -42,7 +42,7 @@ def would_lose_update(folder: Path, dtype: torch.dtype) -> bool:
         tensors = open_tensors([file]).values()
     steps, total, count = 2 ** _DROPPED_BITS[dtype], 0.0, 0
     for saved in tensors:
-        if saved.dtype == torch.float32 and len(saved.shape) == 2:
+        if saved.dtype == torch.float32 and len(saved.shape) in (2, 3):
             values = saved.read(0, min(saved.shape.numel(), SAMPLED_NUMEL))
             places = values.view(torch.int32) % steps
             # A weight that `dtype` holds exactly, such as a frozen one, has nothing to lose.

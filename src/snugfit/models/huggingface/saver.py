@@ -6,6 +6,7 @@ from typing import Any
 
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.hub import quiet
+from snugfit.models.huggingface.layout import Layout
 from snugfit.models.huggingface.pretrained import save_pretrained
 from snugfit.models.huggingface.weights import TransformerWeights
 from snugfit.models.saver import Saver
@@ -31,7 +32,8 @@ class TransformerSaver(Saver):
         if self._has_adapter and not merged:
             return sum(4 * weight.size for weight in self._weights.trained)
         # Whether a merged model can be in half precision is known only after training.
-        return 4 * sum(parameter.numel() for parameter in self._model.parameters())
+        numel = sum(parameter.numel() for parameter in self._model.parameters())
+        return 4 * numel + Layout.of(self._model).extra_bytes
 
     def load_adapter(self, folder: Path) -> None:
         from snugfit.models.huggingface import lora

@@ -15,11 +15,11 @@ from snugfit.engine import host
 from snugfit.engine.monitor import between_layers
 from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError
-from snugfit.models.head import EMBEDDING, Head
+from snugfit.models.head import CAUSAL_LM, EMBEDDING, Head
 from snugfit.models.huggingface import nf4
 from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
-from snugfit.models.huggingface.dropped_weights import refuse_dropped
+from snugfit.models.huggingface.dropped_weights import keys_to_carry, refuse_misread
 from snugfit.models.huggingface.embedding_network import EmbeddingNetwork
 from snugfit.models.huggingface.heads import (
     keep_outputs_in_fp32,
@@ -28,10 +28,12 @@ from snugfit.models.huggingface.heads import (
     with_labels,
 )
 from snugfit.models.huggingface.hub import loading_from, quiet
+from snugfit.models.huggingface.layout import Checkpoint, Layout
 from snugfit.models.huggingface.matrices import FrozenFormat, find_matrices
 from snugfit.models.huggingface.network import TransformerNetwork
 from snugfit.models.huggingface.pretrained import (
     Pretrained,
+    is_matrix,
     open_pretrained,
     untie,
     untied_in_files,
@@ -47,12 +49,12 @@ from snugfit.models.huggingface.weight_files import (
     read_whole,
 )
 from snugfit.models.huggingface.weights import TransformerWeights
+from snugfit.models.huggingface.wrappers import generating_class, remove_towers
 from snugfit.models.meta import give_zero_gradients, give_zero_weights, shared_zeros
 from snugfit.models.network import FastPaths, freeze
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import ModelSpec
 from snugfit.records.run_files import ADAPTER_MODEL_CONFIG, CHECKPOINT_FOLDER
-from snugfit.system import internals
 from snugfit.system.disk import replacing
 from snugfit.system.units import MIB
 
@@ -60,14 +62,19 @@ from snugfit.system.units import MIB
 _LOADING_BYTES = 24 * MIB
 
 
-def auto_class(head: Head) -> Any:
+def auto_class(head: Head, config: Any) -> Any:
+    if head == CAUSAL_LM and (of_wrapper := generating_class(config)):
+        return of_wrapper
     return getattr(transformers, "AutoModel" if head == EMBEDDING else f"AutoModelFor{head.type}")
 
 
 def meta_model(head: Head, config: Any) -> Any:
     with quiet(), torch.device("meta"):
-        config = copy.deepcopy(config)
-        return auto_class(head).from_config(config, dtype=torch.float32, trust_remote_code=False)
+        build, config = auto_class(head, config).from_config, copy.deepcopy(config)
+        model = build(config, dtype=torch.float32, trust_remote_code=False)
+    with quiet():
+        remove_towers(model)
+    return model
 
 
 def _refuse_missing(loaded: Pretrained, name: str, *, new_head: bool) -> None:
@@ -113,6 +120,8 @@ class HuggingFaceSpec(ModelSpec):
     untrained_tokens: tuple[int, ...] = ()
     whole_file_bytes: int = 0
     """The RAM for weights that cannot be read a part at a time."""
+    carried_bytes: int = 0
+    """Of the checkpoint's tensors that are saved beside the model's own."""
     untied: frozenset[str] | None = None
     """The matrices that the config wrongly calls tied, if the files contradict the usual guess."""
     places: Mapping[str, str] = field(default_factory=dict)
@@ -136,12 +145,13 @@ class HuggingFaceSpec(ModelSpec):
         with loading_from(self._weights_from):
             files = find_weight_files(self._weights_from)
             whole = sum(file.stat().st_size for file in files if is_read_whole(file))
-            tensors = {} if whole else self._open(files)
             model, untied = meta_model(self.head, self.config), None
+            checkpoint = Checkpoint(model, {} if whole else self._open(files))
+            tensors = checkpoint.tensors
             if tensors and (in_files := untied_in_files(model, tensors)) != usually_untied(model):
                 untied = in_files
-        matrices = [t for t in tensors.values() if len(t.shape) == 2 and t.dtype.is_floating_point]
-        whole += self._converted_bytes(model, matrices)
+        matrices = [t for t in tensors.values() if is_matrix(t)]
+        whole += checkpoint.whole_bytes
         tokens = self._untrained_tokens(model, matrices)
         dtypes = {saved.dtype for saved in matrices}
         dtype = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
@@ -150,6 +160,7 @@ class HuggingFaceSpec(ModelSpec):
         found = replace(self.frozen_format, dtype=dtype, read_from_checkpoint=lasting)
         facts: dict[str, Any] = {"frozen_format": found, "whole_file_bytes": whole}
         facts |= {"untied": untied, "untrained_tokens": tokens}
+        facts["carried_bytes"] = checkpoint.extra_bytes(keys_to_carry(model, checkpoint.unused))
         is_same = all(getattr(self, name) == value for name, value in facts.items())
         return self if is_same else replace(self, **facts)
 
@@ -157,20 +168,10 @@ class HuggingFaceSpec(ModelSpec):
         if not self.added_tokens:
             return ()
         shape = model.get_input_embeddings().weight.shape
-        std = getattr(self.config, "initializer_range", None) or 0.02
+        std = getattr(self.config.get_text_config(), "initializer_range", None) or 0.02
         ids = self.added_tokens.untrained((m for m in matrices if m.shape == shape), std)
         # An id beyond the table is refused when the network is built.
         return tuple(token for token in ids if token < shape[0])
-
-    def _converted_bytes(self, model: Any, matrices: list[SavedTensor]) -> int:
-        """transformers joins or splits some families' matrices, and holds both forms meanwhile.
-
-        Those are known by a shape that no parameter has.
-        """
-        if not internals.converts_weights(self.config.model_type):
-            return 0
-        shapes = {parameter.shape for parameter in model.parameters()}
-        return sum(2 * 4 * saved.shape.numel() for saved in matrices if saved.shape not in shapes)
 
     def _open(self, files: list[Path]) -> dict[str, SavedTensor]:
         return nf4.dequantized(open_tensors(files))
@@ -188,6 +189,7 @@ class HuggingFaceSpec(ModelSpec):
             # The library takes memory of its own, which the plan must find in the process.
             nf4.bitsandbytes()
         model = meta_model(self.head, self.config)
+        Layout(extra_bytes=self.carried_bytes).attach(model)
         untie(model, usually_untied(model) if self.untied is None else self.untied)
         self._prepare(model)
         matrices = find_matrices(model, self.frozen_format, training=bool(self.training))
@@ -273,7 +275,9 @@ class HuggingFaceSpec(ModelSpec):
         _refuse_missing(loaded, self.name, new_head=new_head)
         model, sources, missing, unexpected = loaded
         if training and not self.resumed_adapter:
-            refuse_dropped(model, tensors.keys(), unexpected, name)
+            refuse_misread(model, unexpected, name)
+        if training and not self.frozen_format.read_from_checkpoint:
+            Layout.of(model).without_open_files().attach(model)
         if saved and relabelled:
             rows = head.rows_from(saved.labels) if reusable else {}
             axes = label_axes(*(meta_model(head, with_labels(config, ls)) for ls in ("ab", "abc")))

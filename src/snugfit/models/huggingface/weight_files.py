@@ -7,10 +7,11 @@ format is simple: the length of a JSON header, that header, and then the tensors
 import json
 import struct
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import torch
 from safetensors import safe_open
@@ -21,7 +22,7 @@ from snugfit.engine.regions import FileRegion, OpenFile, as_bytes
 from snugfit.engine.tensors import allocate
 from snugfit.engine.weight import weight_of
 
-_PART_NUMEL = 2**21
+PART_NUMEL = 2**21
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
@@ -65,12 +66,13 @@ class MemoryTensor:
         return values
 
 
-def read_into(target: torch.Tensor, saved: SavedTensor) -> torch.Tensor:
+def read_into(target: torch.Tensor, saved: SavedTensor, start: int = 0) -> torch.Tensor:
+    """The elements of the flattened tensor from `start` on."""
     if isinstance(saved, FileTensor) and target.is_cpu and target.dtype == saved.dtype:
-        saved.region.read(0, target)
+        saved.region.read(start * saved.dtype.itemsize, target)
         return target
-    for number, part in enumerate(target.view(-1).split(_PART_NUMEL)):
-        part.copy_(saved.read(number * _PART_NUMEL, number * _PART_NUMEL + len(part)))
+    for part in target.view(-1).split(PART_NUMEL):
+        part.copy_(saved.read(start, start := start + len(part)))
     return target
 
 
@@ -149,21 +151,59 @@ def to_save(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> TensorToS
         tensor.ndim < 2 and not torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
     ):
         dtype = tensor.dtype
-    return TensorToSave(tensor.shape, dtype, lambda: weight_of(tensor).parts(_PART_NUMEL))
+    return TensorToSave(tensor.shape, dtype, lambda: weight_of(tensor).parts(PART_NUMEL))
+
+
+def as_it_is(saved: SavedTensor) -> TensorToSave:
+    def parts() -> Iterator[torch.Tensor]:
+        for start in range(0, count := saved.shape.numel(), PART_NUMEL):
+            yield saved.read(start, min(start + PART_NUMEL, count))
+
+    return TensorToSave(saved.shape, saved.dtype, parts)
+
+
+class SafetensorsWriter:
+    """Takes the tensors' elements in any order."""
+
+    def __init__(self, file: BinaryIO, tensors: Mapping[str, tuple[torch.Size, torch.dtype]]):
+        # The widest types come first, so that every tensor is aligned.
+        ordered = sorted(tensors.items(), key=lambda item: -item[1][1].itemsize)
+        names, offset = {dtype: name for name, dtype in _DTYPES.items()}, 0
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        self._places: dict[str, tuple[int, torch.dtype]] = {}
+        for key, (shape, dtype) in ordered:
+            self._places[key] = offset, dtype
+            offsets = [offset, offset := offset + shape.numel() * dtype.itemsize]
+            header[key] = {"dtype": names[dtype], "shape": list(shape), "data_offsets": offsets}
+        encoded = json.dumps(header, separators=(",", ":")).encode()
+        encoded += b" " * (-len(encoded) % 8)
+        self._file, self._start = file, file.write(struct.pack("<Q", len(encoded)) + encoded)
+        self.bytes_left = offset
+
+    def write(self, key: str, start: int, values: torch.Tensor) -> None:
+        offset, dtype = self._places[key]
+        self._file.seek(self._start + offset + start * dtype.itemsize)
+        data = as_bytes(values.cpu().to(dtype).contiguous())
+        self.bytes_left -= self._file.write(data.numpy().data)
+
+    def write_parts(self, key: str, parts: Iterable[torch.Tensor]) -> None:
+        start = 0
+        for part in parts:
+            self.write(key, start, part)
+            start += part.numel()
+
+
+@contextmanager
+def safetensors_writer(
+    path: Path, tensors: Mapping[str, tuple[torch.Size, torch.dtype]]
+) -> Iterator[SafetensorsWriter]:
+    with path.open("wb") as file:
+        yield (writer := SafetensorsWriter(file, tensors))
+    # A gap would read as zeros.
+    assert not writer.bytes_left, f"{writer.bytes_left} bytes of {path} were not written"
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, TensorToSave]) -> None:
-    # The widest types come first, so that every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    names, offset = {dtype: name for name, dtype in _DTYPES.items()}, 0
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    for key, (shape, dtype, _) in ordered:
-        offsets = [offset, offset := offset + shape.numel() * dtype.itemsize]
-        header[key] = {"dtype": names[dtype], "shape": list(shape), "data_offsets": offsets}
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for _, (_, dtype, parts) in ordered:
-            for part in parts():
-                file.write(as_bytes(part.cpu().to(dtype).contiguous()).numpy().data)
+    with safetensors_writer(path, {k: (t.shape, t.dtype) for k, t in tensors.items()}) as writer:
+        for key, tensor in tensors.items():
+            writer.write_parts(key, tensor.parts())

@@ -17,6 +17,7 @@ from snugfit.engine.streamer import Streamer, row_tiles
 from snugfit.engine.tensors import reserve
 from snugfit.engine.weight import Allocate, weight_of
 from snugfit.models.experts import Experts, matrices_in
+from snugfit.models.huggingface.assembled import AssembledTensor
 from snugfit.models.huggingface.matrices import FrozenFormat, Matrix
 from snugfit.models.huggingface.pretrained import Sources
 from snugfit.models.huggingface.trained_weights import users_of_parameters
@@ -213,7 +214,8 @@ class TransformerWeights(NetworkWeights):
             if place == "device" and (upcasts or not matrix.is_compact):
                 continue
             del plain[matrix.parameter]
-            if place == "disk" and matrix.read_from_checkpoint and isinstance(saved, FileTensor):
+            stays = place == "disk" and matrix.read_from_checkpoint
+            if stays and isinstance(saved, FileTensor | AssembledTensor):
                 stored = StoredWeight(saved.shape, saved.dtype, saved.region, place, self.streamer)
                 stored.attach(matrix.parameter)
             else:
