@@ -151,7 +151,7 @@ def _reading(keywords: dict[str, Any]) -> dict[str, Any]:
     """The reading options of one call to a loaded model, checked and converted."""
     for name in keywords.keys() & {"max_length", "long", "max_new_tokens", "ensemble"}:
         raise InputError(f"Give {name} to snugfit.load, since the plan depends on it.")
-    for name in keywords.keys() & {"temperature", "top_p", *TASK_OPTIONS}:
+    for name in keywords.keys() & {"temperature", "top_p", "chat_template", *TASK_OPTIONS}:
         raise InputError(f"Give {name} to snugfit.load.")
     return ReadOptions.of(keywords).given()
 

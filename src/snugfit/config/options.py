@@ -8,6 +8,7 @@ import math
 import os
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -58,6 +59,16 @@ TASK_OPTIONS = (
 _ANY_DATA = {"valid"}
 _MODELS = {"model", "embeddings", "ensemble", "reference"}
 _LONGEST_NAME = 255
+
+
+def _split_at_commas(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
+
+
+# Only on the command line, so that an item of a list may hold a comma.
+_SPLIT_AT_COMMAS = cyclopts.Parameter(
+    converter=lambda _, words: tuple(part for w in words for part in _split_at_commas(w.value))
+)
 
 
 def flag(name: str) -> str:
@@ -136,6 +147,9 @@ class RowOptions(Options):
     threshold: Annotated[str | None, READING] = None
     """With several labels a row: the probability above which a label is predicted, or auto to fit
     it on the validation rows. Default: 0.5."""
+    chat_template: Annotated[str | None, READING] = None
+    """For chats: a Jinja file, or a model whose chat template to take. A trained model is saved
+    with it. Default: the model's own."""
     seed: Annotated[int | None, RECIPE] = None
     """Seeds the sample, the validation split, the order of rows and dropout. Default: 0."""
 
@@ -190,6 +204,8 @@ class CheckOptions(DataOptions):
     """The column that training will get as --group."""
     weight: Annotated[str | None, READING] = None
     """The column that training will get as --weight."""
+    add_tokens: Annotated[tuple[str, ...], READING, _SPLIT_AT_COMMAS] = ()
+    """The tokens that training will get as --add-tokens."""
     show: Annotated[int | None, READING] = None
     """How many of the first rows to show. Default: 3."""
 
@@ -293,6 +309,8 @@ class RecipeOptions(RowOptions):
     unfreeze_every: Annotated[float, RECIPE] = 0.0
     """Train only the head at first, and unfreeze one more layer after each such fraction or number
     of steps."""
+    add_tokens: Annotated[tuple[str, ...], RECIPE, _SPLIT_AT_COMMAS] = ()
+    """New tokens for the tokenizer and the model, such as '<b>,</b>'. Repeatable."""
     lora: Annotated[int | None, RECIPE] = None
     """Train LoRA adapters of this rank, and not the layers' own weights."""
     lora_alpha: Annotated[float | None, RECIPE] = None
@@ -357,6 +375,10 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         value = ",".join(f"{label}={weight}" for label, weight in value.items())
     if name == "mix":
         return _as_shares(value)
+    if name == "add_tokens":
+        return _tokens(_split_at_commas(value) if isinstance(value, str) else value)
+    if name == "chat_template" and not (isinstance(value, str) and value):
+        raise InputError(f"--chat-template takes the name of a file or a model, not {value!r}.")
     parts = value if isinstance(value, list | tuple) else [value]
     if name == "labels":
         parts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else parts
@@ -383,6 +405,17 @@ def _as_shares(value: Any) -> str:
             f"--mix takes a number above 0 for each data source, such as 3,1, not {value!r}."
         )
     return ",".join(str(share).removesuffix(".0") for share in shares)
+
+
+def _tokens(given: Any) -> tuple[str, ...]:
+    # A set would give them other ids in each process.
+    if not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
+        raise InputError(f"--add-tokens takes a list of texts, not {given!r}.")
+    if not all(text.strip() for text in given):
+        raise InputError("--add-tokens has an empty token. Is there a comma too many?")
+    if twice := [text for text, count in Counter(given).items() if count > 1]:
+        raise InputError(f"--add-tokens has {twice[0]!r} twice.")
+    return tuple(given)
 
 
 def _check(name: str, value: Any) -> None:

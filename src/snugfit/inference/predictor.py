@@ -103,6 +103,7 @@ class Predictor:
     def identity(self, paths: list[Path], keep: Sequence[str]) -> Identity:
         """Differs between any two commands that could give other answers. The budget may change."""
         given = self._options.updated(ram=None, vram=None, device=None).given()
+        given |= {"template": template} if (template := self._first.base.chat_template) else {}
         names = [member.base.name for member in self._members]
         files = [file for name in names for kind in _WEIGHT_FILES for file in Path(name).glob(kind)]
         weights = sorted((file.stat().st_size, file.stat().st_mtime_ns) for file in files)

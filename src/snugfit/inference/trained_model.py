@@ -89,6 +89,10 @@ class TrainedModel:
         if options.task not in (None, task.name):
             raise InputError(f"{folder} is a model for --task {task.name}, not {options.task}.")
         _refuse_unused_options(options, task)
+        if options.chat_template:
+            self.base = base = base.with_chat_template(options.chat_template)
+            if head != CAUSAL_LM:
+                raise InputError("--chat-template applies only to a causal language model.")
         self._precision = loader.choose_precision(options, base, budget, listener)
 
         recipe = stored_recipe(record) if record else base.default_recipe(head)
@@ -108,12 +112,14 @@ class TrainedModel:
         prompts = not options.max_length and head == CAUSAL_LM and tokenizer.model_limit
         self._longest = tokenizer.limited_to(max(self.chat_tokenizer.max_length, prompts or 0))
         chats = record["rows"].get("answers") if record else tokenizer.has_chat_template
-        self._head, self._is_chat_model = head, bool(chats)
+        self._head, self._is_chat_model = head, bool(chats or options.chat_template)
         self.task = self.task_for(has_answers=self._is_chat_model)
         self._loaded: _Loaded | None = None
         self._load(base, spare=_GROWTH_BEFORE_REFERENCE * self.task.needs_reference)
 
     def task_for(self, *, has_answers: bool, roles: Collection[str] = ()) -> Task:
+        if self._options.chat_template and not has_answers:
+            raise InputError("These rows are plain texts, not chats. Leave --chat-template out.")
         labels = list(self._head.labels)
         context = TaskContext(labels, self.recipe, self.tokenizer, self.base, has_answers, roles)
         return self._task_class.create(context)
@@ -201,6 +207,9 @@ class TrainedModel:
                 "moved, name it with --reference."
             ) from error
         reference.check_head(self._head, self.task.name)
+        if tokens := self.recipe.add_tokens:
+            # As it was when the run started.
+            return reference.with_new_tokens(self._head, tokens, may_be_known=True)
         return reference
 
     def with_generated(self, task: Task, batch: Batch) -> Batch:

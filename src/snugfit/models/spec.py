@@ -15,6 +15,7 @@ import torch
 
 from snugfit.config.recipe import Recipe
 from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.errors import InputError
 from snugfit.models.head import Head
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.sentences import SentenceSettings
@@ -92,6 +93,8 @@ class BaseModel(ABC):
     is_encoder: bool = False
     """Whether, as a language model, it predicts masked tokens and not the next one."""
     is_encoder_decoder: bool = False
+    chat_template: str | dict[str, str] | None = None
+    """If it is not the tokenizer's own."""
 
     options: ClassVar[tuple[str, ...]] = ()
     """Which of the options that only some families have it accepts."""
@@ -133,6 +136,14 @@ class BaseModel(ABC):
 
     def check_generation(self) -> None:
         """Raise InputError if it has a setting for generating text that cannot be applied."""
+
+    def with_chat_template(self, source: str) -> Self:
+        """The one in this file, or of this other model."""
+        raise InputError(f"--chat-template does not apply to {self.family} models.")
+
+    def with_new_tokens(self, head: Head, texts: Sequence[str], *, may_be_known: bool) -> Self:
+        """Unless they `may_be_known`, a token that the model has already is refused."""
+        raise InputError(f"--add-tokens does not apply to {self.family} models.")
 
     @abstractmethod
     def tokenizer(

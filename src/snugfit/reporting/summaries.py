@@ -38,7 +38,7 @@ def scores_line(scores: dict[str, Any]) -> str:
 
 def effective_recipe(record: dict[str, Any], task: type[TaskInfo]) -> dict[str, Any]:
     """The recipe without unset or unused options, and without local paths."""
-    recipe, unused = record["recipe"], {"usual_epochs", "embeddings"}
+    recipe, unused = record["recipe"], {"usual_epochs", "embeddings", "chat_template"}
     unused |= {"mask_rate", "beta"} - set(task.options)
     unused |= {"betas", "eps"} if recipe["optimizer"] == "sgd" else set()
     return {k: v for k, v in recipe.items() if (v or k == "seed") and k not in unused}

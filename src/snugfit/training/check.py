@@ -17,12 +17,13 @@ from snugfit.data.reader import Reader
 from snugfit.data.schema import Target
 from snugfit.data.sources import training_files
 from snugfit.data.survey import Repeats, Survey
-from snugfit.errors import listing
+from snugfit.errors import InputError, listing
 from snugfit.records.events import Listener, Reading
 from snugfit.records.results import Findings
 from snugfit.records.sources import unused_names
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task
+from snugfit.training.token_options import model_and_tokenizer
 
 if TYPE_CHECKING:
     from snugfit.models.spec import BaseModel
@@ -47,7 +48,9 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     task = find_task(options.task or default_task_name(readers[0].schema), model)
     if options.weight:
         task.check_takes_weights()
-    given = options.given(RowOptions)
+    given = options.given(RowOptions) | {"add_tokens": options.add_tokens}
+    if not model and (options.chat_template or options.add_tokens):
+        raise InputError("--chat-template and --add-tokens need --model.")
     tokenizer, encoder = _encoding(given, model, task, readers[0]) if model else (None, None)
     show = 3 if options.show is None else options.show
     survey, *valid = (_surveyed(reader, encoder, show, listener) for reader in readers)
@@ -120,7 +123,7 @@ def _encoding(
     """`given` holds those of the `RowOptions` that the user gave."""
     model.check_head(task.head, task.name)
     recipe, max_length = replace(model.default_recipe(task.head), **given), given.get("max_length")
-    tokenizer = model.tokenizer(task.head, recipe, max_length, reader.training_texts)
+    model, tokenizer = model_and_tokenizer(model, task.head, recipe, max_length, reader)
     if not (reader.has_answers or task.schema.target in _SEVERAL_SEQUENCES):
         return tokenizer, TextEncoder(tokenizer)
     default = task.default_max_length(tokenizer.max_length, has_answers=reader.has_answers)

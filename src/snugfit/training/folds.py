@@ -154,7 +154,7 @@ class _CrossValidation:
             return
         given = self._options.given(BudgetOptions) | self._options.given(ReadOptions)
         # The rows to predict are picked from the whole file, so it must not be sampled again.
-        options = UseOptions(**given).updated(max_rows=None)
+        options = UseOptions(**given).updated(max_rows=None, chat_template=None)
         predictor = Predictor(str(self._folder(fold)), options, self._listen)
         held = np.unique(self._indices[self._folds == fold])
         if self._lacks_prompts:

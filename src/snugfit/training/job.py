@@ -1,6 +1,7 @@
 """The first half of set-up, in a straight line: options → task → data → ModelSpec."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task, TaskContext
 from snugfit.training import dataset, defaults, holdout
 from snugfit.training.head_choice import choose_head
+from snugfit.training.token_options import model_and_tokenizer
 
 READING_VERSION = 3
 """Raise it when a correction changes how a file is read that could be trained on before."""
@@ -59,6 +61,9 @@ class Job:
 
 def with_full_names(options: TrainOptions) -> TrainOptions:
     embeddings = tuple(map(model_name, options.embeddings)) or None
+    if (template := options.chat_template) and os.path.exists(path := os.path.expanduser(template)):
+        # Not resolved, since a link in the Hub's cache leads to a name without its suffix.
+        options = options.updated(chat_template=os.path.abspath(path))  # noqa: PTH100
     return options.updated(model=options.model and model_name(options.model), embeddings=embeddings)
 
 
@@ -110,7 +115,9 @@ def prepare_job(
     recipe = stored or defaults.new_recipe(given, base, task_class, warn, no_merge=no_merge)
 
     length = stored.max_length if stored else options.max_length
-    tokenizer = base.tokenizer(task_class.head, recipe, length, reader.training_texts)
+    base, tokenizer = model_and_tokenizer(
+        base, task_class.head, recipe, length, reader, resuming=bool(stored)
+    )
     length = length or task_class.default_max_length(tokenizer.max_length, has_answers=has_answers)
     tokenizer, recipe = tokenizer.limited_to(length), replace(recipe, max_length=length)
     # A resumed run must go on reading pairs as its weights have learnt them.

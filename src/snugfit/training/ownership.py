@@ -26,7 +26,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER = ("generation_config.json", *reversed(run_files.ADAPTER_FILES))
 _TOKENIZER = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-    "tokenizer_config.json",
+    *("chat_template.json", "tokenizer_config.json"),
 )
 _SENTENCEPIECE = (
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),

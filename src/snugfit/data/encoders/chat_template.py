@@ -127,8 +127,8 @@ class ChatTemplate:
 
     def unsupported(self, cause: str) -> InputError:
         return InputError(
-            f"{self._name} {cause}, so snugfit cannot tell which text to train on. Choose another "
-            "model, or put another template in chat_template.jinja in a copy of its folder."
+            f"{self._name} {cause}, so snugfit cannot tell which text to train on. Name another "
+            "template with --chat-template."
         )
 
     @functools.cached_property
@@ -200,6 +200,18 @@ class ChatTemplate:
             if separates_calls and stops.inner not in self.answer_stops:
                 return None
         return stops
+
+    @functools.cached_property
+    def shows_prompts(self) -> bool:
+        """A processor's template may take only a list of parts for a turn's content."""
+        with suppress(RenderError):
+            return _USER["content"] in self.render([_USER], prompt=True)
+        return True
+
+    @property
+    def markers(self) -> list[str]:
+        """The tags that it writes around turns, such as <|im_start|>."""
+        return self.tag_pattern.findall(self.render([_USER, _ANSWER, _USER, _ANSWER]))
 
     @functools.cached_property
     def shows_tools(self) -> bool:

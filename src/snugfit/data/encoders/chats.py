@@ -43,6 +43,11 @@ class ChatEncoder(Encoder):
         return self._tokens.identity("chats", self._long, self._tokens.tokenizer.chat_template)
 
     def warnings(self) -> list[str]:
+        if not self._tokens.has_chat_template:
+            return [
+                "This model has no chat template, so it gets a plain one, which marks no speakers. "
+                "--chat-template names a Jinja file, or a model whose template to take."
+            ]
         return [
             f"The chat template ends an answer with {stop}, which is not a single token. "
             "`snugfit predict` stops there, but other programs need it as a stop string."
@@ -114,6 +119,11 @@ class PromptEncoder(Encoder):
     def _example(self, row: Row) -> Example:
         tokens, text, before = self._tokens, row.text, self._tokens.before
         if self._template and self.is_chat(row):
+            if not self._template.shows_prompts:
+                raise InputError(
+                    "The model's chat template leaves out the text of a user's turn. Name another "
+                    "with --chat-template."
+                )
             messages = row.messages or [{"role": "user", "content": row.text}]
             if len(messages) > 1 and messages[-1]["role"] == "assistant":
                 messages = messages[:-1]

@@ -202,16 +202,19 @@ class AssembledTensor:
     @property
     def region(self) -> FileRegion:
         """For a frozen weight that stays in the checkpoint's files."""
-        return FileRegion(_AssembledFile(self), 0)
+        return FileRegion(ComputedFile(self.dtype, self.read_into), 0)
 
 
 @dataclass(frozen=True)
-class _AssembledFile:
-    saved: AssembledTensor
+class ComputedFile:
+    """The bytes of a tensor that no file holds as it is."""
+
+    dtype: torch.dtype
+    read_into: Callable[[torch.Tensor, int], torch.Tensor]
 
     def read(self, offset: int, out: torch.Tensor) -> None:
-        dtype = self.saved.dtype
-        self.saved.read_into(as_bytes(out).view(dtype), offset // dtype.itemsize)
+        dtype = self.dtype
+        self.read_into(as_bytes(out).view(dtype), offset // dtype.itemsize)
 
     def write(self, offset: int, values: torch.Tensor) -> None:
         raise TypeError("A checkpoint's own files are only read.")

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.errors import InputError
 from snugfit.models import head as heads
 from snugfit.models.head import Head
-from snugfit.models.huggingface import generation_settings, nf4
+from snugfit.models.huggingface import generation_settings, nf4, template_files
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.cross_encoder import cross_encoder_files
@@ -30,6 +31,7 @@ from snugfit.models.huggingface.heads import (
 )
 from snugfit.models.huggingface.hub import load_tokenizer, loading_from, truncation_side
 from snugfit.models.huggingface.matrices import FrozenFormat
+from snugfit.models.huggingface.new_tokens import NewTokens, config_with_rows, find_new_tokens
 from snugfit.models.huggingface.sentence_files import (
     files_of,
     makes_vectors,
@@ -39,7 +41,7 @@ from snugfit.models.huggingface.sentence_files import (
 )
 from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model
 from snugfit.models.huggingface.tokenizer_files import tokenizer_files
-from snugfit.models.huggingface.wrappers import processor_files, refuse_inner_towers
+from snugfit.models.huggingface.wrappers import is_wrapper, processor_files, refuse_inner_towers
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
 from snugfit.records.run_files import ADAPTER_FOLDER
@@ -76,6 +78,8 @@ class HuggingFaceModel(BaseModel):
     adapter: Adapter | None
     """If the name is that of an adapter's folder."""
     adapters_from: Path | None
+    is_resumed: bool
+    new_tokens: NewTokens | None = None
     unquantized: tuple[str, ...] | None
     """None unless the model is in NF4. Then it names the modules that are not."""
 
@@ -121,6 +125,7 @@ class HuggingFaceModel(BaseModel):
             adapter=adapter,
             unquantized=unquantized,
             adapters_from=adapters_from,
+            is_resumed=bool(run_folder),
         )
 
     @property
@@ -234,6 +239,18 @@ class HuggingFaceModel(BaseModel):
                     f"that adapter as it is. Leave {flag(name)} out, or start from a merged model."
                 )
 
+    def with_chat_template(self, source: str) -> Self:
+        if self.is_resumed:
+            template_files.refuse_changed(source, self.tokenizer_from)
+            return self
+        return replace(self, chat_template=template_files.read_template(source))
+
+    def with_new_tokens(self, head: Head, texts: Sequence[str], *, may_be_known: bool) -> Self:
+        tokenizer = load_tokenizer(self.tokenizer_from)
+        new = find_new_tokens(tokenizer, texts, self.name, may_be_known=may_be_known)
+        config = config_with_rows(meta_model(head, self.config), self.config, new.rows)
+        return replace(self, new_tokens=new, config=config)
+
     def tokenizer(
         self, head: Head, recipe: Recipe, max_length: int | None, corpus: Corpus | None = None
     ) -> HubTokenizer:
@@ -242,6 +259,13 @@ class HuggingFaceModel(BaseModel):
         if sentences and sentences.truncation_side:
             arguments["truncation_side"] = sentences.truncation_side
         tokenizer = load_tokenizer(self.tokenizer_from, **arguments)
+        if self.chat_template:
+            # A `response_template` says how to parse what the old one wrote.
+            tokenizer.chat_template, tokenizer.response_template = self.chat_template, None
+        elif not tokenizer.chat_template and is_wrapper(self.config):
+            tokenizer.chat_template = template_files.of_processor(self.tokenizer_from)
+        if self.new_tokens:
+            self.new_tokens.add_to(tokenizer)
         # Decoders come without a padding token, and their classifiers need one.
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
@@ -346,6 +370,7 @@ class HuggingFaceModel(BaseModel):
             resumed_adapter=resumed,
             frozen_format=frozen_format,
             added_tokens=added,
+            new_tokens=self.new_tokens,
         )
 
 

@@ -63,7 +63,7 @@ def loading_from(name: str) -> Iterator[None]:
         ) from error
 
 
-def _find(model: str, name: str) -> Path | None:
+def find(model: str, name: str) -> Path | None:
     path = Path(model, name) if os.path.isdir(model) else _download(model, name)
     return path if path and path.is_file() else None
 
@@ -85,7 +85,7 @@ def _download(model: str, name: str) -> Path | None:
 
 def read_json(model: str, name: str) -> Any:
     """None if the model has no such file."""
-    return json.loads(path.read_bytes()) if (path := _find(model, name)) else None
+    return json.loads(path.read_bytes()) if (path := find(model, name)) else None
 
 
 def truncation_side(model: str) -> str:
@@ -93,7 +93,7 @@ def truncation_side(model: str) -> str:
     if side := (read_json(model, "tokenizer_config.json") or {}).get("truncation_side"):
         return side
     # This file's settings come before its vocabulary.
-    start = start_of(path) if (path := _find(model, "tokenizer.json")) else b""
+    start = start_of(path) if (path := find(model, "tokenizer.json")) else b""
     return "left" if re.search(rb'"truncation":\s*\{[^}]*"Left"', start) else "right"
 
 

@@ -181,7 +181,7 @@ def read_settings(model: str, config: Any) -> SentenceSettings:
 def _dense_settings(model: str, modules: Any, width: int) -> Iterator[DenseSettings]:
     """`width` is that of the pooled vector."""
     for module in modules:
-        found = _read(model, name := _inside(module, "config.json"), _OF_DENSE | _OF_NORMALIZE)
+        found = _read(model, name := _inside(module, "config.json"), {**_OF_DENSE, **_OF_NORMALIZE})
         given = {key: value for key, value in found.items() if key in _OF_DENSE}
         size = given.get("out_features")
         fits = given.get("in_features") == width and isinstance(size, int) and size > 0

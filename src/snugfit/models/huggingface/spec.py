@@ -21,6 +21,7 @@ from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.dropped_weights import keys_to_carry, refuse_misread
 from snugfit.models.huggingface.embedding_network import EmbeddingNetwork
+from snugfit.models.huggingface.grown_tables import GrownTable, with_new_rows
 from snugfit.models.huggingface.heads import (
     keep_outputs_in_fp32,
     label_axes,
@@ -31,6 +32,7 @@ from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.layout import Checkpoint, Layout
 from snugfit.models.huggingface.matrices import FrozenFormat, find_matrices
 from snugfit.models.huggingface.network import TransformerNetwork
+from snugfit.models.huggingface.new_tokens import NewTokens
 from snugfit.models.huggingface.pretrained import (
     Pretrained,
     is_matrix,
@@ -117,6 +119,7 @@ class HuggingFaceSpec(ModelSpec):
     frozen_format: FrozenFormat
     added_tokens: AddedTokens | None = None
     """For a LoRA run that is new. One that is resumed trains the rows that its adapter has."""
+    new_tokens: NewTokens | None = None
     untrained_tokens: tuple[int, ...] = ()
     whole_file_bytes: int = 0
     """The RAM for weights that cannot be read a part at a time."""
@@ -171,10 +174,17 @@ class HuggingFaceSpec(ModelSpec):
         std = getattr(self.config.get_text_config(), "initializer_range", None) or 0.02
         ids = self.added_tokens.untrained((m for m in matrices if m.shape == shape), std)
         # An id beyond the table is refused when the network is built.
-        return tuple(token for token in ids if token < shape[0])
+        new = {row for m in matrices if isinstance(m, GrownTable) for row in m.new_rows}
+        new.update(self.new_tokens.spellings if self.new_tokens else ())
+        return tuple(sorted({*new, *(token for token in ids if token < shape[0])}))
 
     def _open(self, files: list[Path]) -> dict[str, SavedTensor]:
-        return nf4.dequantized(open_tensors(files))
+        tensors, new = nf4.dequantized(open_tensors(files)), self.new_tokens
+        # An adapter may have rows for tokens that its base model lacks.
+        if new or (self.adapter and self.adapter.settings.get("trainable_token_indices")):
+            model = meta_model(self.head, self.config)
+            tensors = with_new_rows(model, tensors, new.spellings if new else {})
+        return tensors
 
     def with_places(self, places: Mapping[str, str], *, half_copies: bool) -> Self:
         return replace(self, places=places, half_copies=half_copies)

@@ -20,15 +20,19 @@ class Table(NamedTuple):
     rows: TokenRows
 
 
-def _layers(model: Any) -> dict[torch.Tensor, Any]:
-    """The input embeddings, and the LM head if it has a matrix of its own."""
-    layers = model.get_output_embeddings(), model.get_input_embeddings()
+def token_tables(model: Any) -> dict[torch.Tensor, Any]:
+    """The matrices that have a row for each token, each with a layer that holds it.
+
+    They are the input embeddings, an LM head that is not tied, and Gemma's per-layer embeddings.
+    """
+    layers = [model.get_output_embeddings(), model.get_input_embeddings()]
+    layers += [m for name, m in model.named_modules() if name.endswith("embed_tokens_per_layer")]
     return {m.weight: m for m in layers if isinstance(m, torch.nn.Linear | torch.nn.Embedding)}
 
 
 def tables_of(model: Any) -> Iterator[Table]:
     """Those that have rows which train."""
-    layers = _layers(model).values()
+    layers = token_tables(model).values()
     for name, layer in model.named_modules():
         if layer in layers and hasattr(layer, "token_rows"):
             yield Table(name, layer.weight, layer.token_rows)
@@ -37,8 +41,9 @@ def tables_of(model: Any) -> Iterator[Table]:
 def add_token_rows(model: Any, ids: Sequence[int], adapter: Adapter | None) -> None:
     """For `ids`, and for the tokens that the adapter has rows for."""
     saved = _saved_rows(model, adapter) if adapter else {}
-    for matrix in _layers(model):
-        if all_ids := {*ids, *(saved[matrix][0] if matrix in saved else ())}:
+    for matrix in token_tables(model):
+        inside = (token for token in ids if token < len(matrix))
+        if all_ids := {*inside, *(saved[matrix][0] if matrix in saved else ())}:
             rows = TokenRows(matrix, sorted(all_ids))
             for layer in [m for m in model.modules() if getattr(m, "weight", None) is matrix]:
                 layer.token_rows, layer.has_token_rows = rows, True
@@ -66,8 +71,10 @@ def rows_to_save(model: Any) -> dict[str, tuple[list[int], torch.Tensor]]:
             order = list(range(len(rows.id_list)))
             # Flan-T5's config says that its head is tied. peft believes that, and ties whatever
             # has the same list of ids, so the head's list repeats one.
-            if layer is model.get_output_embeddings() and model.config.tie_word_embeddings:
-                order.append(0)
+            if layer is model.get_output_embeddings():
+                if layer.weight is model.get_input_embeddings().weight:
+                    continue
+                order += [0] if getattr(model.config, "tie_word_embeddings", False) else []
             saved[name] = [rows.id_list[n] for n in order], rows.values.detach()[order]
     return saved
 
@@ -84,7 +91,7 @@ def _saved_rows(model: Any, adapter: Adapter) -> dict[torch.Tensor, tuple[list[i
         by_name = indices if isinstance(indices, dict) else {"": indices or []}
         ids = next((ids for ending, ids in by_name.items() if name.endswith(ending)), [])
         matrix: Any = getattr(modules.get(name), "weight", None)
-        fits = matrix in _layers(model) and values.shape == (len(ids), matrix.shape[1])
+        fits = matrix in token_tables(model) and values.shape == (len(ids), matrix.shape[1])
         if fits and max(ids) < len(matrix):
             # Layers that share a matrix share its rows too.
             first_ids, first = found.setdefault(matrix, (ids, values))

@@ -18,6 +18,7 @@ from snugfit.engine.tensors import reserve
 from snugfit.engine.weight import Allocate, weight_of
 from snugfit.models.experts import Experts, matrices_in
 from snugfit.models.huggingface.assembled import AssembledTensor
+from snugfit.models.huggingface.grown_tables import GrownTable
 from snugfit.models.huggingface.matrices import FrozenFormat, Matrix
 from snugfit.models.huggingface.pretrained import Sources
 from snugfit.models.huggingface.trained_weights import users_of_parameters
@@ -215,7 +216,7 @@ class TransformerWeights(NetworkWeights):
                 continue
             del plain[matrix.parameter]
             stays = place == "disk" and matrix.read_from_checkpoint
-            if stays and isinstance(saved, FileTensor | AssembledTensor):
+            if stays and isinstance(saved, FileTensor | AssembledTensor | GrownTable):
                 stored = StoredWeight(saved.shape, saved.dtype, saved.region, place, self.streamer)
                 stored.attach(matrix.parameter)
             else:
