@@ -96,6 +96,22 @@ def test_two_processes_end_with_one_processs_weights(launch_two, model_folder, t
         assert_as_if_alone(own)
 
 
+@pytest.mark.exhaustive
+def test_two_processes_mix_and_weigh_rows_as_one_does(
+    launch_two, model_folder, write_csv, tmp_path
+):
+    rows = [row | {"w": 1 + n % 4} for n, row in enumerate(tiny.records(40))]
+    files = [write_csv(rows[:8], "few.csv"), write_csv(rows[8:], "many.csv")]
+    job = RECIPE | {"data": files, "mix": [3, 1], "weight": "w"}
+    jobs = [
+        job | {"model": model_folder(), "out": tmp_path / "bert"},
+        job | {"model": "qrnn", "out": tmp_path / "qrnn", "optimizer": "sgd", "hidden_size": 8},
+    ]
+    assert launch_two(jobs)[0] == [0, 0]
+    for own in jobs:
+        assert_as_if_alone(own)
+
+
 @pytest.mark.parametrize(
     ("fault", "rank"), [("SIGKILL", 0), ("SIGTERM", 1), *exhaustive(("SIGKILL", 1))]
 )

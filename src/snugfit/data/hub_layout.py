@@ -29,7 +29,11 @@ _SPLIT_WORDS = {
 }
 _HELD_OUT = ("test", "validation")
 _SHARD = re.compile(r"(.*?)(\d+)(-of-\d+)([^./]*)(\.[^/]*)")
-_NUMBERED = re.compile(r"(.*[-_./]|.*part|.*shard|.*chunk|)(\d+)()()(\.[a-zA-Z][^/]*)")
+# After any other word, as in train_fold_1.csv or train-v1.1.json, a number is no shard's.
+_NUMBERED = re.compile(
+    r"(|.*/|.*(?:part|shard|chunk|data|train|test|validation|valid|dev)[-_.]?)"
+    r"(\d+)()()(\.[a-z][^/]*)"
+)
 _CHOICES_SHOWN = 20
 
 
@@ -60,8 +64,9 @@ def choose_files(
             raise _nothing_at(repository, path, names, data)
         chosen = _only_choice(repository, path, choices, use).files
     held_out = [name for name in chosen if _split_of(name) in _HELD_OUT]
-    if use == "train" and 0 < len(held_out) < len(chosen):
-        cause = f"It would train on {held_out[0]} too"
+    is_asked_for = held_out == chosen and _split_of(path) in _HELD_OUT
+    if use == "train" and held_out and not is_asked_for:
+        cause = f"{held_out[0]} seems to be for testing or validation, and would be trained on"
         raise _refusal(cause, repository, _sets_of_shards(chosen, ""))
     for name in filter(_UNREADABLE.fullmatch, chosen):
         raise InputError(f"The format of {name} cannot be read. {_converted(repository)}")
