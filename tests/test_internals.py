@@ -62,6 +62,7 @@ OVERRIDDEN = [
 ]
 # Only an instance has these, so they are looked for in the code that sets them.
 SET_BY = {
+    "_attn_implementation_internal": "transformers:PreTrainedConfig._attn_implementation.fset",
     "_backward_hooks": "torch:nn.Module.__init__",
     "_backward_pre_hooks": "torch:nn.Module.__init__",
     "_forward_hooks": "torch:nn.Module.__init__",

@@ -46,6 +46,7 @@ PACKED = {
     "modernbert": _MODERN | {"classifier_pooling": "cls"},
     "modernbert mean": _MODERN | {"classifier_pooling": "mean"},
     "gpt2": {},
+    "gpt_neox": _WIDE,
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": 6},
     "qwen2": _GROUPED | {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
@@ -55,7 +56,6 @@ PADDED = {
     "albert": _WIDE | {"embedding_size": 16},
     "deberta-v2": _WIDE | {"relative_attention": True, "pooler_hidden_size": 32},
     "mpnet": _WIDE,
-    "gpt_neox": _WIDE,
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 4}
     | {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.2},
 }

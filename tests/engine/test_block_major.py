@@ -386,13 +386,18 @@ def no_room_for_whole_rows(monkeypatch):
     """As if every row were too long for the budget. Counts the block-major passes."""
     follow, forward, passes = Runner.follow, StackPass.forward, []
 
+    def counted(self):
+        # The trial at load time has larger chunks.
+        passes.extend([1] * (self.micro_batches[0][0][0].tokens <= 8))
+        forward(self)
+
     def start():
         monkeypatch.setattr(
             Runner, "follow", lambda self, plan: follow(self, plan) or setattr(self, "_room", 0)
         )
         monkeypatch.setattr("snugfit.inference.generation._SLACK", 1e9)
         monkeypatch.setattr("snugfit.engine.block_major.CHUNK_SIZES", (8,))
-        monkeypatch.setattr(StackPass, "forward", lambda self: passes.append(1) or forward(self))
+        monkeypatch.setattr(StackPass, "forward", counted)
         return passes
 
     return start

@@ -1,31 +1,40 @@
 """A setting of a model or an adapter is honoured, by the stock code if need be, or refused."""
 
+import functools
 import json
 
 import numpy as np
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 
 import snugfit
 from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
-from snugfit.models.huggingface.packed import settings
-from snugfit.models.huggingface.packed.decoders import Gpt2
+from snugfit.models.huggingface.packed import settings, stock_attention
+from snugfit.models.huggingface.packed.stock_decoder import StockDecoder
 from snugfit.models.network import FastPaths
+from snugfit.models.overrides import overriding
 from tests import tiny
 
 FRESH = {"initializer_range": 0.02}
 IDS = np.array([0, 9, 40, 13, 77, 21, 150, 2])
-_EXPERTS = tiny.FAMILIES["llama"] | {"num_local_experts": 4}
 MORE_FAMILIES = {
-    "mixtral": _EXPERTS,
     "gemma2": tiny.FAMILIES["qwen3"],
     "cohere": tiny.FAMILIES["llama"],
     "bamba": tiny.FAMILIES["llama"]
     | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8, "attn_layer_indices": [1]},
     "mbart": tiny.ENCODER_DECODERS["bart deep"] | {"decoder_start_token_id": 2},
 }
+
+
+def plain_attention(module, query, key, value, mask, **ignored):
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, 0, mask is None, enable_gqa=True
+    )
+    return output.transpose(1, 2), None
 
 
 @pytest.fixture
@@ -50,8 +59,7 @@ def built(tmp_path, monkeypatch):
         ("bert", {"position_embedding_type": "absolute", "gradient_checkpointing": False}, True),
         ("gpt2", {"n_ctx": 130, "made_up": 3, "scale_attn_by_inverse_layer_idx": False}, True),
         ("llama", {"is_llama_config": True, "pretraining_tp": 2, "is_causal": True}, True),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, False),
-        ("gpt2", {"scale_attn_weights": False}, False),
+        ("bert", {"is_decoder": True}, False),
         ("llama", {"is_causal": False}, False),
     ],
     ids=str,
@@ -74,15 +82,39 @@ def test_a_setting_of_a_later_release_sends_the_model_down_the_padded_path(built
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_the_trial_alone_finds_another_attention_scale_in_a_fresh_model(built, monkeypatch, trains):
-    monkeypatch.setattr(Gpt2, "settings", (*Gpt2.settings, "scale_attn_by_inverse_layer_idx"))
+    scaled, attend = FRESH | {"scale_attn_by_inverse_layer_idx": True}, stock_attention.attend
+    assert built("gpt2", trains=trains, **scaled)[0].packed
+    monkeypatch.setattr(stock_attention, "attend", lambda *given, scaling, **more: attend(*given))
     assert built("gpt2", trains=trains, **FRESH)[0].packed
-    network, _ = built("gpt2", trains=trains, scale_attn_by_inverse_layer_idx=True, **FRESH)
-    assert not network.packed
+    assert not built("gpt2", trains=trains, **scaled)[0].packed
+
+
+@pytest.mark.parametrize("given", [{"made_up": 0.5}, {"position_bias": torch.zeros(1)}], ids=str)
+def test_an_argument_of_attention_that_is_not_known_costs_the_fast_path(built, monkeypatch, given):
+    stock = transformers.models.llama.modeling_llama.LlamaAttention
+    monkeypatch.setattr(stock, "forward", functools.partialmethod(stock.forward, **given))
+    monkeypatch.setattr("snugfit.models.huggingface.trials.Trials._agree", lambda *given: True)
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", plain_attention)
+    assert not built("llama")[0].packed
+
+
+def test_the_trial_finds_a_model_whose_blocks_cannot_run_apart(built, monkeypatch):
+    stock, forward = transformers.LlamaModel, transformers.LlamaModel.forward
+
+    def with_a_step_between_blocks(self, *given, **more):
+        first, second = self.layers
+        between = [first, lambda hidden, *others, **named: second(2 * hidden, *others, **named)]
+        with overriding([(self, "layers", between)]):
+            return forward(self, *given, **more)
+
+    assert built("llama", "causal")[0].block_major
+    monkeypatch.setattr(stock, "forward", with_a_step_between_blocks)
+    assert not built("llama", "causal")[0].block_major
 
 
 def test_the_trial_finds_a_wrong_gradient_behind_right_outputs(built, monkeypatch):
-    head = Gpt2.head
-    monkeypatch.setattr(Gpt2, "head", lambda self, x, at: head(self, 2 * x - x.detach(), at))
+    head = StockDecoder._task_head
+    monkeypatch.setattr(StockDecoder, "_task_head", lambda self, x: head(self, 2 * x - x.detach()))
     assert built("gpt2", trains=False)[0].packed
     assert not built("gpt2")[0].packed
 
@@ -98,28 +130,30 @@ def test_trials_leave_the_weights_and_the_random_numbers_alone(built, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "is_chunked"),
+    ("family", "changes", "capping"),
     [
-        ("gemma2", {"final_logit_softcapping": 30.0}, False),
-        ("gemma2", {"final_logit_softcapping": None}, True),
-        ("cohere", {"logit_scale": 0.999}, False),
+        ("gemma2", {"final_logit_softcapping": 30.0}, (1, 30)),
+        ("gemma2", {"final_logit_softcapping": None}, (1, None)),
+        ("cohere", {"logit_scale": 0.999}, (0.999, None)),
     ],
     ids=str,
 )
-def test_a_cap_or_a_scale_on_small_logits_is_kept(built, family, changes, is_chunked):
+def test_a_cap_or_a_scale_on_small_logits_is_kept(built, family, changes, capping):
     network, _ = built(family, "causal", **FRESH | changes)
-    assert bool(network.lm_head) == is_chunked
+    assert network.lm_head.capping == pytest.approx(capping)
 
 
-@pytest.mark.parametrize(
-    ("family", "name", "value"),
-    [("mixtral", "output_router_logits", True), ("bamba", "z_loss_coefficient", 1e-4)],
-)
-def test_a_loss_with_a_term_of_its_own_is_refused_by_name(built, family, name, value):
-    built(family, "causal")
-    built(family, "causal", trains=False, **{name: value})
-    with pytest.raises(snugfit.InputError, match=f"switch off '{name}'"):
-        built(family, "causal", **{name: value})
+def test_logits_that_are_changed_in_another_way_are_left_to_the_stock_code(built, monkeypatch):
+    monkeypatch.setattr(torch, "tanh", torch.erf)
+    network, _ = built("gemma2", "causal")
+    assert not (network.lm_head or network.packed)
+
+
+def test_a_loss_with_a_term_of_its_own_is_refused_by_name(built):
+    built("bamba", "causal")
+    built("bamba", "causal", trains=False, z_loss_coefficient=1e-4)
+    with pytest.raises(snugfit.InputError, match="switch off 'z_loss_coefficient'"):
+        built("bamba", "causal", z_loss_coefficient=1e-4)
 
 
 def test_a_language_model_that_sees_its_targets_is_refused(built):

@@ -35,8 +35,11 @@ class Slot:
     is_written: bool = False
 
     def first(self, rows: int) -> "Slot":
+        return self.shaped((rows, *self.shape[1:]))
+
+    def shaped(self, shape: tuple[int, ...]) -> "Slot":
         """The start of the same room, as a slot that has not been written."""
-        return replace(self, shape=(rows, *self.shape[1:]), is_written=False)
+        return replace(self, shape=shape, is_written=False)
 
     @property
     def view(self) -> torch.Tensor | None:

@@ -156,6 +156,13 @@ class Cost:
         held[:, _TOKENS] = (held[:, _TOKENS] - per_token).clip(min=0)
         return replace(self, held=held)
 
+    def repeating_rows(self, length: int) -> "Cost":
+        """For a model that pays a row's cost again for every so many of its tokens."""
+        held, allocated = self.held.copy(), self.allocated.copy()
+        for coefficients in (held, allocated):
+            coefficients[:, _TOKENS] += coefficients[:, _ROWS].clip(min=0) / length
+        return replace(self, held=held, allocated=allocated)
+
     def with_workspace(
         self, size: int, *, per_row: int = 0, per_token: int = 0, per_pair: int = 0
     ) -> "Cost":

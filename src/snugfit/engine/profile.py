@@ -15,6 +15,8 @@ class RowLayout:
     """For a model that works through a row in chunks, and holds one chunk at a time."""
     longest_dense_row: float = np.inf
     """For a model that gives longer rows a sparse attention."""
+    scan_length: int | None = None
+    """For a model with a scan, such as Mamba, which pads each row to a multiple of this."""
     overhead_factor: int = 1
     """Multiplies the device's overhead for a micro-batch."""
     size_factor: int = 1
@@ -24,6 +26,8 @@ class RowLayout:
 
     def in_memory(self, lengths: np.ndarray) -> np.ndarray:
         """How many tokens of each row are held at once."""
+        if self.scan_length:
+            return -(-lengths.astype(np.int64) // self.scan_length) * self.scan_length
         return lengths if self.chunk_length is None else lengths.clip(max=self.chunk_length)
 
 

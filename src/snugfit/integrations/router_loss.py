@@ -1,9 +1,4 @@
-"""The load-balancing loss of a mixture of experts (Fedus et al. 2021), for a batch that is split.
-
-It multiplies two means over the batch for each expert: how often it is chosen, and its probability.
-A mean of the micro-batches' losses would be another loss. So each micro-batch gives the two sums,
-and the loss is computed once from their totals.
-"""
+"""The load-balancing loss of a user's mixture of experts, from the sums of its micro-batches."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from snugfit.integrations import user_model
+from snugfit.models.router_loss import balancing_loss, routing_sums
 
 
 class RouterLoss:
@@ -42,17 +38,10 @@ class RouterLoss:
             yield logits
 
     def sums(self, logits: list[torch.Tensor], mask: torch.Tensor | None) -> torch.Tensor:
-        """[2, experts]: the times that each was chosen, and its summed probability."""
-        sums = torch.zeros(2, 1, device=self._model.device)
-        for layer in logits:
-            probabilities = layer.softmax(-1)
-            best = probabilities.topk(self._config.num_experts_per_tok).indices
-            chosen = torch.zeros_like(probabilities).scatter_(1, best, 1)
-            both = torch.stack([chosen, probabilities]).float()
-            sums = sums + (both if mask is None else both * mask.reshape(-1, 1)).sum(1)
-        return sums
+        of_layers = (
+            routing_sums(layer, self._config.num_experts_per_tok, mask) for layer in logits
+        )
+        return sum(of_layers, torch.zeros(2, 1, device=self._model.device))
 
     def loss(self, sums: torch.Tensor) -> torch.Tensor:
-        chosen, probabilities = sums
-        tokens = chosen.detach().sum() / self._config.num_experts_per_tok
-        return len(chosen) * (chosen * probabilities).sum() / tokens.clamp(min=1) ** 2
+        return balancing_loss(sums, self._config.num_experts_per_tok)

@@ -7,6 +7,7 @@ buffer, and each chunk's gradient is taken while its logits are there, so nothin
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -28,9 +29,42 @@ def token_predictions(log_probabilities: torch.Tensor, targets: torch.Tensor) ->
     return torch.stack([losses, guesses == targets, guesses, best], dim=1)
 
 
+class Capping(NamedTuple):
+    """What a model does to its last layer's result: `cap * tanh(scale * logits / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return (logits / self.cap).tanh() * self.cap if self.cap else logits
+
+    def in_place(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slopes(self, capped: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor | None:
+        """Of each result, if they differ. `backward_` takes them."""
+        if not self.cap:
+            return None
+        return torch.square(capped, out=out).mul_(-self.scale / self.cap**2).add_(self.scale)
+
+    def backward_(self, grad: torch.Tensor, slopes: torch.Tensor | None) -> torch.Tensor:
+        return self.in_place(grad) if slopes is None else grad.mul_(slopes)
+
+
+NO_CAPPING = Capping()
+
+
 class ChunkedLMHead:
-    def __init__(self, layer: Linear, constant_bias: torch.Tensor | None = None) -> None:
-        self.layer, self._constant_bias = layer, constant_bias
+    def __init__(
+        self,
+        layer: Linear,
+        constant_bias: torch.Tensor | None = None,
+        capping: Capping = NO_CAPPING,
+    ) -> None:
+        self.layer, self._constant_bias, self.capping = layer, constant_bias, capping
         self.skips_weight_gradient = False
         """For the memory probes, whose gradient then is never written to and takes no RAM."""
         self._half_dtype: torch.dtype | None = None
@@ -40,8 +74,10 @@ class ChunkedLMHead:
     def resize(self, chunk_tokens: int) -> None:
         weight, dtype = self.layer.weight, self._half_dtype
         # Free the old buffers first.
-        self._logits, self._half = weight.new_empty(0), None
-        self.chunk_tokens, self._logits = chunk_tokens, weight.new_empty(chunk_tokens, len(weight))
+        self._logits = self._slopes = weight.new_empty(0)
+        self._half, self.chunk_tokens = None, chunk_tokens
+        self._logits = weight.new_empty(chunk_tokens, len(weight))
+        self._slopes = weight.new_empty(chunk_tokens, len(weight) * bool(self.capping.cap))
         if dtype:
             self._half = _HalfProducts(self.layer, chunk_tokens, dtype)
 
@@ -52,12 +88,13 @@ class ChunkedLMHead:
     def chunk_sizes(self) -> LogitChunks:
         """A CPU is no faster with larger chunks, since its products are bound by arithmetic."""
         grows = device_of(self._logits.device).launches_kernels
-        token_bytes = self._logits[0].nbytes + (self._half.token_bytes if self._half else 0)
+        token_bytes = self._logits[0].nbytes + self._slopes[0].nbytes
+        token_bytes += self._half.token_bytes if self._half else 0
         return LogitChunks(self.chunk_tokens, _MAX_CHUNK_TOKENS * grows, token_bytes)
 
     @property
     def nbytes(self) -> int:
-        return self._logits.nbytes + (self._half.nbytes if self._half else 0)
+        return self._logits.nbytes + self._slopes.nbytes + (self._half.nbytes if self._half else 0)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -82,7 +119,10 @@ class ChunkedLMHead:
             for bias in (self.layer.bias, self._constant_bias):
                 if bias is not None:
                     logits += bias.detach()
-            yield span, logits
+            yield span, self.capping.in_place(logits)
+
+    def slopes(self, logits: torch.Tensor) -> torch.Tensor | None:
+        return self.capping.slopes(logits, out=self._slopes[: len(logits)])
 
     def _multiply(self, hidden: torch.Tensor, *, out: torch.Tensor) -> None:
         for words, tile in weight_of(self.layer.weight).tiles(hidden.dtype):
@@ -211,11 +251,14 @@ class ChunkedLogits(LazyLogits):
         loss = self.head.layer.weight.new_zeros(())
         by_token = weights.to(loss.dtype).expand(len(targets)).contiguous()
         for span, logits in self.head.logits(hidden):
+            slopes = self.head.slopes(logits)
             # The logits become their own gradient.
             loss += (
                 cross_entropy_(logits, targets[span], by_token[span], smoothing) @ by_token[span]
             )
-            grad_hidden[span] = self.head.backward(logits, hidden[span])
+            grad_hidden[span] = self.head.backward(
+                self.head.capping.backward_(logits, slopes), hidden[span]
+            )
         if self.penalty is not None and self.penalty.requires_grad:
             torch.autograd.backward([self.hidden, self.penalty], [grad_hidden, weights])
         elif self.hidden.requires_grad:

@@ -16,6 +16,7 @@ from snugfit.engine.profile import BlockSizes, RowLayout
 from snugfit.engine.transfer import move
 from snugfit.errors import InputError
 from snugfit.models.lm_head import ChunkedLMHead
+from snugfit.models.router_loss import Routers
 from snugfit.models.sampling import Decoding
 from snugfit.models.saver import Saver
 from snugfit.models.weights import NetworkWeights
@@ -99,6 +100,8 @@ class Network(ABC):
     """Whether it was loaded with a trained value for every weight that its outputs depend on."""
     lm_head: ChunkedLMHead | None = None
     block_major: BlockMajor | None = None
+    routers: Routers | None = None
+    """If it is a mixture of experts whose config asks for their load-balancing loss."""
     embedding_bytes = 0
     """The working memory of frozen embeddings, which the probes do not see."""
 

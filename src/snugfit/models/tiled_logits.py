@@ -17,7 +17,7 @@ from snugfit.engine.streamer import row_tiles
 from snugfit.engine.weight import Tiles, weight_of
 from snugfit.models.fused.plain import shifted_exp_
 from snugfit.models.layers import Linear
-from snugfit.models.lm_head import LazyLogits
+from snugfit.models.lm_head import ChunkedLMHead, LazyLogits
 
 
 class _Softmax(NamedTuple):
@@ -37,15 +37,16 @@ def _tokens_at_once(layer: Linear, words: int) -> int:
     return max(1, device_of(layer.weight.device).tile_numel // words)
 
 
-def workspace(layer: Linear) -> Callable[[int], int]:
+def workspace(head: ChunkedLMHead) -> Callable[[int], int]:
     """The bytes that `TiledLogits` takes for a moment, by the tokens of a chunk."""
+    layer, copies = head.layer, 3 if head.capping.cap else 2
     words, width = row_tiles(layer.weight.shape, layer.weight.device)[0].stop, layer.weight.shape[1]
     most, is_half = _tokens_at_once(layer, words), bool(layer.half_dtype)
 
     def nbytes(tokens: int) -> int:
         logits = words * min(most, tokens)
         # Half precision adds the logits in that form, a cast tile, and that tile's gradient.
-        return 8 * logits + 4 * (logits + words * width) * is_half + 24 * width * tokens
+        return 4 * copies * logits + 4 * (logits + words * width) * is_half + 24 * width * tokens
 
     return nbytes
 
@@ -55,13 +56,14 @@ class TiledLogits(LazyLogits):
 
     def __init__(
         self,
-        layer: Linear,
+        head: ChunkedLMHead,
         store: ActivationStore,
         hidden: Sequence[Slot],
         gradients: Sequence[Slot],
         before_chunk: Callable[[], None],
     ) -> None:
         """There is a slot for each chunk that has outputs."""
+        layer, self._capping = head.layer, head.capping
         self._layer, self._store, self._hidden, self._gradients = layer, store, hidden, gradients
         self._before_chunk, self.device = before_chunk, layer.weight.device
         self._dtype = layer.half_dtype or layer.weight.dtype
@@ -86,7 +88,7 @@ class TiledLogits(LazyLogits):
         products, bias = self._products, self._layer.bias
         logits = products.matmul(products.padded(hidden), tile.T)[: len(hidden)]
         logits = logits.to(self._layer.weight.dtype)
-        return logits if bias is None else logits.add_(bias[words])
+        return self._capping.in_place(logits if bias is None else logits.add_(bias[words]))
 
     @torch.no_grad()
     def _first_pass(self, targets: torch.Tensor) -> _Softmax:
@@ -130,13 +132,14 @@ class TiledLogits(LazyLogits):
                 for slot, parts in zip(self._gradients, self._chunks(len(tile)), strict=True):
                     of_parts = []
                     for span, hidden in parts:
-                        grad = shifted_exp_(self._logits(hidden, words, tile), softmax.best[span])
+                        slopes = self._capping.slopes(grad := self._logits(hidden, words, tile))
+                        shifted_exp_(grad, softmax.best[span])
                         grad.mul_((weights[span] / softmax.denominators[span])[:, None])
                         if smoothing:
                             grad.sub_(weights[span, None], alpha=smoothing / size)
                         columns, is_inside = _columns(targets[span], words)
                         pull = weights[span, None] * (smoothing - 1) * is_inside
-                        grad.scatter_add_(1, columns, pull)
+                        self._capping.backward_(grad.scatter_add_(1, columns, pull), slopes)
                         of_parts.append(self._backward(grad, hidden, words, tile, grad_tile))
                     slot.add(torch.cat(of_parts) if len(of_parts) > 1 else of_parts[0])
         aimed_at = torch.lerp(softmax.of_targets, softmax.sums / size, smoothing)

@@ -229,6 +229,10 @@ def revert_weight_conversion(model: Any, state: dict[str, torch.Tensor]) -> dict
     return core_model_loading.revert_weight_conversion(model, state)
 
 
+ATTENTION_SETTING = "_attn_implementation_internal"
+"""Where a config keeps the name of its attention function."""
+
+
 def attention_implementation(config: Any) -> str | None:
     return config._attn_implementation
 

@@ -30,6 +30,11 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     recipe, task, train, valid, layout = job.recipe, job.task, job.train, job.valid, network.layout
     if not network.weights.trained:
         raise InputError(f"--freeze {recipe.freeze} leaves nothing of this model to train.")
+    if network.routers and task.name != "lm":
+        raise InputError(
+            f"The routers' loss does not apply to --task {task.name}. To train without it, switch "
+            "off 'output_router_logits' in the model's config.json."
+        )
     seen_products: set[Any] = set()
     order = train.order(recipe.batch_size, recipe.seed)
     objective, longest = Objective(network, task), order.longest_batch(train.lengths)

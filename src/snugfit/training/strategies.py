@@ -3,13 +3,14 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from snugfit.data.batch import Batch
+from snugfit.data.batch import Batch, Rows
 from snugfit.engine.gradient_cache import GradientCache
 from snugfit.engine.gradients import Gradients
 from snugfit.engine.graphs import BucketGraphs
@@ -17,7 +18,8 @@ from snugfit.engine.microbatch import MicroBatch
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Attempt, Runner
 from snugfit.engine.transfer import move
-from snugfit.models.network import CoupledNetwork
+from snugfit.models.network import BlockPass, CoupledNetwork
+from snugfit.models.router_loss import Routers
 from snugfit.training.objective import Objective
 
 # Each use of randomness has a seed of its own, made of the run's seed, one of these and the step.
@@ -82,9 +84,35 @@ class Accumulation(Strategy):
     graphs: BucketGraphs | None
 
     def backward(self, step: Step) -> Losses:
+        shard = step.group.shard(step.batch.lengths)
+        if not (routers := self.objective.network.routers):
+            return self._backward(step, shard)
+        loss_scale = step.weight * (self.objective.task.loss.count(step.batch) or 1.0)
+        with routers.backpropagating(self._count_routes(step, shard, routers), loss_scale) as loss:
+            parts, micro_batches = self._backward(step, shard)
+        return Losses([*parts, loss / step.group.size], micro_batches)
+
+    @torch.no_grad()
+    def _count_routes(self, step: Step, shard: np.ndarray, routers: Routers) -> torch.Tensor:
+        """A forward pass over the whole batch, with the dropout that the next one will have."""
+        network = self.objective.network
+        for attempt in self.runner.attempts(step.batch.lengths[shard]):
+            with attempt, routers.counting(network.device) as sums:
+                if not attempt.settings.block_major:
+                    for micro_batch in attempt:
+                        self.before_micro_batch()
+                        self.runner.budget.device.seed(step.seed_of(micro_batch))
+                        network(step.batch.take(shard[micro_batch.rows]))
+                elif rows := self._rows_with_outputs(step, shard, attempt):
+                    with self._open_blocks(step, rows, attempt) as blocks:
+                        blocks.forward()
+        step.group.sum()
+        step.group.all_reduce([sums])
+        return sums
+
+    def _backward(self, step: Step, shard: np.ndarray) -> Losses:
         if self.graphs and self.graphs.can_run(self.objective.dtype):
             self.graphs.capture_recurring()
-        shard = step.group.shard(step.batch.lengths)
         for attempt in self.runner.attempts(step.batch.lengths[shard]):
             with attempt:
                 if attempt.is_retry:
@@ -95,21 +123,29 @@ class Accumulation(Strategy):
                     losses = [self._run(step, step.batch.take(shard[m.rows]), m) for m in attempt]
         return Losses([loss for loss in losses if loss is not None], len(attempt.micro_batches))
 
-    def _by_blocks(
-        self, step: Step, shard: np.ndarray, attempt: Attempt
-    ) -> list[torch.Tensor | None]:
-        objective, batch, network = self.objective, step.batch, self.objective.network
-        counts = objective.task.output_counts(batch)
-        rows = [shard[m.rows] for m in attempt.all_together() if counts[shard[m.rows]].any()]
-        if not rows:
-            return []
-        assert network.block_major
-        with network.block_major.open(
-            [batch.take(indices) for indices in rows],
+    def _rows_with_outputs(self, step: Step, shard: np.ndarray, attempt: Attempt) -> Rows:
+        counts = self.objective.task.output_counts(step.batch)
+        return [shard[m.rows] for m in attempt.all_together() if counts[shard[m.rows]].any()]
+
+    def _open_blocks(
+        self, step: Step, rows: Rows, attempt: Attempt
+    ) -> AbstractContextManager[BlockPass]:
+        block_major = self.objective.network.block_major
+        assert block_major
+        return block_major.open(
+            [step.batch.take(indices) for indices in rows],
             attempt.settings,
             seed=step.seed_of(attempt.micro_batches[0]),
             before_chunk=self.before_micro_batch,
-        ) as blocks:
+        )
+
+    def _by_blocks(
+        self, step: Step, shard: np.ndarray, attempt: Attempt
+    ) -> list[torch.Tensor | None]:
+        objective, batch = self.objective, step.batch
+        if not (rows := self._rows_with_outputs(step, shard, attempt)):
+            return []
+        with self._open_blocks(step, rows, attempt) as blocks:
             blocks.forward()
             losses: list[torch.Tensor | None] = [
                 objective.loss_backward(

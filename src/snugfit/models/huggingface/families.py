@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from snugfit.config.recipe import Recipe
 from snugfit.models.huggingface.packed.bert import Bert
-from snugfit.models.huggingface.packed.decoders import Gpt2, Llama
 from snugfit.models.huggingface.packed.encoder_decoders import (
     BartDecoder,
     BartEncoder,
@@ -13,13 +12,14 @@ from snugfit.models.huggingface.packed.encoder_decoders import (
 )
 from snugfit.models.huggingface.packed.modernbert import ModernBert
 from snugfit.models.huggingface.packed.stack import Stack
+from snugfit.models.huggingface.packed.stock_decoder import StockDecoder
 
 
 @dataclass(frozen=True)
 class Family:
     recipe: Recipe = field(default_factory=Recipe)
-    stacks: tuple[type[Stack], ...] = ()
-    """Its packed forward, if it has one. An encoder-decoder's has two."""
+    stacks: tuple[type[Stack], ...] = (StockDecoder,)
+    """Its packed forward, which may turn out not to suit it. An encoder-decoder's has two."""
     seq2seq_lr: float = 5e-5
 
 
@@ -35,8 +35,6 @@ _FAMILIES = {
     "modernbert": Family(
         Recipe(lr=5e-5, warmup=0.06, weight_decay=1e-5, betas=(0.9, 0.98)), (ModernBert,)
     ),
-    "gpt2": Family(stacks=(Gpt2,)),
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Family(stacks=(Llama,))),
     **dict.fromkeys(("t5", "mt5"), Family(stacks=(T5Encoder, T5Decoder), seq2seq_lr=3e-4)),
     "bart": Family(stacks=(BartEncoder, BartDecoder), seq2seq_lr=3e-5),
 }

@@ -12,29 +12,40 @@ from snugfit.data.batch import Batch, Rows
 from snugfit.engine.buckets import Bucket
 from snugfit.engine.devices import device_of
 from snugfit.engine.microbatch import MemorySettings
+from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.profile import RowLayout
 from snugfit.engine.transfer import move
 from snugfit.engine.weight import weight_of
 from snugfit.models import layers
-from snugfit.models.experts import Experts, matrices_in, swap_experts
+from snugfit.models.experts import matrices_in, swap_experts
 from snugfit.models.head import CAUSAL_LM, SEQ2SEQ_LM, Head
 from snugfit.models.huggingface.families import family_of
+from snugfit.models.huggingface.loss_trial import LossForm, own_loss_refusal
 from snugfit.models.huggingface.packed.block_major import PackedBlockMajor
 from snugfit.models.huggingface.packed.forward import PackedForward
 from snugfit.models.huggingface.packed.long_prompts import reading_prompt
+from snugfit.models.huggingface.packed.mixers import scan_length
 from snugfit.models.huggingface.packed.settings import unknown_settings
+from snugfit.models.huggingface.packed.stock_decoder import StockDecoder
+from snugfit.models.huggingface.packed.survey import linears_in
 from snugfit.models.huggingface.packed.varlen import AttentionKind
 from snugfit.models.huggingface.saver import TransformerSaver
 from snugfit.models.huggingface.sparse_attention import (
     choose_attention_by_length,
     longest_dense_row,
 )
-from snugfit.models.huggingface.stock_forward import Outputs, Padding, StockForward
+from snugfit.models.huggingface.stock_forward import (
+    Outputs,
+    Padding,
+    StockForward,
+    keep_attention_softcap,
+)
 from snugfit.models.huggingface.trained_weights import check_vocabulary, trained_weights
 from snugfit.models.huggingface.trials import Trials
 from snugfit.models.huggingface.weights import TransformerWeights
-from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
+from snugfit.models.lm_head import NO_CAPPING, ChunkedLMHead, ChunkedLogits
 from snugfit.models.network import FastPaths, Network
+from snugfit.models.router_loss import Routers
 from snugfit.models.sampling import Decoding
 from snugfit.models.spec import TrainingSetup
 
@@ -42,13 +53,9 @@ from snugfit.models.spec import TrainingSetup
 _ATTENTION_PRODUCTS = 7 / 3
 
 
-def _linears_in(blocks: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:
-    """With the modules of experts."""
-    return [m for b in blocks for m in b.modules() if isinstance(m, layers.Linear | Experts)]
-
-
 class TransformerNetwork(Network):
     weights: TransformerWeights
+    block_major: PackedBlockMajor | None
 
     def __init__(
         self,
@@ -68,29 +75,39 @@ class TransformerNetwork(Network):
         if weights:
             choose_attention_by_length(model)
             swap_experts(model)
+            keep_attention_softcap(model)
         layers.swap_layers(model)
         if training:
             check_vocabulary(model, training.active_ids)
         self._stock, self._prompt_padding = StockForward(model, head), Padding.RIGHT
         self._trials = Trials(self._stock, model, head, sample)
-        # Both fast paths take the logits straight from the output layer.
-        with self._without_blocks_products():
-            is_plain = not head.is_lm or self._trials.has_plain_logits(check_loss=self._trains)
-        output_layer = model.get_output_embeddings() if head.is_lm else None
+        form = LossForm(NO_CAPPING)
+        if head.is_lm:
+            with self._without_blocks_products():
+                form = self._trials.loss_form(check_loss=self._trains)
+        output_layer, self._capping = model.get_output_embeddings(), form.capping
         # BART and Marian add this to the output layer's result.
         self._logits_bias = getattr(model, "final_logits_bias", None)
-        if fast_paths.chunked_logits and is_plain and type(output_layer) is layers.Linear:
-            self.lm_head = ChunkedLMHead(output_layer, self._logits_bias)
+        # Both fast paths take the logits from the output layer.
+        can_chunk = head.is_lm and type(output_layer) is layers.Linear
+        if fast_paths.chunked_logits and form.capping and can_chunk:
+            self.lm_head = ChunkedLMHead(output_layer, self._logits_bias, form.capping)
         self.packed: PackedForward | None = None
-        if fast_paths.packed and is_plain:
+        if fast_paths.packed and form.capping:
             self._try_packing()
+        if form.balancing:
+            # On padded rows the routers would count the padding. A user's loop has its own way.
+            if not (self.packed and weights):
+                raise own_loss_refusal(model.config)
+            self.routers, self.packed.stacks[0].needs_every_token = Routers(form.balancing), True
         # A pooled vector needs all of a row's hidden states at once, and so do whole logits.
         has_chunks = self.lm_head if head.is_lm else head.type != "Embedding"
-        if self.packed and len(self.packed.stacks) == 1 and has_chunks:
-            layer = self.lm_head.layer if self.lm_head else None
-            self.block_major = PackedBlockMajor(self.packed, self.weights, layer)
+        if self.packed and self.packed.is_separable and has_chunks:
+            self.block_major = PackedBlockMajor(self.packed, self.weights, self.lm_head)
         self.layout = RowLayout(
-            padded=not self.packed, longest_dense_row=longest_dense_row(model.config)
+            padded=not self.packed,
+            longest_dense_row=longest_dense_row(model.config),
+            scan_length=scan_length(model),
         )
         self.supports_checkpointing = bool(self.packed or self._stock.blocks)
         if training:
@@ -107,8 +124,10 @@ class TransformerNetwork(Network):
             self.packed = PackedForward(self.module, self._head_spec, stacks)
             with torch.no_grad(), self._without_blocks_products():
                 self._body(self._dummy_batch([3]))
-        except (AttributeError, TypeError):
-            # Another release of transformers has moved the layers that it calls.
+        except Exception as error:
+            # Stock code that was not written for our attention can fail in any way.
+            if is_out_of_memory(error):
+                raise
             self.packed = None
 
     @property
@@ -137,6 +156,7 @@ class TransformerNetwork(Network):
             if self._head_spec.is_lm:
                 outputs = self.module.get_output_embeddings()(outputs)
                 outputs = outputs if self._logits_bias is None else outputs + self._logits_bias
+                outputs = (self._capping or NO_CAPPING)(outputs)
             return outputs.to(self.module.dtype)
 
     def generate(self, prompts: Rows, decoding: Decoding) -> list[np.ndarray]:
@@ -155,13 +175,13 @@ class TransformerNetwork(Network):
         settings: MemorySettings,
         before_chunk: Callable[[], None],
     ) -> np.ndarray:
-        assert isinstance(self.block_major, PackedBlockMajor)
+        assert self.block_major
         reading = reading_prompt(self.block_major, prompt, settings, before_chunk)
         with reading, self.weights.autocast():
             return self._stock.generate([prompt], decoding, use_cache=False)[0]
 
     def running(self, *, generating: bool = False) -> AbstractContextManager[Any]:
-        if self.packed and not generating:
+        if self.packed and not (generating or self.packed.stacks[0].has_stock_products):
             return nullcontext()
         return device_of(self.device).products(self.weights.dtype).in_stock_code(self.module)
 
@@ -170,7 +190,8 @@ class TransformerNetwork(Network):
     @property
     def can_be_replayed(self) -> bool:
         # An encoder-decoder would need a graph for each pair of buckets.
-        return self.packed is not None and len(self.packed.stacks) == 1
+        stacks = self.packed.stacks if self.packed else ()
+        return len(stacks) == 1 and not stacks[0].reads_values
 
     def has_varlen_attention(self, longest: int) -> bool:
         return bool(self.packed and self.packed.attention_kernel(self.weights.dtype, longest))
@@ -188,7 +209,10 @@ class TransformerNetwork(Network):
     def work_of(self, lengths: np.ndarray) -> float:
         """The products' multiplications. A model that is not packed is taken to have no windows."""
         config, sizes = self.module.config.get_text_config(), lengths.astype(np.float64)
-        work = sum(w.numel() for m in self.module.modules() for w in matrices_in(m)) * sizes.sum()
+        matrices = (weight for module in self.module.modules() for weight in matrices_in(module))
+        # A token goes through only a few of the experts in a 3-D weight.
+        top_k = getattr(config, "num_experts_per_tok", None) or 1
+        work = sum(w.shape[-2:].numel() * top_k ** (w.ndim - 2) for w in matrices) * sizes.sum()
         if self.packed:
             kinds = self.packed.stacks[0].kinds
         else:
@@ -225,6 +249,18 @@ class TransformerNetwork(Network):
         inputs = move(TransformerNetwork.prepare(self, batch), self.device)
         return TransformerNetwork.forward(self, inputs)
 
+    @torch.no_grad()
+    def _in_chunks(self, batch: Batch) -> torch.Tensor:
+        """As `_body`, block by block and with the longer rows cut. The LM head is left out."""
+        assert self.packed
+        blocks = PackedBlockMajor(self.packed, self.weights, None)
+        sizes, tokens = blocks.sizes(), int(batch.lengths.sum())
+        room = 2 * tokens * (sizes.key_bytes + sizes.hidden_bytes) + 2**16
+        settings = MemorySettings(int(batch.lengths[0]) * 2 // 3, store_on_device=room)
+        with blocks.open([batch], settings) as block_pass:
+            block_pass.forward()
+            return torch.cat([outputs for _, outputs in block_pass.outputs()])
+
     @torch.enable_grad()
     def trace_stock_forward(
         self, lengths: Sequence[int] = (3,), head: ChunkedLMHead | None = None
@@ -237,14 +273,16 @@ class TransformerNetwork(Network):
 
     def _without_blocks_products(self) -> AbstractContextManager[None]:
         """A pass over a large model's matrices takes seconds, however few the tokens."""
-        return layers.without_products(_linears_in(self._stock.blocks), backward=True)
+        return layers.without_products(linears_in(self._stock.blocks), backward=True)
 
     def abridged(self) -> AbstractContextManager[None]:
         """Only matrices that must be read or cast are left out, and only on the fast path.
 
-        Those families' blocks differ in a pattern that the first two and the last two show.
+        The first two blocks and the last two are kept, and the first with each set of layers.
         """
-        middle = _linears_in(self._stock.blocks[2:-2] if self.packed else [])
+        blocks = self._stock.blocks if self.packed else []
+        kept = {str(block): block for block in blocks[::-1]}.values()
+        middle = linears_in(block for block in blocks[2:-2] if block not in kept)
         stored = [layer for layer in middle if not weight_of(matrices_in(layer)[0]).is_resident]
         return layers.without_products(stored, backward=True)
 
@@ -256,11 +294,19 @@ class TransformerNetwork(Network):
         trials, head = self._trials, self._head_spec
         with trials.sensitive():
             can_pack = self.packed and max_length <= self._stock.longest_to_batch
+            is_stock = self.block_major and isinstance(self.block_major.stack, StockDecoder)
+            in_chunks = self._in_chunks if is_stock else None
             with self.abridged():
                 if can_pack and trials.equals_stock(
-                    self._body, self.lm_head, max_length, gradients=self._trains
+                    self._body,
+                    self.lm_head,
+                    max_length,
+                    gradients=self._trains,
+                    in_chunks=in_chunks,
                 ):
                     return
+            if self.routers:
+                raise own_loss_refusal(self.module.config)
             self.packed = self.block_major = None
             self.layout = replace(self.layout, padded=True)
             trials.choose_padding(self.lm_head, max_length)

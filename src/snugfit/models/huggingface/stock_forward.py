@@ -77,9 +77,20 @@ def _fixed_rotation_limit(config: Any) -> float:
     """Some rotary embeddings change for all rows once the batch's longest is past this length."""
     config = config.get_text_config()
     parameters = getattr(config, "rope_parameters", None) or {}
-    if parameters.get("rope_type") == "longrope":
-        return parameters["original_max_position_embeddings"]
-    return config.max_position_embeddings if parameters.get("rope_type") == "dynamic" else np.inf
+    limits = [np.inf]
+    # Some models have parameters for each type of layer.
+    for each in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        if each.get("rope_type") == "longrope":
+            limits.append(each["original_max_position_embeddings"])
+        elif each.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return min(limits)
+
+
+def keep_attention_softcap(model: Any) -> None:
+    """transformers' default attention leaves out the cap that Gemma 2 was trained with."""
+    if any(getattr(module, "attn_logit_softcapping", None) for module in model.modules()):
+        model.set_attn_implementation("eager")
 
 
 def _padded(rows: Rows, filler: int = 0, *, left: bool = False) -> np.ndarray:

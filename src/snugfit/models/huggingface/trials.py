@@ -3,22 +3,21 @@
 They draw their own random numbers, and leave the run's and the model's weights as they were.
 """
 
-import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from snugfit.data.batch import Batch
 from snugfit.engine.devices import device_of
 from snugfit.engine.transfer import move
 from snugfit.engine.weight import weight_of
-from snugfit.errors import InputError, listing
+from snugfit.errors import InputError
 from snugfit.models.head import CAUSAL_LM, SEQ2SEQ_LM, Head
 from snugfit.models.huggingface.hub import quiet
+from snugfit.models.huggingface.loss_trial import LossForm, loss_form
 from snugfit.models.huggingface.stock_forward import Outputs, Padding, StockForward
 from snugfit.models.huggingface.trained_weights import depths_of
 from snugfit.models.lm_head import ChunkedLMHead, ChunkedLogits
@@ -26,8 +25,6 @@ from snugfit.models.sampling import Decoding
 from snugfit.system import internals
 
 _SMALL_NUMEL = 2**16
-_PLANTED_LOGIT = 1e4
-_LOSS_SETTING = re.compile("router_logits|loss|ngram$")
 
 
 class Trials:
@@ -112,8 +109,9 @@ class Trials:
         max_length: int,
         *,
         gradients: bool,
+        in_chunks: Callable[[Batch], torch.Tensor] | None = None,
     ) -> bool:
-        """On rows that attention pads and groups.
+        """On rows that attention pads and groups. `in_chunks` must give the same outputs too.
 
         The gradients are those of the biases and norms in the head and the top two layers. They
         take little time or memory, and show errors that are lost in the outputs.
@@ -136,6 +134,8 @@ class Trials:
         finally:
             for parameter in vectors:
                 parameter.requires_grad_(False)
+        if in_chunks and not self._agree(in_chunks(batch), expected, expected):
+            return False
         # Some gradients are truly zero, such as that of a key's bias, and hold only rounding.
         rounding = self._rounding * sum(gradient.square().sum() for gradient in wanted) ** 0.5
         return self._agree(found, expected, expected) and all(
@@ -194,56 +194,9 @@ class Trials:
 
     # A language model's head and loss.
 
-    @torch.no_grad()
-    def has_plain_logits(self, *, check_loss: bool) -> bool:
-        """Whether the logits are the output layer's result, and not capped, scaled or masked.
-
-        That result is replaced by a wide range of values, so the weights may be small or zero.
-        With `check_loss`, a model whose loss is more than the cross-entropy is refused.
-        """
-        model, planted = self._model, []
-        ((arguments, _),) = move(self._stock.prepare(self.batch([5])), model.device)
-        labels = arguments["decoder_input_ids" if self._head == SEQ2SEQ_LM else "input_ids"]
-        # The same label everywhere, since some models shift them and some do not.
-        label = int(labels[0, 1])
-
-        def plant(layer: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-            values = torch.linspace(-1, 0.5, output.shape[-1], device=output.device)
-            values[label] = 1
-            planted.append((_PLANTED_LOGIT * values).to(output.dtype).expand_as(output))
-            return planted[-1].clone()
-
-        arguments |= {"labels": torch.full_like(labels, label)} if check_loss else {}
-        with ExitStack() as hooks, internals.trial_context(model.device), torch.no_grad(), quiet():
-            if (layer := model.get_output_embeddings()) is not None:
-                hooks.enter_context(layer.register_forward_hook(plant))
-            output = self._stock.call(arguments)
-        if check_loss:
-            self._check_loss(output.loss, output.logits.flatten(0, -2), label, bool(planted))
-        if len(planted) != 1 or planted[0].shape != output.logits.shape:
-            return False
-        # BART and Marian add this to the output layer's result.
-        expected = planted[0] + getattr(model, "final_logits_bias", 0)
-        return torch.allclose(output.logits.to(expected), expected, rtol=1e-6, atol=1e-3)
-
-    def _check_loss(self, loss: Any, logits: torch.Tensor, label: int, planted: bool) -> None:
-        """With planted logits the cross-entropy is near zero, so that any other term stands out."""
-        expected = -F.log_softmax(logits[0].float(), 0)[label]
-        if not planted or loss is None or not (loss - expected).abs() > 1e-7 + 1e-5 * expected:
-            return
-        config = self._model.config
-        settings = config.get_text_config().to_dict()
-        named = [name for name, value in settings.items() if value and _LOSS_SETTING.search(name)]
-        named = ["output_router_logits"] if "output_router_logits" in named else named
-        remedy = (
-            f"To train without it, switch off {listing(named)} in the model's config.json."
-            if named
-            else "Choose another model."
-        )
-        raise InputError(
-            f"This {config.model_type} model adds a term of its own to its loss, such as one that "
-            f"balances the load of its experts, and snugfit cannot train with it. {remedy}"
-        )
+    def loss_form(self, *, check_loss: bool) -> LossForm:
+        ((arguments, _),) = move(self._stock.prepare(self.batch([5])), self._model.device)
+        return loss_form(self._stock, self._model, dict(arguments), check_loss=check_loss)
 
 
 def padding_of(model: Any, head: Head, sample: np.ndarray, max_length: int) -> Padding:

@@ -25,7 +25,7 @@ class _Pad(torch.autograd.Function):
         return gradient.index_select(0, ctx.to_packed), None
 
 
-def _pad(tokens: torch.Tensor, layout: Groups) -> list[torch.Tensor]:
+def pad(tokens: torch.Tensor, layout: Groups) -> list[torch.Tensor]:
     """[tokens, heads, size] to [rows, heads, width, size] for each group."""
     if layout.to_padded is not None:
         tokens = _Pad.apply(tokens, layout)
@@ -35,6 +35,13 @@ def _pad(tokens: torch.Tensor, layout: Groups) -> list[torch.Tensor]:
         part.unflatten(0, (group.rows, group.width)).transpose(1, 2)
         for group, part in zip(layout.groups, parts, strict=True)
     ]
+
+
+def unpad(groups: list[torch.Tensor], layout: Groups) -> torch.Tensor:
+    """The reverse of `pad`, but to [tokens, heads × size]."""
+    parts = [group.transpose(1, 2).flatten(2).flatten(0, 1) for group in groups]
+    tokens = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return tokens if layout.to_packed is None else tokens.index_select(0, layout.to_packed)
 
 
 class Attention:
@@ -55,19 +62,23 @@ class Attention:
         source: "Attention | None" = None,
         bias: torch.Tensor | None = None,
         scale: float | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """[tokens, heads, size] each, to [tokens, heads × size].
 
         In cross-attention, the keys and values lie as the rows of `source` do. A `bias` of [heads,
-        width, width] is added to every row's scores. It and `scale` need rows in Groups.
+        width, width] is added to every row's scores. `sinks` are one more score for each head, of a
+        key with no value. These two and `scale` need rows in Groups.
         """
         shared, source = self._batch.shared, source or self
         if shared:
             query, key, value = (part.index_select(0, shared[0]) for part in (query, key, value))
+        query, key, value = (part.to(self._batch.dtype) for part in (query, key, value))
         if isinstance(rows := self._layout, Varlen):
             assert isinstance(source._layout, Varlen) and bias is None and scale is None
-            query, key, value = (part.to(self._batch.dtype) for part in (query, key, value))
             output = varlen.attend(query, key, value, rows, source._layout, kind, dropout)
+        elif kind.softcap or sinks is not None:
+            output = self._by_scores(query, key, value, kind, dropout, sinks)
         else:
             key, value = repeat_keys(key, kind), repeat_keys(value, kind)
             output = self._in_groups(query, key, value, kind, dropout, source, bias, scale)
@@ -91,7 +102,7 @@ class Attention:
             scoring = Scoring(rows, key_rows, masks, scale or kind.size**-0.5)
             return AttentionWithDropout.apply(query, key, value, bias, scoring, dropout)
         outputs = []
-        padded = zip(_pad(query, rows), _pad(key, key_rows), _pad(value, key_rows), strict=True)
+        padded = zip(pad(query, rows), pad(key, key_rows), pad(value, key_rows), strict=True)
         for number, (q, k, v) in enumerate(padded):
             is_causal = kind.causal and windows[number] is None and bias is None
             mask = None if is_causal else source._mask(number, windows[number], kind.causal)
@@ -99,9 +110,32 @@ class Attention:
                 cut = bias[None, :, : q.shape[2], : q.shape[2]]
                 mask = cut.contiguous() if mask is None else cut + mask
             output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale)
-            outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
-        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        return output if rows.to_packed is None else output.index_select(0, rows.to_packed)
+            outputs.append(output)
+        return unpad(outputs, rows)
+
+    def _by_scores(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kind: AttentionKind,
+        dropout: float,
+        sinks: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """With all of a group's scores at once, for what no fused kernel does."""
+        rows, outputs = self._groups, []
+        parts = query * kind.size**-0.5, repeat_keys(key, kind), repeat_keys(value, kind)
+        for number, (q, k, v) in enumerate(zip(*(pad(part, rows) for part in parts), strict=True)):
+            scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
+            if kind.softcap:
+                scores = (scores / kind.softcap).tanh() * kind.softcap
+            if (mask := self._mask(number, kind.window, kind.causal)) is not None:
+                scores = scores + mask
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+            weights = F.dropout(scores.softmax(-1)[..., : k.shape[2]], dropout)
+            outputs.append(weights.to(v.dtype) @ v)
+        return unpad(outputs, rows)
 
     @property
     def _groups(self) -> Groups:
@@ -147,7 +181,7 @@ class Attention:
         projected = torch.einsum("rhs,hsw->rhw", query * size**-0.5, keys)
         by_group = projected.unsqueeze(1).split([group.rows for group in rows.groups])
         weighted_sums, totals = [], []
-        for number, tokens in enumerate(_pad(hidden[:, None], rows)):
+        for number, tokens in enumerate(pad(hidden[:, None], rows)):
             scores, mask = by_group[number] @ tokens.mT, self._mask(number)
             probabilities = (scores if mask is None else scores + mask).softmax(-1)
             probabilities = dropout(probabilities).to(tokens.dtype)

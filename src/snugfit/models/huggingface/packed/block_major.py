@@ -17,7 +17,7 @@ from snugfit.models.huggingface.packed.block_pass import StackPass
 from snugfit.models.huggingface.packed.chunks import Run, runs_of
 from snugfit.models.huggingface.packed.forward import PackedForward
 from snugfit.models.huggingface.weights import TransformerWeights
-from snugfit.models.layers import Linear
+from snugfit.models.lm_head import ChunkedLMHead
 from snugfit.models.network import BlockMajor
 
 # A token's id, type, position, row, place in a padded group, target, weight and softmax.
@@ -28,9 +28,9 @@ _QUERY_COPIES = 12
 
 class PackedBlockMajor(BlockMajor):
     def __init__(
-        self, packed: PackedForward, weights: TransformerWeights, lm_layer: Linear | None
+        self, packed: PackedForward, weights: TransformerWeights, lm_head: ChunkedLMHead | None
     ) -> None:
-        self.packed, self.weights, self.lm_layer = packed, weights, lm_layer
+        self.packed, self.weights, self.lm_head = packed, weights, lm_head
         (self.stack,) = packed.stacks
         self._blocks = layers_of(self.stack.model.base_model)
         self._store, self._buffer = ActivationStore(packed.device), BlockBuffer(packed.device)
@@ -60,7 +60,7 @@ class PackedBlockMajor(BlockMajor):
                 **given,
                 blocks=self._blocks,
                 stack=self.stack,
-                lm_layer=self.lm_layer,
+                lm_head=self.lm_head,
                 store=self._store,
                 buffer=self._buffer,
                 autocast=self.weights.autocast,
@@ -75,14 +75,15 @@ class PackedBlockMajor(BlockMajor):
                     run.clear()
 
     def sizes(self) -> BlockSizes:
-        model, kind, trained = self.stack.model, self.stack.kinds[0], self.weights.trained
-        itemsize, layer, training = model.dtype.itemsize, self.lm_layer, bool(trained)
+        model, kinds, trained = self.stack.model, self.stack.kinds, self.weights.trained
+        kind, head = max(kinds, key=lambda kind: kind.heads * kind.size), self.lm_head
+        itemsize, layer, training = model.dtype.itemsize, head and head.layer, bool(trained)
         has_labels = self.stack.head_spec.per_token and not layer
-        device, keys = self.packed.device, 2 * kind.key_heads * kind.size
+        device, keys = self.packed.device, 2 * max(k.key_heads * k.size for k in kinds)
         return BlockSizes(
             blocks=len(self._blocks),
             saved_blocks=min(max((w.depth or 1 for w in trained), default=0), len(self._blocks)),
-            hidden_bytes=model.config.hidden_size * itemsize,
+            hidden_bytes=model.config.get_text_config().hidden_size * itemsize,
             lm_bytes=layer.weight.shape[1] * itemsize * (1 + training) if layer else 0,
             key_bytes=keys * (self.weights.dtype.itemsize + itemsize * training),
             # A CPU's attention with dropout has three indices for each head.
@@ -91,5 +92,5 @@ class PackedBlockMajor(BlockMajor):
             output_bytes=5 * itemsize * model.config.num_labels * has_labels,
             attention_bytes=_QUERY_COPIES * itemsize * kind.heads * kind.size,
             score_bytes=functools.partial(tile_kernels.workspace_bytes, device, kind),
-            head_bytes=tiled_logits.workspace(layer) if layer else lambda tokens: 0,
+            head_bytes=tiled_logits.workspace(head) if head else lambda tokens: 0,
         )

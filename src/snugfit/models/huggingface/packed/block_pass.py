@@ -24,7 +24,8 @@ from snugfit.models.huggingface.packed.chunk_attention import (
 )
 from snugfit.models.huggingface.packed.chunks import Chunk, Run
 from snugfit.models.huggingface.packed.stack import Context, Stack
-from snugfit.models.layers import Linear, without_products
+from snugfit.models.layers import without_products
+from snugfit.models.lm_head import ChunkedLMHead
 from snugfit.models.network import BlockPass
 from snugfit.models.tiled_logits import TiledLogits
 
@@ -35,7 +36,7 @@ _EMBEDDING = -1
 class StackPass(BlockPass):
     stack: Stack
     blocks: list[torch.nn.Module]
-    lm_layer: Linear | None
+    lm_head: ChunkedLMHead | None
     store: ActivationStore
     buffer: BlockBuffer
     autocast: Callable[[], AbstractContextManager[Any]]
@@ -66,19 +67,22 @@ class StackPass(BlockPass):
 
     def _take_slots(self) -> None:
         """Those that are read most often come first, and so lie nearest to the device."""
-        store, dtype, width = self.store, self._dtype, self.stack.model.config.hidden_size
+        store, dtype, kinds = self.store, self._dtype, self.stack.kinds
+        width = self.stack.model.config.get_text_config().hidden_size
         if cut := [run for run in self._runs if run[0].span is not None]:
-            kind, first = self.stack.kinds[0], max(cut, key=len)
-            shape = max(run[0].tokens for run in cut), 2, kind.key_heads, kind.size
+            first, numel = max(cut, key=len), max(kind.key_heads * kind.size for kind in kinds)
+            shape = max(run[0].tokens for run in cut), 2, numel
             count = len(first) * bool(self._backward_blocks)
             gradients = [store.slot(shape, dtype) for _ in range(count)]
             sets = self._head if self.keeps_keys else 1
             rooms = [[store.slot(shape, first[0].batch.dtype) for _ in first] for _ in range(sets)]
             for run in cut:
                 spans = [chunk.span for chunk in run if chunk.span]
-                by_block = [RowKeys.inside(spans, keys, gradients) for keys in rooms]
+                uses = [(kind, block % sets) for block, kind in enumerate(kinds)]
+                keys = {(k, n): RowKeys.inside(spans, k, rooms[n], gradients) for k, n in set(uses)}
+                by_block = [keys[use] for use in uses]
                 for chunk in run:
-                    chunk.row_keys = by_block * (self._head // sets)
+                    chunk.row_keys = by_block
         for chunk in self._chunks:
             # This room takes each state that is not saved, and later the states' gradients.
             room = store.slot((max(chunk.tokens, chunk.outputs), width), dtype)
@@ -86,8 +90,8 @@ class StackPass(BlockPass):
             chunk.inputs = dict.fromkeys(range(self._head), room.first(chunk.tokens))
             chunk.inputs[self._head] = room.first(chunk.outputs)
         self._with_outputs = [chunk for chunk in self._chunks if chunk.outputs]
-        if self.lm_layer:
-            shapes = [(c.outputs, self.lm_layer.weight.shape[1]) for c in self._with_outputs]
+        if self.lm_head:
+            shapes = [(c.outputs, self.lm_head.layer.weight.shape[1]) for c in self._with_outputs]
             self._lm_inputs = [store.slot(shape, dtype) for shape in shapes]
             self._lm_gradients = [store.slot(s, dtype) for s in shapes if torch.is_grad_enabled()]
         for block, chunk in itertools.product(self._backward_blocks, self._chunks):
@@ -134,7 +138,7 @@ class StackPass(BlockPass):
 
     def _gives_output(self, block: int, chunk: Chunk) -> bool:
         """In the last block, a chunk that the head does not read has only its keys to give."""
-        return block < self._head - 1 or chunk.outputs > 0
+        return block < self._head - 1 or chunk.outputs > 0 or self.stack.needs_every_token
 
     @torch.no_grad()
     def _store_keys(self, block: int, run: Run, chunks: Sequence[Chunk]) -> None:
@@ -162,8 +166,8 @@ class StackPass(BlockPass):
                         chunk.inputs[block + 1].write(self._block(block, chunk, hidden))
 
     def outputs(self) -> Iterator[tuple[slice, Any]]:
-        if self.lm_layer:
-            yield from self._lm_outputs(self.lm_layer)
+        if self.lm_head:
+            yield from self._lm_outputs(self.lm_head)
             return
         for number, runs in enumerate(self.micro_batches):
             # A row's vector is the sum of what its chunks give. A token's is in one chunk.
@@ -177,13 +181,13 @@ class StackPass(BlockPass):
             if outputs.grad is not None:
                 self._head_backward(groups, outputs.grad.split(list(map(len, parts))))
 
-    def _lm_outputs(self, layer: Linear) -> Iterator[tuple[slice, TiledLogits]]:
+    def _lm_outputs(self, head: ChunkedLMHead) -> Iterator[tuple[slice, TiledLogits]]:
         groups = [[chunk] for chunk in self._with_outputs]
         with torch.no_grad():
             for group, slot in zip(groups, self._lm_inputs, strict=True):
                 slot.write(self._run_head(group)[1])
         slots = self._lm_inputs, self._lm_gradients
-        yield slice(None), TiledLogits(layer, self.store, *slots, self.before_chunk)
+        yield slice(None), TiledLogits(head, self.store, *slots, self.before_chunk)
         if torch.is_grad_enabled():
             self._head_backward(groups, self.store.read_each(self._lm_gradients))
 

@@ -26,10 +26,13 @@ class RowKeys:
     gradients: Sequence[Slot]
 
     @classmethod
-    def inside(cls, spans: Sequence[range], keys: list[Slot], gradients: list[Slot]) -> Self:
-        """In slots that the rows use in turn, and that may be for a longer one."""
+    def inside(
+        cls, spans: Sequence[range], kind: AttentionKind, keys: list[Slot], gradients: list[Slot]
+    ) -> Self:
+        """In slots that the rows and the blocks use in turn, and that may be for larger keys."""
+        shapes = [(len(span), 2, kind.key_heads, kind.size) for span in spans]
         fitted = (
-            [slot.first(len(span)) for slot, span in zip(slots, spans, strict=False)]
+            [slot.shaped(shape) for slot, shape in zip(slots, shapes, strict=False)]
             for slots in (keys, gradients)
         )
         return cls(spans, *fitted)
@@ -48,12 +51,13 @@ class RowKeys:
 
 
 def attend_to_tiles(
-    query: torch.Tensor, tiles: Iterable[tuple[Tile, torch.Tensor]]
+    query: torch.Tensor, tiles: Iterable[tuple[Tile, torch.Tensor]], sinks: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the log-sum-exp over all of these keys."""
     precise = torch.promote_types(query.dtype, torch.float32)
     output = torch.zeros_like(query, dtype=precise)
     total = output.new_full((query.shape[1], len(query)), torch.finfo(precise).min)
+    total = total if sinks is None else total.copy_(sinks[:, None])
     with torch.autocast(query.device.type, enabled=False):
         for tile, keys in tiles:
             part, logsumexp = kernel_for(tile, query).forward(query, keys[:, 0], keys[:, 1], tile)
@@ -66,18 +70,24 @@ def attend_to_tiles(
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: torch.Tensor, keys: torch.Tensor, row: RowKeys, number: int, queries: Tile
+        ctx: Any,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        sinks: torch.Tensor | None,
+        row: RowKeys,
+        number: int,
+        queries: Tile,
     ) -> torch.Tensor:
         tiles = ((tile, keys) for _, tile, keys in row.seen_from(queries))
-        output, logsumexp = attend_to_tiles(query, tiles)
-        ctx.save_for_backward(query, output, logsumexp)
+        output, logsumexp = attend_to_tiles(query, tiles, sinks)
+        ctx.save_for_backward(query, output, logsumexp, sinks)
         ctx.row, ctx.number, ctx.queries = row, number, queries
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         """The chunk's own keys get all that has been added to their gradient so far."""
-        (query, output, logsumexp), row = ctx.saved_tensors, ctx.row
+        (query, output, logsumexp, sinks), row = ctx.saved_tensors, ctx.row
         grad, grad_query = grad.contiguous(), torch.zeros_like(query, dtype=logsumexp.dtype)
         for number, tile, keys in row.seen_from(ctx.queries):
             saved = [grad, query, keys[:, 0], keys[:, 1], output, logsumexp]
@@ -86,7 +96,12 @@ class _Attend(torch.autograd.Function):
             row.gradients[number].add(torch.stack(of_keys, 1))
         own = row.gradients[ctx.number]
         grad_keys, own.is_written = own.read().to(query.dtype, copy=True), False
-        return grad_query.to(query.dtype), grad_keys, None, None, None
+        grad_sinks = None
+        if ctx.needs_input_grad[2]:
+            # A sink has no value, so it only takes its share of the probability from the output.
+            along = (grad.to(logsumexp.dtype) * output).sum(-1).T
+            grad_sinks = -((sinks[:, None] - logsumexp).exp() * along).sum(1)
+        return grad_query.to(query.dtype), grad_keys, grad_sinks, None, None, None
 
 
 class KeysAreReady(Exception):
@@ -106,15 +121,22 @@ class KeyedAttention(Attention):
         value: torch.Tensor,
         kind: AttentionKind,
         dropout: float,
+        *,
+        sinks: torch.Tensor | None = None,
         **others: Any,
     ) -> torch.Tensor:
         assert not others
         dtype = self._batch.dtype
         keys = torch.stack([key.to(dtype), value.to(dtype)], 1)
-        return self.attend(query.to(dtype).contiguous(), keys, kind, dropout).flatten(1)
+        return self.attend(query.to(dtype).contiguous(), keys, kind, dropout, sinks).flatten(1)
 
     def attend(
-        self, query: torch.Tensor, keys: torch.Tensor, kind: AttentionKind, dropout: float
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        kind: AttentionKind,
+        dropout: float,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         raise KeysAreReady(keys)
 
@@ -127,11 +149,16 @@ class ChunkAttention(KeyedAttention):
         self._row, self._number = row, number
 
     def attend(
-        self, query: torch.Tensor, keys: torch.Tensor, kind: AttentionKind, dropout: float
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        kind: AttentionKind,
+        dropout: float,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         row, number = self._row, self._number
         row.slots[number].write(keys)
         # Drawn from torch, so that a chunk that is recomputed drops the same units.
         seed = int(torch.randint(2**31, (), device="cpu")) if dropout else 0
         own = Tile(kind, row.spans[number], row.spans[number], dropout, seed)
-        return _Attend.apply(query, keys, row, number, own)
+        return _Attend.apply(query, keys, sinks, row, number, own)

@@ -35,6 +35,10 @@ class PackedForward:
         kinds = {kind for stack in self.stacks for kind in stack.kinds}
         self._kinds = frozenset(kinds | {cross(k) for s in self.stacks[1:] for k in s.kinds})
 
+    @property
+    def is_separable(self) -> bool:
+        return len(self.stacks) == 1 and self.stacks[0].is_separable
+
     # On the host.
 
     def prepare(
@@ -70,7 +74,8 @@ class PackedForward:
             return [in_one_group(batch.lengths, bucket.longest)]
         # The two sides of cross-attention need the same groups.
         on_cpu = self._device.is_host
-        starts = group_starts(batch.lengths, on_cpu=on_cpu)
+        # A mixer spends far more on padding than attention does, so it gets a CPU's tight groups.
+        starts = group_starts(batch.lengths, on_cpu=on_cpu or bool(self.stacks[0].mixers))
         width_of = self._device.products(dtype).padded_width
         heads = {kind.heads for kind in self._kinds} if on_cpu and self._has_dropout else ()
         return [in_groups(side.lengths, starts, width_of, heads) for side in sides]

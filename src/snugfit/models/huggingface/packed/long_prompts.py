@@ -42,7 +42,12 @@ class _NextTokenAttention(KeyedAttention):
         self.keys: Keys = []
 
     def attend(
-        self, query: torch.Tensor, keys: torch.Tensor, kind: AttentionKind, dropout: float
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        kind: AttentionKind,
+        dropout: float,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         block = len(self.keys)
         keys, row = torch.cat([*self._earlier[block : block + 1], keys]), self._stored[block]
@@ -50,7 +55,7 @@ class _NextTokenAttention(KeyedAttention):
         recent = range(row.spans[-1].stop, row.spans[-1].stop + len(keys))
         own = Tile(kind, recent[-1:], recent)
         stored = ((tile, values) for _, tile, values in row.seen_from(own))
-        return attend_to_tiles(query, itertools.chain([(own, keys)], stored))[0]
+        return attend_to_tiles(query, itertools.chain([(own, keys)], stored), sinks)[0]
 
 
 @contextmanager
@@ -68,13 +73,13 @@ def reading_prompt(
 
     def next_logits(text: tuple[int, ...]) -> torch.Tensor:
         before_chunk()
-        assert model.lm_layer
+        assert model.lm_head
         token, position = Batch([np.array(text[-1:])]), np.array([stored + len(text) - 1])
         context = Context(move(pack(token, position, None, None, dtype), model.packed.device))
         attention = _NextTokenAttention(context.batch, run[0].row_keys, keys_by_text[text[:-1]])
         context.attend, keys_by_text[text] = attention, attention.keys
         model.weights.begin_pass()
-        return model.lm_layer(stack(context, checkpointing=False))
+        return model.lm_head.capping(model.lm_head.layer(stack(context, checkpointing=False)))
 
     @functools.wraps(stack.model.forward)
     def forward(input_ids: torch.Tensor, **unused: Any) -> CausalLMOutput:

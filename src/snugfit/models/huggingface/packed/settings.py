@@ -32,7 +32,9 @@ _READ = re.compile(r"""config(?:\(\))?(?:\.|,\s*["'])(\w+)""")
 
 
 def unknown_settings(model: Any, stacks: Sequence[type[Stack]]) -> list[str]:
-    config, known = model.config, _COMMON.union(*(stack.settings for stack in stacks))
+    if any(stack.settings is None for stack in stacks):
+        return []
+    config, known = model.config, _COMMON.union(*(stack.settings or () for stack in stacks))
     aliases = {field: alias for alias, field in config.attribute_map.items()}
     unknown = []
     for name, value in config.to_dict().items():
@@ -52,8 +54,6 @@ def _is_known_value(name: str, value: Any) -> bool:
             return set(value or ()) <= _LAYER_TYPES
         case "classifier_pooling":
             return value in ("cls", "mean")
-        case "is_causal":
-            return value is True
     return True
 
 

@@ -37,15 +37,26 @@ class Context:
 
 
 class Stack(ABC):
-    """Hidden states are [tokens, hidden]. The three parts never read a tensor's values."""
+    """Hidden states are [tokens, hidden]."""
 
-    settings: ClassVar[tuple[str, ...]]
-    """Those of the config that it honours, besides the common ones in `settings.py`."""
+    settings: ClassVar[tuple[str, ...] | None]
+    """Those of the config that it honours, besides the common ones in `settings.py`. None if it
+    runs the stock model's own forward, which honours them all."""
     layers: Sequence[Any]
     kinds: list[AttentionKind]
-    """What each layer asks of attention."""
+    """What each layer that has attention asks of it."""
+    mixers: Sequence[torch.nn.Module] = ()
+    """Layers that mix tokens in another way."""
     needs_groups = False
-    """Whether its attention has a bias, which no variable-length kernel takes."""
+    """Whether it has mixers, or attention that no variable-length kernel does."""
+    is_separable = True
+    """Whether its three parts can run on their own, and on part of a row."""
+    reads_values = False
+    """As experts do, to count their tokens. No CUDA graph can replay that."""
+    has_stock_products = False
+    """Whether its blocks multiply matrices outside our layers, as a router does."""
+    needs_every_token = False
+    """Whether the loss depends on tokens that the head does not read, as a router's loss does."""
 
     def __init__(self, model: Any, head: Head) -> None:
         self.model, self.head_spec = model, head

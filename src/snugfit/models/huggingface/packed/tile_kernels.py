@@ -54,8 +54,8 @@ def _score_numel(device: torch.device) -> int:
 
 
 def workspace_bytes(device: torch.device, kind: AttentionKind, tokens: int) -> int:
-    """For the scores, their gradient, dropout's factors, and two products of those."""
-    return 5 * 4 * min(_score_numel(device), kind.heads * tokens**2)
+    """For the scores, their gradient, dropout's factors, two products, and a cap's slopes."""
+    return (5 + bool(kind.softcap)) * 4 * min(_score_numel(device), kind.heads * tokens**2)
 
 
 class PlainKernel:
@@ -63,8 +63,9 @@ class PlainKernel:
 
     def _parts(
         self, query: Tensor, key: Tensor, tile: Tile
-    ) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
-        """For a few queries at a time: the keys they see, their scores, and dropout's factors."""
+    ) -> Iterator[tuple[slice, slice, Tensor, Tensor | float, Tensor | float]]:
+        """For a few queries at a time: the keys they see, their scores, dropout's factors, and
+        each score's slope by its product."""
         kind, device = tile.kind, query.device
         size = max(1, _score_numel(device) // (kind.heads * len(tile.keys)))
         random = torch.Generator(device).manual_seed(tile.seed) if tile.dropout else None
@@ -74,7 +75,11 @@ class PlainKernel:
                 continue
             own = slice(start, start + size)
             seen = slice(keys.start - tile.keys.start, keys.stop - tile.keys.start)
-            scores = (query[:, own] @ key[:, seen].mT).mul_(kind.size**-0.5)
+            slopes: Tensor | float = kind.size**-0.5
+            scores = (query[:, own] @ key[:, seen].mT).mul_(slopes)
+            if kind.softcap:
+                slopes = scores.div_(kind.softcap).tanh_().square().neg_().add_(1).mul_(slopes)
+                scores.mul_(kind.softcap)
             if tile.is_diagonal or tile.is_cut_by_window:
                 places = (torch.arange(r.start, r.stop, device=device) for r in (queries, keys))
                 behind = next(places)[:, None] - next(places)
@@ -86,12 +91,12 @@ class PlainKernel:
             if random:
                 draws = torch.rand(scores.shape, generator=random, device=device)
                 factors = draws.ge_(tile.dropout).div_(1 - tile.dropout)
-            yield own, seen, scores, factors
+            yield own, seen, scores, factors, slopes
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, tile: Tile) -> list[Tensor]:
         query, key, value = _by_head(query, *(repeat_keys(t, tile.kind) for t in (key, value)))
         output, logsumexp = torch.zeros_like(query), query.new_full(query.shape[:2], -torch.inf)
-        for own, seen, scores, factors in self._parts(query, key, tile):
+        for own, seen, scores, factors, _ in self._parts(query, key, tile):
             best = scores.amax(-1, keepdim=True)
             totals = shifted_exp_(scores, best[..., 0]).sum(-1, keepdim=True)
             output[:, own] = (scores.mul_(factors) @ value[:, seen]).div_(totals)
@@ -104,13 +109,13 @@ class PlainKernel:
         key, value = repeat_keys(key, tile.kind), repeat_keys(value, tile.kind)
         grad, query, key, value, output = _by_head(grad, query, key, value, output)
         grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
-        for own, seen, scores, factors in self._parts(query, key, tile):
+        for own, seen, scores, factors, slopes in self._parts(query, key, tile):
             weights = shifted_exp_(scores, logsumexp[:, own])
             grad_value[:, seen] += (weights * factors).mT @ grad[:, own]
             # Softmax's gradient is p·(g − Σp·g), and over the whole row Σp·g is grad·output.
             mean = (grad[:, own] * output[:, own]).sum(-1, keepdim=True)
             grad_scores = (grad[:, own] @ value[:, seen].mT).mul_(factors).sub_(mean)
-            grad_scores.mul_(weights).mul_(tile.kind.size**-0.5)
+            grad_scores.mul_(weights).mul_(slopes)
             grad_query[:, own] = grad_scores @ key[:, seen]
             grad_key[:, seen] += grad_scores.mT @ query[:, own]
         of_keys = (_ungrouped(t.transpose(0, 1), tile.kind) for t in (grad_key, grad_value))
@@ -197,8 +202,8 @@ _PLAIN = PlainKernel()
 
 
 def kernel_for(tile: Tile, query: Tensor) -> PlainKernel:
-    """A fused kernel cannot place a window in a tile, or draw a mask that the caller can repeat."""
-    if tile.dropout or tile.is_cut_by_window:
+    """A fused kernel cannot cap scores, place a window, or draw a mask that can be repeated."""
+    if tile.dropout or tile.is_cut_by_window or tile.kind.softcap:
         return _PLAIN
     return fastest_kernel(query.device, query.dtype, tile.kind._replace(window=None))
 

@@ -35,6 +35,8 @@ class AttentionKind(NamedTuple):
     """The furthest that a token sees to either side."""
     cross: bool = False
     """Whether the keys are another sequence's."""
+    softcap: float | None = None
+    """If given, a score is `softcap * tanh(score / softcap)`. No fused kernel does that."""
 
 
 def varlen_of(kernel: str, lengths: np.ndarray, longest: int) -> Varlen:
