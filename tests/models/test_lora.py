@@ -131,7 +131,11 @@ def written_by_peft(base, folder, **settings):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"use_rslora": True}, {"target_modules": "all-linear"}, {"layers_to_transform": [1]}],
+    [
+        {"use_rslora": True, "use_dora": True},
+        {"target_modules": "all-linear"},
+        {"layers_to_transform": [1]},
+    ],
     ids=str,
 )
 def test_an_adapter_that_peft_wrote_predicts(model_folder, tmp_path, settings):
@@ -140,7 +144,7 @@ def test_an_adapter_that_peft_wrote_predicts(model_folder, tmp_path, settings):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"use_dora": True}, {"bias": "all"}, {"modules_to_save": ["LayerNorm"]}], ids=str
+    "settings", [{"lora_bias": True}, {"bias": "all"}, {"modules_to_save": ["LayerNorm"]}], ids=str
 )
 def test_an_adapter_that_is_more_than_lora_is_refused(model_folder, tmp_path, settings):
     written_by_peft(model_folder("roberta", "masked"), tmp_path, **settings)
@@ -186,7 +190,9 @@ def test_modules_and_dropout_can_be_chosen(train, model_folder):
 
 
 @pytest.mark.parametrize(
-    "option", [{"quantize": "nf4"}, {"no_merge": True}, {"lora_dropout": 0.1}], ids=str
+    "option",
+    [{"quantize": "nf4"}, {"no_merge": True}, {"lora_dropout": 0.1}, {"dora": True}],
+    ids=str,
 )
 def test_its_options_need_lora(train, model_folder, option):
     with pytest.raises(snugfit.InputError, match="needs --lora"):

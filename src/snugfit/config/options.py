@@ -318,7 +318,12 @@ class RecipeOptions(RowOptions):
     lora_dropout: Annotated[float, RECIPE] = 0.0
     """The dropout rate on the input of each LoRA adapter. Default: 0."""
     lora_modules: Annotated[tuple[str, ...], RECIPE] = ()
-    """Adapt only the linear layers whose names end so, such as q_proj,v_proj. Default: all."""
+    """Adapt only the layers whose names end so, such as q_proj,v_proj or all-linear,lm_head.
+    Default: all-linear and the experts."""
+    dora: Annotated[bool, RECIPE] = False
+    """With --lora, also train the length of each output's weights, as DoRA does."""
+    rslora: Annotated[bool, RECIPE] = False
+    """With --lora, scale by alpha / sqrt(rank), as rank-stabilised LoRA does."""
     quantize: Annotated[Literal["nf4"] | None, RECIPE] = None
     """With --lora, keep the frozen layers in 4 bits. This changes the result."""
 

@@ -6,6 +6,8 @@ from fractions import Fraction
 
 from snugfit.config.options import RecipeOptions
 
+LORA_OPTIONS = ("lora_alpha", "lora_dropout", "lora_modules", "dora", "rslora", "quantize")
+"""Those that need --lora."""
 USUAL_TARGET_LENGTH = 256
 """The most tokens that an encoder-decoder writes, unless its settings or its targets differ."""
 

@@ -7,7 +7,7 @@ sorted by expert, so that each expert's matrix is read once, and only if a token
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +15,7 @@ import torch
 from snugfit.engine.devices import device_of
 from snugfit.engine.weight import weight_of
 from snugfit.models.layers import Linear, times_transpose, times_weight
+from snugfit.models.lora_experts import ExpertsLora
 from snugfit.system import internals
 
 _TRIAL_WIDTH, _TRIAL_TOKENS = 4, 3
@@ -29,7 +30,10 @@ class Experts(torch.nn.Module):
     """These four are as in `Linear`."""
     is_transposed: bool
     """Whether an expert's matrix is [in, out]."""
+    is_routed = True
     act_fn: Any
+    adapters: Mapping[str, ExpertsLora] = {}
+    """By the name of the weight."""
 
     def forward(
         self, hidden: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -50,13 +54,28 @@ class Experts(torch.nn.Module):
 
     def project(self, name: str, tokens: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
         weight, bias = getattr(self, name), getattr(self, f"{name}_bias", None)
-        return _GroupedProduct.apply(tokens, weight, bias, self, counts, self.is_transposed)
+        if not (adapter := self.adapters.get(name)) or not adapter.enabled:
+            return self.multiply(tokens, weight, bias, counts, self.is_transposed)
+        # The adapter comes first, for the same reason as in a linear layer.
+        update = adapter(self, tokens, counts)
+        return self.multiply(tokens, weight, bias, counts, self.is_transposed).add_(update)
+
+    def multiply(
+        self,
+        tokens: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        counts: Sequence[int],
+        is_transposed: bool,
+    ) -> torch.Tensor:
+        return _GroupedProduct.apply(tokens, weight, bias, self, counts, is_transposed)
 
 
 class _UnroutedExperts(Experts):
     """Llama 4's, whose caller gives every expert a copy of every token."""
 
     is_transposed: ClassVar[bool] = True  # type: ignore[misc]
+    is_routed = False
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         experts, tokens = len(self.get_parameter("down_proj")), hidden.flatten(0, -2)
@@ -144,15 +163,24 @@ def _add_to_gradient(
 
 
 def expert_weights(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
-    """The 3-D weights of a module of experts, by name. Any other module has none."""
-    found = {name: p for name, p in module.named_parameters(recurse=False) if p.ndim == 3}
+    """The 3-D weights of a module of experts, by name, without their adapters' factors."""
+    own = module.named_parameters(recurse=False)
+    found = {name: p for name, p in own if p.ndim == 3 and not name.startswith("lora_")}
     is_experts = found.keys() in ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
     return found if is_experts else {}
 
 
 def matrices_in(layer: torch.nn.Module) -> list[torch.Tensor]:
     """What a linear layer or a module of experts multiplies by. Other modules have none."""
-    return [layer.weight] if isinstance(layer, Linear) else [*expert_weights(layer).values()]
+    if isinstance(layer, Linear):
+        return [layer.weight]
+    return [*expert_weights(layer).values(), *factors_in(layer)]
+
+
+def factors_in(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Those of its adapters, if it is a module of experts."""
+    adapters = module.adapters.values() if isinstance(module, Experts) else ()
+    return [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
 
 
 def swap_experts(model: torch.nn.Module) -> None:

@@ -19,6 +19,7 @@ from snugfit.engine.products import Products
 from snugfit.engine.slices import TrainedWeight
 from snugfit.engine.weight import ResidentWeight, Tiles, weight_of
 from snugfit.models.dropout import Dropout
+from snugfit.models.lora_table import TableLora
 from snugfit.models.token_rows import TokenRows
 
 
@@ -29,9 +30,12 @@ class Linear(torch.nn.Linear):
     """For a layer whose outputs are the answers. Half precision would round many to one value."""
     skips_forward = skips_backward = False
     """See `without_products`."""
+    needs_own_product = False
+    """Whether a gradient depends on its product, even if its result is only added to another."""
     transposed = False
-    has_token_rows = False
+    has_token_rows = has_lora_table = False
     token_rows: TokenRows
+    lora_table: TableLora
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.is_never_half:
@@ -39,6 +43,8 @@ class Linear(torch.nn.Linear):
                 return _LinearFunction.apply(input.to(self.weight), self.weight, self.bias, self)
         input = input.to(self.half_dtype or input.dtype)
         output = _LinearFunction.apply(input, self.weight, self.bias, self)
+        if self.has_lora_table:
+            return self.lora_table.add_to_logits(output, input)
         if self.has_token_rows:
             return self.token_rows.replace_logits(output, input, self.bias)
         return output
@@ -99,8 +105,9 @@ def is_plain_linear(layer: torch.nn.Module) -> bool:
 @contextmanager
 def without_products(layers: Iterable[torch.nn.Module], *, backward: bool) -> Iterator[None]:
     """These layers give zeros and read no weights: going forward, and perhaps `backward` too."""
-    # LoRA only adds to the result of the layer that it wraps.
+    # peft's LoRA only adds to the result of the layer that it wraps.
     inner: set[Any] = {getattr(layer, "base_layer", layer) for layer in layers}
+    inner = {layer for layer in inner if backward or not getattr(layer, "needs_own_product", False)}
     # Those that an outer context has taken are left to it.
     inner = {layer for layer in inner if "skips_forward" not in vars(layer)}
     for layer in inner:
@@ -159,11 +166,14 @@ class _LinearFunction(torch.autograd.Function):
 class Embedding(torch.nn.Embedding):
     gradient_rows: torch.Tensor | None = None
     """If only some rows train, each id's row in the gradient."""
-    has_token_rows = False
+    has_token_rows = has_lora_table = False
     token_rows: TokenRows
+    lora_table: TableLora
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         output = Lookup.apply(input, self.weight, self)
+        if self.has_lora_table:
+            return self.lora_table.embed(input, output, self.padding_idx)
         return self.token_rows.embed(input, output) if self.has_token_rows else output
 
     def train_only(self, weight: TrainedWeight, ids: np.ndarray) -> None:

@@ -113,6 +113,9 @@ class ChunkedLMHead:
                 half.forward(hidden[span], out=logits)
             else:
                 self._multiply(hidden[span], out=logits)
+            if self.layer.has_lora_table:
+                with torch.no_grad():
+                    self.layer.lora_table.add_to_logits(logits, hidden[span])
             if self.layer.has_token_rows:
                 with torch.no_grad():
                     self.layer.token_rows.replace_logits(logits, hidden[span])
@@ -135,6 +138,9 @@ class ChunkedLMHead:
         bias = self.layer.bias
         if bias is not None and bias.requires_grad and bias.grad is not None:
             bias.grad.add_(grad_logits.sum(0))
+        if self.layer.has_lora_table:
+            from_adapter = self.layer.lora_table.backward(grad_logits, hidden)
+            return from_adapter.add_(self._backward_of_product(grad_logits, hidden))
         if not self.layer.has_token_rows:
             return self._backward_of_product(grad_logits, hidden)
         from_rows = self.layer.token_rows.take_gradient(grad_logits, hidden)

@@ -88,6 +88,8 @@ class TiledLogits(LazyLogits):
         products, bias = self._products, self._layer.bias
         logits = products.matmul(products.padded(hidden), tile.T)[: len(hidden)]
         logits = logits.to(self._layer.weight.dtype)
+        if self._layer.has_lora_table:
+            self._layer.lora_table.add_to_logits(logits, hidden, words)
         return self._capping.in_place(logits if bias is None else logits.add_(bias[words]))
 
     @torch.no_grad()
@@ -162,7 +164,10 @@ class TiledLogits(LazyLogits):
         padded = products.padded(grad_logits.to(self._dtype))
         if grad_tile is not None:
             products.add_product(grad_tile, padded.T, products.padded(hidden))
-        return products.matmul(padded, tile)[: len(hidden)]
+        grad_hidden = products.matmul(padded, tile)[: len(hidden)]
+        if layer.has_lora_table:
+            return layer.lora_table.backward(grad_logits, hidden, words).add_(grad_hidden)
+        return grad_hidden
 
 
 def _columns(targets: torch.Tensor, words: slice) -> tuple[torch.Tensor, torch.Tensor]:

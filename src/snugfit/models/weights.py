@@ -1,5 +1,7 @@
 """A network's weights as a whole: which train, where they are, their bytes and their precision."""
 
+import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -52,7 +54,17 @@ class NetworkWeights:
         """From now on, cast each matrix once a step and not for every product."""
 
     def refresh_half_copies(self) -> None:
-        """Call this after each update. The copies keep their addresses."""
+        """They keep their addresses."""
+
+    def after_update(self) -> None:
+        """Refresh whatever is derived from the weights that train."""
+        self.refresh_half_copies()
+        for refresh in self._layers_after_update:
+            refresh()
+
+    @functools.cached_property
+    def _layers_after_update(self) -> list[Callable[[], None]]:
+        return [m.after_update for m in self._module.modules() if hasattr(m, "after_update")]  # type: ignore[misc]
 
     def in_fp32(self) -> AbstractContextManager[None]:
         """For rows that overflow in fp16."""

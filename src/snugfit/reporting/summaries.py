@@ -20,7 +20,7 @@ _OPTIMIZER_STATE = {
 }
 _SHOWN_IF_SET = (
     *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
-    *("freeze", "unfreeze_every", "lora", "lora_dropout", "quantize"),
+    *("freeze", "unfreeze_every", "lora", "lora_dropout", "dora", "rslora", "quantize"),
     *("prefix", "max_target_length", "beams", "prompt_name", "allow_no_answer", "beta"),
     *("threshold", "folds", "fold", "group", "split_by_row"),
     *("long", "backward", "hidden_size", "layers", "pool"),

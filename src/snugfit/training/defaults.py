@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.config.options import flag
-from snugfit.config.recipe import USUAL_TARGET_LENGTH, Recipe
+from snugfit.config.recipe import LORA_OPTIONS, USUAL_TARGET_LENGTH, Recipe
 from snugfit.config.user_code import UserCode
 from snugfit.data.schema import Target
 from snugfit.data.store import Store
@@ -16,7 +16,7 @@ from snugfit.tasks.task import Task
 _OPTIMIZER_LR = {"lamb": 5e-4, "sgd": 1e-2}
 _LORA_LR, _HEAD_ONLY_LR = 3e-4, 1e-3
 _FAMILY_OPTIONS = (
-    *("lora", "lora_alpha", "lora_dropout", "lora_modules", "quantize"),
+    *("lora", *LORA_OPTIONS),
     *("backward", "hidden_size", "layers", "vocabulary_size"),
     *("embeddings", "pool", "pool_capitalised"),
 )
@@ -117,7 +117,7 @@ def _refuse_unused_options(
         task.check_takes_weights()
     requirements = {name: (name in task.options, what) for name, what in _TASK_OPTIONS.items()}
     requirements["momentum"] = recipe.optimizer == "sgd", "--optimizer sgd"
-    for name in ("lora_alpha", "lora_dropout", "lora_modules", "quantize", "no_merge"):
+    for name in (*LORA_OPTIONS, "no_merge"):
         requirements[name] = bool(recipe.lora), "--lora"
     requirements["fold"] = (recipe.fold or 0) <= (recipe.folds or 0), "--folds of at least as many"
     requirements["pool_capitalised"] = bool(recipe.pool), "--pool"

@@ -54,7 +54,7 @@ class Learner:
         self.job, self.network, self.store, self.runner = job, network, store, runner
         self.group, self._before_micro_batch = ProcessGroup(), before_micro_batch
         self._generator, trained = generator, network.weights.trained
-        self._optimizer = Optimizer(store, after_update=network.weights.refresh_half_copies)
+        self._optimizer = Optimizer(store, after_update=network.weights.after_update)
         self._unfreezing_steps = schedule.unfreezing_steps(job.recipe, job.steps, trained)
         self._training_depths = set(self._unfreezing_steps)
         # In fp16 the loss is multiplied by a large scale, so that small gradients do not vanish.

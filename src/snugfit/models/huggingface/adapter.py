@@ -1,6 +1,7 @@
 """A folder that holds a LoRA adapter in peft's format, and names the model that it belongs to."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -28,13 +29,18 @@ TASK_TYPES = {
     "Seq2SeqLM": "SEQ_2_SEQ_LM",
     "Embedding": "FEATURE_EXTRACTION",
 }
+PEFT_VERSION = "0.22.0"
+"""The release of peft whose files snugfit's are like."""
+# Earlier releases swapped the sides of some experts' factors, which a square matrix would hide.
+_EXPERTS_SINCE = (0, 20)
 MERGE_IT = "Merge it into its model with peft's merge_and_unload(), and name the merged folder."
 _SUPPORTED = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "fan_in_fan_out", "task_type", "base_model_name_or_path"),
     *("peft_version", "auto_mapping", "inference_mode", "runtime_config"),
-    "trainable_token_indices",
+    *("trainable_token_indices", "use_dora", "target_parameters"),
+    *("ensure_weight_tying", "target_modules_to_tie"),
     # These matter only to a variant or an initialisation that another setting switches on.
     *("megatron_core", "qalora_group_size", "loftq_config", "eva_config"),
 }
@@ -70,8 +76,14 @@ class Adapter:
         given = ({"peft_type": None} | settings).items()
         if unknown := [name for name, value in given if not _is_supported(name, value)]:
             raise InputError(
-                f"The adapter in {folder} is not plain LoRA on a model's main revision: see "
+                f"The adapter in {folder} is not LoRA or DoRA on a model's main revision: see "
                 f"{listing(unknown)} in its {ADAPTER_CONFIG}. {MERGE_IT}"
+            )
+        version = tuple(map(int, re.findall(r"\d+", str(settings.get("peft_version")))))
+        if settings.get("target_parameters") and version < _EXPERTS_SINCE:
+            raise InputError(
+                f"The adapter in {folder} has target_parameters from a peft before 0.20, which "
+                f"laid them out differently. Use the peft that wrote it. {MERGE_IT}"
             )
         if not settings.get("base_model_name_or_path"):
             raise InputError(f"{folder / ADAPTER_CONFIG} does not name its base model.")

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from snugfit.config.options import flag
-from snugfit.config.recipe import USUAL_TARGET_LENGTH, Recipe
+from snugfit.config.recipe import LORA_OPTIONS, USUAL_TARGET_LENGTH, Recipe
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.errors import InputError
@@ -64,7 +64,7 @@ def _cuts_rows(head: Head) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class HuggingFaceModel(BaseModel):
-    options = ("lora", "lora_alpha", "lora_dropout", "lora_modules", "quantize")
+    options = ("lora", *LORA_OPTIONS)
     supports_half_precision = supports_binary_head = True
 
     saved_head: Head
@@ -189,6 +189,8 @@ class HuggingFaceModel(BaseModel):
             return recipe
         settings = self.adapter.settings
         dropout = settings.get("lora_dropout") or 0.0
+        dora, rslora = bool(settings.get("use_dora")), bool(settings.get("use_rslora"))
+        recipe = replace(recipe, dora=dora, rslora=rslora)
         return replace(
             recipe, lora=settings["r"], lora_alpha=settings["lora_alpha"], lora_dropout=dropout
         )
@@ -232,7 +234,7 @@ class HuggingFaceModel(BaseModel):
         if not self.adapter:
             return
         saved = self.default_recipe(self.saved_head)
-        for name in ("lora", "lora_alpha", "lora_modules", "freeze"):
+        for name in ("lora", "lora_alpha", "lora_modules", "dora", "rslora", "freeze"):
             if getattr(recipe, name) != getattr(saved, name):
                 raise InputError(
                     f"{self.name} is an adapter of rank {saved.lora}, and training goes on with "

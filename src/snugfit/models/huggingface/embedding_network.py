@@ -39,7 +39,7 @@ class EmbeddingNetwork(TransformerNetwork):
         self.weights.other_modules.append(self._dense)
         self.saver: Saver = SaverWithDense(self.saver, self._dense)
         # An adapter cannot hold them, and would be wrong over its base model if they had changed.
-        trains = self._trains and not hasattr(self.module, "peft_config")
+        trains = self._trains and not hasattr(self.module, "adapter_config")
         named = self._dense.requires_grad_(trains).named_parameters("sentence_dense")
         self.weights.trained += [TrainedWeight(name, p) for name, p in named if trains]
 

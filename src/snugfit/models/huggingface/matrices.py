@@ -9,9 +9,11 @@ from transformers.pytorch_utils import Conv1D
 
 from snugfit.engine.activation_checkpointing import layers_of
 from snugfit.engine.stored import StoredWeight
-from snugfit.models.experts import expert_weights
+from snugfit.models.experts import expert_weights, factors_in
 from snugfit.models.huggingface import nf4, pretrained
 
+CLAMPED_LAYERS = ("prediction_coefs", "correction_coefs")
+"""Gemma 3n reads these layers' weights itself, but only in training, which no trace shows."""
 _STREAMING_OPERATIONS = {"_LinearFunctionBackward", "_GroupedProductBackward", "LookupBackward"}
 
 
@@ -69,13 +71,23 @@ def find_matrices(model: Any, frozen_format: FrozenFormat, *, training: bool) ->
     modules = (module for block in layers_of(model.base_model) for module in block.modules())
     in_layers = {m.weight for m in modules if isinstance(m, torch.nn.Linear | Conv1D)}
     experts = (p for module in model.modules() for p in expert_weights(module).values())
-    multiplied = {*in_layers, *experts, getattr(model.get_output_embeddings(), "weight", None)}
+    # Other adapters are small. Experts' stay in fp32 even when they do not train.
+    factors = {factor for module in model.modules() for factor in factors_in(module)}
+    multiplied = {
+        *in_layers,
+        *experts,
+        *factors,
+        getattr(model.get_output_embeddings(), "weight", None),
+    }
     tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    matrices = []
+    matrices, candidates = [], multiplied | tables
     for name, parameter in model.named_parameters():
-        if ".lora_" in name or not (parameter in multiplied or parameter in tables):
+        is_factor = parameter in factors
+        if not is_factor and (".lora_" in name or parameter not in candidates):
             continue
-        frozen = not (training and parameter.requires_grad)
+        if name.removesuffix(".weight").endswith(CLAMPED_LAYERS):
+            continue
+        frozen = not (is_factor or (training and parameter.requires_grad))
         quantized = frozen and parameter in in_layers and frozen_format.quantizes(name)
         if quantized or parameter.numel() >= pretrained.MIN_MATRIX_NUMEL:
             matrix = Matrix(

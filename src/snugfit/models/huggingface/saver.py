@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from snugfit.models.huggingface import lora, lora_merge
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.hub import quiet
 from snugfit.models.huggingface.layout import Layout
@@ -13,19 +14,15 @@ from snugfit.models.saver import Saver
 
 
 class TransformerSaver(Saver):
-    """`lora` is imported only where there is an adapter, since importing peft is slow."""
-
     def __init__(self, model: Any, weights: TransformerWeights) -> None:
         self._model, self._weights, self._format = model, weights, weights.frozen_format
-        self._has_adapter = hasattr(model, "peft_config")
+        self._has_adapter = hasattr(model, "adapter_config")
 
     def save(self, folder: Path) -> None:
         with quiet():
             if not self._has_adapter:
                 save_pretrained(self._model, folder, self._model.state_dict(keep_vars=True))
                 return
-            from snugfit.models.huggingface import lora
-
             lora.save_adapter(self._model, folder, self._format.quantization_config)
 
     def saved_bytes(self, *, merged: bool = False) -> int:
@@ -36,19 +33,13 @@ class TransformerSaver(Saver):
         return 4 * numel + Layout.of(self._model).extra_bytes
 
     def load_adapter(self, folder: Path) -> None:
-        from snugfit.models.huggingface import lora
-
         adapter = Adapter.open(folder)
         assert adapter
         lora.restore(self._model, adapter, heads=True)
 
     def without_adapter(self) -> AbstractContextManager[None]:
-        from snugfit.models.huggingface import lora
-
         return lora.disabled(self._model)
 
     def save_merged(self, folder: Path) -> None:
-        from snugfit.models.huggingface import lora
-
         with quiet():
-            lora.save_merged(self._model, folder, self._format.dtype)
+            lora_merge.save_merged(self._model, folder, self._format.dtype)

@@ -16,7 +16,7 @@ from snugfit.engine.monitor import between_layers
 from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError
 from snugfit.models.head import CAUSAL_LM, EMBEDDING, Head
-from snugfit.models.huggingface import nf4
+from snugfit.models.huggingface import lora, nf4
 from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.dropped_weights import keys_to_carry, refuse_misread
@@ -41,7 +41,7 @@ from snugfit.models.huggingface.pretrained import (
     untied_in_files,
     usually_untied,
 )
-from snugfit.models.huggingface.token_rows import add_token_rows, load_token_rows
+from snugfit.models.huggingface.token_rows import add_token_rows
 from snugfit.models.huggingface.trained_weights import depths_of
 from snugfit.models.huggingface.weight_files import (
     SavedTensor,
@@ -227,12 +227,10 @@ class HuggingFaceSpec(ModelSpec):
         upcast = self.half_copies and dtype == torch.float32 and not self.training
         weights.load(sources, self.places, upcast=upcast)
         if adapter := self.resumed_adapter or self.adapter:
-            from snugfit.models.huggingface import lora
-
             with loading_from(str(adapter.folder)):
                 lora.restore(model, adapter, heads=adapter is self.resumed_adapter)
-        elif self.untrained_tokens:
-            load_token_rows(model, None)
+        elif self.training and self.training.recipe.lora:
+            lora.start(model)
         # No monitor watches these trial passes, and freed tiles would pile up in the heap.
         uses_tiles = not all(weight_of(matrix.parameter).is_resident for matrix in streamable)
         with between_layers(model, host.trim) if uses_tiles else nullcontext():
@@ -334,9 +332,8 @@ class HuggingFaceSpec(ModelSpec):
                 if isinstance(module, torch.nn.Dropout):
                     module.p = float(recipe.dropout or 0)
         if self.adapter or (recipe and recipe.lora):
-            # Imported late, since peft would add to the memory of every run.
-            from snugfit.models.huggingface import lora
-
-            lora.add_adapters(model, self.head, self._weights_from, recipe, self.adapter)
+            saved = self.resumed_adapter or self.adapter
             with loading_from(self.name):
-                add_token_rows(model, self.untrained_tokens, self.resumed_adapter or self.adapter)
+                lora.add_adapters(model, self.head, self._weights_from, recipe, saved)
+                add_token_rows(model, self.untrained_tokens, saved)
+            lora.check_token_rows(model)
