@@ -65,3 +65,17 @@ def test_a_block_of_plain_text_has_one_weight_and_one_source(field):
     words = [tiny.tokenizer().decode(block.ids, skip_special_tokens=True) for block in blocks]
     assert words == ["w0 w1", "w2", "w3"]
     assert [getattr(block.row, field) for block in blocks] == [1, 2, 1]
+
+
+def test_a_question_in_squads_nested_layout_may_have_a_weight():
+    answers = [{"text": "b", "answer_start": 2}]
+    questions = [{"question": f"what is {n}", "weight": n, "answers": answers} for n in (2, 3)]
+    data = [{"paragraphs": [{"context": "a b c", "qas": questions}]}]
+    with pytest.raises(snugfit.InputError, match="give --weight weight"):
+        snugfit.check(data)
+    assert [row["weight"] for row in snugfit.check(data, weight="weight").examples] == [2, 3]
+
+
+def test_a_point_beside_decimal_commas_may_separate_thousands():
+    with pytest.raises(snugfit.InputError, match=r"row 2 has a weight that.*'1\.500'"):
+        weights_of(with_weights("0,5", "1.500"))

@@ -132,11 +132,14 @@ def as_number(cell: Any) -> float | None:
 class ScoreReader:
     """Reads a column's numbers. Its other cells show whether "2,615" has a decimal comma."""
 
-    def __init__(self, sample: Iterable[Any], *, flags: bool = False) -> None:
-        """With `flags`, true and yes are 1, and false and no are 0."""
+    def __init__(self, sample: Iterable[Any], *, flags: bool = False, wide: bool = False) -> None:
+        """With `flags`, true and yes are 1, and false and no are 0.
+
+        A `wide` column may hold thousands even if its other numbers are small.
+        """
         self._flags = flags
         self._decimal_commas = self._thousands_commas = self._decimal_points = False
-        self._largest = 0.0
+        self._largest = _LARGEST_SCORE if wide else 0.0
         for cell in sample:
             self._learn_from(str(cell).strip().replace("−", "-"))
 

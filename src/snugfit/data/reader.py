@@ -194,7 +194,7 @@ class Reader:
             else:
                 # Only prediction accepts bare word lists, or a single bare chat.
                 table = read_objects(self._data, target if self._purpose == "predict" else None)
-            table = flatten_squad(unwrap_label_studio(table))
+            table = flatten_squad(unwrap_label_studio(table), self.weight)
             first, table.records = peek(table.records)
             sample = [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
             sample = add_nested_columns(table, sample, named)

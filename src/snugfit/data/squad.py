@@ -20,9 +20,12 @@ _NEARBY = 2
 _LINE_END = r"(?:\r\n|\n|\r)"
 
 
-def flatten_squad(table: Table) -> Table:
-    """A row for each question, from articles with `paragraphs` or from paragraphs with `qas`."""
-    names = table.columns
+def flatten_squad(table: Table, weight: str | None = None) -> Table:
+    """A row for each question, from articles with `paragraphs` or from paragraphs with `qas`.
+
+    The key `weight` becomes a column too.
+    """
+    names, columns = table.columns, list(dict.fromkeys(filter(None, [*_COLUMNS, weight])))
     if "paragraphs" not in names and not {"context", "qas"} <= set(names):
         return table
 
@@ -35,15 +38,15 @@ def flatten_squad(table: Table) -> Table:
             for paragraph in _objects(item["paragraphs"]) if "paragraphs" in item else [item]:
                 for question in _objects(paragraph.get("qas")):
                     keys = item | paragraph | question
-                    others = {k: v for k, v in keys.items() if k not in (*_COLUMNS, *_NESTING)}
-                    yield with_extra_keys([keys.get(name) for name in _COLUMNS], others)
+                    others = {k: v for k, v in keys.items() if k not in (*columns, *_NESTING)}
+                    yield with_extra_keys([keys.get(name) for name in columns], others)
 
     sample, table.records = peek(table.records)
     nested = names.index("paragraphs" if "paragraphs" in names else "qas")
     rows = (cells for _, cells in sample if cells and not isinstance(cells, Unreadable))
     if any({"qas", "question"} & item.keys() for row in rows for item in _objects(row[nested])):
         table.records = enumerate(questions(table.records), start=1)
-        table.columns, table.unit = list(_COLUMNS), "question"
+        table.columns, table.unit = columns, "question"
     return table
 
 

@@ -20,7 +20,8 @@ class WeightColumn:
 
     def __init__(self, sample: Sequence[Cells], column: int | None) -> None:
         self._column = column
-        self._numbers = ScoreReader(() if column is None else values_of(sample, column), flags=True)
+        values = () if column is None else values_of(sample, column)
+        self._numbers = ScoreReader(values, flags=True, wide=True)
 
     def read(self, cells: Cells) -> float | None:
         return None if self._column is None else self._number(cells[self._column])
@@ -31,7 +32,7 @@ class WeightColumn:
         except Unusable:
             weight = -1.0
         if weight < 0:
-            reason = f"has a weight that is not a number from 0 to 1e15{remedy}"
+            reason = f"has a weight that is not plainly a number from 0 to 1e15{remedy}"
             raise MalformedWeight(reason, "" if cell is None else str(cell))
         if weight < _SMALLEST:
             raise LeftOut("has a weight of 0")

@@ -174,9 +174,12 @@ class Roles(ABC):
         if set(roles) & set(suspect.settled_by):
             named = " ".join(f"--{role} {columns.quoted(self.names[role])}" for role in roles)
             ways[0] += f", or name the columns to read: {named}"
+        # SQuAD's nested keys are no columns, but --weight can name one.
+        can_be_named = name in (*self._table.columns, *self._table.nested)
+        can_be_named |= suspect is suspects.WEIGHT and self._table.unit == "question"
         if isinstance(value, list) and suspect.read_with.startswith("--text-pair"):
             ways.insert(0, "To read it, join each list into one text")
-        elif suspect.read_with and name in (*self._table.columns, *self._table.nested):
+        elif suspect.read_with and can_be_named:
             ways.insert(0, f"To read it, give {suspect.read_with.format(columns.quoted(name))}")
         elif suspect.read_with and "." not in name:
             ways.insert(0, "The first rows lack this key. To read it, give the first row one too")
