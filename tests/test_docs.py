@@ -27,6 +27,7 @@ _MODELS = {
     "distilbert/distilroberta-base": ("roberta", "masked"),
     "sentence-transformers/all-MiniLM-L6-v2": ("bert", "masked"),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", "causal"),
+    "HuggingFaceTB/SmolLM2-135M": ("llama", "causal"),
     "google-t5/t5-small": ("t5", "seq2seq"),
 }
 

@@ -56,7 +56,8 @@ def tables(model):
 def test_the_new_rows_get_the_stock_update(
     tmp_path, small_tiles, force_settings, family, changes, lora
 ):
-    force_settings(MemorySettings(64, offloaded=10**6))
+    # Gemma 3n changes some matrices in place. They are far too small to stream in a real model.
+    force_settings(MemorySettings(64, offloaded=0 if family == "gemma3n_text" else 10**6))
     base, rows = families.save(family, tmp_path / "base", **changes), using_them("causal")
     job = JOB | tiny.options_for("causal") | {"model": base, "lora": lora}
     out = tmp_path / "out"
@@ -101,12 +102,15 @@ def test_the_new_rows_get_the_stock_update(
     ("family", "kind", "column"),
     [
         *(("t5", "seq2seq", "target"), ("marian", "seq2seq", "target")),
-        *(("bert", "masked", "text"), ("roberta", "masked", "text")),
+        *(("bert", "masked", "text"), ("roberta", "masked", "text"), ("electra", "masked", "text")),
         *(("roberta", "classify", "text"), ("bert", "embed", "anchor"), ("gpt2", "causal", "text")),
     ],
 )
 def test_every_kind_of_head_grows(model_folder, tmp_path, family, kind, column, lora):
-    base, job = model_folder(family, kind), JOB | tiny.options_for(kind) | {"lora": lora}
+    base = model_folder(
+        family, kind, **{"tie_word_embeddings": False} if family == "electra" else {}
+    )
+    job = JOB | tiny.options_for(kind) | {"lora": lora}
     out = snugfit.train(using_them(kind, column), model=base, out=tmp_path, **job).out
     saved, report = tiny.auto_class(kind).from_pretrained(out, output_loading_info=True)
     assert not any(report.values())

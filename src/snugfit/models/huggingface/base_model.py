@@ -250,7 +250,7 @@ class HuggingFaceModel(BaseModel):
     def with_new_tokens(self, head: Head, texts: Sequence[str], *, may_be_known: bool) -> Self:
         tokenizer = load_tokenizer(self.tokenizer_from)
         new = find_new_tokens(tokenizer, texts, self.name, may_be_known=may_be_known)
-        config = config_with_rows(meta_model(head, self.config), self.config, new.rows)
+        config = config_with_rows(self.config, new.rows, functools.partial(meta_model, head))
         return replace(self, new_tokens=new, config=config)
 
     def tokenizer(

@@ -70,7 +70,8 @@ def with_new_rows(
     """`model` is on the meta device, and has the size that the tables are to have."""
     checkpoint, state = Checkpoint(model, files), model.state_dict(keep_vars=True)
     keys, grown = {id(saved): key for key, saved in files.items()}, dict(files)
-    tables, rows = token_tables(model), len(model.get_input_embeddings().weight)
+    embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    tables, rows = token_tables(model), len(embeddings)
     for name, saved in checkpoint.tensors.items():
         tensor = state[name]
         if tensor in tables and saved.shape[1] == tensor.shape[1] and saved.shape <= tensor.shape:
@@ -81,11 +82,13 @@ def with_new_rows(
                     f"This {model.config.model_type} model's {min(stale or [name])} cannot get "
                     "rows for new tokens. Leave --add-tokens out, or choose another model."
                 )
-            grown[keys[id(saved)]] = GrownTable(saved, len(tensor), spellings)
+            if (table := GrownTable(saved, len(tensor), spellings)).new_rows:
+                grown[keys[id(saved)]] = table
         elif tensor.shape in ((rows,), (1, rows)) and saved.shape < tensor.shape:
             # A head's bias, as `resize_token_embeddings` extends it, since no adapter holds it.
             bias = read_whole(saved)
-            filler = float(bias.mean()) if isinstance(tensor, torch.nn.Parameter) else 0.0
+            is_untied = head is not None and head.weight is not embeddings
+            filler = float(bias.mean()) if is_untied and tensor.ndim == 1 else 0.0
             bias = torch.nn.functional.pad(bias, (0, rows - bias.shape[-1]), value=filler)
             grown[keys[id(saved)]] = MemoryTensor(bias)
     return grown

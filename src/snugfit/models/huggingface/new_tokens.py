@@ -1,6 +1,7 @@
 """`--add-tokens`: the new tokens' ids, and the config of a model that has a row for each."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,27 +53,27 @@ def find_new_tokens(
     return NewTokens(new, spellings, max(ids.values()) + 1)
 
 
-def config_with_rows(meta_model: Any, config: Any, rows: int) -> Any:
+def config_with_rows(config: Any, rows: int, meta_model: Callable[[Any], Any]) -> Any:
     """`config`, or if it has too few rows, what the stock `resize_token_embeddings` makes of it."""
-    table = meta_model.get_input_embeddings()
     towers = (getattr(config, key, None) for key in config.sub_configs)
     if any(getattr(tower, "vocab_offset", rows) < rows for tower in towers):
         raise _refusal(config, "takes every id after its text tokens for a sound or an image")
-    if not isinstance(table, torch.nn.Embedding):
-        raise _refusal(config, "has no plain table of embeddings")
-    if len(table.weight) >= rows:
-        return config
     try:
+        if len(meta_model(config).get_input_embeddings().weight) >= rows:
+            return config
+        # Marian's resizing would read values, unless the table has the size already.
+        (larger := copy.deepcopy(config)).get_text_config().vocab_size = rows
+        model = meta_model(larger)
         with quiet(), torch.device("meta"):
-            meta_model.resize_token_embeddings(rows, mean_resizing=False)
-            rebuilt = type(meta_model)(meta_model.config).state_dict()
-    except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        rebuilt = meta_model(model.config).state_dict()
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise _refusal(config, "cannot be resized by transformers") from error
-    head = meta_model.get_output_embeddings()
-    fits = all(rebuilt[key].shape == t.shape for key, t in meta_model.state_dict().items())
+    head = model.get_output_embeddings()
+    fits = all(rebuilt[key].shape == tensor.shape for key, tensor in model.state_dict().items())
     if not fits or (head is not None and len(head.weight) != rows):
         raise _refusal(config, "would not load again once transformers has resized it")
-    return meta_model.config
+    return model.config
 
 
 def _refusal(config: Any, cause: str) -> InputError:
