@@ -46,6 +46,7 @@ NAMES = [
     "transformers:PreTrainedModel._finalize_model_loading",
     "transformers:PreTrainedModel._load_pretrained_model",
     "transformers:PreTrainedConfig._experts_implementation",
+    "transformers.integrations.finegrained_fp8:Fp8Dequantize._dequantize_one",
     "transformers.integrations.moe:_default_apply_gate",
     "transformers.models.gpt_oss.modeling_gpt_oss:GptOssExperts._apply_gate",
     "transformers:Trainer._prepare_context_parallel_inputs",

@@ -233,6 +233,13 @@ ATTENTION_SETTING = "_attn_implementation_internal"
 """Where a config keeps the name of its attention function."""
 
 
+def fp8_decoder() -> Callable[[torch.Tensor, torch.Tensor, torch.dtype], torch.Tensor]:
+    """It takes a matrix of 8-bit floats, a grid of scales for its equal blocks, and a dtype."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    return Fp8Dequantize(None)._dequantize_one
+
+
 def attention_implementation(config: Any) -> str | None:
     return config._attn_implementation
 
