@@ -208,7 +208,7 @@ def attempt(action: Callable[[], object]) -> bool:
 class PlannedModel:
     plan: Plan
     network: Network | None
-    """None if the plan does not fit."""
+    """None if the plan does not fit, or was all that was asked for."""
 
 
 def plan_and_load(
@@ -222,6 +222,7 @@ def plan_and_load(
     check_disk: Callable[[Plan], None] = lambda plan: require_space(
         {cache_folder(): plan.cache_bytes}
     ),
+    load: bool = True,
 ) -> PlannedModel:
     """`measure` is given a network without weights. `stored` are a resumed run's settings."""
     device, dtype = budget.device.torch, DTYPES[precision]
@@ -231,7 +232,7 @@ def plan_and_load(
             fast_paths, needs = network.fast_paths, measure(network)
             del network
             plan = Planner(needs, budget).plan(stored)
-            if not plan.fits:
+            if not (plan.fits and load):
                 return PlannedModel(plan, None)
             if (checked := spec.with_files()) is not spec:
                 spec = checked

@@ -64,6 +64,13 @@ def model_files(name: str) -> dict[str, Path]:
     return files
 
 
+def lacks_weights(name: str) -> bool:
+    """Whether it is a folder that has a transformer's config, and no file of weights."""
+    if "model_type" not in read_json(Path(name, "config.json")):
+        return False
+    return not any(file.suffix in _WEIGHT_SUFFIXES for file in Path(name).iterdir())
+
+
 def _weights(folder: Path) -> dict[str, Path]:
     """Those that are loaded, where a folder has them in several formats."""
     for name in _ADAPTER_WEIGHTS if (folder / ADAPTER_CONFIG).exists() else _WEIGHTS:

@@ -19,6 +19,10 @@ SENTENCE_FILES = (
     "1_Pooling/config.json",
 )
 DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "chat_template.json",
+)
 VOCABULARY, SENTENCEPIECE = "vocabulary.json", "spm.model"
 EMBEDDINGS_FOLDER, POOLED_VECTORS = "snugfit-embeddings", "pooled.sqlite"
 CHECKPOINT_FOLDER = "snugfit-checkpoint"

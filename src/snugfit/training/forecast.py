@@ -13,7 +13,8 @@ from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.data.batch import Batch
 from snugfit.data.splits import Split
 from snugfit.inference.loader import report_overruns
-from snugfit.records.events import Listener
+from snugfit.models.model_files import lacks_weights
+from snugfit.records.events import Listener, Notice
 from snugfit.records.results import Forecast
 from snugfit.training import setup
 from snugfit.training.learner import Learner
@@ -28,17 +29,22 @@ def plan(
     data: Any, options: TrainOptions, listener: Listener, code: UserCode = NO_CODE
 ) -> Forecast:
     with ExitStack() as stack:
-        planned = setup.plan_and_load(
-            setup.prepare(data, options, stack, listener, code=code), listener
-        )
-        if planned.plan.fits:
+        prepared = setup.prepare(data, options, stack, listener, code=code)
+        name = prepared.job.base.name
+        planned = setup.plan_and_load(prepared, listener, load=not lacks_weights(name))
+        if not planned.plan.fits:
+            started = planned.started(refusal=str(training_refusal(planned.job, planned.plan)))
+        elif planned.network is None:
+            listener(
+                Notice(f"{name} has no weights, so this plan is from its config, and untimed.")
+            )
+            started = planned.started()
+        else:
             learner = setup.start_learner(
                 planned, stack, listener, StopRequest(None), is_brief=True
             )
             started = planned.started(seconds=_seconds(learner))
             report_overruns(planned.budget, listener)
-        else:
-            started = planned.started(refusal=str(training_refusal(planned.job, planned.plan)))
     listener(started)
     return started.forecast
 

@@ -74,6 +74,7 @@ def earlier_files(folder: Path) -> list[Path]:
             names += [place + name for name in ("adapter_model.bin", *_ADAPTER)]
     if b'"sentence_transformers.' in start_of(folder / run_files.SENTENCE_FILES[0]):
         names += [*_dense_files(folder), *reversed(run_files.SENTENCE_FILES)]
+    names += [name for name in run_files.PROCESSOR_FILES if _is_of_a_processor(folder / name)]
     names += _tokenizer_files(folder)
     # A run writes its fixed files before its config.
     recurrent = config.get("made_by") == "snugfit" or (is_run and not config)
@@ -92,6 +93,11 @@ def earlier_files(folder: Path) -> list[Path]:
         names.append(OUT_OF_FOLD)
     names += [FOLDS] * holds_folds(folder)
     return [folder / name for name in dict.fromkeys(names) if (folder / name).exists()]
+
+
+def _is_of_a_processor(file: Path) -> bool:
+    endings = "processor_class", "processor_type", "extractor_type", "chat_template"
+    return any(key.endswith(endings) for key in read_json(file))
 
 
 def _dense_files(folder: Path) -> list[str]:

@@ -52,7 +52,7 @@ class Prepared:
 class Planned(Prepared):
     plan: Plan
     network: Network | None
-    """None if the plan does not fit."""
+    """None if the plan does not fit, or was all that was asked for."""
     disk: DiskUse
 
     def forecast(self, **more: Any) -> Forecast:
@@ -126,7 +126,12 @@ def prepare(
 
 
 def plan_and_load(
-    prepared: Prepared, listener: Listener, stored: StoredRun | None = None, out: Path | None = None
+    prepared: Prepared,
+    listener: Listener,
+    stored: StoredRun | None = None,
+    out: Path | None = None,
+    *,
+    load: bool = True,
 ) -> Planned:
     """`out` is the folder that the run will write to."""
     job, budget, precision = prepared.job, prepared.budget, prepared.precision
@@ -144,6 +149,7 @@ def plan_and_load(
         stored=stored.memory_settings if stored else None,
         fast_paths=FastPaths(chunked_logits=not job.task.loss.needs_whole_logits),
         check_disk=lambda plan: DiskUse(job, plan, *saved_bytes).require_space(out),
+        load=load,
     )
     disk = DiskUse(job, planned.plan, *saved_bytes)
     if planned.plan.fits and (warning := disk.wear_warning()):

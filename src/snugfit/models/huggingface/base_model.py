@@ -222,6 +222,12 @@ class HuggingFaceModel(BaseModel):
 
     def check_recipe(self, recipe: Recipe) -> None:
         refuse_inner_towers(self.config, self.name)
+        if getattr(self.config, "expert_capacity", None) is not None:
+            raise InputError(
+                f"{self.name} is a {self.family} model, whose experts are separate layers with an "
+                "expert_capacity. snugfit trains only experts that are stacked in one tensor. "
+                "Choose another model, or train this one with snugfit.Trainer."
+            )
         if (length := recipe.max_target_length) and length > (self._positions or length):
             raise InputError(
                 f"--max-target-length {length} is more than the {self._positions} that "
@@ -330,7 +336,7 @@ class HuggingFaceModel(BaseModel):
                 stock.init_kwargs.pop("truncation_side", None)
             cuts_start = training.recipe.long == "end"
             files = tokenizer_files(tokenizer.tokenizer, self.tokenizer_from, cuts_start=cuts_start)
-            files |= processor_files(config, self.base_name)
+            files |= processor_files(config, self.base_name, stock.chat_template)
             if head.type == "SequenceClassification" and self.learnt_labels(head):
                 files |= cross_encoder_files(self.tokenizer_from)
             if sentences:

@@ -12,9 +12,11 @@ from snugfit.models.head import EMBEDDING, SPANS
 from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.dense import DenseModules
 from snugfit.models.huggingface.hub import loading_from
-from snugfit.models.huggingface.spec import auto_class
+from snugfit.models.huggingface.pretrained import open_pretrained
+from snugfit.models.huggingface.spec import meta_model
 from snugfit.models.huggingface.stock_forward import Padding
 from snugfit.models.huggingface.trials import padding_of
+from snugfit.models.huggingface.weight_files import find_weight_files, open_tensors
 
 
 class Exportable(torch.nn.Module):
@@ -30,22 +32,20 @@ class Exportable(torch.nn.Module):
             raise InputError(
                 f"{base.name} leaves its prompt out of the pooling, which cannot be exported."
             )
-        how = {
-            "config": base.config_for(self._head),
-            "dtype": torch.float32,
-            "output_loading_info": True,
-            "use_kernels": False,
-        }
+        model = meta_model(self._head, base.config_for(self._head))
+        if any(name.endswith(".experts") for name, _ in model.named_modules()):
+            raise InputError(
+                f"{base.name} is a mixture of experts. Its router chooses what runs for each "
+                "token, which one ONNX graph cannot. Serve it with transformers or snugfit.load."
+            )
         with loading_from(base.name):
-            load = auto_class(self._head, base.config).from_pretrained
-            self.model, report = load(base.folder, **how)
-        if missing := [
-            key for key in report["missing_keys"] if not (self._sentences and "pooler" in key)
-        ]:
+            loaded = open_pretrained(model, open_tensors(find_weight_files(base.folder)))
+        if missing := [key for key in loaded.missing if not (self._sentences and "pooler" in key)]:
             raise InputError(
                 f"{base.name} has no weights for {min(missing)}. Train it first: snugfit train."
             )
-        self.model.config.use_cache = False
+        self.model = loaded.in_ram()
+        self.model.config.use_cache = self.model.config.get_text_config().use_cache = False
         if sentences := self._sentences:
             self.dense = DenseModules(sentences.dense)
             self.dense.load(sentences.dense_from, self.model.device)

@@ -40,6 +40,12 @@ class Pretrained(NamedTuple):
     unexpected: set[str]
     """Those in the files that it found no place for, and did not expect."""
 
+    def in_ram(self) -> Any:
+        """The model with all its values."""
+        for parameter, saved in self.sources.items():
+            parameter.data = read_whole(saved)
+        return self.model
+
 
 def open_pretrained(model: Any, files: Mapping[str, SavedTensor]) -> Pretrained:
     """Give its weights to a `model` that is on the meta device, in fp32."""

@@ -15,6 +15,7 @@ from snugfit.engine import host
 from snugfit.engine.monitor import between_layers
 from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError
+from snugfit.models.experts import matrices_in
 from snugfit.models.head import CAUSAL_LM, EMBEDDING, Head
 from snugfit.models.huggingface import lora, nf4
 from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
@@ -73,7 +74,12 @@ def auto_class(head: Head, config: Any) -> Any:
 def meta_model(head: Head, config: Any) -> Any:
     with quiet(), torch.device("meta"):
         build, config = auto_class(head, config).from_config, copy.deepcopy(config)
-        model = build(config, dtype=torch.float32, trust_remote_code=False)
+        try:
+            model = build(config, dtype=torch.float32, trust_remote_code=False)
+        except ImportError as error:
+            # Gemma 3n's vision tower is timm's, and is built before it is removed.
+            cause = " ".join(str(error).split())
+            raise InputError(f"A {config.model_type} model needs a package: {cause}") from error
     with quiet():
         remove_towers(model)
     return model
@@ -95,9 +101,7 @@ def load_without_head(meta_model: Any, name: str) -> Any:
     with loading_from(name):
         loaded = open_pretrained(meta_model, open_tensors(find_weight_files(name)))
     _refuse_missing(loaded, name, new_head=True)
-    for parameter, saved in loaded.sources.items():
-        parameter.data = read_whole(saved)
-    return loaded.model
+    return loaded.in_ram()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,7 +213,7 @@ class HuggingFaceSpec(ModelSpec):
         if matrices:
             weights.find_streamable(matrices, network.trace_stock_forward)
         weights.multiply_in(dtype, network.lm_head)
-        plain = (m.weight for m in model.modules() if isinstance(m, torch.nn.Linear))
+        plain = (weight for module in model.modules() for weight in matrices_in(module))
         sizes = [weight.numel() for weight in plain if weight_of(weight).is_resident]
         weights.keep_half_copies(shared_zeros(sizes, device))
         give_zero_gradients(network)

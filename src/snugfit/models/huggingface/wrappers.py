@@ -13,16 +13,12 @@ import torch
 import transformers
 
 from snugfit.errors import InputError, listing
-from snugfit.models.huggingface.hub import loading_from
+from snugfit.models.huggingface.hub import loading_from, read_json
 from snugfit.models.huggingface.weight_files import find_file
+from snugfit.records.run_files import PROCESSOR_FILES
 from snugfit.system import internals
 
 TOWER = re.compile(r"(^|[._])(vision|visual|image|audio|speech|video|multi_?modal|mm|mtp)[._]")
-PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-)
 _GENERATING_CLASSES = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 
@@ -53,10 +49,22 @@ def refuse_inner_towers(config: Any, name: str) -> None:
         )
 
 
-def processor_files(config: Any, name: str) -> dict[str, bytes]:
+def processor_files(config: Any, name: str, chat_template: Any) -> dict[str, bytes]:
+    """`chat_template` is the one that the tokenizer is saved with."""
+    if not is_wrapper(config):
+        return {}
     with loading_from(name):
-        paths = {file: find_file(name, file) for file in PROCESSOR_FILES if is_wrapper(config)}
+        paths = {file: find_file(name, file) for file in PROCESSOR_FILES}
+        # A processor prefers this file, so it would hide a template that the run has chosen.
+        if paths["chat_template.json"] and chat_template != _tokenizers_template(name):
+            del paths["chat_template.json"]
         return {file: path.read_bytes() for file, path in paths.items() if path}
+
+
+def _tokenizers_template(name: str) -> Any:
+    if path := find_file(name, "chat_template.jinja"):
+        return path.read_text(encoding="utf-8")
+    return (read_json(name, "tokenizer_config.json") or {}).get("chat_template")
 
 
 def towers_of(model: Any) -> list[str]:
