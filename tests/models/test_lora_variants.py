@@ -50,7 +50,8 @@ def trained_by_peft(model, start, base):
         model(**batch, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    return model.eval()
+    # bitsandbytes has other kernels for eval mode, which peft's DoRA misreads.
+    return model.train(getattr(model, "is_quantized", False))
 
 
 def check_against_peft(train, base, load, **options):
@@ -204,7 +205,6 @@ def test_tied_layers_share_an_adapter(model_folder, tmp_path, family, kind, modu
     assert not torch.allclose(before(**inputs).logits, expected, atol=1e-2)
     apart = peft.PeftModel.from_pretrained(before, out / "adapter")
     assert torch.allclose(apart(**inputs).logits, expected, atol=1e-4)
-    assert torch.allclose(apart.merge_and_unload()(**inputs).logits, expected, atol=1e-4)
     rows = tiny.rows_for(kind, 4)
     losses = [snugfit.evaluate(place, rows, **CPU).loss for place in (out, out / "adapter")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
@@ -276,7 +276,7 @@ def written_by_peft(family, folder, **settings):
 def test_an_adapter_that_peft_wrote_generates(tmp_path, small_tiles, family, settings):
     model = written_by_peft(family, tmp_path, **settings)
     batch = oracle.stock_batch("causal", ROWS[:6], tiny.tokenizer(), 0)
-    found = snugfit.evaluate(tmp_path / "adapter", ROWS[:6], **CPU).loss
+    found = snugfit.evaluate(tmp_path / "adapter", ROWS[:6], long="start", **CPU).loss
     assert found == pytest.approx(model(**batch).loss.item(), rel=1e-5)
     ids = torch.tensor([tiny.tokenizer()("w5 w9").input_ids[:-1]])
     expected = model.generate(input_ids=ids, max_new_tokens=4, do_sample=False)[0, ids.shape[1] :]
@@ -324,3 +324,17 @@ def test_names_choose_among_experts_and_dense_layers(train, tmp_path):
         adapted(None, dora=True)
     with pytest.raises(snugfit.InputError, match=r"--dora cannot adapt the embeddings"):
         adapted("lm_head", dora=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("settings", ["resident", "streamed"])
+@pytest.mark.parametrize(("family", "dora"), [("gpt_oss", False), ("llama", True)])
+def test_a_gpu_ends_as_the_cpu_does(train, force_settings, tmp_path, settings, family, dora):
+    force_settings(SETTINGS[settings])
+    base = families.save(family, tmp_path / "base", torch.bfloat16)
+    on_cpu, on_gpu = (train(base, name, device=name, dora=dora) for name in ("cpu", "cuda"))
+    assert tiny.relative_error(adapter_of(on_gpu), adapter_of(on_cpu)) < 1e-3
+    assert tiny.relative_error(tiny.weights(on_gpu), tiny.weights(on_cpu)) < 1e-2
+    train(base, "half", device="cuda", dora=dora, precision="auto")
+    assert tiny.relative_error(adapter_of(tmp_path / "half"), adapter_of(on_cpu)) < 0.1

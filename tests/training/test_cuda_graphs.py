@@ -14,6 +14,7 @@ from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.training.learner import Learner
 from snugfit.training.objective import Objective
 from tests import oracle, tiny
+from tests.sampling import exhaustive
 from tests.simulated_gpu.operations import Operations
 from tests.training.test_on_a_gpu import is_simulated
 
@@ -88,6 +89,10 @@ def test_replayed_steps_make_the_plain_loops_update(
         ("classify", "roberta", {"dropout": 0.0}),
         ("classify", "roberta", {"dropout": 0.2, "unfreeze_every": 2}),
         ("answers", "llama", {"lora": 4, "lora_dropout": 0.1}),
+        *exhaustive(
+            ("answers", "llama", {"lora": 4, "dora": True}),
+            ("answers", "llama", {"lora": 4, "lora_modules": "embed_tokens,lm_head"}),
+        ),
     ],
     ids=str,
 )

@@ -202,7 +202,7 @@ def _check_tied(model: Any, adapter: Adapter, ours: dict[str, PeftTensor]) -> No
         ):
             raise InputError(
                 f"The adapter in {adapter.folder} treats {name} differently from the layer that it "
-                f"is tied to. {MERGE_IT}"
+                f"is tied to. Untie the two. {MERGE_IT}"
             )
 
 
