@@ -165,7 +165,8 @@ def force_settings(monkeypatch, request):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Make every matrix of a tiny model offloadable, in several tiles."""
-    monkeypatch.setattr("snugfit.models.huggingface.pretrained.MIN_MATRIX_NUMEL", 1)
+    # But not Gemma 3n's 64 coefficients, which its code clamps in place.
+    monkeypatch.setattr("snugfit.models.huggingface.pretrained.MIN_MATRIX_NUMEL", 65)
     monkeypatch.setattr("snugfit.engine.streamer._ROW_MULTIPLE", 8)
     for device in ("Device", "Cpu"):
         monkeypatch.setattr(f"snugfit.engine.devices.{device}.tile_numel", 24 * 32)

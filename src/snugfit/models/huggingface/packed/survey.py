@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from snugfit.models import layers
+from snugfit.models.dropout import Dropout
 from snugfit.models.experts import Experts
 from snugfit.models.huggingface.packed import stock_attention
 from snugfit.models.huggingface.packed.stock_attention import Unsupported
 from snugfit.models.huggingface.packed.varlen import AttentionKind
+from snugfit.models.overrides import overriding
 from snugfit.system import internals
 
 aten = torch.ops.aten
@@ -59,6 +61,11 @@ class Survey(internals.TorchDispatchMode):
                 stack.callback(parameter.requires_grad_().requires_grad_, False)
             for module, mode in modes.items():
                 stack.callback(setattr, module, "training", mode)
+            # These read values only on a CPU, or for a table that is streamed.
+            ours = (m for m in model.modules() if isinstance(m, Dropout | layers.Embedding))
+            stack.enter_context(
+                overriding((m, "forward", self.inside("ours")(m.forward)) for m in ours)
+            )
             model.train()
             stack.callback(self._keys.clear)
             with self:
