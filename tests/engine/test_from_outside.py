@@ -8,12 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors import safe_open
 
 from benchmarks.outside import SNUGFIT, measure
 from benchmarks.workloads import flags
 from snugfit.engine import onednn
-from snugfit.system.units import MIB
-from tests import tiny
+from snugfit.system.units import GIB, MIB
+from tests import families, tiny
 from tests.sampling import exhaustive
 
 CHARACTERS = Path(__file__).parents[1] / "models/recurrent/foreign/flair/forward.pt"
@@ -143,6 +145,25 @@ def test_a_model_larger_than_its_budget_stays_in_it(tmp_path, lora, precision):
     plan = json.loads((tmp_path / "out/run.json").read_text())["plan"]
     # With LoRA in bf16, the least budget that is first stated has room for more of the weights.
     assert plan["offloaded"]["disk"] > (75 if lora and precision == "bf16" else 150) * MIB
+
+
+@pytest.mark.exhaustive
+def test_two_gibibytes_of_experts_train_and_save_in_one(tmp_path):
+    base, out = tmp_path / "base", tmp_path / "out"
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 11}
+    config = families.config("qwen3_moe", num_experts=64, initializer_range=0.02, **sizes)
+    tiny.auto_class("causal").from_config(config, dtype=torch.bfloat16).save_pretrained(base)
+    tiny.tokenizer().save_pretrained(base)
+    assert (base / "model.safetensors").stat().st_size > 2 * GIB
+    data = write_rows(tmp_path / "rows.jsonl", tiny.rows_for("answers", 8))
+    options = ["--task", "lm", "--lora", 4, "--batch-size", 4, "--valid-size", 2, "--max-steps", 2]
+    command = [*SNUGFIT, "train", data, "--model", base, "--out", out, "--device", "cpu", *options]
+    run_within(GIB, command)
+    before, after = (safe_open(folder / "model.safetensors", "pt") for folder in (base, out))
+    assert before.keys() == after.keys()
+    keys = (f"model.layers.0.mlp.experts.{number}.up_proj.weight" for number in range(64))
+    moves = [(after.get_tensor(key) - before.get_tensor(key)).abs().max() for key in keys]
+    assert 0 < max(moves) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -152,10 +152,12 @@ def t5gemma(family):
     return tiny.auto_class("seq2seq").from_config(config)
 
 
-def with_sdpa(model):
+def loss_row_by_row(model, rows, step):
     """In float64, eager attention gives NaN for a padded token that sees only padding."""
-    model.set_attn_implementation("sdpa")
-    return model
+    batches = [oracle.stock_batch("seq2seq", [row], tiny.tokenizer(), step, 0) for row in rows]
+    counts = [batch["labels"].numel() for batch in batches]
+    losses = (model(**batch).loss * n for batch, n in zip(batches, counts, strict=True))
+    return sum(losses) / sum(counts)
 
 
 @pytest.mark.exhaustive
@@ -171,7 +173,9 @@ def test_t5gemma_trains_as_in_a_plain_loop(tmp_path, force_settings, family):
     force_settings(oracle.STREAMED)
     options = oracle.RECIPE | tiny.options_for("seq2seq") | sgd
     out = snugfit.train(rows, model=base, out=tmp_path / "out", **options).out
-    expected = oracle.plain_loop(base, rows, tmp_path / "plain", "seq2seq", with_sdpa, **sgd)
+    expected = oracle.plain_loop(
+        base, rows, tmp_path / "plain", "seq2seq", loss=loss_row_by_row, **sgd
+    )
     assert tiny.update_error(tiny.weights(out), expected, tiny.weights(base)) < 1e-3
 
     sources, tokenizer = [row["source"] for row in rows[:4]], tiny.tokenizer()
