@@ -241,9 +241,3 @@ def test_nf4_is_pefts_with_bitsandbytes(
     assert torch.allclose(merged(IDS).logits, model(input_ids=IDS).logits, atol=1e-3)
     losses = [snugfit.evaluate(place, rows, **CPU).loss for place in (out, out / "adapter")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
-
-
-def test_another_kind_of_quantisation_is_refused(tmp_path):
-    tiny.config("llama", quantization_config={"quant_method": "gptq"}).save_pretrained(tmp_path)
-    with pytest.raises(snugfit.InputError, match="format other than"):
-        snugfit.load(tmp_path)

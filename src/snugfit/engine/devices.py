@@ -49,6 +49,8 @@ class Device:
     """Whether torch has attention kernels for rows of any lengths, laid end to end."""
     has_fused_grad_scale = True
     """Whether torch's fused optimizers divide the gradients by their argument `grad_scale`."""
+    has_float8 = True
+    """Whether it can convert 8-bit floats to wider ones."""
     product_columns: int | None = None
     """A very wide product in fp32 is fastest this many columns at a time."""
 
@@ -224,6 +226,7 @@ class Mps(Device):
     max_micro_batch_tokens = 8192
     # Before torch 2.13, its fused Adam ignores `grad_scale` and its fused SGD refuses it.
     has_fused_grad_scale = False
+    has_float8 = False
 
     def used(self) -> int:
         return host.resident() + torch.mps.driver_allocated_memory()

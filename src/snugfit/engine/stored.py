@@ -36,8 +36,7 @@ class StoredWeight(Weight):
         self.gradient: StoredGradient | None = None
         self._held_gradient: torch.Tensor | None = None
 
-    @staticmethod
-    def size(shape: torch.Size, dtype: torch.dtype) -> int:
+    def size(self, shape: torch.Size, dtype: torch.dtype) -> int:
         """The bytes that a matrix of this shape takes."""
         return shape.numel() * dtype.itemsize
 

@@ -118,7 +118,7 @@ def _open(folder: str) -> HuggingFaceModel:
             "model. Only transformers that classify, regress, tag, answer questions or "
             "embed can be exported."
         )
-    if base.adapter or base.unquantized is not None:
+    if base.adapter or base.quantization:
         raise InputError(
             f"{folder} is an adapter or is in 4 bits. Export a merged model, trained "
             "without --no-merge."

@@ -185,6 +185,15 @@ def _boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[tup
         start += count * strides[axis]
 
 
+class RowRun(NamedTuple):
+    """`height` rows of a saved tensor, from `source_start`, that are the rows from `start` on."""
+
+    saved: SavedTensor
+    source_start: int
+    start: int
+    height: int
+
+
 class AssembledTensor:
     def __init__(self, assembly: Assembly, tensors: Mapping[str, SavedTensor]) -> None:
         self._assembly, self.shape = assembly, assembly.shape
@@ -198,6 +207,18 @@ class AssembledTensor:
     def read_into(self, target: torch.Tensor, start: int) -> torch.Tensor:
         self._assembly.gather(self._tensors, start, target.view(-1))
         return target
+
+    def row_runs(self) -> list[RowRun]:
+        """All its rows in order. Empty unless each is a whole row of one of the saved tensors."""
+        strides, width, runs = Assembly.of("", self.shape).boxes[0].strides, self.shape[-1], []
+        for key, offset, corner, sizes, saved_strides in self._assembly.boxes:
+            saved, axes = self._tensors[key], [n for n, size in enumerate(sizes) if size > 1]
+            is_run = all(saved_strides[n] == strides[n] == math.prod(sizes[n + 1 :]) for n in axes)
+            if not (is_run and sizes[-1] == saved.shape[-1] == width):
+                return []
+            start = sum(n * stride for n, stride in zip(corner, strides, strict=True))
+            runs.append(RowRun(saved, offset // width, start // width, math.prod(sizes[:-1])))
+        return sorted(runs, key=lambda run: run.start)
 
     @property
     def region(self) -> FileRegion:

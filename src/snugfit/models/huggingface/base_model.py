@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 import transformers
 
 from snugfit.config.options import flag
@@ -18,11 +17,12 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.errors import InputError
 from snugfit.models import head as heads
 from snugfit.models.head import Head
-from snugfit.models.huggingface import generation_settings, nf4, template_files
+from snugfit.models.huggingface import generation_settings, template_files
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.cross_encoder import cross_encoder_files
 from snugfit.models.huggingface.families import family_of
+from snugfit.models.huggingface.frozen_format import FrozenFormat
 from snugfit.models.huggingface.heads import (
     architecture_of,
     head_of_checkpoint,
@@ -30,8 +30,9 @@ from snugfit.models.huggingface.heads import (
     with_labels,
 )
 from snugfit.models.huggingface.hub import load_tokenizer, loading_from, truncation_side
-from snugfit.models.huggingface.matrices import FrozenFormat
 from snugfit.models.huggingface.new_tokens import NewTokens, config_with_rows, find_new_tokens
+from snugfit.models.huggingface.quantized.encoding import Quantization
+from snugfit.models.huggingface.quantized.methods import take_quantization
 from snugfit.models.huggingface.sentence_files import (
     files_of,
     makes_vectors,
@@ -80,8 +81,7 @@ class HuggingFaceModel(BaseModel):
     adapters_from: Path | None
     is_resumed: bool
     new_tokens: NewTokens | None = None
-    unquantized: tuple[str, ...] | None
-    """None unless the model is in NF4. Then it names the modules that are not."""
+    quantization: Quantization | None
 
     @classmethod
     def open(
@@ -96,9 +96,7 @@ class HuggingFaceModel(BaseModel):
                 config: Any = adapter.model_config()
             else:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if (unquantized := nf4.unquantized_modules(config, name)) is not None:
-            # snugfit keeps the 4-bit matrices itself, and transformers must not.
-            del config.quantization_config
+        quantization = take_quantization(config, name)
         head = saved_head(config)
         tokenizer_from = str(run_folder or (adapter.tokenizer_folder() if adapter else folder))
         sentences_from = tokenizer_from if run_folder or folder == name else name
@@ -123,7 +121,7 @@ class HuggingFaceModel(BaseModel):
             sentences_from=sentences_from,
             dense_from=str(adapters_from or name) if run_folder else sentences_from,
             adapter=adapter,
-            unquantized=unquantized,
+            quantization=quantization,
             adapters_from=adapters_from,
             is_resumed=bool(run_folder),
         )
@@ -183,7 +181,7 @@ class HuggingFaceModel(BaseModel):
             recipe = replace(recipe, beams=beams)
         if _cuts_rows(head) and self._truncation_side(head) == "left":
             recipe = replace(recipe, long="end")
-        if self.unquantized is not None:
+        if self.quantization and self.quantization.is_nf4:
             recipe = replace(recipe, quantize="nf4")
         if not self.adapter:
             return recipe
@@ -233,7 +231,9 @@ class HuggingFaceModel(BaseModel):
                 f"--max-target-length {length} is more than the {self._positions} that "
                 f"{self.name} takes."
             )
-        if self.unquantized is not None and not recipe.lora:
+        if self.quantization and recipe.quantize and not self.quantization.is_nf4:
+            raise InputError(f"{self.name} is quantised already. Leave --quantize out.")
+        if self.quantization and not recipe.lora:
             raise InputError(
                 f"{self.name} is quantised, so only adapters can train. Add --lora 16."
             )
@@ -355,10 +355,8 @@ class HuggingFaceModel(BaseModel):
         headless = hasattr(transformers, architecture) and not architecture.endswith(
             ("Classification", "MultipleChoice")
         )
-        quantize = training and training.recipe.quantize and self.unquantized is None
-        # `with_files` corrects this if the config is wrong about its files.
-        stored = config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.float32
-        frozen_format = FrozenFormat(dtype=stored, unquantized=() if quantize else self.unquantized)
+        quantize = bool(training and training.recipe.quantize)
+        frozen_format = FrozenFormat.expected(config.dtype, self.quantization, quantize=quantize)
         resumed = Adapter.open(self.adapters_from / ADAPTER_FOLDER) if self.adapters_from else None
         added = None
         if training and training.recipe.lora and not resumed:

@@ -42,4 +42,4 @@ class TransformerSaver(Saver):
 
     def save_merged(self, folder: Path) -> None:
         with quiet():
-            lora_merge.save_merged(self._model, folder, self._format.dtype)
+            lora_merge.save_merged(self._model, folder, self._format.merged_dtype)

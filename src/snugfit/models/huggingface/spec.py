@@ -17,11 +17,12 @@ from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError
 from snugfit.models.experts import matrices_in
 from snugfit.models.head import CAUSAL_LM, EMBEDDING, Head
-from snugfit.models.huggingface import lora, nf4
+from snugfit.models.huggingface import lora
 from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.dropped_weights import keys_to_carry, refuse_misread
 from snugfit.models.huggingface.embedding_network import EmbeddingNetwork
+from snugfit.models.huggingface.frozen_format import FrozenFormat
 from snugfit.models.huggingface.grown_tables import GrownTable, with_new_rows
 from snugfit.models.huggingface.heads import (
     keep_outputs_in_fp32,
@@ -31,7 +32,7 @@ from snugfit.models.huggingface.heads import (
 )
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.layout import Checkpoint, Layout
-from snugfit.models.huggingface.matrices import FrozenFormat, find_matrices
+from snugfit.models.huggingface.matrices import find_matrices
 from snugfit.models.huggingface.network import TransformerNetwork
 from snugfit.models.huggingface.new_tokens import NewTokens
 from snugfit.models.huggingface.pretrained import (
@@ -42,6 +43,7 @@ from snugfit.models.huggingface.pretrained import (
     untied_in_files,
     usually_untied,
 )
+from snugfit.models.huggingface.quantized.methods import decoded
 from snugfit.models.huggingface.token_rows import add_token_rows
 from snugfit.models.huggingface.trained_weights import depths_of
 from snugfit.models.huggingface.weight_files import (
@@ -99,7 +101,7 @@ def _refuse_missing(loaded: Pretrained, name: str, *, new_head: bool) -> None:
 def load_without_head(meta_model: Any, name: str) -> Any:
     """All of it in RAM, in fp32."""
     with loading_from(name):
-        loaded = open_pretrained(meta_model, open_tensors(find_weight_files(name)))
+        loaded = open_pretrained(meta_model, decoded(open_tensors(find_weight_files(name)), None))
     _refuse_missing(loaded, name, new_head=True)
     return loaded.in_ram()
 
@@ -153,18 +155,19 @@ class HuggingFaceSpec(ModelSpec):
             files = find_weight_files(self._weights_from)
             whole = sum(file.stat().st_size for file in files if is_read_whole(file))
             model, untied = meta_model(self.head, self.config), None
-            checkpoint = Checkpoint(model, {} if whole else self._open(files))
+            # Opening reads a file only in torch's oldest format, which no quantised model has.
+            is_quantized = self.frozen_format.quantization and not self.frozen_format.quantizes
+            saved = self._open(files) if is_quantized or not whole else {}
+            checkpoint = Checkpoint(model, saved)
             tensors = checkpoint.tensors
             if tensors and (in_files := untied_in_files(model, tensors)) != usually_untied(model):
                 untied = in_files
         matrices = [t for t in tensors.values() if is_matrix(t)]
         whole += checkpoint.whole_bytes
         tokens = self._untrained_tokens(model, matrices)
-        dtypes = {saved.dtype for saved in matrices}
-        dtype = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
         # A run replaces its own checkpoints, which Windows forbids while they are open.
         lasting = files[0].suffix == ".safetensors" and CHECKPOINT_FOLDER not in files[0].parts
-        found = replace(self.frozen_format, dtype=dtype, read_from_checkpoint=lasting)
+        found = self.frozen_format.with_files(saved.values(), checkpoint, lasting=lasting)
         facts: dict[str, Any] = {"frozen_format": found, "whole_file_bytes": whole}
         facts |= {"untied": untied, "untrained_tokens": tokens}
         facts["carried_bytes"] = checkpoint.extra_bytes(keys_to_carry(model, checkpoint.unused))
@@ -183,7 +186,8 @@ class HuggingFaceSpec(ModelSpec):
         return tuple(sorted({*new, *(token for token in ids if token < shape[0])}))
 
     def _open(self, files: list[Path]) -> dict[str, SavedTensor]:
-        tensors, new = nf4.dequantized(open_tensors(files)), self.new_tokens
+        tensors = decoded(open_tensors(files), self.frozen_format.quantization)
+        new = self.new_tokens
         # An adapter may have rows for tokens that its base model lacks.
         if new or (self.adapter and self.adapter.settings.get("trainable_token_indices")):
             model = meta_model(self.head, self.config)
@@ -199,9 +203,8 @@ class HuggingFaceSpec(ModelSpec):
     def build_without_weights(
         self, device: torch.device, dtype: torch.dtype, fast_paths: FastPaths
     ) -> TransformerNetwork:
-        if self.frozen_format.unquantized is not None:
-            # The library takes memory of its own, which the plan must find in the process.
-            nf4.bitsandbytes()
+        if quantization := self.frozen_format.quantization:
+            quantization.import_library()
         model = meta_model(self.head, self.config)
         Layout(extra_bytes=self.carried_bytes).attach(model)
         untie(model, usually_untied(model) if self.untied is None else self.untied)

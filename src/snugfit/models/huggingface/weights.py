@@ -18,11 +18,18 @@ from snugfit.engine.tensors import reserve
 from snugfit.engine.weight import Allocate, weight_of
 from snugfit.models.experts import Experts, matrices_in
 from snugfit.models.huggingface.assembled import AssembledTensor
+from snugfit.models.huggingface.frozen_format import FrozenFormat
 from snugfit.models.huggingface.grown_tables import GrownTable
-from snugfit.models.huggingface.matrices import FrozenFormat, Matrix
+from snugfit.models.huggingface.matrices import Matrix
 from snugfit.models.huggingface.pretrained import Sources
+from snugfit.models.huggingface.quantized.stored import EncodedRows, QuantizedWeight
 from snugfit.models.huggingface.trained_weights import users_of_parameters
-from snugfit.models.huggingface.weight_files import FileTensor, MemoryTensor, read_whole
+from snugfit.models.huggingface.weight_files import (
+    FileTensor,
+    MemoryTensor,
+    SavedTensor,
+    read_whole,
+)
 from snugfit.models.layers import Linear
 from snugfit.models.lm_head import ChunkedLMHead
 from snugfit.models.weights import NetworkWeights
@@ -52,7 +59,7 @@ class TransformerWeights(NetworkWeights):
         self.matrices, device = matrices, self._device
         shapes = [matrix.parameter.shape for matrix in matrices]
         self._tile_numel = max((row_tiles(s, device)[0].stop * s[-1] for s in shapes), default=0)
-        self._itemsize = max((matrix.dtype.itemsize for matrix in matrices), default=4)
+        self._itemsize = max((-(-m.nbytes // m.parameter.numel()) for m in matrices), default=4)
         self.streamer = Streamer(device, self._tile_numel, self._itemsize)
 
     def find_streamable(self, matrices: Sequence[Matrix], trace: Callable[[], Any]) -> None:
@@ -169,8 +176,8 @@ class TransformerWeights(NetworkWeights):
         tile = 4 * self._tile_numel
         # Even a matrix in the products' precision is cast to be saved, or to redo an overflow.
         casting = tile * any(matrix.is_compact for matrix in self.matrices)
-        # bitsandbytes makes a new tensor for each tile, while the one before is still in use.
-        casting += tile * any(matrix.quantized for matrix in self.matrices)
+        working = (m.encoding.working_bytes for m in self.matrices if m.encoding)
+        casting += self._tile_numel * max(working, default=0)
         trains = bool({w.name for w in self.trained} & {matrix.name for matrix in self.matrices})
         return casting, 2 * self._tile_numel * self._itemsize + tile * (trains + (not casting))
 
@@ -192,7 +199,7 @@ class TransformerWeights(NetworkWeights):
         # The head has two shapes, since its last tile is shorter.
         shapes = products.count_kernel_shapes(self._module) + bool(lm_head)
         tiles = self._count_tile_shapes(lm_head)
-        if any(m.quantized or (m.is_compact and m.dtype != self.dtype) for m in matrices):
+        if any(m.encoding or (m.is_compact and m.dtype != self.dtype) for m in matrices):
             shapes, tiles = shapes + tiles, 0
         return HalfPrecision(copies, workspace + products.workspace_bytes, shapes, tiles)
 
@@ -216,7 +223,10 @@ class TransformerWeights(NetworkWeights):
                 continue
             del plain[matrix.parameter]
             stays = place == "disk" and matrix.read_from_checkpoint
-            if stays and isinstance(saved, FileTensor | AssembledTensor | GrownTable):
+            if stays and matrix.encoding:
+                in_files = _encoded(saved).region(self._device)
+                self._new_weight(matrix, in_files, place).attach(matrix.parameter)
+            elif stays and isinstance(saved, FileTensor | AssembledTensor | GrownTable):
                 stored = StoredWeight(saved.shape, saved.dtype, saved.region, place, self.streamer)
                 stored.attach(matrix.parameter)
             else:
@@ -251,18 +261,34 @@ class TransformerWeights(NetworkWeights):
         regions = new_regions(place, [matrix.nbytes for matrix in matrices], self._device)
         return list(zip(matrices, regions, strict=True))
 
+    def _new_weight(self, matrix: Matrix, region: Region, place: str) -> StoredWeight:
+        if matrix.encoding:
+            return QuantizedWeight(
+                matrix.parameter.shape, matrix.encoding, region, place, self.streamer
+            )
+        return StoredWeight(matrix.parameter.shape, matrix.dtype, region, place, self.streamer)
+
     def _store(self, matrix: Matrix, region: Region, place: str, sources: Sources) -> None:
-        parameter = matrix.parameter
-        stored = matrix.stored_class(parameter.shape, matrix.dtype, region, place, self.streamer)
-        stored.fill((sources.pop(parameter, None) or MemoryTensor(parameter)).read)
+        parameter, stored = matrix.parameter, self._new_weight(matrix, region, place)
+        saved = sources.pop(parameter, None) or MemoryTensor(parameter)
+        if isinstance(stored, QuantizedWeight) and not self.frozen_format.quantizes:
+            stored.copy_from(_encoded(saved))
+        else:
+            stored.fill(saved.read)
         stored.attach(parameter)
         # glibc reuses few of the tiles that this has freed, so they would add up over the matrices.
         host.trim()
 
 
+def _encoded(saved: SavedTensor | None) -> EncodedRows:
+    rows = saved and EncodedRows.of(saved)
+    assert rows, "`FrozenFormat.with_files` found it in these same files."
+    return rows
+
+
 def _copy_bytes(matrix: Matrix, dtype: torch.dtype, *, training: bool) -> int:
     """What it adds to keep the matrix in the products' precision, and not cast it for each."""
-    if not matrix.multiplied or matrix.quantized or matrix.dtype == dtype:
+    if not matrix.multiplied or matrix.encoding or matrix.dtype == dtype:
         return 0
     if dtype != torch.float32:
         return matrix.parameter.numel() * dtype.itemsize

@@ -32,7 +32,7 @@ class TransformerEmbedding(FrozenEmbedding):
         self._source = source = HuggingFaceModel.open(name)
         if source.config.is_encoder_decoder:
             raise InputError(f"--embeddings {name} is an encoder and a decoder. Choose an encoder.")
-        if source.adapter or source.unquantized is not None:
+        if source.adapter or source.quantization:
             raise InputError(
                 f"--embeddings {name} is an adapter or is quantised. Name a whole model."
             )
