@@ -93,7 +93,9 @@ class TransformerNetwork(Network):
         if fast_paths.chunked_logits and form.capping and can_chunk:
             self.lm_head = ChunkedLMHead(output_layer, self._logits_bias, form.capping)
         self.packed: PackedForward | None = None
-        if fast_paths.packed and form.capping:
+        # A user's rows may be of any length.
+        can_batch = weights or self._stock.longest_to_batch == np.inf
+        if fast_paths.packed and form.capping and can_batch:
             self._try_packing()
         if form.balancing:
             # On padded rows the routers would count the padding. A user's loop has its own way.
@@ -293,11 +295,10 @@ class TransformerNetwork(Network):
         """
         trials, head = self._trials, self._head_spec
         with trials.sensitive():
-            can_pack = self.packed and max_length <= self._stock.longest_to_batch
             is_stock = self.block_major and isinstance(self.block_major.stack, StockDecoder)
             in_chunks = self._in_chunks if is_stock else None
             with self.abridged():
-                if can_pack and trials.equals_stock(
+                if self.packed and trials.equals_stock(
                     self._body,
                     self.lm_head,
                     max_length,

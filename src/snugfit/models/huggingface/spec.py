@@ -44,6 +44,7 @@ from snugfit.models.huggingface.pretrained import (
     usually_untied,
 )
 from snugfit.models.huggingface.quantized.methods import decoded
+from snugfit.models.huggingface.stock_forward import longest_to_batch
 from snugfit.models.huggingface.token_rows import add_token_rows
 from snugfit.models.huggingface.trained_weights import depths_of
 from snugfit.models.huggingface.weight_files import (
@@ -264,6 +265,8 @@ class HuggingFaceSpec(ModelSpec):
     def _network(
         self, model: Any, fast_paths: FastPaths, weights: TransformerWeights
     ) -> TransformerNetwork:
+        if self.max_length > longest_to_batch(model.config):
+            fast_paths = fast_paths._replace(packed=False)
         arguments = model, self.head, self.sample, self.training, fast_paths, weights
         if self.sentence_settings:
             return EmbeddingNetwork(self.sentence_settings, *arguments)

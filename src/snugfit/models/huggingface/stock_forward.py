@@ -73,11 +73,10 @@ def seq2seq_sides(start: int | None, batch: Batch) -> tuple[Rows, Rows]:
     return [ids[:n] for ids, n in rows], targets
 
 
-def _fixed_rotation_limit(config: Any) -> float:
-    """Some rotary embeddings change for all rows once the batch's longest is past this length."""
-    config = config.get_text_config()
+def longest_to_batch(config: Any) -> float:
+    """A longer row would change the rotary embeddings or the attention of the rows beside it."""
+    limits, config = [longest_dense_row(config)], config.get_text_config()
     parameters = getattr(config, "rope_parameters", None) or {}
-    limits = [np.inf]
     # Some models have parameters for each type of layer.
     for each in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
         if each.get("rope_type") == "longrope":
@@ -107,10 +106,7 @@ class StockForward:
         self.blocks = layers_of(model) if model.supports_gradient_checkpointing else []
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         self._start = decoder_start(model) if head == SEQ2SEQ_LM else None
-        self.longest_to_batch = min(
-            _fixed_rotation_limit(model.config), longest_dense_row(model.config)
-        )
-        """A longer row would change how the model treats the shorter ones beside it."""
+        self.longest_to_batch = longest_to_batch(model.config)
         self._dynamic_rotations = [
             module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"
         ]
