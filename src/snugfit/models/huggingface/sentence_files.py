@@ -142,7 +142,7 @@ def read_settings(model: str, config: Any) -> SentenceSettings:
     if (modules := read_modules(model)) is None:
         is_decoder = (config.architectures or [""])[0].endswith("ForCausalLM")
         mode = "lasttoken" if is_decoder and getattr(config, "is_causal", True) else "mean"
-        return SentenceSettings(hidden_size=config.hidden_size, pooling_modes=(mode,))
+        return SentenceSettings(hidden_size=config.get_text_config().hidden_size, pooling_modes=(mode,))
     kinds = _kinds(modules)
     stock = all(str(module["type"]).startswith("sentence_transformers.") for module in modules)
     dense, normalize = modules[2:][: kinds.count("Dense")], "Normalize" in kinds
@@ -165,10 +165,10 @@ def read_settings(model: str, config: Any) -> SentenceSettings:
         raise InputError(f"{model} pools by {listing(unknown)}, which snugfit does not know.")
     about = _read(model, _MODEL, _OF_MODEL)
     return SentenceSettings(
-        hidden_size=config.hidden_size,
+        hidden_size=config.get_text_config().hidden_size,
         pooling_modes=modes,
         include_prompt=pooling.get("include_prompt", True),
-        dense=tuple(_dense_settings(model, dense, config.hidden_size * len(modes))),
+        dense=tuple(_dense_settings(model, dense, config.get_text_config().hidden_size * len(modes))),
         normalize=normalize,
         truncate_dim=about.get("truncate_dim"),
         prompts={name: text or "" for name, text in (about.get("prompts") or {}).items()},

@@ -42,7 +42,7 @@ class TransformerEmbedding(FrozenEmbedding):
         self._windows = Windows(tokens.max_length, len(tokens.before), len(tokens.after))
         with loading_from(name), torch.device("meta"):
             meta_model = transformers.AutoModel.from_config(source.config, trust_remote_code=False)
-        self._meta_model, self.width = meta_model, source.config.hidden_size
+        self._meta_model, self.width = meta_model, source.config.get_text_config().hidden_size
         self.weight_bytes = 4 * meta_model.num_parameters()
         scores = getattr(source.config, "num_attention_heads", 1) * _MAX_TOKENS
         self.working_bytes = 4 * _MAX_TOKENS * (24 * self.width + 3 * scores)
