@@ -4,10 +4,12 @@ import peft
 import pytest
 import torch
 import transformers
+from tokenizers import normalizers
 
 import snugfit
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.models.huggingface.grown_tables import GrownTable
+from snugfit.models.huggingface.new_tokens import find_new_tokens
 from snugfit.models.huggingface.weight_files import MemoryTensor
 from tests import families, oracle, tiny
 from tests.sampling import exhaustive
@@ -40,8 +42,9 @@ def tables(model):
 @pytest.mark.parametrize(
     ("family", "changes", "lora"),
     [
-        ("llama", {}, 2),
+        ("llama", {}, None),
         *exhaustive(
+            ("llama", {}, 2),
             *(
                 (family, changes, lora)
                 for family, changes in [
@@ -49,7 +52,7 @@ def tables(model):
                     *(("gemma3", {}), ("gemma4", {}), ("gemma3n_text", {})),
                 ]
                 for lora in (None, 2)
-            )
+            ),
         ),
     ],
 )
@@ -146,6 +149,20 @@ def test_a_preference_models_reference_gets_them_too(model_folder, tmp_path):
     assert snugfit.evaluate(tmp_path, rows, **CPU).loss == pytest.approx(run.scores["loss"], 1e-4)
 
 
+@pytest.mark.exhaustive
+def test_far_moved_rows_do_not_hide_that_half_precision_would_lose_the_adapters(tmp_path):
+    # Adam's rate for new rows follows the size of the table's numbers.
+    model = tiny.model("llama", tiny.auto_class("causal"), initializer_range=0.02)
+    model.get_input_embeddings().weight.data *= 1000
+    model.bfloat16().save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer().save_pretrained(base)
+    job = tiny.options_for("causal") | {"lora": 2, "lr": 3e-3, "max_steps": 3, "valid_size": 0}
+    run = snugfit.train(
+        using_them("causal"), model=base, out=tmp_path / "out", add_tokens=NEW, **job
+    )
+    assert tiny.weights(run.out)["lm_head.weight"].dtype == torch.float32
+
+
 def test_any_part_of_a_grown_table_can_be_read():
     stored = torch.randn(5, 3)
     table = GrownTable(MemoryTensor(stored), 7, {4: [0, 1], 6: [2]})
@@ -153,6 +170,14 @@ def test_any_part_of_a_grown_table_can_be_read():
     for start in range(21):
         for stop in range(start + 1, 22):
             assert torch.allclose(table.read(start, stop), torch.cat(rows)[start:stop], atol=1e-6)
+
+
+def test_a_token_that_the_tokenizer_takes_for_another_is_refused():
+    for texts, cause in [(["W5"], "with the id 9"), (["New", "new"], "an id of its own")]:
+        tokenizer = tiny.tokenizer()
+        tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+        with pytest.raises(snugfit.InputError, match=cause):
+            find_new_tokens(tokenizer, texts, "model", may_be_known=False)
 
 
 def test_tokens_that_cannot_be_added_are_refused(model_folder, write_csv, command, tmp_path):

@@ -84,6 +84,16 @@ def test_a_wrappers_template_is_found_beside_its_processor(tmp_path, name):
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == text
 
 
+def test_a_model_on_the_hub_is_read_from_its_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    files = {"refs/main": (commit := "a" * 40), f"snapshots/{commit}/chat_template.jinja": CHATML}
+    for name, content in files.items():
+        (path := tmp_path / "models--me--chat" / name).parent.mkdir(parents=True)
+        path.write_text(content)
+    assert read_template("me/chat") == CHATML
+
+
 def test_each_place_of_a_template_is_read(tmp_path):
     with pytest.raises(snugfit.InputError, match="holds no chat template"):
         read_template(str(tmp_path))

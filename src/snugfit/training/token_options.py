@@ -39,5 +39,5 @@ def model_and_tokenizer(
         model = model.with_new_tokens(head, recipe.add_tokens, may_be_known=resuming)
     tokenizer = model.tokenizer(head, recipe, max_length, reader.training_texts)
     if recipe.chat_template and isinstance(tokenizer, HubTokenizer):
-        check_template_fits(tokenizer)
+        check_template_fits(tokenizer, recipe.chat_template)
     return model, tokenizer

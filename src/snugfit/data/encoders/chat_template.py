@@ -98,8 +98,10 @@ class _CallForm(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, source: str | None = None) -> None:
+        """`source` names where the template is from, if that is not the tokenizer's model."""
         self._tokenizer = tokenizer
+        self._name = f"The chat template of {source or tokenizer.name_or_path or 'the model'}"
         self.eos = tokenizer.eos_token or ""
         special = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
         others = [t for t in special if t.strip() and not re.fullmatch(_TAG, t)]
@@ -120,10 +122,6 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, ValueError, AttributeError, LookupError) as error:
             roles = ", ".join(message["role"][:20] for message in messages[:8])
             raise RenderError(f"{self._name} fails on the turns {roles}: {error}") from error
-
-    @property
-    def _name(self) -> str:
-        return f"The chat template of {self._tokenizer.name_or_path or 'the model'}"
 
     def unsupported(self, cause: str) -> InputError:
         return InputError(

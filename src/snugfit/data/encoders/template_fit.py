@@ -7,12 +7,12 @@ from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.errors import InputError, listing
 
 
-def check_template_fits(tokens: HubTokenizer) -> None:
+def check_template_fits(tokens: HubTokenizer, source: str) -> None:
     """A marker may be spelt with several tokens, as Zephyr's are, unless it ends an answer.
 
     transformers' `generate` and most servers stop only at a single token.
     """
-    template = ChatTemplate(tokens.tokenizer)
+    template = ChatTemplate(tokens.tokenizer, source)
     markers = list(dict.fromkeys([*template.markers, *template.stop_tokens]))
     ids = dict(zip(markers, tokens.encode_full(markers), strict=True))
     unknown = [m for m in markers if tokens.unknown_id in ids[m] and m != template.eos]

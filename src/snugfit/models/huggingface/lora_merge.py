@@ -28,9 +28,10 @@ def save_merged(model: Any, folder: Path, base_dtype: torch.dtype) -> None:
         layer.compute_norms()
     adapted, tables, dtype = updates(model).items(), list(tables_of(model)), torch.float32
     of_tables = ((weight_of(m).look_up(rows.ids), rows.values.detach()) for _, m, rows in tables)
-    samples = itertools.chain(itertools.starmap(_before_and_after, adapted), of_tables)
+    # Judged apart, since new rows move so far that they would hide the loss of the adapters.
+    kinds = itertools.starmap(_before_and_after, adapted), of_tables
     can_be_half = base_dtype != dtype and not model.adapter_config["modules_to_save"]
-    if can_be_half and rounding.keeps_update(base_dtype, samples):
+    if can_be_half and all(rounding.keeps_update(base_dtype, samples) for samples in kinds):
         dtype = base_dtype
     parts = {matrix: functools.partial(_merged, matrix, update) for matrix, update in adapted}
     parts |= {matrix: functools.partial(rows.merged_into, matrix) for _, matrix, rows in tables}

@@ -31,13 +31,17 @@ def find_new_tokens(
 ) -> NewTokens:
     """This adds them to `tokenizer`."""
     vocabulary = tokenizer.get_vocab()
-    if (known := [text for text in texts if text in vocabulary]) and not may_be_known:
-        raise InputError(
-            f"{model} already has the token {known[0]!r}, with the id {vocabulary[known[0]]}. "
-            "Leave it out of --add-tokens."
-        )
-    new = tuple(text for text in texts if text not in known)
+    new = tuple(text for text in texts if not (may_be_known and text in vocabulary))
     before = {text: tokenizer.encode(text, add_special_tokens=False) for text in new}
+    for text in new:
+        # To an uncased tokenizer, "Cat" is the token "cat".
+        is_one = len(before[text]) == 1 and before[text] != [tokenizer.unk_token_id]
+        if text in vocabulary or is_one:
+            number = vocabulary[text] if text in vocabulary else before[text][0]
+            raise InputError(
+                f"{model} already has the token {text!r}, with the id {number}. Leave it out of "
+                "--add-tokens."
+            )
     NewTokens(new).add_to(tokenizer)
     ids, taken = (
         {text: tokenizer.convert_tokens_to_ids(text) for text in texts},
