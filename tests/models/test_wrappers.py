@@ -132,10 +132,20 @@ def test_classifying(tmp_path, family, lora):
             snugfit.export(out, tmp_path / "onnx")
 
 
-def test_a_task_without_a_class_for_the_wrapper_is_refused(tmp_path):
-    families.config("mistral3").save_pretrained(tmp_path)
-    with pytest.raises(snugfit.InputError, match="mistral3 model, which cannot do --task classify"):
-        snugfit.train(tiny.records(), model=tmp_path, out=tmp_path / "out")
+@pytest.mark.parametrize(
+    ("family", "task", "cause"),
+    [
+        ("mistral3", "classify", "mistral3 model, which cannot do --task classify"),
+        ("paligemma", "lm", "use_bidirectional_attention"),
+        *exhaustive(("blip", "lm", "does not run on text alone")),
+    ],
+)
+def test_a_wrapper_that_cannot_do_the_task_is_refused(tmp_path, family, task, cause):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    rows = tiny.rows_for("classify" if task == "classify" else "causal", 6)
+    with pytest.raises(snugfit.InputError, match=cause):
+        snugfit.train(rows, task=task, model=tmp_path, out=tmp_path / "out", valid_size=0)
 
 
 def t5gemma(family):

@@ -131,6 +131,13 @@ class HuggingFaceModel(BaseModel):
         return self.adapter.base_name if self.adapter else self.folder
 
     def check_head(self, head: Head, task: str) -> None:
+        # PaliGemma is causal only where a mask is built, so a trial on padded rows would pass it.
+        both_ways = getattr(self.config.get_text_config(), "use_bidirectional_attention", None)
+        if head == heads.CAUSAL_LM and both_ways in (True, "all"):
+            raise InputError(
+                f"{self.name} has use_bidirectional_attention in its config, so it would see the "
+                "token that it is to predict. Choose a causal language model."
+            )
         unsuited = {
             "MaskedLM": self.is_encoder_decoder,
             "CausalLM": self.is_encoder_decoder,

@@ -142,7 +142,9 @@ def read_settings(model: str, config: Any) -> SentenceSettings:
     if (modules := read_modules(model)) is None:
         is_decoder = (config.architectures or [""])[0].endswith("ForCausalLM")
         mode = "lasttoken" if is_decoder and getattr(config, "is_causal", True) else "mean"
-        return SentenceSettings(hidden_size=config.get_text_config().hidden_size, pooling_modes=(mode,))
+        return SentenceSettings(
+            hidden_size=config.get_text_config().hidden_size, pooling_modes=(mode,)
+        )
     kinds = _kinds(modules)
     stock = all(str(module["type"]).startswith("sentence_transformers.") for module in modules)
     dense, normalize = modules[2:][: kinds.count("Dense")], "Normalize" in kinds
@@ -168,7 +170,9 @@ def read_settings(model: str, config: Any) -> SentenceSettings:
         hidden_size=config.get_text_config().hidden_size,
         pooling_modes=modes,
         include_prompt=pooling.get("include_prompt", True),
-        dense=tuple(_dense_settings(model, dense, config.get_text_config().hidden_size * len(modes))),
+        dense=tuple(
+            _dense_settings(model, dense, config.get_text_config().hidden_size * len(modes))
+        ),
         normalize=normalize,
         truncate_dim=about.get("truncate_dim"),
         prompts={name: text or "" for name, text in (about.get("prompts") or {}).items()},
