@@ -20,7 +20,10 @@ SGD = {"optimizer": "sgd", "lr": 0.5, "clip": 0, "weight_decay": 0, "schedule": 
 SETTINGS = {
     "resident": MemorySettings(2048),
     "streamed": MemorySettings(64, checkpoint_from=0, offloaded=10**6),
-    "by blocks": MemorySettings(16, offloaded=10**6, block_major=True, block_bytes=2**20),
+    "by blocks": MemorySettings(16, offloaded=10**6, block_major=True),
+    "one block at a time": MemorySettings(
+        16, offloaded=10**6, block_major=True, prefetches_block=False
+    ),
 }
 
 
@@ -80,8 +83,10 @@ def from_pretrained(folder):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("gpt_oss", "streamed"),
+        ("gpt_oss", "by blocks"),
         *exhaustive(
+            ("qwen3_moe", "by blocks"),
+            ("gpt_oss", "streamed"),
             *((name, "resident") for name in ("gpt_oss", "mixtral", "falcon_h1", "lfm2")),
             *((name, "streamed") for name in ("deepseek_v3", "nemotron_h", "granitemoehybrid")),
             *((name, "streamed") for name in ("qwen3_next", "gemma4_text", "gemma3n_text")),
@@ -328,7 +333,7 @@ def test_names_choose_among_experts_and_dense_layers(train, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("settings", ["resident", "streamed"])
+@pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize(("family", "dora"), [("gpt_oss", False), ("llama", True)])
 def test_a_gpu_ends_as_the_cpu_does(train, force_settings, tmp_path, settings, family, dora):
     force_settings(SETTINGS[settings])

@@ -30,9 +30,9 @@ class BlockBuffer:
         self._upcoming: tuple[torch.nn.Module, bool, list[_Held]] | None = None
 
     @contextmanager
-    def opened(self, block_bytes: int) -> Iterator[None]:
-        """For one pass. A GPU has room for two blocks, and fetches one while it uses the other."""
-        count = 2 if self._copies.overlaps else 1
+    def opened(self, block_bytes: int, *, prefetches: bool) -> Iterator[None]:
+        """For one pass. A GPU that `prefetches` has room for two blocks, and uses them in turn."""
+        count = 2 if prefetches and self._copies.overlaps else 1
         self._rooms = [allocate([block_bytes], self._device, torch.uint8) for _ in range(count)]
         try:
             yield
@@ -51,7 +51,7 @@ class BlockBuffer:
             held = self._fetch(block, gradients)
         self._copies.wait()
         self._upcoming = None
-        if upcoming and self._copies.overlaps:
+        if upcoming and len(self._rooms) > 1:
             self._upcoming = upcoming[0], gradients, self._fetch(upcoming[0], gradients)
         with ExitStack() as stack:
             for weight, values, gradient in held:

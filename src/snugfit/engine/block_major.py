@@ -101,8 +101,12 @@ class BlockMajorNeeds:
     ) -> MemorySettings:
         """For rows that `base` was not planned for. Weights and state stay where they are."""
         least, longest = self.least_bytes(lengths), int(lengths.max())
-        if least + (blocks := block_bytes * (1 + device.separate_memory)) > room:
-            block_bytes = blocks = 0
+        base = replace(
+            base,
+            block_bytes=block_bytes if least + block_bytes <= room else 0,
+            prefetches_block=least + 2 * block_bytes <= room,
+        )
+        blocks = base.block_buffer_bytes(device)
         # Half of what is to spare is left for the store.
         for_chunk = (room - blocks + least) // 2
         fitting = (
@@ -121,7 +125,6 @@ class BlockMajorNeeds:
             checkpoint_from=None,
             graph_tokens=0,
             block_major=True,
-            block_bytes=block_bytes,
             store_on_device=min(spare, total),
             store_in_ram=min(spare_ram, max(total - spare, 0)),
         )

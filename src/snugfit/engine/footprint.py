@@ -70,7 +70,7 @@ class Footprint:
         offloading, count = self.offloading, settings.offloaded
         optional["streaming"] = needs.streaming_buffers if count else 0
         optional["graphs"] = self._graph_bytes(settings.graph_tokens)
-        optional["block"] = settings.block_bytes * (1 + self.device.separate_memory)
+        optional["block"] = settings.block_buffer_bytes(self.device)
         optional["saved activations"] = settings.store_on_device
         # A block-major step has no use for the LM head's buffer, which shrinks to one token.
         chunks, head_tokens = needs.logit_chunks, settings.block_major or settings.head_tokens

@@ -36,10 +36,15 @@ class MemorySettings:
     block_bytes: int = 0
     """The room for a block's offloaded matrices and their gradients. Those that do not fit in it
     are streamed again for each chunk."""
+    prefetches_block: bool = True
+    """Whether a GPU has that room twice, and fetches the next block while it uses one."""
     store_on_device: int = 0
     """The bytes of the activation store on the device."""
     store_in_ram: int = 0
     """And in RAM, beside a GPU. The disk takes the rest."""
+
+    def block_buffer_bytes(self, device: Device) -> int:
+        return self.block_bytes * (1 + (self.prefetches_block and device.separate_memory))
 
     def checkpoints(self, tokens: int) -> bool:
         return self.checkpoint_from is not None and tokens >= self.checkpoint_from

@@ -16,6 +16,8 @@ from snugfit.system.units import MIB
 _RETAINED_STEP = 512
 _PROCESS_STEP, _PROCESS_JITTER = 16 * MIB, 6 * MIB
 _LEAST_GRAPH_TOKENS, _HEAD_TOKENS_STEP = 128, 64
+# From this size, as a mixture's blocks have, a GPU may do without room to prefetch the next.
+_LARGE_BLOCK_BYTES = 512 * MIB
 
 
 class Planner:
@@ -134,14 +136,17 @@ class Planner:
         # Without gradients, the runner goes block by block whenever a batch calls for it.
         if not (needs.training and (blocks := needs.block_major)):
             return
+        is_large = self.budget.vram and self._job.offloading.block_bytes[-1] >= _LARGE_BLOCK_BYTES
+        choices = places, copies, [True, False] if is_large else [True]
         for tokens in block_major.chunk_sizes(int(self._job.longest[0]), self.device):
             *_, total = stores = blocks.store_sizes(tokens, self._job.longest)
-            for place, half_copies, on_device in itertools.product(places, copies, {*stores}):
+            for place, half_copies, prefetches, on_device in itertools.product(*choices, {*stores}):
                 for in_ram in {0, (total - on_device) * bool(self.budget.vram)}:
                     yield MemorySettings(
                         *(tokens, None, place),
                         half_copies=half_copies,
                         block_major=True,
+                        prefetches_block=prefetches,
                         store_on_device=on_device,
                         store_in_ram=in_ram,
                     )

@@ -57,7 +57,8 @@ def _moving(job: Footprint, settings: MemorySettings, lengths: np.ndarray) -> fl
     prices, parameters = job.device.state_overhead, job.offloading.parameters
     priced = _PRICED_BYTES * (parameters or job.needs.weights // 4 or 1)
     traffic = (_traffic(job, settings, lengths, beyond=place) for place in ("device", "ram"))
-    off_device, on_disk = ((_READ_PRICE * reads + writes) / priced for reads, writes in traffic)
+    read_price = _READ_PRICE if settings.prefetches_block else 1
+    off_device, on_disk = ((read_price * reads + writes) / priced for reads, writes in traffic)
     return prices["disk"] * on_disk + prices.get("ram", 0) * (off_device - on_disk)
 
 

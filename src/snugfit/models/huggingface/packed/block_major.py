@@ -54,7 +54,7 @@ class PackedBlockMajor(BlockMajor):
         self.weights.begin_pass()
         with (
             self._store.opened(settings.store_on_device, settings.store_in_ram),
-            self._buffer.opened(settings.block_bytes),
+            self._buffer.opened(settings.block_bytes, prefetches=settings.prefetches_block),
         ):
             block_pass = StackPass(
                 **given,
