@@ -37,6 +37,9 @@ _OURS = {
     "use_cpu": "device",
     "data_seed": "seed",
     "target_modules": "lora_modules",
+    "target_parameters": "lora_modules",
+    "use_dora": "dora",
+    "use_rslora": "rslora",
 }
 _IN_PYTHON = {
     "compute_metrics": "metrics",
