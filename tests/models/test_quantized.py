@@ -24,10 +24,11 @@ STREAMED = MemorySettings(64, checkpoint_from=0, offloaded=10**6, on_disk=10**6)
 
 
 @pytest.fixture(autouse=True)
-def tiles_of_64_rows(monkeypatch):
+def small_tiles_and_strips(monkeypatch):
+    monkeypatch.setattr("snugfit.models.huggingface.quantized.stored._STRIP_NUMEL", 1)
     monkeypatch.setattr("snugfit.models.huggingface.pretrained.MIN_MATRIX_NUMEL", 1024)
     for device in ("Device", "Cpu"):
-        monkeypatch.setattr(f"snugfit.engine.devices.{device}.tile_numel", 1)
+        monkeypatch.setattr(f"snugfit.engine.devices.{device}.tile_numel", 128 * 128)
 
 
 def spec_of(folder):

@@ -22,7 +22,7 @@ from snugfit.models.huggingface.frozen_format import FrozenFormat
 from snugfit.models.huggingface.grown_tables import GrownTable
 from snugfit.models.huggingface.matrices import Matrix
 from snugfit.models.huggingface.pretrained import Sources
-from snugfit.models.huggingface.quantized.stored import EncodedRows, QuantizedWeight
+from snugfit.models.huggingface.quantized.stored import EncodedRows, QuantizedWeight, decoding_bytes
 from snugfit.models.huggingface.trained_weights import users_of_parameters
 from snugfit.models.huggingface.weight_files import (
     FileTensor,
@@ -176,8 +176,8 @@ class TransformerWeights(NetworkWeights):
         tile = 4 * self._tile_numel
         # Even a matrix in the products' precision is cast to be saved, or to redo an overflow.
         casting = tile * any(matrix.is_compact for matrix in self.matrices)
-        working = (m.encoding.working_bytes for m in self.matrices if m.encoding)
-        casting += self._tile_numel * max(working, default=0)
+        encoded = {(m.encoding, m.parameter.shape) for m in self.matrices if m.encoding}
+        casting += max((decoding_bytes(*each, self._device) for each in encoded), default=0)
         trains = bool({w.name for w in self.trained} & {matrix.name for matrix in self.matrices})
         return casting, 2 * self._tile_numel * self._itemsize + tile * (trains + (not casting))
 

@@ -56,7 +56,7 @@ class FourBits(Encoding):
     block: int = _BLOCK
     rounded_to: torch.dtype | None = None
     """bitsandbytes decodes a checkpoint's matrix to the dtype that it was quantised from."""
-    working_bytes = 6
+    working_bytes, is_one_kernel = 4, True
 
     def layout(self, shape: torch.Size) -> list[tuple[int, torch.dtype]]:
         numel = shape.numel()
@@ -67,7 +67,7 @@ class FourBits(Encoding):
         state = _library().QuantState(
             absmax, flat, blocksize=self.block, quant_type=self.kind, dtype=self.rounded_to or dtype
         )
-        return _library().dequantize_4bit(packed.view(-1, 1), state).view(shape).to(dtype)
+        return _library().dequantize_4bit(packed.view(-1, 1), state).view(shape)
 
     def encode(self, values: torch.Tensor, device: torch.device | str) -> Parts:
         results = [

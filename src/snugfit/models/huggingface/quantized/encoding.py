@@ -22,7 +22,9 @@ class Encoding(ABC):
     """How a tile of a matrix's rows is kept. A tile has all its scales, so it decodes alone."""
 
     working_bytes: ClassVar[int]
-    """What decoding takes for each number of a tile."""
+    """What decoding takes for each number of a tile, while the tile before is still in use."""
+    is_one_kernel: ClassVar[bool] = False
+    """Whether decoding makes no tensor but its result."""
 
     @abstractmethod
     def layout(self, shape: torch.Size) -> list[tuple[int, torch.dtype]]:
@@ -30,7 +32,12 @@ class Encoding(ABC):
 
     @abstractmethod
     def decode(self, parts: Parts, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-        """A new tensor on the parts' device."""
+        """A new tensor on the parts' device, in `dtype` unless the format decodes to another."""
+
+    def of_rows(self, parts: Parts, width: int, rows: slice) -> Parts:
+        """Some of a tile's rows, from a multiple of 64."""
+        starts, stops = (self.layout(torch.Size([n, width])) for n in (rows.start, rows.stop))
+        return [part[a:b] for part, (a, _), (b, _) in zip(parts, starts, stops, strict=True)]
 
     def encode(self, values: torch.Tensor, device: torch.device | str) -> Parts:
         raise NotImplementedError(f"{type(self).__name__} is only read from checkpoints.")

@@ -55,7 +55,7 @@ class Float8(Encoding):
         device = parts[0].device
         scales, codes = parts if device_of(device).has_float8 else (part.cpu() for part in parts)
         codes, scales = codes.view(torch.float8_e4m3fn).view(shape), scales.view(shape[0], -1)
-        return internals.fp8_decoder()(codes, scales, self.rounded_to or dtype).to(device, dtype)
+        return internals.fp8_decoder()(codes, scales, self.rounded_to or dtype).to(device)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,7 +67,7 @@ class PackedIntegers(Encoding):
     """So many of a row's numbers share a scale."""
     has_zero_points: bool
     scale_dtype: torch.dtype = torch.float16
-    working_bytes = 14
+    working_bytes = 13
 
     @classmethod
     def of(cls, bits: int, group: int | None, width: int, *, zeros: bool) -> "PackedIntegers":
@@ -92,7 +92,7 @@ class PackedIntegers(Encoding):
         state |= {"weight_scale": scales.view(-1, groups)}
         state |= {"weight_zero_point": zeros[0].view(-1, groups)} if zeros else {}
         compressor = library().compressors.PackedQuantizationCompressor
-        return compressor.decompress(state, self._scheme)["weight"].to(dtype)
+        return compressor.decompress(state, self._scheme)["weight"]
 
 
 def _words(count: int, bits: int) -> int:

@@ -34,10 +34,16 @@ def _library() -> Any:
 
 @dataclass(frozen=True)
 class _Blocks(Encoding):
-    working_bytes = 16
+    working_bytes = 12
 
     def layout(self, shape: torch.Size) -> list[tuple[int, torch.dtype]]:
         return [(shape.numel() // 2, torch.uint8), (shape.numel() // _BLOCK, torch.uint8)]
+
+    def of_rows(self, parts: Parts, width: int, rows: slice) -> Parts:
+        return [
+            part.view(width, -1)[:, rows.start // n : rows.stop // n].flatten()
+            for part, n in zip(parts, (2, _BLOCK), strict=True)
+        ]
 
     def decode(self, parts: Parts, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         blocks, scales = (
@@ -46,7 +52,7 @@ class _Blocks(Encoding):
         )
         # bf16 holds every value, and takes half the memory. In fp16 a scale could underflow.
         values = _library().convert_moe_packed_tensors(blocks, scales, dtype=torch.bfloat16)
-        return values[0].to(dtype)
+        return values[0]
 
 
 @dataclass(frozen=True, kw_only=True)

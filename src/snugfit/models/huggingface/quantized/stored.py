@@ -15,6 +15,21 @@ from snugfit.models.huggingface.assembled import AssembledTensor, RowRun
 from snugfit.models.huggingface.quantized.encoding import Encoding, QuantizedTensor
 from snugfit.models.huggingface.weight_files import SavedTensor
 
+_STRIP_NUMEL, _STRIP_MULTIPLE = 2**18, 64
+
+
+def _rows_at_once(encoding: Encoding, tile: torch.Size, device: torch.device) -> int:
+    """glibc seldom reuses the large tensors that a library makes on the way, so they pile up."""
+    rows = max(1, _STRIP_NUMEL // tile[1] // _STRIP_MULTIPLE) * _STRIP_MULTIPLE
+    return (
+        min(rows, tile[0]) if device_of(device).is_host and not encoding.is_one_kernel else tile[0]
+    )
+
+
+def decoding_bytes(encoding: Encoding, shape: torch.Size, device: torch.device) -> int:
+    tile = torch.Size([row_tiles(shape[-2:], device)[0].stop, shape[-1]])
+    return encoding.working_bytes * _rows_at_once(encoding, tile, device) * shape[-1]
+
 
 @dataclass(frozen=True)
 class EncodedRows:
@@ -98,7 +113,17 @@ class QuantizedWeight(StoredWeight):
         layout = self._encoding.layout(shape := torch.Size([rows, self.shape[1]]))
         parts = data.split([length * kind.itemsize for length, kind in layout])
         typed = [part.view(kind) for part, (_, kind) in zip(parts, layout, strict=True)]
-        return self._encoding.decode(typed, shape, dtype)
+        if (step := _rows_at_once(self._encoding, shape, self.streamer.device)) == rows:
+            values = self._encoding.decode(typed, shape, dtype)
+            is_ready = values.dtype == dtype
+            return (
+                values if is_ready else self.streamer.buffer("values", shape, dtype).copy_(values)
+            )
+        tile = self.streamer.buffer("values", shape, dtype)
+        for start, strip in zip(range(0, rows, step), tile.split(step), strict=True):
+            some = self._encoding.of_rows(typed, shape[1], slice(start, start + len(strip)))
+            strip.copy_(self._encoding.decode(some, strip.shape, dtype))
+        return tile
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
         values = torch.empty(*ids.shape, self.shape[1], device=ids.device)
