@@ -126,6 +126,14 @@ def test_a_family_trains_saves_and_predicts_as_the_stock_model(
         )
 
 
+def test_the_tokenizers_padding_token_trains_if_the_config_names_none(
+    run_beside_stock, monkeypatch
+):
+    """As in Llama 3 and Qwen3, where it is also a token of the text."""
+    monkeypatch.setattr(f"{__name__}.ROWS", [{"text": f"w1 <pad> {row['text']}"} for row in ROWS])
+    run_beside_stock("llama", None, MemorySettings(2048), pad_token_id=None)
+
+
 ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.7}
 
 

@@ -316,11 +316,16 @@ class HuggingFaceModel(BaseModel):
         return min((int(limit) for limit in limits if 0 < limit < 1e9), default=None)
 
     def _padded_config(self, head: Head, pad_token_id: int) -> Any:
-        config = self.config_for(head)
+        """A decoder's padding token is often its end token, whose embedding must go on training.
+
+        transformers gives no gradient to the row of `pad_token_id`, so it is set only if needed.
+        """
+        config, is_decoder = self.config_for(head), not (self.is_encoder or self.is_encoder_decoder)
+        padding = None if is_decoder and head.type != "SequenceClassification" else pad_token_id
         for part in (config.get_text_config(), config):
             if getattr(part, "pad_token_id", None) is None:
-                part.pad_token_id = pad_token_id
-            pad_token_id = part.pad_token_id
+                part.pad_token_id = padding
+            padding = part.pad_token_id
         return config
 
     def spec(

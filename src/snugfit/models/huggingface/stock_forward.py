@@ -221,7 +221,7 @@ class StockForward:
                 num_beams=decoding.beams,
                 logits_processor=[checked],
                 eos_token_id=ends or None,
-                pad_token_id=self._config.pad_token_id,
+                pad_token_id=self._config.pad_token_id or 0,
             )
         # An encoder-decoder's result starts with its decoder's start token, and not the prompt.
         rows = generated[:, max(map(len, prompts)) if continues else 1 :].cpu().numpy()

@@ -63,7 +63,7 @@ def trained_weights(
     needs_all_rows = head.type == "MaskedLM" or training.recipe.couples_decay
     if type(table) is layers.Embedding and only_looked_up and not needs_all_rows:
         (weight,) = (weight for weight in weights if weight.parameter is table.weight)
-        probed = [model.config.get_text_config().pad_token_id, *sample]
+        probed = [model.config.get_text_config().pad_token_id or 0, *sample]
         table.train_only(weight, np.union1d(training.active_ids, probed))
     return weights
 

@@ -42,7 +42,7 @@ class Survey(internals.TorchDispatchMode):
         self.reads_values = self.has_stock_products = self.returns_tuples = False
         self.shares_state = False
         """Whether a block takes more than one hidden state a token from the layers before it."""
-        self._masks: list[tuple[torch.Tensor, int | None]] = []
+        self._masks: list[tuple[torch.Tensor, Any, int | None]] = []
         self._keys: list[torch.Tensor] = []
         self._inside: list[str] = []
 
@@ -91,10 +91,10 @@ class Survey(internals.TorchDispatchMode):
             self._inside.pop()
 
     def _mask(self, mask_function: Any, device: torch.device, **given: Any) -> torch.Tensor:
-        with self.inside("ours"):
-            window = stock_attention.window_of(mask_function, given.get("local_size"), device)
-        self._masks.append((torch.zeros(1, 1, TOKENS, TOKENS, device=device), window))
-        return self._masks[-1][0]
+        """It is looked at only once it is used, since some models make masks that no layer has."""
+        mask = torch.zeros(1, 1, TOKENS, TOKENS, device=device)
+        self._masks.append((mask, mask_function, given.get("local_size")))
+        return mask
 
     def attend(
         self,
@@ -108,7 +108,8 @@ class Survey(internals.TorchDispatchMode):
         # Gemma 4 passes on a view of the whole mask.
         is_mask = attention_mask.is_set_to if torch.is_tensor(attention_mask) else lambda _: False
         with self.inside("ours"):
-            windows = [window for mask, window in self._masks if is_mask(mask) and not mask.any()]
+            unchanged = ((f, n) for mask, f, n in self._masks if is_mask(mask) and not mask.any())
+            windows = [stock_attention.window_of(*made, query.device) for made in unchanged]
         if not (windows and self._inside == ["block"]):
             raise Unsupported("It makes or changes a mask itself.")
         kind = stock_attention.kind_of(query, key, value, windows[0], options)
