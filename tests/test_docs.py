@@ -17,7 +17,7 @@ import torch
 
 from snugfit.config.options import TrainOptions, UseOptions, flag
 from snugfit.models.recurrent.recipes import SIZES
-from tests import oracle, tiny
+from tests import family_table, oracle, tiny
 from tests.sampling import exhaustive
 
 ROOT = Path(__file__).parents[1]
@@ -105,3 +105,8 @@ def test_an_example_runs_at_its_small_size(name, shown, tmp_path):
     script = [sys.executable, ROOT / "examples" / f"{name}.py"]
     done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and shown in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.exhaustive
+def test_the_table_of_families_is_the_one_that_its_command_prints():
+    assert family_table.table() in (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
