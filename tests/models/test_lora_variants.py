@@ -1,5 +1,6 @@
 """LoRA on experts, hybrids, embeddings and the LM head, and DoRA and rsLoRA. peft is the oracle."""
 
+import functools
 import json
 
 import peft
@@ -142,11 +143,13 @@ def without_dropout(folder):
     return model
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("modules", "settings"),
     [
         ("embed_tokens,lm_head,v_proj", "by blocks"),
-        *exhaustive(("embed_tokens,lm_head", "resident"), ("lm_head", "streamed")),
+        ("embed_tokens,lm_head", "resident"),
+        ("lm_head", "streamed"),
     ],
 )
 def test_embeddings_and_the_head_get_pefts_update(
@@ -213,6 +216,15 @@ def test_tied_layers_share_an_adapter(model_folder, tmp_path, family, kind, modu
     rows = tiny.rows_for(kind, 4)
     losses = [snugfit.evaluate(place, rows, **CPU).loss for place in (out, out / "adapter")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_a_capped_heads_adapter_gets_pefts_update(train, force_settings, tmp_path):
+    base = families.save("gemma2", tmp_path / "base", tie_word_embeddings=False)
+    for settings in ("resident", "by blocks"):
+        force_settings(SETTINGS[settings])
+        load = functools.partial(families.load, "gemma2")
+        check_against_peft(train, base, load, lora_modules="lm_head,embed_tokens", overwrite=True)
 
 
 @pytest.mark.exhaustive

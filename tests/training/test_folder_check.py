@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import snugfit
-from snugfit.models.huggingface import lora
+from snugfit.models.huggingface import lora_merge
 from snugfit.models.huggingface.saver import TransformerSaver
 from snugfit.models.recurrent.network import RecurrentSaver
 from snugfit.training.folder_check import FolderCheck
@@ -71,20 +71,20 @@ def test_a_fault_in_saving_fails_the_run_which_can_then_be_repeated(
 
 
 def test_a_merge_that_loses_part_of_the_update_fails(model_folder, tmp_path, monkeypatch):
-    save_merged = lora.save_merged
+    save_merged = lora_merge.save_merged
 
     def merge_half(model, *given, **options):
         adapted = [layer for layer in model.modules() if hasattr(layer, "lora_B")]
         for layer in adapted:
-            layer.scaling["default"] /= 2
+            layer.lora_B.default.weight.data /= 2
         save_merged(model, *given, **options)
         for layer in adapted:
-            layer.scaling["default"] *= 2
+            layer.lora_B.default.weight.data *= 2
 
     rows, model = tiny.rows_for("answers", 16, longest=12), model_folder("llama", "causal")
     options = QUICK | {"model": model, "task": "lm", "lora": 4, "lr": 1e-4}
     assert snugfit.train(rows, out=tmp_path / "right", **options).finished
-    monkeypatch.setattr(lora, "save_merged", merge_half)
+    monkeypatch.setattr(lora_merge, "save_merged", merge_half)
     with pytest.raises(snugfit.DiskError, match="not the one that was trained"):
         snugfit.train(rows, out=tmp_path / "wrong", **options)
 
