@@ -325,7 +325,7 @@ class RecipeOptions(RowOptions):
     rslora: Annotated[bool, RECIPE] = False
     """With --lora, scale by alpha / sqrt(rank), as rank-stabilised LoRA does."""
     quantize: Annotated[Literal["nf4"] | None, RECIPE] = None
-    """With --lora, keep the frozen layers in 4 bits. This changes the result."""
+    """With --lora, keep the frozen layers in 4 bits, except experts. This changes the result."""
 
     backward: Annotated[bool, RECURRENT] = False
     """Read texts from right to left."""
