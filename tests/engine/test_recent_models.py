@@ -53,7 +53,6 @@ def test_lora_on_a_published_model_is_planned_in_a_small_gpu(
     save_long_tokenizer(tmp_path)
     job = {"model": tmp_path, "task": "lm", "lora": 16, "valid_size": 0}
     forecast = snugfit.plan([chat_of(tokens)] * 8, device="cuda", vram="100MiB", **job)
-    print(family, forecast.min_vram_bytes // MIB, forecast.min_ram_bytes // MIB)
     assert forecast.min_vram_bytes <= gib * GIB
 
 
@@ -80,8 +79,7 @@ def test_long_and_short_rows_stay_in_the_least_budget(tmp_path, family, tokens, 
     job = [data, "--model", folder, "--task", "lm", "--max-steps", 1, "--valid-size", 0]
     job += ["--batch-size", 61, "--device", "cpu", "--precision", precision]
     command = [*SNUGFIT, "train", *job, "--out", tmp_path / "out"]
-    run_within(least := least_ram(command), command)
-    print(family, least // MIB)
+    run_within(least_ram(command), command)
     assert not json.loads((tmp_path / "out" / "run.json").read_text())["recoveries"]
 
 

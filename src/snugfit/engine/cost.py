@@ -129,14 +129,20 @@ class Cost:
     """Coefficients of the features, a row for each interval between two layers."""
     allocated: np.ndarray
     padded: bool
+    row_multiple: int = 1
+    """Each row's length counts as the next multiple of this."""
+
+    def _features(self, lengths: Lengths) -> np.ndarray:
+        multiples = np.ceil(np.asarray(lengths) / self.row_multiple)
+        return _features(multiples * self.row_multiple, self.padded)
 
     def headroom(self, lengths: Lengths) -> int:
         """The most that is allocated between two layers."""
-        return int((self.allocated @ _features(lengths, self.padded)).max())
+        return int((self.allocated @ self._features(lengths)).max())
 
     def retained(self, lengths: Lengths) -> int:
         """The most that is held from one layer to the next."""
-        return int((self.held @ _features(lengths, self.padded)).max())
+        return int((self.held @ self._features(lengths)).max())
 
     def peak(self, lengths: Lengths) -> int:
         return self.retained(lengths) + self.headroom(lengths)
@@ -156,12 +162,13 @@ class Cost:
         held[:, _TOKENS] = (held[:, _TOKENS] - per_token).clip(min=0)
         return replace(self, held=held)
 
-    def repeating_rows(self, length: int) -> "Cost":
-        """For a model that pays a row's cost again for every so many of its tokens."""
+    def in_multiples_of(self, length: int) -> "Cost":
+        """For a model that pays a short row's cost again for every so many of a row's tokens."""
         held, allocated = self.held.copy(), self.allocated.copy()
         for coefficients in (held, allocated):
             coefficients[:, _TOKENS] += coefficients[:, _ROWS].clip(min=0) / length
-        return replace(self, held=held, allocated=allocated)
+            coefficients[:, _ROWS] = 0
+        return replace(self, held=held, allocated=allocated, row_multiple=length)
 
     def with_workspace(
         self, size: int, *, per_row: int = 0, per_token: int = 0, per_pair: int = 0

@@ -126,7 +126,7 @@ def measure_cost(
         cost = cost.at_least(sparse)
     if length := network.layout.scan_length:
         # The probes' rows are shorter than that, so they have seen a scan's cost once for each row.
-        cost = cost.repeating_rows(length)
+        cost = cost.in_multiples_of(length)
     masks = _MASK_BYTES * network.has_window_masks(max_length, generating=generating)
     return cost.with_workspace(network.weights.half_precision_needs().workspace, per_pair=masks)
 
