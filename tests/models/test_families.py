@@ -10,6 +10,7 @@ import transformers
 
 import snugfit
 from snugfit.engine.microbatch import MemorySettings
+from snugfit.engine.weight import weight_of
 from tests import families, oracle, tiny
 from tests.sampling import exhaustive
 
@@ -159,3 +160,15 @@ def test_the_routers_loss_is_refused_for_preferences(tmp_path):
     base = families.save("mixtral", tmp_path / "base", **ROUTED)
     with pytest.raises(snugfit.InputError, match="switch off 'output_router_logits'"):
         snugfit.train(tiny.rows_for("preference"), model=base, out=tmp_path / "out")
+
+
+@pytest.mark.exhaustive
+def test_a_mamba_layers_streamed_weight_is_not_given_to_a_fused_kernel(
+    run_beside_stock, monkeypatch
+):
+    def as_mamba_ssm(*arguments, outproj_weight, **options):
+        assert weight_of(outproj_weight).is_resident
+
+    source = "transformers.models.granitemoehybrid.modeling_granitemoehybrid"
+    monkeypatch.setattr(f"{source}.mamba2_split_conv1d_scan_combined", as_mamba_ssm)
+    assert run_beside_stock("granitemoehybrid", None, LEAST)["plan"]["packed"]

@@ -24,7 +24,7 @@ from snugfit.models.huggingface.loss_trial import LossForm, own_loss_refusal
 from snugfit.models.huggingface.packed.block_major import PackedBlockMajor
 from snugfit.models.huggingface.packed.forward import PackedForward
 from snugfit.models.huggingface.packed.long_prompts import reading_prompt
-from snugfit.models.huggingface.packed.mixers import scan_length
+from snugfit.models.huggingface.packed.mixers import keep_projections_unfused, scan_length
 from snugfit.models.huggingface.packed.settings import unknown_settings
 from snugfit.models.huggingface.packed.stock_decoder import StockDecoder
 from snugfit.models.huggingface.packed.survey import linears_in
@@ -76,6 +76,7 @@ class TransformerNetwork(Network):
             choose_attention_by_length(model)
             swap_experts(model)
             keep_attention_softcap(model)
+            keep_projections_unfused(model)
         layers.swap_layers(model)
         if training:
             check_vocabulary(model, training.active_ids)

@@ -20,10 +20,21 @@ def mixers_in(blocks: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     return [part for part in parts if any(isinstance(m, torch.nn.Conv1d) for m in part.children())]
 
 
+def _scans_in(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "A_log")]
+
+
 def scan_length(model: torch.nn.Module) -> int | None:
     """A chunked scan pads each row to a multiple of this many tokens."""
-    scans = (module for module in model.modules() if hasattr(module, "A_log"))
-    return max((getattr(scan, "chunk_size", _USUAL_SCAN_LENGTH) for scan in scans), default=None)
+    lengths = (getattr(scan, "chunk_size", _USUAL_SCAN_LENGTH) for scan in _scans_in(model))
+    return max(lengths, default=None)
+
+
+def keep_projections_unfused(model: torch.nn.Module) -> None:
+    """In training mode Mamba gives its projections' weights to one kernel of `mamba_ssm`, which
+    cannot read a streamed or quantised one. The mode changes nothing else in that module."""
+    for scan in _scans_in(model):
+        scan.register_forward_pre_hook(lambda module, _: setattr(module, "training", False))
 
 
 def on_padded_rows(
