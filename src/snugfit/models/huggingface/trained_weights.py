@@ -1,6 +1,7 @@
 """A transformer's weights: which of them train, and their depths."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,8 @@ def trained_weights(
 
     If it can, the input table trains only the rows of the data's tokens and of `sample`.
     """
-    depths = depths_of(model)
-    users = users_of_parameters(output.hidden if isinstance(output, ChunkedLogits) else output)
+    traced = output.hidden if isinstance(output, ChunkedLogits) else output
+    depths, users = depths_of(model), users_of_parameters(traced)
     if isinstance(output, ChunkedLogits):
         for parameter in output.head.layer.parameters():
             users[id(parameter)].append("head")
@@ -64,7 +65,11 @@ def trained_weights(
     if type(table) is layers.Embedding and only_looked_up and not needs_all_rows:
         (weight,) = (weight for weight in weights if weight.parameter is table.weight)
         probed = [model.config.get_text_config().pad_token_id or 0, *sample]
-        table.train_only(weight, np.union1d(training.active_ids, probed))
+        ids = np.union1d(training.active_ids, probed)
+        # CPM-Ant, for one, looks up ids of its own, which are in no row.
+        lookups = (node for node in _operations(traced) if getattr(node, "layer", None) is table)
+        if all(np.isin(node.ids.cpu().numpy(), ids).all() for node in lookups):
+            table.train_only(weight, ids)
     return weights
 
 
@@ -79,14 +84,20 @@ def check_vocabulary(model: Any, ids: np.ndarray) -> None:
 def users_of_parameters(output: torch.Tensor) -> dict[int, list[str]]:
     """The operations that read each parameter on the way to `output`, by the parameter's id."""
     users: dict[int, list[str]] = defaultdict(list)
-    waiting: list[Any] = [output.grad_fn] if output.grad_fn else []
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
+    for node in _operations(output):
         for source, _ in node.next_functions:
             if hasattr(source, "variable"):
                 users[id(source.variable)].append(node.name())
-            elif source is not None and source not in seen:
+    return users
+
+
+def _operations(output: torch.Tensor) -> Iterator[Any]:
+    """Each node of its autograd graph, once."""
+    waiting: list[Any] = [output.grad_fn] if output.grad_fn else []
+    seen = set(waiting)
+    while waiting:
+        yield (node := waiting.pop())
+        for source, _ in node.next_functions:
+            if source is not None and source not in seen:
                 seen.add(source)
                 waiting.append(source)
-    return users
