@@ -209,3 +209,10 @@ def test_a_processors_old_template_is_kept_unless_the_run_has_another(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("text")
     assert processor_files(config, str(tmp_path), "text").keys() == {"chat_template.json"}
     assert not processor_files(config, str(tmp_path), "another")
+
+
+@pytest.mark.exhaustive
+def test_a_wrapper_that_gives_only_logits_cannot_embed(tmp_path):
+    base = families.save("llama4", tmp_path / "base")
+    with pytest.raises(snugfit.InputError, match=r"llama4 model .* cannot do --task embed"):
+        snugfit.train(tiny.rows_for("embed", 12), model=base, out=tmp_path / "out", **oracle.RECIPE)

@@ -191,7 +191,15 @@ class StockForward:
     def _tensor_of(self, output: Any) -> torch.Tensor:
         if self._head.type == "QuestionAnswering":
             return torch.stack([output.start_logits, output.end_logits], dim=-1)
-        return output.last_hidden_state if self._head.type == "Embedding" else output.logits
+        if self._head.type != "Embedding":
+            return output.logits
+        # Llama 4's wrapper has no class without its LM head.
+        if "last_hidden_state" not in output:
+            raise InputError(
+                f"A {self._model.config.model_type} model gives no last_hidden_state to pool, so "
+                "it cannot do --task embed. Choose another model."
+            )
+        return output.last_hidden_state
 
     def generate(
         self, prompts: Rows, decoding: Decoding, *, use_cache: bool = True
