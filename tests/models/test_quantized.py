@@ -217,3 +217,13 @@ def test_a_quantised_base_is_not_quantised_again(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path)
     with pytest.raises(snugfit.InputError, match="Leave --quantize out"):
         snugfit.plan(tiny.rows_for("causal"), model=tmp_path, task="lm", lora=4, quantize="nf4")
+
+
+@pytest.mark.exhaustive
+def test_coefficients_that_the_stock_code_clamps_are_not_quantised(tmp_path):
+    base = families.save("gemma3n_text", tmp_path / "base")
+    options = oracle.RECIPE | tiny.options_for("causal") | {"lora": 4, "quantize": "nf4"}
+    rows, options["max_steps"] = tiny.rows_for("causal", 8, longest=12), 2
+    after = tiny.weights(snugfit.train(rows, model=base, out=tmp_path / "out", **options).out)
+    coefficients = {key: t for key, t in tiny.weights(base).items() if "_coefs." in key}
+    assert coefficients and all(torch.equal(after[key], t) for key, t in coefficients.items())
