@@ -20,6 +20,7 @@ from snugfit.models.head import Head
 from snugfit.models.huggingface import generation_settings, template_files
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
+from snugfit.models.huggingface.configs import length_limit, set_dropout
 from snugfit.models.huggingface.cross_encoder import cross_encoder_files
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.frozen_format import FrozenFormat
@@ -40,22 +41,16 @@ from snugfit.models.huggingface.sentence_files import (
     read_settings,
     transformer_folder,
 )
-from snugfit.models.huggingface.spec import HuggingFaceSpec, auto_class, meta_model
+from snugfit.models.huggingface.spec import HuggingFaceSpec, meta_model
+from snugfit.models.huggingface.suitability import refuse_unsuited
 from snugfit.models.huggingface.tokenizer_files import tokenizer_files
 from snugfit.models.huggingface.wrappers import is_wrapper, processor_files, refuse_inner_towers
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import BaseModel, Corpus, TrainingSetup
 from snugfit.records.run_files import ADAPTER_FOLDER
-from snugfit.system import internals
 
 _LENGTH_IF_UNLIMITED = 512
 _TARGET_LENGTH = 1024
-_EXAMPLES = {
-    "MaskedLM": "distilbert/distilgpt2",
-    "CausalLM": "distilbert/distilgpt2",
-    "Seq2SeqLM": "google-t5/t5-small",
-    "Embedding": "sentence-transformers/all-MiniLM-L6-v2",
-}
 
 
 def _cuts_rows(head: Head) -> bool:
@@ -131,28 +126,7 @@ class HuggingFaceModel(BaseModel):
         return self.adapter.base_name if self.adapter else self.folder
 
     def check_head(self, head: Head, task: str) -> None:
-        # PaliGemma is causal only where a mask is built, so a trial on padded rows would pass it.
-        both_ways = getattr(self.config.get_text_config(), "use_bidirectional_attention", None)
-        if head == heads.CAUSAL_LM and both_ways in (True, "all"):
-            raise InputError(
-                f"{self.name} has use_bidirectional_attention in its config, so it would see the "
-                "token that it is to predict. Choose a causal language model."
-            )
-        unsuited = {
-            "MaskedLM": self.is_encoder_decoder,
-            "CausalLM": self.is_encoder_decoder,
-            "Embedding": self.is_encoder_decoder,
-            # A decoder would have to choose an answer's start before it has read on.
-            "QuestionAnswering": not self.is_encoder,
-        }
-        has_class = internals.has_model_for(auto_class(head, self.config), self.config)
-        if unsuited.get(head.type) or not has_class:
-            example = _EXAMPLES.get(head.type, "distilbert/distilroberta-base")
-            other = ", or give --task seq2seq" if self.is_encoder_decoder else ""
-            raise InputError(
-                f"{self.name} is a {self.family} model, which cannot do --task {task}. "
-                f"Choose one that can, such as {example}{other}."
-            )
+        refuse_unsuited(self, self.config, head, task)
 
     @property
     def sentence_settings(self) -> SentenceSettings:
@@ -284,7 +258,8 @@ class HuggingFaceModel(BaseModel):
         # Decoders come without a padding token, and their classifiers need one.
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        limit = self._length_limit(head, tokenizer, sentences.max_length if sentences else None)
+        config = self._padded_config(head, tokenizer.pad_token_id or 0)
+        limit = length_limit(config, head, tokenizer, sentences.max_length if sentences else None)
         if max_length and limit and max_length > limit:
             raise InputError(
                 f"--max-length {max_length} is more than the {limit} that {self.name} takes."
@@ -298,22 +273,6 @@ class HuggingFaceModel(BaseModel):
                         "Give one limit for them all with --max-length."
                     )
         return HubTokenizer(tokenizer, max_length or limit or _LENGTH_IF_UNLIMITED, limit)
-
-    def _length_limit(self, head: Head, tokenizer: Any, saved_length: int | None) -> int | None:
-        """An embedding model's `saved_length` overrides what the weights themselves do not fix."""
-        config = self._padded_config(head, tokenizer.pad_token_id or 0)
-        limits = [max(tokenizer.model_max_length, saved_length or 0)]
-        positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-        if positions and getattr(config.get_text_config(), "rope_parameters", None):
-            limits.append(max(positions, saved_length or 0))
-        elif positions:
-            # RoBERTa's positions start after its padding id, so it reads fewer than it has.
-            model = meta_model(head, config)
-            embeddings = getattr(model.base_model, "embeddings", None)
-            padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-            limits.append(positions if padding is None else positions - padding - 1)
-        # A tokenizer without a limit gives 1e30, and XLNet gives -1.
-        return min((int(limit) for limit in limits if 0 < limit < 1e9), default=None)
 
     def _padded_config(self, head: Head, pad_token_id: int) -> Any:
         """A decoder's padding token is often its end token, whose embedding must go on training.
@@ -362,7 +321,7 @@ class HuggingFaceModel(BaseModel):
             elif head == heads.SPANS:
                 config = with_labels(config, ("start", "end"))
             if training.recipe.dropout is not None:
-                _set_dropout(config, training.recipe.dropout)
+                set_dropout(config, training.recipe.dropout)
         architecture = architecture_of(config)
         headless = hasattr(transformers, architecture) and not architecture.endswith(
             ("Classification", "MultipleChoice")
@@ -390,12 +349,3 @@ class HuggingFaceModel(BaseModel):
             added_tokens=added,
             new_tokens=self.new_tokens,
         )
-
-
-def _set_dropout(config: Any, rate: float) -> None:
-    for name in {"text_config", "encoder", "decoder"} & config.sub_configs.keys():
-        _set_dropout(getattr(config, name), rate)
-    for name, value in config.to_dict().items():
-        is_rate = name.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop"))
-        if is_rate and isinstance(value, int | float) and not isinstance(value, bool):
-            setattr(config, name, rate)
