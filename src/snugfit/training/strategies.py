@@ -92,12 +92,12 @@ class Accumulation(Strategy):
             parts, micro_batches = self._backward(step, shard)
         return Losses([*parts, loss / step.group.size], micro_batches)
 
-    @torch.no_grad()
     def _count_routes(self, step: Step, shard: np.ndarray, routers: Routers) -> torch.Tensor:
         """A forward pass over the whole batch, with the dropout that the next one will have."""
         network = self.objective.network
         for attempt in self.runner.attempts(step.batch.lengths[shard]):
-            with attempt, routers.counting(network.device) as sums:
+            # Gradients are off only inside, so that the runner splits the batch as for training.
+            with attempt, torch.no_grad(), routers.counting(network.device) as sums:
                 if not attempt.settings.block_major:
                     for micro_batch in attempt:
                         self.before_micro_batch()

@@ -26,8 +26,8 @@ from snugfit.models.huggingface.adapter import (
 from snugfit.models.huggingface.lora_targets import Targets, targets_of_adapter, targets_of_recipe
 from snugfit.models.huggingface.lora_tensors import (
     PeftTensor,
-    as_it_is,
     draw_experts_factor,
+    in_same_layout,
     peft_tensors,
 )
 from snugfit.models.huggingface.token_rows import load_token_rows, rows_to_save, tables_of
@@ -149,7 +149,7 @@ def updates(model: Any) -> dict[torch.Tensor, LowRankUpdate]:
 def _tensors(model: Any) -> dict[str, PeftTensor]:
     heads = (_heads(model)[name] for name in model.adapter_config["modules_to_save"] or ())
     in_heads = {parameter for head in heads for parameter in head.parameters()}
-    whole = {name: as_it_is(p) for name, p in model.named_parameters() if p in in_heads}
+    whole = {name: in_same_layout(p) for name, p in model.named_parameters() if p in in_heads}
     return peft_tensors(model) | whole
 
 

@@ -27,7 +27,7 @@ class PeftTensor(NamedTuple):
     restore: Callable[[SavedTensor], object]
 
 
-def as_it_is(parameter: torch.Tensor) -> PeftTensor:
+def in_same_layout(parameter: torch.Tensor) -> PeftTensor:
     return PeftTensor(to_save(parameter), lambda saved: read_into(parameter.detach(), saved))
 
 
@@ -47,16 +47,16 @@ def peft_tensors(model: Any) -> dict[str, PeftTensor]:
 
 def _tensors_of(layer: Any) -> Iterator[tuple[str, PeftTensor]]:
     if isinstance(layer, LoraLinear):
-        yield "lora_A.weight", as_it_is(layer.lora_A.default.weight)
-        yield "lora_B.weight", as_it_is(layer.lora_B.default.weight)
+        yield "lora_A.weight", in_same_layout(layer.lora_A.default.weight)
+        yield "lora_B.weight", in_same_layout(layer.lora_B.default.weight)
     if isinstance(layer, DoraLinear):
-        yield "lora_magnitude_vector", as_it_is(layer.lora_magnitude_vector)
+        yield "lora_magnitude_vector", in_same_layout(layer.lora_magnitude_vector)
     if (table := getattr(layer, "lora_table", None)) and isinstance(layer, torch.nn.Embedding):
         yield "lora_embedding_A", _transposed(table.rows)
         yield "lora_embedding_B", _transposed(table.basis)
     elif table:
-        yield "lora_A.weight", as_it_is(table.basis)
-        yield "lora_B.weight", as_it_is(table.rows)
+        yield "lora_A.weight", in_same_layout(table.basis)
+        yield "lora_B.weight", in_same_layout(table.rows)
     if isinstance(layer, Experts):
         # peft wraps the module once for each weight, so the first is the innermost.
         for depth, adapter in enumerate(reversed([*layer.adapters.values()])):
