@@ -12,6 +12,7 @@ import snugfit
 from snugfit.engine import onednn
 from snugfit.engine.devices import Cpu
 from snugfit.engine.microbatch import MemorySettings
+from snugfit.system import internals
 from tests import oracle, tiny
 
 aten = torch.ops.aten
@@ -35,6 +36,8 @@ class Kernels(TorchDispatchMode):
                 self.compiled.add((*key, (kwargs or {}).get("alpha")))
             elif half and args[-2].numel():
                 self.slow.add(key)
+        if func is internals.cpu_flash_attention_backward and args[0].dtype in onednn.HALF:
+            self.slow.add(operation)
         return func(*args, **(kwargs or {}))
 
 
@@ -137,3 +140,21 @@ def test_casting_the_weights_for_each_product_changes_no_bit(
     assert tiny.same_bits(found, tiny.weights(tmp_path / "True"))
     expected = oracle.plain_loop(folder, rows, tmp_path / "plain", kind, **changes)
     assert tiny.update_error(found, expected, tiny.weights(folder)) < 0.02
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_in_half_precision_has_the_gradient_of_fp32(masked):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 9, 3, 8).transpose(1, 2).bfloat16().requires_grad_() for _ in range(3)]
+    mask = torch.randn(2, 1, 1, 9).bfloat16() if masked else None
+    options = {"attn_mask": mask, "dropout_p": 0.0, "is_causal": not masked, "scale": 0.5}
+    with Kernels() as kernels:
+        output = onednn.WIDE_PRODUCTS.attention(*inputs, **options)
+        found = torch.autograd.grad(output.square().sum(), inputs)
+    options["attn_mask"] = mask if mask is None else mask.float()
+    output = torch.nn.functional.scaled_dot_product_attention(
+        *(x.float() for x in inputs), **options
+    )
+    expected = torch.autograd.grad(output.square().sum(), inputs)
+    assert tiny.relative_error(dict(enumerate(found)), dict(enumerate(expected))) < 0.02
+    assert not kernels.slow

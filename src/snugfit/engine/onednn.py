@@ -36,6 +36,7 @@ _PRODUCTS_IN_ATTENTION = 6
 _PRODUCTS = {
     *(aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default),
     *(aten.convolution.default, aten.convolution_backward.default),
+    internals.cpu_flash_attention_backward,
 }
 
 _probing = ContextVar("probing", default=False)
@@ -122,6 +123,39 @@ class _HalfProducts(Products):
         if rows.dtype == torch.bfloat16:
             return rows.sum(0).to(dtype)
         return super().sum_rows(rows, dtype)
+
+    def attention(self, *inputs: Any, **options: Any) -> torch.Tensor:
+        mask = options["attn_mask"]
+        if options["dropout_p"] or (mask is not None and mask.requires_grad):
+            return super().attention(*inputs, **options)
+        return _Attention.apply(*inputs, mask, options["is_causal"], options["scale"])
+
+
+class _Attention(torch.autograd.Function):
+    """torch's kernel, with its backward pass in fp32: without oneDNN, it is 2 to 9 times faster."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        *inputs, mask, ctx.is_causal, ctx.scale = arguments
+        output, logsumexp = internals.cpu_flash_attention(
+            *inputs, 0.0, ctx.is_causal, attn_mask=mask, scale=ctx.scale
+        )
+        ctx.save_for_backward(*inputs, output, logsumexp, mask)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        *saved, mask = ctx.saved_tensors
+        arguments, options = (
+            (grad, *saved, 0.0, ctx.is_causal),
+            {"attn_mask": mask, "scale": ctx.scale},
+        )
+        return (
+            *_in_fp32(internals.cpu_flash_attention_backward, arguments, options),
+            None,
+            None,
+            None,
+        )
 
 
 class _OneDnnProducts(_HalfProducts):
@@ -240,7 +274,8 @@ def _in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def converted(value: Any, dtype: torch.dtype) -> Any:
         return value.to(dtype) if isinstance(value, torch.Tensor) else value
 
-    result = func(*(converted(value, torch.float32) for value in args), **kwargs)
+    named = {name: converted(value, torch.float32) for name, value in kwargs.items()}
+    result = func(*(converted(value, torch.float32) for value in args), **named)
     if isinstance(result, tuple):
         return tuple(converted(value, args[0].dtype) for value in result)
     return result.to(args[0].dtype)

@@ -59,6 +59,10 @@ class Products:
         """The product with a vector of ones, which is a bias's gradient."""
         return rows.sum(0, dtype=dtype)
 
+    def attention(self, *inputs: Any, **options: Any) -> torch.Tensor:
+        """`scaled_dot_product_attention` of a query, a key and a value."""
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+
     def in_stock_code(self, model: torch.nn.Module) -> AbstractContextManager[Any]:
         """The context in which a forward pass that is not ours multiplies in the same way."""
         return nullcontext()

@@ -58,13 +58,14 @@ def efficient_attention_backward(*arguments: Any) -> Any:
     return torch.ops.aten._efficient_attention_backward(*arguments)
 
 
-def cpu_flash_attention(*arguments: Any) -> Any:
+def cpu_flash_attention(*arguments: Any, **options: Any) -> Any:
     """Unlike `scaled_dot_product_attention`, it also gives the log-sum-exp."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*arguments)
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*arguments, **options)
 
 
-def cpu_flash_attention_backward(*arguments: Any) -> Any:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*arguments)
+cpu_flash_attention_backward = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+)
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from snugfit.engine.devices import device_of
 from snugfit.models.huggingface.packed import varlen
 from snugfit.models.huggingface.packed.batch import Groups, PackedBatch, Varlen
 from snugfit.models.huggingface.packed.cpu_attention import AttentionWithDropout, Scoring
@@ -101,16 +102,16 @@ class Attention:
             masks = [source._mask(*numbered, kind.causal) for numbered in enumerate(windows)]
             scoring = Scoring(rows, key_rows, masks, scale or kind.size**-0.5)
             return AttentionWithDropout.apply(query, key, value, bias, scoring, dropout)
-        outputs = []
+        outputs, products = [], device_of(query.device).products(query.dtype)
         padded = zip(pad(query, rows), pad(key, key_rows), pad(value, key_rows), strict=True)
         for number, (q, k, v) in enumerate(padded):
             is_causal = kind.causal and windows[number] is None and bias is None
             mask = None if is_causal else source._mask(number, windows[number], kind.causal)
             if bias is not None:
                 cut = bias[None, :, : q.shape[2], : q.shape[2]]
-                mask = cut.contiguous() if mask is None else cut + mask
-            output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale)
-            outputs.append(output)
+                mask = (cut.contiguous() if mask is None else cut + mask).to(q.dtype)
+            options = {"attn_mask": mask, "dropout_p": dropout, "is_causal": is_causal}
+            outputs.append(products.attention(q, k, v, **options, scale=scale))
         return unpad(outputs, rows)
 
     def _by_scores(

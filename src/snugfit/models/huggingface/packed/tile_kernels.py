@@ -149,7 +149,8 @@ class _CpuFlash(PlainKernel):
         return [output[0].transpose(0, 1), logsumexp[0]]
 
     def backward(self, saved: list[Tensor], tile: Tile) -> Gradients:
-        inputs = *self._batched(saved[:-1]), saved[-1][None]
+        # In half precision this pass would need oneDNN, which keeps a kernel for every shape.
+        inputs = *(tensor[None] for tensor in _by_head(*saved[:-1])), saved[-1][None]
         found = internals.cpu_flash_attention_backward(*inputs, 0.0, tile.is_diagonal)
         grad_query, grad_key, grad_value = (gradient[0].transpose(0, 1) for gradient in found)
         return grad_query, grad_key, grad_value
