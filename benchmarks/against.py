@@ -75,6 +75,7 @@ def table_row(name: str, args: argparse.Namespace) -> list[str]:
     steps = args.timed_steps or workload.timed_steps
     job = snugfit_arguments(workload, args.data / workload.file)
     job += ["--device", "cpu", "--precision", args.precision, "--valid-size", 0]
+    job += ["--ram", args.ram] if args.ram else []
     # The spare steps keep the run from ending, and so from saving, during a turn.
     max_steps = args.warm_up_steps + args.rounds * steps + 100
     job += ["--max-steps", max_steps, "--checkpoint-every", "24h"]
@@ -112,6 +113,7 @@ def main() -> None:
     parser.add_argument("--timed-steps", type=positive, help="a round; default: the workload's")
     parser.add_argument("--warm-up-steps", type=positive, default=1)
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument("--ram", help="for each side; without it, each takes what it finds free")
     args = parser.parse_args()
     # Without this check, the installed snugfit would silently stand in for a mistyped checkout.
     if not (args.checkout / "src/snugfit/__init__.py").exists():
