@@ -44,6 +44,7 @@ _BELOW = {
     **dict.fromkeys(("lora", "hidden_size"), 2**15),
     **dict.fromkeys(("dropout", "betas", "momentum", "label_smoothing", "mask_rate"), 1),
     **{"lora_dropout": 1, "beams": 256, "folds": 1001, "max_target_length": 2**31},
+    "hard_negatives": 256,
 }
 TASK_OPTIONS = (
     "prefix",
@@ -301,6 +302,9 @@ class RecipeOptions(RowOptions):
     """The fraction of tokens that a masked language model must predict. Default: 0.15."""
     beta: Annotated[float, RECIPE] = 0.1
     """For preference: the higher, the closer the model stays to its start. Default: 0.1."""
+    hard_negatives: Annotated[int | None, RECIPE] = None
+    """For embed and rerank: before training, find this many wrong passages that rank high for each
+    query, in --corpus or else among the data's own passages."""
     layer_decay: Annotated[float, RECIPE] = 1.0
     """Each layer's learning rate is this times that of the layer above. Default: 1."""
     freeze: Annotated[str | None, RECIPE] = None

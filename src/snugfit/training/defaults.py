@@ -28,6 +28,7 @@ _TASK_OPTIONS = {
     **dict.fromkeys(("prefix", "max_target_length", "beams"), "--task seq2seq"),
     **dict.fromkeys(("max_answer_length", "allow_no_answer"), "--task qa"),
     "prompt_name": "--task embed",
+    "hard_negatives": "--task embed or rerank",
     "beta": "--task preference",
 }
 
