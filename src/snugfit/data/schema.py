@@ -47,9 +47,17 @@ SOURCE_AND_TARGET_NAMES = (
     *(("article", "highlights"), ("article", "abstract"), ("text", "translation")),
     *((source, refs) for source in ("source", "src", "mr") for refs in ("references", "refs")),
 )
+# Tevatron's and DPR's files.
+QUERY_AND_POSITIVES_NAMES = tuple(
+    (query, positives)
+    for query in ("query", "query_text", "question")
+    for positives in ("positive_passages", "positive_ctxs", "positive_document_ids", "positive_ids")
+)
 ANCHOR_AND_POSITIVE_NAMES = (
     *((anchor, "positive") for anchor in ("anchor", "query", "question", "sentence")),
     ("query", "pos"),
+    *((anchor, "positives") for anchor in ("anchor", "query", "question")),
+    *QUERY_AND_POSITIVES_NAMES,
 )
 QUERY_AND_PASSAGE_NAMES = tuple(
     (query, passage) for query in ("query", "question") for passage in ("passage", "document")

@@ -107,6 +107,8 @@ def _holds_completions(table: Table, sample: Sequence[Cells]) -> bool:
 
 def _holds_anchors(table: Table, sample: Sequence[Cells]) -> bool:
     """In a sentiment file, a column called "positive" holds 0 and 1."""
+    if columns.named_pair(table, schema.QUERY_AND_POSITIVES_NAMES):
+        return True
     pair = columns.named_pair(table, schema.ANCHOR_AND_POSITIVE_NAMES)
     return bool(pair and _is_free_text(sample, pair[1]))
 

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from snugfit.data import columns, content, limits, suspects
-from snugfit.data.cells import ScoreReader, Unusable, as_label, as_list, as_number, as_texts
+from snugfit.data.cells import LeftOut, ScoreReader, Unusable, as_label, as_list, as_number
+from snugfit.data.passages import PassageColumn
 from snugfit.data.roles.base import Request, Roles
 from snugfit.data.row import Row
 from snugfit.data.schema import (
@@ -29,7 +31,8 @@ _PAIR_NAMES = (
     *SOURCE_AND_TARGET_NAMES,
     *QUERY_AND_PASSAGE_NAMES,
 )
-_NEGATIVE_NAME = re.compile(r"(hard_)?(neg|negatives?)(_?\d+)?")
+_NEGATIVE_NAME = re.compile(r"(hard_)?(neg|negatives?)(_?\d+|_passages|_ctxs)?")
+_NEGATIVE_IDS_NAME = re.compile(r"(hard_)?(neg|negative)(_document)?_ids")
 # In each of these, a higher value means more alike.
 _GRADE_NAMES = {*SCORED_TEXTS.label_names, "similarity_score"}
 _MARK_NAMES = {"relevance", "relevance_score", "relatedness", "relatedness_score"} | {
@@ -51,14 +54,21 @@ class MatchRoles(Roles):
         if "negative" in found:
             self._several = {"negative": [found.pop("negative")]} | self._several
         else:
-            names = columns.visible_names(table)
-            if negatives := [n for n in self._free(found) if _NEGATIVE_NAME.fullmatch(names[n])]:
+            names, free = columns.visible_names(table), self._free(found)
+            negatives = [n for n in free if _NEGATIVE_NAME.fullmatch(names[n])]
+            # Beside the texts, their ids only repeat them.
+            negatives = negatives or [n for n in free if _NEGATIVE_IDS_NAME.fullmatch(names[n])]
+            if negatives:
                 self._several["negative"] = negatives
         if self._several and "label" in found:
             raise InputError("Hard negatives go with plain pairs. Leave --label out.")
         found = self._for_prediction(found) if request.predicting else self._inferred(found)
         self._several = {} if request.predicting else self._several
         self._use(found)
+        with_passages = [found.get("text-pair"), *self._several.get("negative", ())]
+        self._passages = {
+            n: PassageColumn(table.columns[n], None) for n in with_passages if n is not None
+        }
         self._scored = {"label", "text-pair"} <= found.keys()
         self._scores = ScoreReader(self._column("label")[1] if self._scored else (), flags=True)
         self._classes: set[float | None] | None = None
@@ -119,6 +129,17 @@ class MatchRoles(Roles):
             self._several["negative"] = [texts.pop()]
         return found | {"text": texts[0], "text-pair": texts[1]} if len(texts) == 2 else found
 
+    def _column(self, role: str) -> tuple[str, list[Any]]:
+        name, values = super()._column(role)
+        if role != "text-pair":
+            return name, values
+        texts = []
+        for cell in values:
+            # A bad cell is reported later, with its row.
+            with suppress(Unusable, InputError):
+                texts += self._passages[self._found[role]].texts(cell)
+        return name, texts
+
     def check_content(self) -> None:
         self._check_texts("text", "text-pair")
         if self._notes and "text-pair" in self._found:
@@ -175,14 +196,26 @@ class MatchRoles(Roles):
                 raise Unusable("has a list where one label is expected")
             row.label = as_label(label)
             return [row]
-        if not (positives := as_texts(cells[self._found["text-pair"]])):
+        if not (positives := self._texts(row, cells, [self._found["text-pair"]])):
+            if as_list(cells[self._found["text-pair"]]) == []:
+                # DPR's files keep the questions for which no positive was found.
+                raise LeftOut("has an empty list of positives")
             raise Unusable("has no second text")
         limits.check_pairs(len(positives))
         if self._scored:
             row.value = self._score(cells[self._found["label"]])
         elif self._several:
-            row.negatives = [text for c in self._cells(cells, "negative") for text in as_texts(c)]
+            row.negatives = self._texts(row, cells, self._several["negative"])
         return [replace(row, pair=positive) for positive in positives]
+
+    def _texts(self, row: Row, cells: Cells, among: Sequence[int]) -> list[str]:
+        texts = [text for n in among for text in self._passages[n].texts(cells[n])]
+        for n in among:
+            self.unused.names += [k for k in self._passages[n].unused if k not in self.unused.names]
+        kept = [text for text in texts if text.strip()]
+        if len(kept) < len(texts):
+            row.notes = ["empty passages are left out"]
+        return kept
 
     def _score(self, cell: Any) -> float:
         score = self._scores.read(cell)
