@@ -1,4 +1,4 @@
-"""The keys of rows that must stay on one side of a validation split."""
+"""Keys of rows: which must stay on one side of a validation split, and which are the same."""
 
 import hashlib
 from collections.abc import Sequence
@@ -17,6 +17,17 @@ def input_key(row: Row, target: Target) -> int:
     if target is Target.SPAN:
         return key_of([row.pair or ""])
     return key_of([row.text] if target is Target.MATCH else [row.text, row.pair or ""])
+
+
+def content_key(row: Row) -> int:
+    """Equal for rows with the same input and targets, whatever file or tokenizer they go with."""
+    digest = hashlib.blake2b(digest_size=8)
+    for text in (row.text, row.pair, row.target, *row.references, *row.negatives):
+        digest.update((text or "").encode(errors="replace"))
+        digest.update(b"\0")
+    targets = row.label, row.labels, row.value, row.tags, row.answers
+    digest.update(ascii((targets, row.messages, row.rejected_messages)).encode())
+    return int.from_bytes(digest.digest(), "little", signed=True)
 
 
 def key_of(texts: Sequence[str]) -> int:

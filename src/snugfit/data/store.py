@@ -20,14 +20,14 @@ from snugfit.data import limits
 from snugfit.data.account import Account
 from snugfit.data.encoders.coverage import Coverage
 from snugfit.data.encoders.encoder import Encoder, Example
-from snugfit.data.groups import input_key, key_of
+from snugfit.data.groups import content_key, input_key, key_of
 from snugfit.data.reader import Reader
 from snugfit.data.row import Row
 from snugfit.data.schema import Target
 from snugfit.system.disk import build_once, flush, new_draft, stores_folder, writing_to
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
-FORMAT_VERSION = 10
+FORMAT_VERSION = 11
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 # These are file names, so they cannot change. "letters" holds `Example.characters`.
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths", "fields": "field_lengths"}
@@ -128,6 +128,10 @@ class Store:
         """
         return np.fromfile(self._folder / "groups", dtype=np.int64).reshape(-1, 2)
 
+    def content_keys(self) -> np.ndarray:
+        """The `content_key` of the input row that each row came from."""
+        return np.fromfile(self._folder / "content_keys", dtype=np.int64)
+
     def excerpts(self, rows: Iterable[int]) -> dict[int, str]:
         """The start of each row's text, for the report. A tagged row's words are tab-separated."""
         wanted = set(rows)
@@ -222,6 +226,15 @@ def _groups(examples: list[Example], encoder: Encoder, target: Target) -> Iterat
         yield from keys
 
 
+def _content_keys(examples: list[Example]) -> Iterator[int]:
+    row, key = None, 0
+    for example in examples:
+        # A long row gives many examples.
+        if example.row is not row:
+            row, key = example.row, content_key(example.row)
+        yield key
+
+
 def _excerpt(row: Row) -> str:
     if row.tags and row.words:
         text = "\t".join(word.replace("\t", " ") for word in row.words[:_EXCERPT_CHARACTERS])
@@ -280,6 +293,8 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             file.write(array("i", [example.row.mix_source for example in examples]).tobytes())
         with (folder / "groups").open("ab") as file:
             file.write(array("q", _groups(examples, encoder, reader.schema.target)).tobytes())
+        with (folder / "content_keys").open("ab") as file:
+            file.write(array("q", _content_keys(examples)).tobytes())
         counts["read"] += len(rows) - (len(encoded) - len(examples))
         counts["cut"] += sum(example.full_length > len(example.ids) for example in examples)
         counts["several_labels"] |= any(row.labels is not None for row in rows)

@@ -1,12 +1,13 @@
 """Which rows of the training file are for validation, in a single split or in folds."""
 
+import hashlib
 from collections.abc import Callable
 
 import numpy as np
 
 from snugfit.config.recipe import Recipe, fraction_or_count
 from snugfit.data.grouped_splits import assign_groups_to_folds, hold_out_groups, join_groups
-from snugfit.data.splits import assign_folds, hold_out, hold_out_contiguous
+from snugfit.data.splits import Split, assign_folds, hold_out, hold_out_contiguous
 from snugfit.data.store import Store
 from snugfit.errors import InputError
 
@@ -61,6 +62,12 @@ def held_out_rows(
 def overlap(stores: list[Store], held_out: np.ndarray) -> int:
     """How many validation rows have the input of a training row."""
     return _shared_keys(stores, held_out, _INPUT) if len(stores) > 1 or held_out.any() else 0
+
+
+def content_digest(split: Split) -> str:
+    """Equal for the same rows in any order, even if two tokenizers cut them into other windows."""
+    keys = np.column_stack([split.store.content_keys(), split.store.row_indices()])[split.rows]
+    return hashlib.sha256(np.unique(keys, axis=0)[:, 0].astype("<i8").tobytes()).hexdigest()
 
 
 def _shared_keys(stores: list[Store], held_out: np.ndarray, column: int) -> int:

@@ -172,6 +172,7 @@ def prepare_job(
         "sources": [source for store in stores for source in store.account.sources],
         "digests": [store.digest for store in stores],
         "held_out": hashlib.sha256(np.packbits(held_out).tobytes()).hexdigest(),
+        "valid_digest": valid and holdout.content_digest(valid),
         "overlap": holdout.overlap(stores, held_out),
         "mix": mix,
     }
