@@ -148,21 +148,22 @@ def one_anchor_at_a_time(folder, negatives_of):
     return loss
 
 
-def test_no_copy_of_a_positive_is_a_negative(trained, sentence_model, tmp_path):
+@pytest.mark.parametrize("prompts", [None, PROMPTS], ids=["plain", "prompts"])
+def test_no_known_positive_is_a_negative(trained, sentence_model, tmp_path, prompts):
+    """Not even if the row that says so is in another batch."""
     rows = [
-        {"anchor": PAIRS[n % 9]["anchor"], "positive": PAIRS[n % 7]["positive"]} for n in range(11)
+        {"anchor": PAIRS[n % 9]["anchor"], "positive": PAIRS[n % 7]["positive"]}
+        | {"negative": PAIRS[n % 11]["positive"] if n % 4 else PAIRS[n % 9]["anchor"]}
+        for n in range(24)
     ]
-    rows.append({"anchor": "w5 w6", "positive": rows[0]["anchor"]})
 
-    def negatives_of(row, rows):
-        right = {
-            row["anchor"],
-            *(own["positive"] for own in rows if own["anchor"] == row["anchor"]),
-        }
-        return [own["positive"] for own in rows if own["positive"] not in right]
+    def negatives_of(row, batch):
+        right = {row["anchor"], *(r["positive"] for r in rows if r["anchor"] == row["anchor"])}
+        return [r[key] for key in ("positive", "negative") for r in batch if r[key] not in right]
 
-    folder, changes = sentence_model(), {"max_steps": 2, "warmup": 0}
-    found = trained(folder, rows, "small micro-batches", **changes)
+    folder, changes = sentence_model(prompts=prompts), {"max_steps": 2, "warmup": 0}
+    changes["batch_size"] = 6
+    found = trained(folder, rows, "small micro-batches", task="embed", **changes)
     loss = one_anchor_at_a_time(folder, negatives_of)
     expected = oracle.plain_loop(folder, rows, tmp_path / "plain", "embed", loss=loss, **changes)
     assert tiny.update_error(found, expected, tiny.weights(folder)) < 1e-3
@@ -172,7 +173,9 @@ def test_a_labelled_text_is_paired_with_another_of_its_label(
     trained, sentence_model, monkeypatch, tmp_path
 ):
     rows, drawn, added_to = tiny.records(40, longest=20), {}, Partners.added_to
-    label_of = {row["text"]: row["label"] for row in rows}
+    # These texts have two labels each.
+    rows += [rows[n] | {"label": rows[n + 1]["label"]} for n in range(9)]
+    labels = {row["text"]: {r["label"] for r in rows if r["text"] == row["text"]} for row in rows}
 
     def recorded(self, batch, step):
         paired = added_to(self, batch, step)
@@ -186,11 +189,11 @@ def test_a_labelled_text_is_paired_with_another_of_its_label(
     folder, changes = sentence_model(), {"max_steps": 2, "warmup": 0}
     found = trained(folder, rows, "small micro-batches", task="embed", **changes)
     for first, second in (row.values() for pairs in drawn.values() for row in pairs):
-        assert first != second and label_of[first] == label_of[second]
+        assert first != second and labels[first] & labels[second]
     of_pairs = one_anchor_at_a_time(
         folder,
         lambda row, rows: [
-            r["positive"] for r in rows if label_of[r["anchor"]] != label_of[row["anchor"]]
+            r["positive"] for r in rows if not labels[r["positive"]] & labels[row["anchor"]]
         ],
     )
     expected = oracle.plain_loop(

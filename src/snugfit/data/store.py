@@ -27,7 +27,7 @@ from snugfit.data.schema import Target
 from snugfit.system.disk import build_once, flush, new_draft, stores_folder, writing_to
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
-FORMAT_VERSION = 11
+FORMAT_VERSION = 12
 _COLUMNS = {"lengths": "i", "labels": "i", "held_out": "b"}
 # These are file names, so they cannot change. "letters" holds `Example.characters`.
 _OPTIONAL = {"extras": "extra_lengths", "letters": "letter_lengths", "fields": "field_lengths"}
@@ -131,6 +131,13 @@ class Store:
     def content_keys(self) -> np.ndarray:
         """The `content_key` of the input row that each row came from."""
         return np.fromfile(self._folder / "content_keys", dtype=np.int64)
+
+    def text_keys(self) -> np.ndarray:
+        """[rows, 3]: the `keys_of` each row's anchor, its positive, and its anchor as a document.
+
+        Only an embedding model's rows have them. A text without a positive is its own.
+        """
+        return np.fromfile(self._folder / "text_keys", dtype=np.int64).reshape(-1, 3)
 
     def excerpts(self, rows: Iterable[int]) -> dict[int, str]:
         """The start of each row's text, for the report. A tagged row's words are tab-separated."""
@@ -295,6 +302,8 @@ def _build(folder: Path, reader: Reader, encoder: Encoder, on_progress: OnProgre
             file.write(array("q", _groups(examples, encoder, reader.schema.target)).tobytes())
         with (folder / "content_keys").open("ab") as file:
             file.write(array("q", _content_keys(examples)).tobytes())
+        with (folder / "text_keys").open("ab") as file:
+            file.write(array("q", [key for e in examples for key in e.text_keys]).tobytes())
         counts["read"] += len(rows) - (len(encoded) - len(examples))
         counts["cut"] += sum(example.full_length > len(example.ids) for example in examples)
         counts["several_labels"] |= any(row.labels is not None for row in rows)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from snugfit.data.batch import Batch
+from snugfit.data.positives import KnownPositives
 from snugfit.engine.tensors import to_device
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.similarity import Similarity
@@ -29,26 +30,6 @@ class Texts(NamedTuple):
         """Each row's vector in that place, in the rows' order."""
         found = np.flatnonzero(self.places == place)
         return found[self.rows[found].argsort()]
-
-
-class Matches:
-    """Which candidates belong with each anchor, and so must not count as its negatives."""
-
-    def __init__(self, anchors: np.ndarray, positives: np.ndarray, candidates: np.ndarray) -> None:
-        """All are keys. Anchor n has the positive n."""
-        self._anchors, self._positives, self._candidates = anchors, positives, candidates
-
-    def positives_of(self, span: slice) -> np.ndarray:
-        """[anchors, candidates]: whether it is a positive of that anchor's text in any row."""
-        found = self._positives[span, None] == self._candidates
-        same_text = self._anchors[span, None] == self._anchors
-        for row in np.flatnonzero(same_text.sum(1) > 1):
-            found[row] = np.isin(self._candidates, self._positives[same_text[row]])
-        return found
-
-    def of(self, span: slice) -> np.ndarray:
-        """Those, and the anchor's own text."""
-        return self.positives_of(span) | (self._anchors[span, None] == self._candidates)
 
 
 def chunks(anchors: int, candidates: int) -> list[slice]:
@@ -82,8 +63,12 @@ def _texts_of(batch: Batch) -> Texts:
     return Texts(*np.stack(batch.extras["texts"]).T)
 
 
+@dataclass(frozen=True)
 class InBatchNegatives(_ContrastiveLoss):
     """MultipleNegativesRankingLoss: each anchor picks its positive from all rows' other texts."""
+
+    known: KnownPositives
+    """No anchor has one of these as a negative."""
 
     def count(self, batch: Batch) -> float:
         return len(_texts_of(batch).at(0))
@@ -122,9 +107,9 @@ class InBatchNegatives(_ContrastiveLoss):
     ) -> Iterator[torch.Tensor]:
         texts, device = _texts_of(batch), queries.device
         anchors, candidates = (texts.keys[side] for side in self._indices(texts))
-        matches = Matches(anchors, candidates[: len(anchors)], candidates)
         for span in chunks(len(anchors), len(candidates) * self._floats_a_score):
-            positives, hidden = np.arange(span.start, span.stop), matches.of(span)
+            positives = np.arange(span.start, span.stop)
+            hidden = self.known.among(anchors[span], candidates)
             hidden[positives - span.start, positives] = False
             scores = self.similarity.scale * self.similarity.matrix(queries[span], documents)
             scores = scores.masked_fill(to_device(device, hidden, torch.bool), -math.inf)

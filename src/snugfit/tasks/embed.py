@@ -15,6 +15,7 @@ from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.matches import MatchEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.data.positives import KnownPositives, SharedLabels
 from snugfit.data.schema import MATCHING_TEXTS
 from snugfit.data.splits import Split
 from snugfit.errors import InputError
@@ -83,7 +84,10 @@ class Embed(Task):
             row = (sizes := train.field_sizes).argmax()
             fullest = int(sizes[row]) // _FIELDS_A_TEXT, int(train.lengths[row])
         settings, length = context.model.sentence_settings, context.tokenizer.max_length
-        loss = (Cosent if form is Form.SCORED_PAIRS else InBatchNegatives)(Similarity(settings))
+        loss: Loss = Cosent(Similarity(settings))
+        if form is not Form.SCORED_PAIRS:
+            known = SharedLabels if form is Form.LABELS else KnownPositives
+            loss = InBatchNegatives(Similarity(settings), known.of(train) if train else known())
         return cls(loss, form, settings, length, partners, texts, fullest)
 
     @property
@@ -125,9 +129,7 @@ class Embed(Task):
             np.arange(min(n, len(text) - 1), len(text)) for n, text in zip(starts, ids, strict=True)
         ]
         targets = [batch.targets[row] for row in rows.tolist()] if batch.targets else []
-        # Texts of one label stand for each other, as copies of one text do.
-        keys = np.concatenate(targets) if targets and self.form is Form.LABELS else keys_of(ids)
-        texts = np.column_stack([rows, places, keys]).astype(np.int64)
+        texts = np.column_stack([rows, places, keys_of(ids)]).astype(np.int64)
         return Batch(ids, (), positions, targets, {"texts": list(texts)})
 
     def input_lengths(self, lengths: np.ndarray) -> np.ndarray:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from snugfit.data.batch import Batch, keys_of
-from snugfit.tasks.contrastive import Matches, chunks, cosent
+from snugfit.data.positives import KnownPositives
+from snugfit.tasks.contrastive import chunks, cosent
 from snugfit.tasks.regress import ValueScorer
 from snugfit.tasks.similarity import Similarity
 from snugfit.tasks.task import Scorer
@@ -69,10 +70,11 @@ class PairScorer(_VectorScorer):
         queries, anchors, positives, documents, keys = map(
             np.concatenate, zip(*self._parts, strict=True)
         )
-        matches = Matches(anchors, positives, keys)
+        known = KnownPositives(anchors, positives)
 
         def part(span: slice) -> tuple[np.ndarray, np.ndarray]:
-            similarities, right = self._scaled(queries[span], documents), matches.positives_of(span)
+            similarities = self._scaled(queries[span], documents)
+            right = known.among(anchors[span], keys)
             similarities[(anchors[span, None] == keys) & ~right] = -np.inf
             return similarities, right
 

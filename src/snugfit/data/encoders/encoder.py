@@ -26,6 +26,8 @@ class Example:
     """The words' code points, for a model without a vocabulary. `ids` then holds word lengths."""
     fields: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Anything else that the task needs, by name. It becomes `Batch.extras`."""
+    text_keys: Sequence[int] = ()
+    """For an embedding model. See `Store.text_keys`."""
     full_length: int = 0
     """The length before truncation. A lower bound for a huge text, which is partly tokenized."""
     left_out: str | None = None

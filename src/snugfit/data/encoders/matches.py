@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from snugfit.config.options import Long
+from snugfit.data.batch import keys_of
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import in_batches, truncate
@@ -19,6 +22,11 @@ class Prompts(NamedTuple):
     """For its other texts."""
     default: str = ""
     """For texts that play the same part: scored pairs, and texts with labels."""
+
+
+class _Side(NamedTuple):
+    prompt: str
+    max_length: int
 
 
 class MatchEncoder(Encoder):
@@ -37,6 +45,9 @@ class MatchEncoder(Encoder):
         self._tokens, self._long, self._prompts = tokens, long or "start", prompts
         self.tokenizer = tokens
         self._lower_case, self._lengths = lower_case, (query_length, document_length)
+        most = tokens.max_length
+        self._query = _Side(prompts.query, min(query_length or most, most))
+        self._document = _Side(prompts.document, min(document_length or most, most))
         # As sentence-transformers counts them: with the special tokens in front.
         self._prompt_lengths = {
             prompt: len(tokens.before) + len(tokens.encode([prompt])[0]) if prompt else 0
@@ -52,31 +63,39 @@ class MatchEncoder(Encoder):
         return [self._example(row) for row in rows]
 
     def _example(self, row: Row) -> Example:
-        tokens, texts = self._tokens, [row.text, *filter(None, [row.pair]), *row.negatives]
-        prompts, limits = [self._prompts.default] * len(texts), [tokens.max_length] * len(texts)
+        texts, most = [row.text, *filter(None, [row.pair]), *row.negatives], self._tokens.max_length
+        query = document = _Side(self._prompts.default, most)
         if row.pair and row.value is None:
-            prompts = [self._prompts.query] + [self._prompts.document] * (len(texts) - 1)
-            query, document = (min(length or limits[0], limits[0]) for length in self._lengths)
-            limits = [query] + [document] * (len(texts) - 1)
-        texts = [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
+            query, document = self._query, self._document
+        sides = [query] + [document] * (len(texts) - 1)
+        sequences, full_length = self._sequences(texts, sides)
+        as_document = sequences if query == document else self._sequences(texts[:1], [document])[0]
+        keyed = sequences[0], sequences[bool(row.pair)], as_document[0]
+        prompt_lengths = [self._prompt_lengths[side.prompt] for side in sides]
+        return Example(
+            row,
+            [token for sequence in sequences for token in sequence],
+            fields={"lengths": list(map(len, sequences)), "prompt_lengths": prompt_lengths},
+            text_keys=keys_of(list(map(np.array, keyed))).tolist(),
+            full_length=full_length,
+        )
+
+    def _sequences(self, texts: list[str], sides: list[_Side]) -> tuple[list[list[int]], int]:
+        """Each text's tokens, and how many they all had before any was cut."""
+        tokens = self._tokens
+        texts = [side.prompt + text for side, text in zip(sides, texts, strict=True)]
         texts = [text.lower() for text in texts] if self._lower_case else texts
         bodies = (
             ids for some in in_batches(texts) for ids in tokens.encode_to_truncate(some, self._long)
         )
         special = len(tokens.before) + len(tokens.after)
-        full_length = len(texts) * special
-        prompt_lengths, sequences = [self._prompt_lengths[prompt] for prompt in prompts], []
-        for body, prompt_length, limit in zip(bodies, prompt_lengths, limits, strict=True):
+        full_length, sequences = len(texts) * special, []
+        for body, (prompt, limit) in zip(bodies, sides, strict=True):
             full_length += len(body)
             room = max(limit - special, 0)
-            kept = min(max(prompt_length - len(tokens.before), 0), room)
+            kept = min(max(self._prompt_lengths[prompt] - len(tokens.before), 0), room)
             # A tokenizer that keeps a text's end cuts the prompt off, so the saved model will.
             kept = 0 if self._long == "end" else kept
             body = body[:kept] + truncate(body[kept:], room - kept, self._long)
             sequences.append(tokens.before + body + tokens.after or [tokens.empty_id])
-        return Example(
-            row,
-            [token for sequence in sequences for token in sequence],
-            fields={"lengths": list(map(len, sequences)), "prompt_lengths": prompt_lengths},
-            full_length=full_length,
-        )
+        return sequences, full_length
