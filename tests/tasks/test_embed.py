@@ -142,7 +142,8 @@ def one_anchor_at_a_time(folder, negatives_of):
     of_rows = theirs(folder, losses.MultipleNegativesRankingLoss)
 
     def loss(model, rows, step):
-        alone = (row | dict(enumerate(negatives_of(row, rows))) for row in rows)
+        pairs = ({key: row[key] for key in ("anchor", "positive")} for row in rows)
+        alone = (pair | dict(enumerate(negatives_of(pair, rows))) for pair in pairs)
         return sum(of_rows(model, [row], step) for row in alone) / len(rows)
 
     return loss
