@@ -3,10 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from snugfit.api import Model, check, evaluate, export, find_lr, load, plan, train
+from snugfit.api import Model, check, compare, evaluate, export, find_lr, load, plan, train
 from snugfit.errors import BudgetError, DiskError, DivergedError, InputError, SnugfitError
 from snugfit.records.events import Notice, Reading, Started, Stepped, Validated
 from snugfit.records.results import Export, Findings, Forecast, Prediction, Run, Scores, Sweep
+from snugfit.reporting.comparison import Comparison
+from snugfit.reporting.frames import Predictions
 
 if TYPE_CHECKING:
     from snugfit.integrations.guard import Guard
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BudgetError",
+    "Comparison",
     "DiskError",
     "DivergedError",
     "Export",
@@ -24,6 +27,7 @@ __all__ = [
     "Model",
     "Notice",
     "Prediction",
+    "Predictions",
     "Reading",
     "Run",
     "Scores",
@@ -35,6 +39,7 @@ __all__ = [
     "TrainerMixin",
     "Validated",
     "check",
+    "compare",
     "evaluate",
     "export",
     "find_lr",

@@ -7,7 +7,7 @@ torch is imported on first use.
 import logging
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,10 @@ from snugfit.config.user_code import Metrics, UserCode
 from snugfit.errors import InputError
 from snugfit.records.events import Event, Listener, Notice
 from snugfit.records.results import Export, Findings, Forecast, Prediction, Run, Scores, Sweep
+from snugfit.reporting.comparison import Comparison
+from snugfit.reporting.frames import Predictions
 from snugfit.reporting.notebook import Notebook, in_notebook
+from snugfit.reporting.predictions import Columns
 from snugfit.training.signals import StopRequest
 
 Folder = str | os.PathLike[str]
@@ -118,16 +121,20 @@ class Model:
     def labels(self) -> list[str]:
         return list(self._predictor.task.labels)
 
-    def predict(self, data: Any, *, keep: Sequence[str] = (), **reading: Any) -> list[Prediction]:
-        """An answer for each row, in order. A list of strings is texts; one string is a path."""
-        return list(self.stream(data, keep=keep, **reading))
+    def predict(self, data: Any, *, keep: Sequence[str] = (), **reading: Any) -> Predictions:
+        """An answer for each row, in order. A list of strings is texts; one string is a path.
+
+        The result is a list, whose `to_frame()` gives a tidy DataFrame.
+        """
+        task, kept = self._predictor.task, _column_names(keep)
+        columns = Columns(task.prediction_keys, task.labels, kept)
+        return Predictions(self.stream(data, keep=kept, **reading), columns)
 
     def stream(
         self, data: Any, *, keep: Sequence[str] = (), **reading: Any
     ) -> Iterator[Prediction]:
         """As `predict`, without holding all the answers."""
-        columns = [keep] if isinstance(keep, str) else [str(column) for column in keep]
-        return self._predictor.predict(data, columns, reading=_reading(reading))
+        return self._predictor.predict(data, _column_names(keep), reading=_reading(reading))
 
     def evaluate(
         self,
@@ -147,6 +154,10 @@ class Model:
         )
 
 
+def _column_names(keep: Sequence[str]) -> list[str]:
+    return [keep] if isinstance(keep, str) else [str(column) for column in keep]
+
+
 def _reading(keywords: dict[str, Any]) -> dict[str, Any]:
     """The reading options of one call to a loaded model, checked and converted."""
     for name in keywords.keys() & {"max_length", "long", "max_new_tokens", "ensemble"}:
@@ -157,7 +168,7 @@ def _reading(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def load(folder: Folder, **options: Any) -> Model:
-    """Open a trained model's folder. Takes the budget's and the reading options."""
+    """Open a trained or exported model's folder. Takes the budget's and the reading options."""
     return Model(folder, **options)
 
 
@@ -165,6 +176,15 @@ def evaluate(folder: Folder, data: Any, **options: Any) -> Scores:
     """Score the model in `folder` on labelled rows."""
     keywords = {name: options.pop(name, None) for name in ("metrics", "report", "mistakes")}
     return load(folder, **options).evaluate(data, **keywords)
+
+
+def compare(*folders: Folder | Iterable[Folder]) -> Comparison:
+    """The scores of the runs in these folders, and the options that differ between them."""
+    lists = ([each] if isinstance(each, str | os.PathLike) else each for each in folders)
+    comparison = Comparison.of([os.fspath(folder) for each in lists for folder in each])
+    for warning in comparison.warnings:
+        _log(Notice(warning))
+    return comparison
 
 
 def export(

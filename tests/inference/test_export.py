@@ -9,6 +9,7 @@ import transformers
 
 import snugfit
 from tests import tiny
+from tests.inference.agreement import assert_export_agrees
 from tests.sampling import exhaustive
 
 
@@ -34,6 +35,7 @@ def test_it_gives_predicts_answers_at_any_length_and_batch_size(
     snugfit.train(tiny.rows_for(kind), model=model_folder(family, kind), out=trained, max_steps=1)
     assert command("export", trained, "--to", "onnx", "--out", out).status == 0
     assert b"site-packages" not in (out / "model.onnx").read_bytes()
+    assert_export_agrees(trained, out, tiny.rows_for(kind, 6, longest=200))
     model = snugfit.load(
         trained, precision="fp32", **{"max_answer_length": 128} if kind == "qa" else {}
     )
@@ -70,7 +72,9 @@ def test_it_gives_predicts_answers_at_any_length_and_batch_size(
                 )
 
 
-def test_int8_is_smaller_and_a_wrong_export_is_not_kept(model_folder, monkeypatch, tmp_path):
+def test_int8_is_smaller_answers_rows_alone_and_a_wrong_export_is_not_kept(
+    model_folder, monkeypatch, tmp_path
+):
     folder, out = (
         model_folder("bert", hidden_size=128, intermediate_size=512, initializer_range=0.05),
         tmp_path / "onnx",
@@ -80,6 +84,9 @@ def test_int8_is_smaller_and_a_wrong_export_is_not_kept(model_folder, monkeypatc
         1e-4 < done.error < 0.2
         and done.size_bytes < (folder / "model.safetensors").stat().st_size / 2
     )
+    model, rows = snugfit.load(out), tiny.records(5)
+    assert model.predict(rows) == [model.predict([row])[0] for row in rows]
+    assert model.evaluate(rows).loss != snugfit.evaluate(folder, rows, precision="fp32").loss
     with pytest.raises(snugfit.InputError, match="Add --overwrite"):
         snugfit.export(folder, out)
     before = (out / "model.onnx").read_bytes()

@@ -117,12 +117,13 @@ def test_an_export_is_known_by_its_list_of_files(copy_of, sample):
 
 
 @pytest.mark.exhaustive
-def test_an_export_is_replaced_by_one_whose_description_only_adds_the_padding(copy_of):
+def test_an_export_is_replaced_by_one_whose_description_only_adds_keys(copy_of):
     release, name = copy_of("export-1"), "exported/snugfit-export.json"
     expected = json.loads((release / name).read_text()) | {"format_version": 2, "padding": "right"}
     assert json.loads((RELEASED / "export-2" / name).read_text()) == expected
     snugfit.export(release / "base", release / "exported", overwrite=True)
-    assert json.loads((release / name).read_text()) == expected
+    about = json.loads((release / name).read_text())
+    assert about.pop("run") and about == expected | {"format_version": 3}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from snugfit.data.sources import paths_in
 from snugfit.errors import BudgetError, DiskError, InputError
 from snugfit.inference.outputs import claimed
 from snugfit.records.events import Notice
+from snugfit.reporting.comparison import Comparison
 from snugfit.reporting.findings import findings_summary
 from snugfit.reporting.prediction_file import PredictionFile, check_name, partial_of
 from snugfit.reporting.predictions import Columns, write_json_lines
@@ -56,7 +57,7 @@ Data = Annotated[
     str,
     Parameter(help="Files, globs, a folder, hf://datasets/OWNER/NAME, or - for standard input."),
 ]
-Folder = Annotated[str, Parameter(help="A trained model's folder.")]
+Folder = Annotated[str, Parameter(help="A trained or exported model's folder.")]
 
 
 def _given(options: Any) -> dict[str, Any]:
@@ -244,6 +245,20 @@ def _predict_to_file(
 
 
 @app.command(sort_key=6)
+def compare(
+    *folders: Annotated[str, Parameter(help="The folders of runs or cross-validations.")],
+    as_json: AsJson = False,
+) -> int:
+    """Show the scores of several runs, and the options that differ."""
+    comparison = Comparison.of(folders)
+    _show(json.dumps(asdict(comparison)) if as_json else str(comparison))
+    with Terminal(live=False) as terminal:
+        for warning in comparison.warnings:
+            terminal(Notice(warning))
+    return 0
+
+
+@app.command(sort_key=7)
 def export(
     folder: Folder,
     /,

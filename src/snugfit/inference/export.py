@@ -7,9 +7,11 @@ import json
 import logging
 import os
 import re
+import shlex
 import shutil
 import warnings
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +30,20 @@ from snugfit.models.huggingface.sparse_attention import longest_dense_row
 from snugfit.models.huggingface.spec import meta_model
 from snugfit.models.registry import model_name, open_model
 from snugfit.records.events import Listener, Notice
+from snugfit.records.export_files import (
+    DESCRIPTION,
+    EXPORT_VERSION,
+    GRAPH,
+    holds_an_export,
+    run_to_store,
+)
 from snugfit.records.results import Export
 from snugfit.records.run_files import read_record, stored_recipe
 from snugfit.system.disk import read_json, real_path, rename, writing_to
 from snugfit.system.locks import FOLDER_LOCK, locked_folder
 from snugfit.system.units import MIB
+from snugfit.tasks.registry import task_of_kind, task_of_model
 
-FORMAT_VERSION = 2
-MODEL, ABOUT = "model.onnx", "snugfit-export.json"
 _DRAFT = ".snugfit-draft"
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 # The model, its graph, and the copies that are made to save it, to quantise it and to run it.
@@ -77,16 +85,16 @@ def _export(
 
     with writing_to(out), _scratch_in(out) as scratch:
         (draft := Path(scratch, "folder")).mkdir()
-        fp32 = Path(scratch, MODEL) if int8 else draft / MODEL
+        fp32 = Path(scratch, GRAPH) if int8 else draft / GRAPH
         _write(model, tokens, fp32, is_large=size > _LARGEST_FILE)
         error = _checked_error(model, tokens, fp32, _TOLERANCE)
         if int8:
-            _quantise(fp32, draft / MODEL, is_large=size > _LARGEST_FILE)
-            error = _checked_error(model, tokens, draft / MODEL, _INT8_TOLERANCE)
+            _quantise(fp32, draft / GRAPH, is_large=size > _LARGEST_FILE)
+            error = _checked_error(model, tokens, draft / GRAPH, _INT8_TOLERANCE)
             listener(
                 Notice(
-                    f"int8 changes the outputs, here by up to {error:.0%}. Score it on "
-                    "your own rows."
+                    f"int8 changes the outputs, here by up to {error:.0%}. To see what that "
+                    f"costs on your own rows: snugfit evaluate {shlex.quote(str(out))} FILE"
                 )
             )
         tokens.tokenizer.model_max_length = tokens.max_length
@@ -95,23 +103,29 @@ def _export(
         threshold: Any = record and (record["scores"].get("threshold") or recipe.threshold)
         about = {
             "made_by": "snugfit",
-            "format_version": FORMAT_VERSION,
+            "format_version": EXPORT_VERSION,
             "int8": int8,
         } | model.about()
         about |= {
             "max_length": tokens.max_length,
             "threshold": None if threshold in (None, "auto") else float(threshold),
         }
-        about["files"] = sorted([ABOUT, *(file.name for file in draft.iterdir())])
-        (draft / ABOUT).write_text(json.dumps(about, indent=2), encoding="utf-8")
-        size = sum(file.stat().st_size for file in draft.glob(f"{MODEL}*"))
+        task = task_of_kind(record["kind"], base) if record else task_of_model(base)
+        usual = task.default_max_length(tokens.max_length, has_answers=False)
+        length = {} if record else {"max_length": usual}
+        about["run"] = run_to_store(task.kind, asdict(recipe) | length, record)
+        about["files"] = sorted([DESCRIPTION, *(file.name for file in draft.iterdir())])
+        (draft / DESCRIPTION).write_text(json.dumps(about, indent=2), encoding="utf-8")
+        size = sum(file.stat().st_size for file in draft.glob(f"{GRAPH}*"))
         _move_in(draft, out, _earlier_export(out, overwrite=overwrite))
     report_overruns(budget, listener)
     return Export(out=out, size_bytes=size, inputs=model.inputs, outputs=model.outputs, error=error)
 
 
 def _open(folder: str) -> HuggingFaceModel:
-    base = open_model(model_name(folder))
+    if holds_an_export(Path(name := model_name(folder))):
+        raise InputError(f"{folder} is an export already. Name the model that it was made from.")
+    base = open_model(name)
     if not isinstance(base, HuggingFaceModel) or base.saved_head.is_lm:
         raise InputError(
             f"{folder} is {'a language' if isinstance(base, HuggingFaceModel) else 'a recurrent'} "
@@ -129,9 +143,9 @@ def _open(folder: str) -> HuggingFaceModel:
 def _earlier_export(out: Path, *, overwrite: bool) -> set[str]:
     """Its files. Only an export is ever replaced, and only if nothing has been added to it."""
     present = {file.name for file in out.iterdir()} - {FOLDER_LOCK, _DRAFT}
-    if not present <= set(read_json(out / ABOUT).get("files") or ()):
+    if not present <= set(read_json(out / DESCRIPTION).get("files") or ()):
         raise InputError(f"{out} holds files that are not an export's. Name another --out.")
-    if MODEL in present and not overwrite:
+    if GRAPH in present and not overwrite:
         raise InputError(f"{out} holds an earlier export. Add --overwrite to replace it.")
     return present
 
@@ -152,14 +166,14 @@ def _scratch_in(out: Path) -> Iterator[Path]:
 def _is_abandoned(scratch: Path) -> bool:
     """Earlier releases worked in such a folder beside `out`."""
     names = [file.name for file in scratch.glob("*")]
-    return "folder" in names and all(re.match(rf"folder$|{MODEL}", name) for name in names)
+    return "folder" in names and all(re.match(rf"folder$|{GRAPH}", name) for name in names)
 
 
 def _move_in(draft: Path, out: Path, earlier: set[str]) -> None:
-    """At any moment ABOUT lists what is there, and MODEL is there only if all the rest is."""
+    """At any moment DESCRIPTION lists what is there, and GRAPH is there only with all the rest."""
 
     def order(name: str) -> tuple[bool, bool]:
-        return name == MODEL, name != ABOUT
+        return name == GRAPH, name != DESCRIPTION
 
     for name in sorted(earlier, key=order, reverse=True):
         (out / name).unlink()

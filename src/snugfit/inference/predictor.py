@@ -27,7 +27,9 @@ from snugfit.inference.loader import open_budget, report_overruns
 from snugfit.inference.outputs import claimed
 from snugfit.inference.trained_model import TrainedModel
 from snugfit.models.model_files import checksums
+from snugfit.models.registry import model_name
 from snugfit.records.events import Listener, Notice, Reading
+from snugfit.records.export_files import holds_an_export
 from snugfit.records.results import Prediction, Scores
 from snugfit.reporting.prediction_file import Identity
 from snugfit.reporting.report import evaluation_page
@@ -50,7 +52,11 @@ _ANSWERED_WORD_BYTES = 800
 class Predictor:
     def __init__(self, folder: str, options: UseOptions, listener: Listener) -> None:
         self._options, self._listener = options, listener
-        self._budget = open_budget(options, listener)
+        # An export runs on the CPU, and starting a GPU would only take RAM.
+        on_cpu = not (options.device or options.ensemble) and holds_an_export(
+            Path(model_name(folder))
+        )
+        self._budget = open_budget(options.updated(device="cpu") if on_cpu else options, listener)
         self._first = first = TrainedModel(folder, options, self._budget, listener)
         self.task, self._members = first.task, [first]
         for name in options.ensemble or ():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from snugfit.models.registry import model_name, open_model
 from snugfit.models.sampling import Decoding, Sampler
 from snugfit.models.spec import BaseModel, ModelSpec
 from snugfit.records.events import Listener, Notice
+from snugfit.records.export_files import holds_an_export
 from snugfit.records.run_files import (
     ADAPTER_CONFIG,
     ADAPTER_FOLDER,
@@ -42,6 +43,9 @@ from snugfit.system.disk import read_json
 from snugfit.system.units import MIB
 from snugfit.tasks.registry import task_of_kind, task_of_model
 from snugfit.tasks.task import Task, TaskContext
+
+if TYPE_CHECKING:
+    from snugfit.inference.onnx_graph import OnnxGraph
 
 # For the rows that have been read but not yet answered, and the tokenizer's work on them.
 _STREAMING_BYTES = 32 * MIB
@@ -71,6 +75,26 @@ def _record_of(name: str, listener: Listener) -> Record:
     return record
 
 
+def _open_export(name: str, options: UseOptions, listener: Listener) -> tuple[BaseModel, Record]:
+    # Imported late, since transformers takes memory that a recurrent model need not pay for.
+    from snugfit.inference.onnx_graph import check_options
+    from snugfit.models.huggingface.exported import ExportedModel
+
+    check_options(model := ExportedModel.of_folder(name), options)
+    task = task_of_model(model)
+    if "run" not in model.about:
+        unknown = ["long"] * task.cuts_rows + ["label_separator"] * task.several_labels
+        unknown += [option for option in task.options if option in TASK_OPTIONS]
+        if flags := [flag(n) for n in unknown if n not in ("threshold", *options.given())]:
+            listener(
+                Notice(
+                    f"An earlier snugfit exported {name}, and did not store {', '.join(flags)}. "
+                    "If the run had other values than the defaults, give them, or export again."
+                )
+            )
+    return model, model.record(task.kind)
+
+
 class TrainedModel:
     def __init__(
         self, folder: str, options: UseOptions, budget: Budget, listener: Listener
@@ -78,8 +102,11 @@ class TrainedModel:
         self._options, self._budget, self._listener = options, budget, listener
         self.stop_strings: list[str] = []
         """Texts that end a generated answer and are not single tokens."""
-        self.record = record = _record_of(name := model_name(folder), listener)
-        self.base = base = open_model(name)
+        if is_export := holds_an_export(Path(name := model_name(folder))):
+            base, record = _open_export(name, options, listener)
+        else:
+            record, base = _record_of(name, listener), open_model(name)
+        self.base, self.record = base, record
         if not (head := base.saved_head):
             raise InputError(f"{name} is a new model. Train it first: snugfit train.")
         self._task_class = task = (
@@ -93,7 +120,9 @@ class TrainedModel:
             self.base = base = base.with_chat_template(options.chat_template)
             if head != CAUSAL_LM:
                 raise InputError("--chat-template applies only to a causal language model.")
-        self._precision = loader.choose_precision(options, base, budget, listener)
+        self._precision = (
+            "fp32" if is_export else loader.choose_precision(options, base, budget, listener)
+        )
 
         recipe = stored_recipe(record) if record else base.default_recipe(head)
         if recipe.max_target_length and not record:
@@ -113,9 +142,11 @@ class TrainedModel:
         self._longest = tokenizer.limited_to(max(self.chat_tokenizer.max_length, prompts or 0))
         chats = record["rows"].get("answers") if record else tokenizer.has_chat_template
         self._head, self._is_chat_model = head, bool(chats or options.chat_template)
+        self._graph = self._load_graph() if is_export else None
         self.task = self.task_for(has_answers=self._is_chat_model)
         self._loaded: _Loaded | None = None
-        self._load(base, spare=_GROWTH_BEFORE_REFERENCE * self.task.needs_reference)
+        if not is_export:
+            self._load(base, spare=_GROWTH_BEFORE_REFERENCE * self.task.needs_reference)
 
     def task_for(self, *, has_answers: bool, roles: Collection[str] = ()) -> Task:
         if self._options.chat_template and not has_answers:
@@ -123,6 +154,15 @@ class TrainedModel:
         labels = list(self._head.labels)
         context = TaskContext(labels, self.recipe, self.tokenizer, self.base, has_answers, roles)
         return self._task_class.create(context)
+
+    def _load_graph(self) -> "OnnxGraph":
+        from snugfit.inference.onnx_graph import OnnxGraph
+        from snugfit.models.huggingface.exported import ExportedModel
+
+        assert isinstance(self.base, ExportedModel)
+        graph = OnnxGraph(self.base, self._budget, self.tokenizer.max_length, _STREAMING_BYTES)
+        self.base = replace(self.base, width=graph.width)
+        return graph
 
     def _load(self, base: BaseModel, *, spare: int = 0) -> "_Loaded":
         """In place of whatever is loaded now. The plan leaves `spare` bytes of RAM unused."""
@@ -192,8 +232,10 @@ class TrainedModel:
 
     def predict_batch(self, task: Task, batch: Batch, base: BaseModel | None = None) -> np.ndarray:
         """With another `base`, that model runs in place of this one."""
-        loaded = self._load(base or self.base)
         with self._refusing_nan():
+            if self._graph:
+                return self._graph.predict_batch(task, batch)
+            loaded = self._load(base or self.base)
             return predict_batch(loaded.network, loaded.runner, task, batch)
 
     def reference(self) -> BaseModel:

@@ -6,6 +6,7 @@ from typing import Any
 
 from snugfit.config.recipe import Recipe
 from snugfit.errors import InputError
+from snugfit.system.disk import read_json
 
 RECORD, LOG, REPORT = "run.json", "metrics.jsonl", "report.html"
 FOLDS, OUT_OF_FOLD = "folds.json", "out_of_fold.jsonl"
@@ -32,6 +33,8 @@ CARRIED_STATE, REFERENCE_OUTPUTS = "carried.safetensors", "reference.npz"
 # Each version only adds keys: 2 those of tasks other than classifying, 3 more of `plan`, `rows`
 # and `recipe`, and 4 those of grouped splits, `scores_before` and `model_files`.
 RECORD_VERSION = 4
+# Of folds.json. Version 2 added `scores_before`, and keeps related rows in one fold.
+FOLDS_VERSION = 2
 _NEEDED_KEYS = {"format_version", "finished", "task", "data", "options", "recipe", "plan", "rows"}
 
 Record = dict[str, Any]
@@ -57,6 +60,20 @@ def _record_in(folder: Path) -> Record | None:
 def read_record(folder: Path) -> Record | None:
     """The folder's run.json if it is ours and undamaged, or else the copy with the checkpoint."""
     return _record_in(folder) or _record_in(folder / CHECKPOINT_FOLDER)
+
+
+def read_folds(folder: Path, *, even_if_older: bool = False) -> Record | None:
+    """The folder's folds.json, if it holds a cross-validation."""
+    summary = read_json(folder / FOLDS)
+    if summary.get("made_by") != "snugfit":
+        return None
+    if summary["format_version"] > FOLDS_VERSION:
+        raise InputError(f"{folder} was written by a newer snugfit. Upgrade snugfit to open it.")
+    # Earlier releases could leave both a run and folds in a folder. The later one is meant.
+    has_both = not even_if_older and (folder / RECORD).exists() and holds_a_run(folder)
+    if has_both and (folder / RECORD).stat().st_mtime > (folder / FOLDS).stat().st_mtime:
+        return None
+    return summary
 
 
 def stored_recipe(record: Record) -> Recipe:

@@ -18,10 +18,17 @@ from snugfit.errors import InputError, listing
 from snugfit.inference.predictor import Predictor
 from snugfit.records.events import Listener, Notice
 from snugfit.records.results import Prediction, Run
-from snugfit.records.run_files import FOLDS, OUT_OF_FOLD, RECORD, holds_a_run, read_record
+from snugfit.records.run_files import (
+    FOLDS,
+    FOLDS_VERSION,
+    OUT_OF_FOLD,
+    holds_a_run,
+    read_folds,
+    read_record,
+)
 from snugfit.reporting.predictions import kept_name, write_json_lines
 from snugfit.system import launch
-from snugfit.system.disk import read_json, replacing, write_json, writing_to
+from snugfit.system.disk import replacing, write_json, writing_to
 from snugfit.system.locks import locked_folder
 from snugfit.training import holdout, setup
 from snugfit.training.command import command_to_store, stored_data, with_files
@@ -31,9 +38,6 @@ from snugfit.training.memory_needs import training_refusal
 from snugfit.training.resume import StoredRun
 from snugfit.training.run import train_once
 from snugfit.training.signals import StopRequest
-
-# Version 2 added `scores_before`, and keeps related rows in one fold.
-FORMAT_VERSION = 2
 
 
 def train(
@@ -75,16 +79,7 @@ def train(
 
 def _stored_summary(out: Path, options: TrainOptions) -> dict[str, Any] | None:
     """Of the cross-validation that this command resumes, if it does."""
-    summary = read_json(out / FOLDS)
-    if options.overwrite or summary.get("made_by") != "snugfit":
-        return None
-    if summary["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{out} was written by a newer snugfit. Upgrade snugfit to open it.")
-    # Earlier releases could leave both a run and folds in a folder. The later one is meant.
-    has_both = not options.folds and (out / RECORD).exists() and holds_a_run(out)
-    if has_both and (out / RECORD).stat().st_mtime > (out / FOLDS).stat().st_mtime:
-        return None
-    return summary
+    return None if options.overwrite else read_folds(out, even_if_older=bool(options.folds))
 
 
 def _with_place(answer: Prediction, place: dict[str, int]) -> Prediction:
@@ -206,7 +201,7 @@ class _CrossValidation:
         )
 
     def _write_summary(self, run: Run) -> None:
-        summary = {"made_by": "snugfit", "format_version": FORMAT_VERSION, "finished": run.finished}
+        summary = {"made_by": "snugfit", "format_version": FOLDS_VERSION, "finished": run.finished}
         summary |= {
             "scores": run.scores,
             "scores_before": run.scores_before,

@@ -65,7 +65,8 @@ class Exportable(torch.nn.Module):
         if sentences := self._sentences:
             about |= {"prompts": dict(sentences.prompts), "lower_case": sentences.lower_case}
             about["default_prompt_name"] = sentences.default_prompt_name
-            about["similarity"] = sentences.similarity
+            for name in ("similarity", "normalize", "query_length", "document_length"):
+                about[name] = getattr(sentences, name)
         labels = list(self._head.labels)
         if self._head.is_binary:
             return about | {"labels": labels[1:], "binary_labels": labels}

@@ -1,0 +1,104 @@
+"""Several runs as one table."""
+
+import html
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from rich.cells import cell_len
+
+from snugfit.config.options import flag
+from snugfit.records.comparison import ComparedRun, compare_runs
+from snugfit.reporting.frames import data_frame
+from snugfit.system.units import show_duration
+
+_ABOUT = ("out", "finished", "step", "steps", "seconds", "valid_rows")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Runs in the order given, with their scores and the options that differ."""
+
+    runs: list[ComparedRun]
+    comparable: bool
+    """Whether all runs that have scores are known to share their task and validation rows."""
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, folders: Sequence[str]) -> Self:
+        runs, obstacles, remarks = compare_runs(folders)
+        return cls(runs=runs, comparable=not obstacles, warnings=obstacles + remarks)
+
+    def _score_names(self) -> list[str]:
+        names = (name for run in self.runs for name, v in run.scores.items() if v is not None)
+        return list(dict.fromkeys(names))
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a line for each run, and a column for each score and option."""
+        scores = self._score_names()
+        # `threshold` is both.
+        options = {name: f"option_{name}" if name in scores else name for name in self._options}
+        lines = (
+            {name: getattr(run, name) for name in _ABOUT}
+            | {options[name]: value for name, value in run.options.items()}
+            | {name: run.scores.get(name) for name in scores}
+            for run in self.runs
+        )
+        return data_frame(lines, [*_ABOUT, *scores, *options.values()])
+
+    @property
+    def _options(self) -> list[str]:
+        return list(self.runs[0].options)
+
+    def _cells(self) -> list[list[str]]:
+        runs, columns = self.runs, {"run": [run.out for run in self.runs]}
+        for name in self._options:
+            heading = name if name in ("data", "loss_fn") else flag(name)
+            columns[heading] = _shown([run.options[name] for run in runs])
+        columns |= {name: [_score(run, name) for run in runs] for name in self._score_names()}
+        columns["valid rows"] = [f"{run.valid_rows:,}" for run in runs]
+        columns["steps"] = [f"{r.step:,}" + f" of {r.steps:,}" * (not r.finished) for r in runs]
+        columns["time"] = [show_duration(run.seconds) for run in runs]
+        return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+    def __str__(self) -> str:
+        rows = self._cells()
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        padded = (
+            (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+            for row in rows
+        )
+        return "\n".join("  ".join(row).rstrip() for row in padded)
+
+    def _repr_html_(self) -> str:
+        rows = (
+            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+            for n, row in enumerate(self._cells())
+            for tag in ["td" if n else "th"]
+        )
+        warnings = "".join(f"<p>{html.escape(warning)}</p>" for warning in self.warnings)
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{warnings}"
+
+
+def _score(run: ComparedRun, name: str) -> str:
+    if (score := run.scores.get(name)) is None:
+        return "-"
+    return f"{score:.4f}" + ("" if (spread := run.spread.get(name)) is None else f" ± {spread:.4f}")
+
+
+def _shown(values: list[Any]) -> list[str]:
+    """One option's values. Paths lose the folder that they all share."""
+    lists = [value if isinstance(value, list) else [value] for value in values]
+    paths = [part for parts in lists for part in parts if str(part).startswith(os.sep)]
+    shared = os.path.commonpath([Path(path).parent for path in paths] or [os.sep])
+
+    def show(part: Any) -> str:
+        if isinstance(part, float):
+            return f"{part:.10g}"
+        if part in paths:
+            return os.path.relpath(part, shared) if shared != os.sep else part
+        return "-" if part is None else " ".join(str(part).split())
+
+    return [",".join(map(show, parts)) for parts in lists]
