@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn import metrics
+from torchmetrics.functional.classification import multiclass_calibration_error
 
 from snugfit.data.batch import Batch
 from snugfit.tasks.classify import ClassScorer
@@ -17,6 +18,7 @@ def test_running_scores_equal_scikit_learns(labels):
     for rows in np.array_split(np.arange(300), 7):
         scorer.add(logits[rows], Batch((), targets=targets[rows, None]))
     probabilities, guesses = torch.tensor(logits).softmax(1).numpy(), logits.argmax(1)
+    ece = multiclass_calibration_error(torch.tensor(probabilities), torch.tensor(targets), labels)
     ranked = probabilities[:, 1] if labels == 2 else probabilities
     assert scorer.scores() == pytest.approx(
         {
@@ -27,6 +29,7 @@ def test_running_scores_equal_scikit_learns(labels):
             "weighted_f1": metrics.f1_score(targets, guesses, average="weighted"),
             "mcc": metrics.matthews_corrcoef(targets, guesses),
             "roc_auc": metrics.roc_auc_score(targets, ranked, multi_class="ovr"),
+            "ece": pytest.approx(ece.item(), abs=1e-6),
         }
     )
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from seqeval import metrics as seqeval
 from sklearn import metrics
+from torchmetrics.functional.classification import binary_calibration_error
 
 from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
@@ -25,6 +26,7 @@ def test_multi_label_scores_equal_scikit_learns():
     scorer = LabelsScorer(MultiLabel(list("abcd"), None, Recipe()))
     for rows in np.array_split(np.arange(300), 7):
         scorer.add(logits[rows], Batch((), targets=[np.flatnonzero(own) for own in truths[rows]]))
+    ece = binary_calibration_error(torch.tensor(logits).sigmoid(), torch.tensor(truths))
     assert scorer.scores() == pytest.approx(
         {
             "loss": metrics.log_loss(truths.ravel(), 1 / (1 + np.exp(-logits.ravel()))),
@@ -33,6 +35,7 @@ def test_multi_label_scores_equal_scikit_learns():
             "micro_f1": metrics.f1_score(truths, logits > 0, average="micro"),
             "weighted_f1": metrics.f1_score(truths, logits > 0, average="weighted"),
             "roc_auc": metrics.roc_auc_score(truths, logits),
+            "ece": pytest.approx(ece.item(), abs=1e-6),
         }
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -10,8 +11,10 @@ import numpy as np
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.schema import LABELLED_TEXTS
+from snugfit.data.splits import Split
 from snugfit.models.head import BINARY, SINGLE_LABEL
 from snugfit.records.results import Prediction
+from snugfit.tasks.confidence import CalibrationError, Choices, entropy, yes_or_no
 from snugfit.tasks.crossentropy import (
     CrossEntropy,
     OneLogitCrossEntropy,
@@ -30,8 +33,9 @@ if TYPE_CHECKING:
 class Classify(Task):
     name = kind = "classify"
     schema, head, title = LABELLED_TEXTS, SINGLE_LABEL, "classifier"
-    options = ("class_weights", "label_smoothing", "weight")
-    metrics = ("macro_f1", "accuracy", "micro_f1", "weighted_f1", "mcc", "roc_auc", "loss")
+    options = ("class_weights", "label_smoothing", "weight", "calibrate", "min_score")
+    metrics = ("macro_f1", "accuracy", "micro_f1", "weighted_f1", "mcc", "roc_auc", "ece", "loss")
+    error_metrics = ("ece",)
     prediction_keys = ("label", "score", "scores")
 
     def __init__(self, labels: Sequence[str], loss: CrossEntropy) -> None:
@@ -65,6 +69,28 @@ class Classify(Task):
         )
         return Outcomes(np.arange(len(true)), true, predictions.argmax(1), confidence)
 
+    def choices(self, outputs: np.ndarray, batch: Batch) -> Choices:
+        targets = np.concatenate(batch.targets)
+        return yes_or_no(outputs, targets) if self.head.is_binary else (outputs, targets)
+
+    def withheld(self, answer: Prediction, predictions: np.ndarray, min_score: float) -> Prediction:
+        return replace(answer, label=None) if (answer.score or 0) < min_score else answer
+
+    def baseline(self, split: Split) -> dict[str, float | None]:
+        counts = split.label_counts(len(self.labels))
+        shares = counts / counts.sum()
+        most = float(shares.max())
+        f1 = 2 * most / (1 + most)
+        return {
+            "loss": entropy(shares),
+            "accuracy": most,
+            "macro_f1": f1 / int(np.count_nonzero(counts)),
+            "micro_f1": most,
+            "weighted_f1": f1 * most,
+            "mcc": 0.0,
+            "roc_auc": 0.5,
+        }
+
     def scorer(self) -> ClassScorer:
         return ClassScorer(self.labels)
 
@@ -97,7 +123,7 @@ class ClassScorer(Scorer):
         self._labels = labels
         self._true, self._guessed, self._right = np.zeros((3, len(labels)))
         self._loss = 0.0
-        self._ranking = Ranking()
+        self._ranking, self._ece = Ranking(), CalibrationError()
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
         targets = np.concatenate(batch.targets)
@@ -106,6 +132,7 @@ class ClassScorer(Scorer):
         np.add.at(self._true, targets, 1)
         np.add.at(self._guessed, guesses, 1)
         np.add.at(self._right, targets[guesses == targets], 1)
+        self._ece.add(np.exp(log_probs.max(1)), guesses == targets)
         self._ranking.add(log_probs, targets[:, None] == np.arange(len(self._true)))
 
     def scores(self) -> dict[str, float | None]:
@@ -120,6 +147,7 @@ class ClassScorer(Scorer):
             "weighted_f1": float(true[seen] @ (2 * right[seen] / (true + guessed)[seen]) / rows),
             "mcc": float((right.sum() * rows - true @ guessed) / spread) if spread else 0.0,
             "roc_auc": self._ranking.roc_auc(),
+            "ece": self._ece.value(),
         }
 
     def label_counts(self) -> LabelCounts:

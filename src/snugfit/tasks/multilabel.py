@@ -13,8 +13,10 @@ from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.schema import LABELLED_TEXTS
+from snugfit.data.splits import Split
 from snugfit.models.head import MULTI_LABEL
 from snugfit.records.results import Prediction
+from snugfit.tasks.confidence import CalibrationError, Choices, entropy, yes_or_no
 from snugfit.tasks.crossentropy import class_weights
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.ranking import Ranking, ranking_bytes
@@ -30,6 +32,10 @@ _THRESHOLDS = np.arange(1, 1000) / 1000
 
 def _logit(probability: Any) -> Any:
     return np.log(probability / (1 - probability))
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits, dtype=np.float64))
 
 
 def _truths(batch: Batch, labels: int) -> np.ndarray:
@@ -71,9 +77,10 @@ class BinaryCrossEntropy(Loss):
 class MultiLabel(Task):
     name, kind, several_labels = "classify", "multi-label", True
     schema, head = LABELLED_TEXTS, MULTI_LABEL
-    options = ("class_weights", "label_smoothing", "threshold", "weight")
+    options = ("class_weights", "label_smoothing", "threshold", "weight", "calibrate")
     title, pipeline_arguments = "multi-label classifier", '"some text", top_k=None'
-    metrics = ("micro_f1", "macro_f1", "weighted_f1", "accuracy", "roc_auc", "loss")
+    metrics = ("micro_f1", "macro_f1", "weighted_f1", "accuracy", "roc_auc", "ece", "loss")
+    error_metrics = ("ece",)
     prediction_keys = ("labels", "scores")
 
     def __init__(self, labels: Sequence[str], weights: np.ndarray | None, recipe: Recipe) -> None:
@@ -137,13 +144,32 @@ class MultiLabel(Task):
         named = row, label = np.nonzero(truths | guesses)
         true, guess = (np.where(marked[named], label, NONE) for marked in (truths, guesses))
         towards_guess = np.where(guesses[named], predictions[named], -predictions[named])
-        return Outcomes(row, true, guess, np.exp(-np.logaddexp(0, -towards_guess)))
+        return Outcomes(row, true, guess, _sigmoid(towards_guess))
+
+    def choices(self, outputs: np.ndarray, batch: Batch) -> Choices:
+        return yes_or_no(outputs, _truths(batch, len(self.labels)))
+
+    def baseline(self, split: Split) -> dict[str, float | None]:
+        """It names the most common label, and any other that most rows have."""
+        labels, shares = len(self.labels), split.label_counts(len(self.labels)) / len(split)
+        named = (shares > 0.5) | (np.arange(labels) == shares.argmax())
+        f1 = named * 2 * shares / (1 + shares)
+        batches = split.in_order(self.memory.rows_at_once)
+        exact = sum(int((_truths(batch, labels) == named).all(1).sum()) for batch in batches)
+        return {
+            "loss": (entropy(shares) + entropy(1 - shares)) / labels,
+            "accuracy": exact / len(split),
+            "macro_f1": float(f1.mean()),
+            "micro_f1": float(2 * shares[named].sum() / (shares.sum() + named.sum())),
+            "weighted_f1": float(f1 @ shares / (shares.sum() or 1)),
+            "roc_auc": 0.5,
+        }
 
     def scorer(self) -> LabelsScorer:
         return LabelsScorer(self)
 
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
-        probabilities = np.exp(-np.logaddexp(0, -predictions[0].astype(np.float64))).tolist()
+        probabilities = _sigmoid(predictions[0]).tolist()
         likeliest = np.argsort(-predictions[0], kind="stable")
         return Prediction(
             labels=[self.labels[n] for n in likeliest[self.chosen(predictions[0, likeliest])]],
@@ -159,7 +185,7 @@ class LabelsScorer(Scorer):
         self._true, self._guessed, self._right = np.zeros((3, len(task.labels)))
         self._rows = self._exact = 0
         self._loss = 0.0
-        self._ranking = Ranking()
+        self._ranking, self._ece = Ranking(), CalibrationError()
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
         truths, guesses = _truths(batch, len(self._right)), self._task.chosen(predictions)
@@ -171,6 +197,7 @@ class LabelsScorer(Scorer):
         self._guessed += guesses.sum(0)
         self._rows += len(truths)
         self._exact += int((truths == guesses).all(1).sum())
+        self._ece.add(_sigmoid(predictions).ravel(), truths.ravel())
         self._ranking.add(predictions, truths)
 
     def scores(self) -> dict[str, float | None]:
@@ -183,6 +210,7 @@ class LabelsScorer(Scorer):
             "micro_f1": float(2 * self._right.sum() / max(named.sum(), 1)),
             "weighted_f1": float(f1 @ self._true / max(self._true.sum(), 1)),
             "roc_auc": self._ranking.roc_auc(),
+            "ece": self._ece.value(),
             **({"threshold": threshold} if threshold else {}),
         }
 

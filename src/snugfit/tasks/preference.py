@@ -14,6 +14,7 @@ from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.preferences import PreferenceEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.schema import PREFERENCES, TEXTS_OR_CHATS, Schema
+from snugfit.data.splits import Split
 from snugfit.errors import InputError
 from snugfit.tasks.lm import CausalLM, predict_tokens
 from snugfit.tasks.loss import Loss
@@ -151,6 +152,10 @@ class Preference(CausalLM):
         return Outcomes(
             np.arange(len(margins)), as_texts(["chosen"] * len(margins)), preferred, abs(margins)
         )
+
+    def baseline(self, split: Split) -> dict[str, float | None]:
+        """It tosses a coin."""
+        return {"accuracy": 0.5}
 
     def scorer(self) -> PreferenceScorer:
         return PreferenceScorer(self.beta)

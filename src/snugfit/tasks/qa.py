@@ -81,7 +81,7 @@ class QuestionAnswering(Task):
     name = kind = "qa"
     schema, head, cuts_rows, labels = QUESTIONS, SPANS, False, ()
     loss = SpanLoss()
-    options = ("max_answer_length", "allow_no_answer", "weight")
+    options = ("max_answer_length", "allow_no_answer", "weight", "min_score")
     metrics, prediction_keys = ("f1", "exact_match", "loss"), ("answer", "start", "end", "score")
     title, pipeline, usage = "question-answering model", "question-answering", _USAGE
 
@@ -229,6 +229,16 @@ class QuestionAnswering(Task):
         )
         scores = np.array([prediction.score for prediction in found])
         return Outcomes(np.arange(len(found)), as_texts(true), as_texts(guesses), scores)
+
+    def withheld(self, answer: Prediction, predictions: np.ndarray, min_score: float) -> Prediction:
+        return Prediction(score=answer.score) if (answer.score or 0) < min_score else answer
+
+    def baseline(self, split: Split) -> dict[str, float | None]:
+        """It never finds an answer."""
+        fields = (field for batch in split.in_order() for field in batch.extras["texts"])
+        answers = (json.loads(*texts_of_field(field))[1:] for field in fields)
+        share = sum(not any(map(answer_words, truths)) for truths in answers) / len(split)
+        return {"exact_match": share, "f1": share}
 
     def scorer(self) -> AnswerScorer:
         return AnswerScorer(self)

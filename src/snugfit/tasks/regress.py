@@ -9,6 +9,7 @@ import numpy as np
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.schema import SCORED_TEXTS
+from snugfit.data.splits import Split
 from snugfit.models.head import REGRESSION
 from snugfit.records.results import Prediction
 from snugfit.tasks.loss import Loss
@@ -54,6 +55,16 @@ class Regress(Task):
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         true, guess = np.concatenate(batch.targets), predictions[:, 0]
         return Outcomes(np.arange(len(true)), true, guess, np.abs(true - guess))
+
+    def baseline(self, split: Split) -> dict[str, float | None]:
+        """Every row gets the mean."""
+        values = (np.concatenate(batch.targets, dtype=np.float64) for batch in split.in_order())
+        mean, sums = sum(part.sum() for part in values) / len(split), np.zeros(2)
+        for batch in split.in_order():
+            errors = np.concatenate(batch.targets, dtype=np.float64) - mean
+            sums += errors @ errors, np.abs(errors).sum()
+        loss, mae = (sums / len(split)).tolist()
+        return {"loss": loss, "pearson": 0.0, "spearman": 0.0, "mae": mae}
 
     def scorer(self) -> ValueScorer:
         return ValueScorer()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.data.splits import Split
+from snugfit.tasks.confidence import CoverageCurve
 
 NONE = -1
 """The label of a guess that was not made, or of one that nothing called for."""
@@ -54,12 +55,14 @@ class Review:
         self._rows = 0
         self._pairs: Counter[tuple[int, int]] = Counter()
         self._mistakes: list[dict[str, Any]] = []
+        self._coverage = CoverageCurve()
 
     def add(self, outcomes: Outcomes | None, rows: int) -> None:
         if outcomes is None:
             return
         if outcomes.true.dtype.kind == "i":
             self._pairs.update(zip(outcomes.true.tolist(), outcomes.guess.tolist(), strict=True))
+        self._coverage.add(outcomes.confidence, outcomes.true == outcomes.guess)
         self._mistakes += outcomes.mistakes(self._rows, _MISTAKES)
         self._mistakes = sorted(self._mistakes, key=lambda mistake: -mistake["sureness"])[
             :_MISTAKES
@@ -76,6 +79,7 @@ class Review:
             "labels": [[label, *labels[label]] for label in sorted(labels.keys() - {NONE})],
             "pairs": [[*pair, count] for pair, count in self._pairs.most_common(_PAIRS)],
             "mistakes": self._mistakes,
+            "coverage": self._coverage.points(),
         }
 
 

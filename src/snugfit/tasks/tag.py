@@ -7,7 +7,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -21,9 +21,11 @@ from snugfit.data.encoders.windows import Windows
 from snugfit.data.encoders.words import WordEncoder
 from snugfit.data.schema import TAGGED_WORDS
 from snugfit.data.spans import Scheme
+from snugfit.data.splits import Split
 from snugfit.errors import InputError
 from snugfit.models.head import TOKEN_LABELS
 from snugfit.records.results import Prediction
+from snugfit.tasks.confidence import CalibrationError, Choices, entropy
 from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.review import Outcomes, review_bytes
@@ -49,7 +51,9 @@ class Tagging(Task):
     schema, head, cuts_rows = TAGGED_WORDS, TOKEN_LABELS, False
     title, pipeline, pipeline_arguments = "tagger", "token-classification", '"some text"'
     scores_words = True
-    metrics = ("span_f1", "span_precision", "span_recall", "accuracy", "loss")
+    metrics = ("span_f1", "span_precision", "span_recall", "accuracy", "ece", "loss")
+    error_metrics = ("ece",)
+    options: ClassVar[Sequence[str]] = ("min_score",)
     prediction_keys = ("words", "tags", "spans")
 
     def __init__(self, labels: Sequence[str]) -> None:
@@ -105,7 +109,7 @@ class Tagging(Task):
 
     def guesses(self, predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each word's tag, and its probability."""
-        return predictions[:, 0].astype(np.int64), predictions[:, 1]
+        return predictions[:, 0].astype(np.int64), predictions[:, 1].astype(np.float64)
 
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
         row = np.repeat(np.arange(len(batch.targets)), [len(tags) for tags in batch.targets])
@@ -115,6 +119,30 @@ class Tagging(Task):
         self, predictions: np.ndarray, batch: Batch
     ) -> tuple[np.ndarray, np.ndarray]:
         return self.guesses(predictions)[0], np.concatenate(self.model_tags(batch))
+
+    def withheld(self, answer: Prediction, predictions: np.ndarray, min_score: float) -> Prediction:
+        """An unsure word has no tag, and a span with such a word is left out."""
+        if not answer.words:
+            return answer
+        guesses, probabilities = self.guesses(predictions)
+        is_sure = probabilities >= min_score
+        spans = zip(answer.spans or (), self.scheme.spans(guesses.tolist()), strict=True)
+        tags = zip(answer.tags or (), is_sure, strict=True)
+        return replace(
+            answer,
+            tags=[tag if sure else None for tag, sure in tags],
+            spans=[span for span, (first, stop, _) in spans if is_sure[first:stop].all()],
+        )
+
+    def baseline(self, split: Split) -> dict[str, float | None]:
+        """Every word gets the most common tag, which is usually O."""
+        counts, scorer = np.zeros(len(self.labels)), TagScorer(self)
+        for batch in split.in_order():
+            counts += np.bincount(np.concatenate(self.model_tags(batch)), minlength=len(counts))
+        prediction = np.array([[counts.argmax(), 1, entropy(counts / counts.sum())]])
+        for batch in split.in_order():
+            scorer.add(prediction.repeat(sum(map(len, batch.targets)), axis=0), batch)
+        return {name: score for name, score in scorer.scores().items() if name != "ece"}
 
     def scorer(self) -> TagScorer:
         return TagScorer(self)
@@ -144,7 +172,7 @@ class Tagging(Task):
 class Tag(Tagging):
     """Each tag is read at its word's first token. Long sentences go through windows."""
 
-    options = ("class_weights", "label_smoothing", "weight")
+    options = ("class_weights", "label_smoothing", "weight", "calibrate", "min_score")
 
     def __init__(self, labels: Sequence[str], loss: CrossEntropy, windows: Windows) -> None:
         super().__init__(labels)
@@ -178,6 +206,9 @@ class Tag(Tagging):
 
     def outputs_of_rows(self, rows: Batch, inputs: Batch) -> np.ndarray:
         return self.output_counts(rows)
+
+    def choices(self, outputs: np.ndarray, batch: Batch) -> Choices:
+        return outputs, np.concatenate(batch.targets)
 
     def prediction_targets(self, batch: Batch) -> Any:
         return np.concatenate(batch.targets, dtype=np.int64) if batch.targets else None
@@ -232,10 +263,10 @@ class TagScorer(Scorer):
         self._task, self._scheme = task, task.file_scheme
         self._words = self._right_words = 0
         self._spans: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
-        self._loss = 0.0
+        self._loss, self._ece = 0.0, CalibrationError()
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
-        guesses, _ = self._task.guesses(predictions)
+        guesses, probabilities = self._task.guesses(predictions)
         self._loss += float(predictions[:, 2].sum(dtype=np.float64))
         ends = np.cumsum([len(row) for row in batch.targets])
         for row, targets in zip(np.split(guesses, ends[:-1]), batch.targets, strict=True):
@@ -244,7 +275,9 @@ class TagScorer(Scorer):
                 for *_, label in spans:
                     self._spans[label][column] += 1
         self._words += len(guesses)
-        self._right_words += int((guesses == np.concatenate(self._task.model_tags(batch))).sum())
+        is_right = guesses == np.concatenate(self._task.model_tags(batch))
+        self._right_words += int(is_right.sum())
+        self._ece.add(probabilities, is_right)
 
     def scores(self) -> dict[str, float | None]:
         true, guessed, right = (sum(counts[n] for counts in self._spans.values()) for n in range(3))
@@ -254,6 +287,7 @@ class TagScorer(Scorer):
             "span_f1": 2 * right / max(true + guessed, 1),
             "span_precision": right / max(guessed, 1),
             "span_recall": right / max(true, 1),
+            "ece": self._ece.value(),
         }
 
     def label_counts(self) -> LabelCounts:

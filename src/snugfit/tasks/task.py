@@ -19,6 +19,7 @@ from snugfit.data.splits import Split
 from snugfit.errors import InputError
 from snugfit.models.head import Head
 from snugfit.records.results import Prediction
+from snugfit.tasks.confidence import Choices
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.review import Outcomes
 from snugfit.tasks.scoring_memory import ScoringMemory
@@ -239,6 +240,18 @@ class Task(ABC):
     @abstractmethod
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         """One row's answer. `decode` turns token ids into text."""
+
+    def withheld(self, answer: Prediction, predictions: np.ndarray, min_score: float) -> Prediction:
+        """If its `options` include "min_score": the answer, with nulls for what is less sure."""
+        raise NotImplementedError
+
+    def choices(self, outputs: np.ndarray, batch: Batch) -> Choices:
+        """If its `options` include "calibrate": the model's outputs, as choices among labels."""
+        raise NotImplementedError
+
+    def baseline(self, split: Split) -> dict[str, float | None]:
+        """Those scores that it can give for a guess that ignores the text, such as the majority."""
+        return {}
 
     def average(self, predictions: Sequence[np.ndarray]) -> np.ndarray:
         """Combine several models' predictions for the same rows, for `--ensemble`."""
