@@ -16,7 +16,8 @@ def input_key(row: Row, target: Target) -> int:
         return key_of(_opening(row))
     if target is Target.SPAN:
         return key_of([row.pair or ""])
-    return key_of([row.text] if target is Target.MATCH else [row.text, row.pair or ""])
+    by_query = target in (Target.MATCH, Target.RELEVANCE)
+    return key_of([row.text] if by_query else [row.text, row.pair or ""])
 
 
 def content_key(row: Row) -> int:

@@ -16,6 +16,8 @@ class Target(Enum):
     """A text to generate, which every row has."""
     MATCH = auto()
     """Another text that belongs with this one, how alike the two are, or a label."""
+    RELEVANCE = auto()
+    """How well a second text answers the first: a grade, or positives and negatives."""
     SPAN = auto()
     """The part of a context that answers a question."""
     PREFERENCE = auto()
@@ -36,6 +38,7 @@ TAGGED_WORDS = Schema(Target.TAGS, ("tokens", "words"), ("tags", "ner_tags"))
 TEXTS_OR_CHATS = Schema(Target.ANSWER, ("messages", "conversations", "conversation"))
 SOURCES_AND_TARGETS = Schema(Target.TEXT)
 MATCHING_TEXTS = Schema(Target.MATCH)
+GRADED_PAIRS = Schema(Target.RELEVANCE)
 QUESTIONS = Schema(Target.SPAN)
 PREFERENCES = Schema(Target.PREFERENCE)
 

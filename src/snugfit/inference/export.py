@@ -25,6 +25,7 @@ from snugfit.engine.devices import Cpu
 from snugfit.errors import InputError
 from snugfit.inference.loader import report_overruns
 from snugfit.models.huggingface.base_model import HuggingFaceModel
+from snugfit.models.huggingface.cross_encoder import set_activation
 from snugfit.models.huggingface.exportable import Exportable
 from snugfit.models.huggingface.sparse_attention import longest_dense_row
 from snugfit.models.huggingface.spec import meta_model
@@ -99,6 +100,9 @@ def _export(
             )
         tokens.tokenizer.model_max_length = tokens.max_length
         tokens.tokenizer.save_pretrained(draft)
+        if model.activation:
+            # It may have been in a file of its own, which the export lacks.
+            set_activation(base.config, model.activation)
         base.config.save_pretrained(draft)
         threshold: Any = record and (record["scores"].get("threshold") or recipe.threshold)
         about = {

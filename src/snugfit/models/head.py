@@ -70,6 +70,8 @@ SINGLE_LABEL = Head("SequenceClassification", "single_label_classification")
 MULTI_LABEL = Head("SequenceClassification", "multi_label_classification")
 BINARY = Head("SequenceClassification", "binary")
 REGRESSION = Head("SequenceClassification", "regression", ("value",))
+RELEVANCE = Head("SequenceClassification", None, ("relevance",))
+"""A reranker's. Like the published ones, it names no problem type."""
 TOKEN_LABELS = Head("TokenClassification")
 MASKED_LM, CAUSAL_LM = Head("MaskedLM"), Head("CausalLM")
 SEQ2SEQ_LM, SPANS, EMBEDDING = Head("Seq2SeqLM"), Head("QuestionAnswering"), Head("Embedding")

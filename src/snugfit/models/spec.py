@@ -118,6 +118,11 @@ class BaseModel(ABC):
         """Only for a model that can have an embedding head."""
         raise NotImplementedError
 
+    @property
+    def score_activation(self) -> str:
+        """As a reranker, the class in torch.nn that turns its output into a score."""
+        raise NotImplementedError
+
     def learnt_labels(self, head: Head) -> tuple[str, ...]:
         """The saved head's labels, if `head` can start from it."""
         saved = self.saved_head

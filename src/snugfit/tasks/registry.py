@@ -11,6 +11,7 @@ from snugfit.tasks.multilabel import MultiLabel
 from snugfit.tasks.preference import Preference
 from snugfit.tasks.qa import QuestionAnswering
 from snugfit.tasks.regress import Regress
+from snugfit.tasks.rerank import Rerank
 from snugfit.tasks.seq2seq import Seq2Seq
 from snugfit.tasks.tag import CrfTag, Tag
 from snugfit.tasks.task import Task
@@ -29,6 +30,7 @@ TASKS: list[type[Task]] = [
     MaskedLM,
     Seq2Seq,
     Embed,
+    Rerank,
     QuestionAnswering,
     Preference,
 ]
@@ -62,9 +64,14 @@ def task_of_kind(kind: str, model: "BaseModel | None" = None) -> type[Task]:
     return _best(tasks, model)
 
 
-def task_of_model(model: "BaseModel") -> type[Task]:
-    """For a model that snugfit did not train: the task that has its saved head."""
+def task_of_model(model: "BaseModel", wanted: str | None = None) -> type[Task]:
+    """For a model that snugfit did not train: the task that has its saved head.
+
+    One output may be a number or a relevance, so there the `wanted` task decides.
+    """
     assert model.saved_head
+    if model.saved_head.has_one_output and wanted in (Regress.name, Rerank.name):
+        return find_task(wanted)
     head = model.saved_head.with_labels(())
     return _best([task for task in TASKS if task.head.with_labels(()) == head], model)
 

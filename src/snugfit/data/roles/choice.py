@@ -14,6 +14,7 @@ from snugfit.data.roles.questions import (
     has_marked_answers,
     has_offsets,
 )
+from snugfit.data.roles.relevance import RelevanceRoles
 from snugfit.data.roles.sources import SourceRoles
 from snugfit.data.roles.texts import TextRoles
 from snugfit.data.schema import Schema, Target
@@ -24,6 +25,7 @@ from snugfit.errors import InputError
 _ROLES: dict[Target, Callable[[Table, Sequence[Cells], Request], Roles]] = {
     Target.TEXT: SourceRoles,
     Target.MATCH: MatchRoles,
+    Target.RELEVANCE: RelevanceRoles,
     Target.SPAN: QuestionRoles,
     Target.PREFERENCE: PreferenceRoles,
 }

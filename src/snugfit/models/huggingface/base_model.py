@@ -17,11 +17,10 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.errors import InputError
 from snugfit.models import head as heads
 from snugfit.models.head import Head
-from snugfit.models.huggingface import generation_settings, template_files
+from snugfit.models.huggingface import cross_encoder, generation_settings, template_files
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.configs import length_limit, set_dropout
-from snugfit.models.huggingface.cross_encoder import cross_encoder_files
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.frozen_format import FrozenFormat
 from snugfit.models.huggingface.heads import (
@@ -103,6 +102,9 @@ class HuggingFaceModel(BaseModel):
             with suppress(OSError, ValueError, LookupError, TypeError):
                 modules = modules if sentences_from == name else read_modules(sentences_from)
                 head = heads.EMBEDDING if makes_vectors(modules) else head
+        if head.is_regression and not config.problem_type:
+            is_reranker = cross_encoder.named_activation(tokenizer_from, config)
+            head = heads.RELEVANCE.with_labels(head.labels) if is_reranker else head
         return cls(
             name=name,
             family=config.model_type,
@@ -137,6 +139,14 @@ class HuggingFaceModel(BaseModel):
         with loading_from(self.sentences_from):
             settings = read_settings(self.sentences_from, self.config)
         return replace(settings, dense_from=self.dense_from)
+
+    @property
+    def score_activation(self) -> str:
+        # This refuses a reranker whose scores come from modules of its own.
+        cross_encoder.files_of(self.tokenizer_from)
+        if not self.learnt_labels(heads.RELEVANCE):
+            return cross_encoder.DEFAULT_ACTIVATION
+        return cross_encoder.activation(self.tokenizer_from, self.config)
 
     def config_for(self, head: Head) -> Any:
         """A copy. An embedding model's own files may change some of its settings."""
@@ -264,6 +274,9 @@ class HuggingFaceModel(BaseModel):
             raise InputError(
                 f"--max-length {max_length} is more than the {limit} that {self.name} takes."
             )
+        if head.with_labels(()) == heads.RELEVANCE.with_labels(()) and not max_length:
+            saved = cross_encoder.saved_length(self.tokenizer_from)
+            max_length = min(filter(None, (saved, limit)), default=None)
         if sentences and not max_length:
             max_length = min(filter(None, (sentences.max_length, limit)), default=None)
             for name in ("query_length", "document_length"):
@@ -305,11 +318,16 @@ class HuggingFaceModel(BaseModel):
                 # So that the saved tokenizer cuts a long text as training did.
                 stock.truncation_side = "right"
                 stock.init_kwargs.pop("truncation_side", None)
+            if head == heads.RELEVANCE:
+                # CrossEncoder takes its length from the tokenizer.
+                stock.model_max_length = tokenizer.max_length
+                cross_encoder.set_activation(config, self.score_activation)
             cuts_start = training.recipe.long == "end"
             files = tokenizer_files(tokenizer.tokenizer, self.tokenizer_from, cuts_start=cuts_start)
             files |= processor_files(config, self.base_name, stock.chat_template)
             if head.type == "SequenceClassification" and self.learnt_labels(head):
-                files |= cross_encoder_files(self.tokenizer_from)
+                length = tokenizer.max_length if head == heads.RELEVANCE else None
+                files |= cross_encoder.files_of(self.tokenizer_from, length)
             if sentences:
                 prompt = training.recipe.prompt_name or sentences.default_prompt_name
                 to_save = replace(

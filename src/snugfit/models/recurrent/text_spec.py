@@ -67,7 +67,7 @@ class TextModel(RecurrentModel):
         )
 
     def check_head(self, head: Head, task: str) -> None:
-        if head.type in ("Seq2SeqLM", "QuestionAnswering", "Embedding"):
+        if head.type in ("Seq2SeqLM", "QuestionAnswering", "Embedding") or task == "rerank":
             remedy = "Choose a transformer."
         elif self.family == "char-lstm" and not head.is_lm:
             remedy = "Give --task lm, then use the result as --embeddings for --model bilstm-crf."

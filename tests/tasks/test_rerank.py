@@ -1,0 +1,146 @@
+"""A reranker against the stock model, sentence-transformers' CrossEncoder and pytrec_eval."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import pytrec_eval
+import torch
+from sentence_transformers import CrossEncoder
+
+import snugfit
+from snugfit.config.options import ReadOptions
+from snugfit.data.reader import Reader
+from snugfit.data.schema import GRADED_PAIRS
+from snugfit.models.huggingface.exportable import Exportable
+from snugfit.models.registry import open_model
+from tests import oracle, tiny
+
+CPU = {"device": "cpu", "precision": "fp32"}
+MEASURES = {"ndcg_at_10": "ndcg_cut_10", "mrr": "recip_rank", "recall_at_10": "recall_10"}
+
+
+def graded_pairs():
+    """Four queries, whose rows are mixed. The last has no relevant passage."""
+    rows = tiny.rows_for("pairs", 56, longest=12)
+    grades = np.random.default_rng(0).choice([0, 0, 0, 1, 2, 3], len(rows)).tolist()
+    return [
+        {"query": f"w{n % 4} w9", "passage": f"w{n} {row['text']}", "label": grade * (n % 4 < 3)}
+        for n, (row, grade) in enumerate(zip(rows, grades, strict=True))
+    ]
+
+
+def texts(rows):
+    return [(row["query"], row["passage"]) for row in rows]
+
+
+def trec_scores(qrels, run):
+    by_query = pytrec_eval.RelevanceEvaluator(qrels, set(MEASURES.values())).evaluate(run)
+    return {ours: np.mean([q[name] for q in by_query.values()]) for ours, name in MEASURES.items()}
+
+
+def same_scores(folder, rows):
+    expected = CrossEncoder(str(folder), device="cpu").predict(texts(rows))
+    found = [answer.score for answer in snugfit.load(folder, **CPU).predict(texts(rows))]
+    assert found == pytest.approx(expected.tolist(), abs=1e-5)
+    return found
+
+
+@pytest.fixture(scope="module")
+def published(model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+    start = str(model_folder("bert", "regress", initializer_range=0.5))
+    model = CrossEncoder(start, activation_fn=torch.nn.Identity(), device="cpu")
+    model.config.problem_type = None
+    model.save(str(folder), create_model_card=False)
+    return folder
+
+
+def test_it_trains_as_a_plain_loop_and_keeps_its_head_and_activation(
+    published, force_settings, tmp_path
+):
+    force_settings(oracle.SETTINGS["small micro-batches"])
+    rows, tokenizer = graded_pairs(), tiny.tokenizer(types=True)
+    options = oracle.RECIPE | {"model": published, "task": "rerank", "out": tmp_path}
+    assert not snugfit.train(rows, time_limit=0, **options).finished
+    assert snugfit.train(rows, **options).finished
+
+    def loss(model, batch, step):
+        logits = model(**tokenizer(texts(batch), padding=True, return_tensors="pt")).logits
+        targets = logits.new_tensor([row["label"] / 3 for row in batch])
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits[:, 0], targets)
+
+    expected = oracle.plain_loop(published, rows, tmp_path / "plain", "regress", loss=loss)
+    assert tiny.update_error(tiny.weights(tmp_path), expected, tiny.weights(published)) < 2e-3
+    same_scores(tmp_path, rows)
+    assert Exportable(open_model(str(tmp_path)), tokenizer).about()["activation"] == "identity"
+
+
+def test_a_new_head_gives_probabilities_and_cuts_pairs_as_it_was_trained(model_folder, tmp_path):
+    rows, options = graded_pairs(), {"max_steps": 2, "max_length": 9, "valid_size": 0.3}
+    model = model_folder("bert", "masked", initializer_range=0.5)
+    run = snugfit.train(rows, model=model, task="rerank", out=tmp_path, **options, **CPU)
+    assert all(0 < score < 1 for score in same_scores(tmp_path, rows))
+    record = json.loads((tmp_path / "run.json").read_text())
+    assert (record["rows"]["valid"], record["rows"]["overlap"]) == (14, 0)
+    assert record["recipe"]["metric"] == "ndcg_at_10" in run.scores
+
+
+def test_a_published_reranker_is_scored_by_query_as_pytrec_eval_does(published):
+    rows, qrels, run = graded_pairs(), {}, {}
+    for n, (row, score) in enumerate(zip(rows, same_scores(published, rows), strict=True)):
+        qrels.setdefault(row["query"], {})[str(n)] = row["label"]
+        run.setdefault(row["query"], {})[str(n)] = score
+    # A repeated pair is ranked once.
+    scores = snugfit.evaluate(published, rows + rows[:9], **CPU)
+    assert {name: (vars(scores) | scores.other)[name] for name in MEASURES} == pytest.approx(
+        trec_scores(qrels, run)
+    )
+
+
+def test_an_activation_that_is_not_known_is_refused(published, tmp_path):
+    file = shutil.copytree(published, tmp_path / "model") / "config_sentence_transformers.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"activation_fn": "my.Identity"}))
+    with pytest.raises(snugfit.InputError, match=r"through my\.Identity"):
+        snugfit.load(file.parent, **CPU)
+
+
+def read(records, **how):
+    reader = Reader(records, ReadOptions(), GRADED_PAIRS, **how)
+    return [(row.text, row.pair, row.value) for row in reader]
+
+
+def passages(*texts):
+    return [{"docid": text, "title": "", "text": text} for text in texts]
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"query": "q", "passage": p, "label": n} for p, n in {"a": 1, "b": 0, "c": -1}.items()],
+        [{"query": "q", "text": p, "relevant": p == "a"} for p in "abc"],
+        [{"anchor": "q", "positive": "a", "negative_1": "b", "negative_2": "c"}],
+        [{"query": "q", "pos": ["a"], "neg": ["b", "a", "c", "b"]}],
+        [{"query": "q", "docs": ["a", "b", "c"], "labels": [1, 0, 0]}],
+        [{"query": "q", "documents": ["a", "b", "c"], "scores": [1.0, 0.0, 0.0]}],
+        [{"query": "q", "positive_passages": passages("a"), "negative_passages": passages(*"bc")}],
+        [{"question": "q", "positive_ctxs": passages("a"), "hard_negative_ctxs": passages(*"bc")}],
+    ],
+    ids=lambda records: ",".join(records[0]),
+)
+def test_every_layout_gives_the_same_pairs(records):
+    assert read(records) == [("q", "a", 1), ("q", "b", 0), ("q", "c", 0)]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"query": "q", "docs": ["a", "b"], "labels": [1]}, "one grade for each passage"),
+        ({"query": "q", "passage": "a", "score": -7.25}, "grade below 0"),
+        ({"text": "a", "label": 1}, "a query and a passage"),
+    ],
+)
+def test_rows_that_would_be_misread_are_refused(record, message):
+    with pytest.raises(snugfit.InputError, match=message):
+        read([record])
