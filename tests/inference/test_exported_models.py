@@ -82,8 +82,9 @@ def test_a_damaged_or_newer_export_is_refused(released):
 @pytest.mark.parametrize("int8", [False, True])
 def test_the_least_budget_holds_from_outside(model_folder, write_csv, tmp_path, int8):
     sizes = {"hidden_size": 512, "intermediate_size": 8192, "initializer_range": 0.02}
+    sizes |= {"num_attention_heads": 128}
     snugfit.export(model_folder("bert", **sizes), tmp_path / "onnx", int8=int8)
-    line = [*outside.SNUGFIT, "evaluate", tmp_path / "onnx", write_csv(tiny.records(9, 0, 200))]
+    line = [*outside.SNUGFIT, "evaluate", tmp_path / "onnx", write_csv(tiny.records(40, 0, 200))]
     least = re.search(r"works is --ram (\d+)MiB", outside.measure([*line, "--ram", "1MiB"]).stderr)
     done = outside.measure([*line, "--ram", f"{least[1]}MiB"]).checked()
     assert done.peak_bytes <= int(least[1]) * 2**20 and "crossed" not in done.stderr

@@ -58,8 +58,9 @@ class OnnxGraph:
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-        # Both would keep memory for every length that has been seen.
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        # A pattern is planned for each length. The arena stays on: without it the heap fragments,
+        # and rows of 512 tokens took over three times the memory.
+        options.enable_mem_pattern = False
         with self._explaining_failure():
             self._session = onnxruntime.InferenceSession(
                 str(path), options, providers=["CPUExecutionProvider"]
