@@ -173,6 +173,10 @@ class ReadOptions(RowOptions):
     ignore: Annotated[tuple[str, ...] | None, READING] = None
     """A column or nested key to leave unread, though it looks as if it bears on the task.
     Repeatable."""
+    corpus: Annotated[str | None, READING] = None
+    """For search: a file of passages with ids. Scores are then against all of them."""
+    queries: Annotated[str | None, READING] = None
+    """With --corpus: a file of queries with ids. The data is then a BEIR or TREC qrels file."""
     label_separator: Annotated[str | None, READING] = None
     """Split a cell into several labels at this text, such as a comma."""
     format: Annotated[Format | None, READING] = None
@@ -388,6 +392,8 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         return _tokens(_split_at_commas(value) if isinstance(value, str) else value)
     if name == "chat_template" and not (isinstance(value, str) and value):
         raise InputError(f"--chat-template takes the name of a file or a model, not {value!r}.")
+    if name in ("corpus", "queries") and not (isinstance(value, str) and value):
+        raise InputError(f"{flag(name)} takes one file name or glob, not {repr(value)[:60]}.")
     parts = value if isinstance(value, list | tuple) else [value]
     if name == "labels":
         parts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else parts

@@ -1,34 +1,37 @@
 """Streaming the user's data as rows, and counting every line that is skipped."""
 
 import functools
-import gzip
 import itertools
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from snugfit.config.options import ReadOptions
+from snugfit.config.options import ReadOptions, flag
 from snugfit.data.account import Account
 from snugfit.data.annotations import unwrap_label_studio
 from snugfit.data.cells import LeftOut, Malformed, Unusable
+from snugfit.data.collection import TextCollection
 from snugfit.data.columns import named_column, plain_name, verdict_column
 from snugfit.data.encoders.encoder import Example
 from snugfit.data.formats.objects import read_objects
+from snugfit.data.formats.retrieval import refuse_qrels
 from snugfit.data.nested import add_nested_columns
+from snugfit.data.qrels import Qrels
 from snugfit.data.roles.base import Purpose, Request, Roles
 from snugfit.data.roles.choice import find_roles, guess_schema
+from snugfit.data.roles.judgments import JudgmentRoles
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
-from snugfit.data.schema import LABELLED_TEXTS, TAGGED_WORDS, Schema, Target
-from snugfit.data.sources import mix_sources, open_table, paths_in
+from snugfit.data.schema import LABELLED_TEXTS, MATCHING_TEXTS, TAGGED_WORDS, Schema, Target
+from snugfit.data.sources import mix_sources, open_table, paths_in, reading
 from snugfit.data.spool import Spool, sample_of
 from snugfit.data.squad import flatten_squad
 from snugfit.data.table import Cells, Table, Unreadable, peek
 from snugfit.data.unused import is_within
 from snugfit.errors import InputError, did_you_mean
 from snugfit.records.sources import unused_names
+
+_COLUMN_OPTIONS = ("text", "text_pair", "label", "negative", "ignore", "label_separator")
 
 
 class Reader:
@@ -80,6 +83,38 @@ class Reader:
         self._opened: tuple[Table, list[Cells]] | None = None
         self._spool: Spool[Row] | None = None
         self._sizes = [path.stat().st_size for path in self.paths or []]
+        self._check_search_options()
+        if options.queries:
+            self._given_schema = schema or MATCHING_TEXTS
+
+    def _check_search_options(self) -> None:
+        options = self.options
+        if options.queries and not options.corpus:
+            raise InputError("--queries needs --corpus, the file of passages.")
+        if options.corpus and options.task not in (None, "embed", "rerank"):
+            raise InputError(f"--corpus needs --task embed or rerank, not {options.task}.")
+        columns = {name: getattr(options, name) for name in _COLUMN_OPTIONS}
+        columns |= {"valid_column": self.valid_column, "group": self.group, "weight": self.weight}
+        for name in (name for name, given in columns.items() if given and options.queries):
+            raise InputError(f"{flag(name)} does not apply to qrels, whose columns are fixed.")
+
+    @functools.cached_property
+    def corpus(self) -> TextCollection | None:
+        options = self.options
+        return TextCollection(options.corpus, options.encoding) if options.corpus else None
+
+    @functools.cached_property
+    def qrels(self) -> Qrels | None:
+        """With `--corpus` and `--queries`, the data as relevance judgments."""
+        if self.corpus is None or not self.options.queries:
+            return None
+        queries = TextCollection(self.options.queries, self.options.encoding, queries=True)
+        return Qrels(self.paths or self._data, self.corpus, queries, self.options)
+
+    @property
+    def collections(self) -> list[TextCollection]:
+        """The corpus and the queries, where they are given."""
+        return list(filter(None, [self.corpus, self.qrels.queries if self.qrels else None]))
 
     @functools.cached_property
     def schema(self) -> Schema:
@@ -93,7 +128,7 @@ class Reader:
                 "language model on it, give --task lm. If it is a table, give --format."
             )
         request = self._request(table, LABELLED_TEXTS)
-        with _reading(self.paths[0] if self.paths else None):
+        with reading(self.paths[0] if self.paths else None):
             return guess_schema(table, sample, request, can_write=self._can_write)
 
     @property
@@ -168,6 +203,9 @@ class Reader:
 
     def _open(self, path: Path | None) -> tuple[Table, list[Cells]]:
         """A table, and a sample of its rows."""
+        if self.qrels:
+            table = self.qrels.table(len(self._tables))
+            return table, _sample(table)
         options = self.options
         given = [options.text, options.text_pair, self.valid_column]
         given += [*(options.label or ()), *(options.negative or ())]
@@ -179,7 +217,7 @@ class Reader:
         expected = {plain_name(name) for name in (*named, *self._ignored) if not name.isdecimal()}
         expected |= {name.partition(".")[0] for name in expected}
         target = self._given_schema.target if self._given_schema else None
-        with _reading(path):
+        with reading(path):
             if path:
                 table = open_table(
                     path,
@@ -195,9 +233,9 @@ class Reader:
                 # Only prediction accepts bare word lists, or a single bare chat.
                 table = read_objects(self._data, target if self._purpose == "predict" else None)
             table = flatten_squad(unwrap_label_studio(table), self.weight)
-            first, table.records = peek(table.records)
-            sample = [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]
-            sample = add_nested_columns(table, sample, named)
+            sample = add_nested_columns(table, _sample(table), named)
+            if not options.text and self._purpose != "predict":
+                refuse_qrels(table, sample, for_search=options.task in ("embed", "rerank"))
             if self.group is not None and sample:
                 table.group = named_column(table, self.group, "--group")
             if self.weight is not None and sample:
@@ -222,7 +260,7 @@ class Reader:
     @functools.cached_property
     def _first_roles(self) -> tuple[Collection[str], bool]:
         table, sample = self._first()
-        with _reading(self.paths[0] if self.paths else None):
+        with reading(self.paths[0] if self.paths else None):
             roles = self._roles(table, sample) if sample else None
         return (set(roles.names), roles.has_answers) if roles else ((), False)
 
@@ -232,7 +270,7 @@ class Reader:
         for path in paths:
             table, sample = self._opened or self._open(path)
             self.close()
-            with _reading(path):
+            with reading(path):
                 if table.schema == TAGGED_WORDS and not takes_words and self._purpose == "learn":
                     task = f"--task {self.options.task}" if self.options.task else "this task"
                     raise InputError(f"It holds tagged words, which {task} cannot use.")
@@ -240,6 +278,9 @@ class Reader:
         if self._purpose != "predict":
             self.account.check(self.name, self.options.max_skipped)
             self._check_ignored()
+            self.account.remarks += [
+                note for texts in self.collections for note in texts.warnings()
+            ]
 
     def _check_ignored(self) -> None:
         """Only now is it known which keys the later rows have."""
@@ -271,6 +312,7 @@ class Reader:
                 rows = self._build_rows(build, source, number, cells) if cells else []
             except Unusable as reason:
                 location = self.place(source, number)
+                location += f" (id {reason.found[:60]!r})" if self.qrels and reason.found else ""
                 if strict and isinstance(reason, Malformed):
                     raise InputError(
                         f"The row on {location} {reason}: {reason.found[:60]!r}.\n"
@@ -303,7 +345,8 @@ class Reader:
             raise InputError(f"On {self.place(source, number)}: {error}") from error
 
     def _roles(self, table: Table, sample: list[Cells]) -> Roles:
-        return find_roles(table, sample, self._request(table, self.schema))
+        request = self._request(table, self.schema)
+        return (JudgmentRoles if self.qrels else find_roles)(table, sample, request)
 
     def _request(self, table: Table, schema: Schema) -> Request:
         named = {
@@ -333,18 +376,6 @@ class Reader:
         )
 
 
-@contextmanager
-def _reading(path: Path | None) -> Iterator[None]:
-    """Name the file in every error."""
-    if path is None:
-        yield
-        return
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is damaged or cut short: {error}.") from error
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {path}: {cause}.") from error
+def _sample(table: Table) -> list[Cells]:
+    first, table.records = peek(table.records)
+    return [cells for _, cells in first if cells and not isinstance(cells, Unreadable)]

@@ -1,10 +1,14 @@
 """Expanding paths and globs to files, detecting their format, and opening them as tables."""
 
 import glob
+import gzip
+import hashlib
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterable
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -229,3 +233,31 @@ def _json_format(content: list[str], suffix: str) -> str:
     whole_lines = sum(bool(re.fullmatch(r'\{.*\}|\[.*\]|".*"', line)) for line in content[:20])
     named_lines = suffix in (".jsonl", ".ndjson") and not re.match(r"\[\s*\{", content[0])
     return "jsonl" if named_lines or whole_lines > len(content[:20]) / 2 else "json"
+
+
+@contextmanager
+def reading(path: Path | None) -> Iterator[None]:
+    """Name the file in every error."""
+    if path is None:
+        yield
+        return
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is damaged or cut short: {error}.") from error
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {cause}.") from error
+
+
+def digest_of_files(paths: Iterable[Path], settings: str) -> str:
+    key = hashlib.sha256(settings.encode())
+    for path in paths:
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            key.update(os.fsencode(file.resolve()))
+            # The reader reports unreadable files later, with a better message.
+            with suppress(OSError), file.open("rb") as content:
+                key.update(hashlib.file_digest(content, "sha256").digest())
+    return key.hexdigest()[:32]

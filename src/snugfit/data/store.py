@@ -4,11 +4,10 @@ import functools
 import hashlib
 import itertools
 import json
-import os
 import shutil
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from snugfit.data.groups import content_key, input_key, key_of
 from snugfit.data.reader import Reader
 from snugfit.data.row import Row
 from snugfit.data.schema import Target
+from snugfit.data.sources import digest_of_files
 from snugfit.system.disk import build_once, flush, new_draft, stores_folder, writing_to
 
 # Increase this when the layout or the parsing of any format changes, to rebuild cached stores.
@@ -191,21 +191,11 @@ def _key(reader: Reader, encoder: Encoder) -> str:
     for name in ("max_length", *TASK_OPTIONS):
         # Where these change the tokens, they are part of the encoder's identity.
         options.pop(name, None)
+    options |= {texts.name: texts.digest for texts in reader.collections}
     columns = (reader.valid_column, reader.group, reader.weight, reader.trained_on)
     mix = (reader.mix_sources, reader.options.max_rows and reader.shares)
     reading = (options, reader.schema, columns, mix, reader.one_label)
     return digest_of_files(reader.paths or [], repr((FORMAT_VERSION, reading, encoder.identity())))
-
-
-def digest_of_files(paths: Iterable[Path], settings: str) -> str:
-    key = hashlib.sha256(settings.encode())
-    for path in paths:
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            key.update(os.fsencode(file.resolve()))
-            # The reader reports unreadable files later, with a better message.
-            with suppress(OSError), file.open("rb") as content:
-                key.update(hashlib.file_digest(content, "sha256").digest())
-    return key.hexdigest()[:32]
 
 
 def _extras(example: Example, label_ids: dict[str, int]) -> list[float]:

@@ -18,9 +18,10 @@ from snugfit.data.reader import Reader
 from snugfit.data.roles.choice import check_same_roles
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row, rows_at
 from snugfit.data.schema import Target
+from snugfit.data.sources import digest_of_files
 from snugfit.data.splits import Split
 from snugfit.data.spool import Spool
-from snugfit.data.store import Store, digest_of_files, open_store
+from snugfit.data.store import Store, open_store
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.inference.analysis import check_names, check_workbook, write_mistakes, write_report
 from snugfit.inference.loader import open_budget, report_overruns

@@ -152,6 +152,7 @@ class Scores:
     perplexity: float | None = None
     rouge_l: float | None = None
     chrf: float | None = None
+    ndcg_at_10: float | None = None
     mrr: float | None = None
     recall_at_1: float | None = None
     recall_at_10: float | None = None

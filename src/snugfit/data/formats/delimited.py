@@ -65,6 +65,14 @@ def read_delimited(file: TextFile, expected: set[str], *, tabs_only: bool) -> Ta
     return table
 
 
+def read_without_header(file: TextFile) -> Iterator[Record]:
+    """For a file that is known to have none. A tab in the first row settles the separator."""
+    sample, lines = peek(file.lines())
+    texts = [line for _, line in sample]
+    has_tab = "\t" in next((text for text in texts if text.strip()), "")
+    return _Parser(find_dialect(texts, set(), "\t" if has_tab else _SEPARATORS), texts).parse(lines)
+
+
 class _Parser:
     def __init__(self, dialect: Dialect, sample: list[str]) -> None:
         self._separator, self._width = dialect.separator, dialect.width

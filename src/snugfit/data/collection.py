@@ -1,0 +1,81 @@
+"""A corpus or a file of queries: texts that are found by id, however many there are."""
+
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+from snugfit.data.database import Database
+from snugfit.data.formats.retrieval import read_texts
+from snugfit.data.sources import digest_of_files, paths_in, reading
+from snugfit.errors import InputError
+
+_TABLES = """
+    CREATE TABLE texts (id TEXT PRIMARY KEY, source INTEGER, line INTEGER, text TEXT);
+    CREATE TABLE numbers (number INTEGER PRIMARY KEY, id TEXT UNIQUE);
+    CREATE TABLE about (size INTEGER, repeats INTEGER, empty INTEGER);
+"""
+
+
+class TextCollection:
+    """The texts are numbered from 0 in the order of their ids, by which trec_eval breaks ties."""
+
+    def __init__(self, data: Any, encoding: str | None, *, queries: bool = False) -> None:
+        paths = paths_in(data)
+        assert paths
+        self.paths, self.name = paths, paths.sources[0].address or str(paths[0])
+        self._encoding, self._are_queries = encoding, queries
+        self.digest = digest_of_files(paths, repr(("texts", encoding, queries)))
+        self._database = Database(self.digest, self._fill)
+        self._size, self._repeats, self._empty = next(self._database.rows("SELECT * FROM about"))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __iter__(self) -> Iterator[str]:
+        return (text for _, text in self.items())
+
+    def items(self) -> Iterator[tuple[str, str]]:
+        """Each id with its text."""
+        return self._database.rows("SELECT id, text FROM texts ORDER BY id")
+
+    def text(self, id: str) -> str | None:
+        return self._database.value("SELECT text FROM texts WHERE id = ?", id)
+
+    def number(self, id: str) -> int | None:
+        return self._database.value("SELECT number FROM numbers WHERE id = ?", id)
+
+    def id_at(self, number: int) -> str:
+        return self._database.value("SELECT id FROM numbers WHERE number = ?", int(number))
+
+    def text_at(self, number: int) -> str:
+        return self.text(self.id_at(number)) or ""
+
+    def warnings(self) -> list[str]:
+        counts = {"repeat an earlier id and its text": self._repeats, "have no text": self._empty}
+        return [f"Rows of {self.name} that {what}: {n:,}." for what, n in counts.items() if n]
+
+    def _fill(self, database: sqlite3.Connection) -> None:
+        database.executescript(_TABLES)
+        size = repeats = empty = 0
+        for source, path in enumerate(self.paths):
+            with reading(path):
+                for line, name, text in read_texts(path, self._encoding, queries=self._are_queries):
+                    row = name, source, line, text
+                    if database.execute(
+                        "INSERT OR IGNORE INTO texts VALUES (?,?,?,?)", row
+                    ).rowcount:
+                        size, empty = size + 1, empty + (not text)
+                        continue
+                    first = database.execute("SELECT * FROM texts WHERE id = ?", [name]).fetchone()
+                    if first[3] != text:
+                        file = f" of {self.paths[first[1]].name}" * (first[1] != source)
+                        raise InputError(
+                            f"The id {name[:60]!r} has one text on line {first[2]}{file} and "
+                            f"another on line {line}. Give each text an id of its own."
+                        )
+                    repeats += 1
+        if not size:
+            raise InputError(f"{self.name} is empty: it has no rows.")
+        ids = database.execute("SELECT id FROM texts ORDER BY id")
+        database.executemany("INSERT INTO numbers VALUES (?,?)", enumerate(i for (i,) in ids))
+        database.execute("INSERT INTO about VALUES (?,?,?)", (size, repeats, empty))
