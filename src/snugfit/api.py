@@ -178,10 +178,11 @@ def evaluate(folder: Folder, data: Any, **options: Any) -> Scores:
     return load(folder, **options).evaluate(data, **keywords)
 
 
-def compare(*folders: Folder | Iterable[Folder]) -> Comparison:
-    """The scores of the runs in these folders, and the options that differ between them."""
-    lists = ([each] if isinstance(each, str | os.PathLike) else each for each in folders)
-    comparison = Comparison.of([os.fspath(folder) for each in lists for folder in each])
+def compare(*runs: Folder | Run | Iterable[Folder | Run]) -> Comparison:
+    """The scores of these runs or their folders, and the options that differ between them."""
+    lists = ([each] if isinstance(each, str | os.PathLike | Run) else each for each in runs)
+    folders = (run.out if isinstance(run, Run) else run for each in lists for run in each)
+    comparison = Comparison.of(list(map(os.fspath, folders)))
     for warning in comparison.warnings:
         _log(Notice(warning))
     return comparison

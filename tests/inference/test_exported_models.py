@@ -51,6 +51,22 @@ def test_an_export_keeps_its_runs_columns_and_options(
     assert str(tmp_path.parent) not in (out / "snugfit-export.json").read_text()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("activation", [None, "torch.nn.modules.linear.Identity"])
+def test_an_exported_reranker_keeps_its_activation(model_folder, tmp_path, activation):
+    rows = [
+        {"query": f"w{n % 4 + 1}", "passage": row["text"], "label": n % 3}
+        for n, row in enumerate(tiny.records(24))
+    ]
+    model = model_folder("bert", "regress", sbert_ce_default_activation_function=activation)
+    if not activation:
+        options = {"task": "rerank", "max_steps": 1, "max_length": 24, "long": "end"}
+        model = snugfit.train(rows, model=model, out=tmp_path / "trained", **options).out
+    assert_export_agrees(model, snugfit.export(model, tmp_path / "onnx").out, rows)
+    about = json.loads((tmp_path / "onnx/snugfit-export.json").read_text())
+    assert about["activation"] == ("identity" if activation else "sigmoid")
+
+
 def test_what_an_export_cannot_do_is_refused(released, command, write_csv):
     rows = write_csv(tiny.records(3))
     for arguments, message in (
@@ -61,8 +77,9 @@ def test_what_an_export_cannot_do_is_refused(released, command, write_csv):
     ):
         done = command("predict", released, rows, *arguments)
         assert done.status and message in done.err
-    with pytest.raises(snugfit.InputError, match="is an export already"):
-        snugfit.export(released, released.parent / "again")
+    assert "Name a folder" in command("predict", released / "model.onnx", rows).err
+    for arguments in (["export", released, "--to", "onnx"], ["train", rows, "--model", released]):
+        assert "is an export" in command(*arguments, "--out", released.parent / "again").err
 
 
 def test_a_damaged_or_newer_export_is_refused(released):

@@ -35,7 +35,7 @@ def test_runs_compare_if_their_validation_rows_are_the_same(model_folder, tmp_pa
         snugfit.train(rows[4:], model=model_folder(), out=tmp_path / name, max_steps=1, **options)
         for name, options in jobs.items()
     )
-    same = snugfit.compare(a.out, b.out)
+    same = snugfit.compare(a, b.out)
     assert same.comparable and not same.warnings
     assert [run.scores for run in same.runs] == [a.scores, b.scores]
     assert same.runs[1].options == {"lr": 2e-3, "max_length": 6}
@@ -46,6 +46,8 @@ def test_runs_compare_if_their_validation_rows_are_the_same(model_folder, tmp_pa
     assert done.status == 0 and second[heading.index("--lr")] == "0.002"
     assert second[heading.index("loss")] == f"{b.scores['loss']:.4f}"
     assert "different rows" in done.err
+    turned = dict(line.split(None, 1) for line in same.text(2 * len(str(a.out)) + 20).splitlines())
+    assert turned["--lr"].split() == ["0.001", "0.002"]
     assert not json.loads(command("compare", a.out, c.out, "--json").out)["comparable"]
 
 
@@ -75,6 +77,25 @@ def test_an_earlier_record_compares_only_where_it_shows_its_rows(tmp_path, chang
     assert comparison.comparable == (reason is None)
     assert reason is None or reason in comparison.warnings[0]
     assert "<b>" not in comparison._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "changes", "comparable", "reason"),
+    [
+        ("preference", "preference", {"options": {"model": "other"}}, False, "started from"),
+        ("preference", "preference", {"recipe": {"beta": 0.5}}, True, "by accuracy"),
+        ("lm", "masked", {"recipe": {"mask_rate": 0.4}}, False, "masks other tokens"),
+        ("lm", "causal", {"rows": {"digests": ["other"]}}, False, "the same tokens"),
+        ("seq2seq", "seq2seq", {"rows": {"digests": ["other"]}}, True, "depends on the tokens"),
+    ],
+)
+def test_scores_of_the_same_rows_may_mean_other_things(
+    tmp_path, task, kind, changes, comparable, reason
+):
+    one = changed_copy(FOLD, tmp_path / "one", task=task, kind=kind, rows={"valid_digest": "same"})
+    assert not snugfit.compare(one, one).warnings
+    comparison = snugfit.compare(one, changed_copy(one, tmp_path / "other", **changes))
+    assert comparison.comparable == comparable and reason in comparison.warnings[0]
 
 
 def test_what_is_no_run_is_refused_by_name(tmp_path):

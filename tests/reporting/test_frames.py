@@ -73,3 +73,9 @@ def test_pandas_is_needed_only_for_the_frame(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(snugfit.InputError, match="pip install pandas"):
         lines("regress", [Prediction(value=1.0)])
+
+
+def test_a_kept_id_keeps_its_digits_beside_a_missing_one():
+    answers = [Prediction(value=1.0, kept={"id": 2**60 + 1}), Prediction(skipped="unreadable")]
+    frame = Predictions(answers, Columns(["value"], [], ["id"])).to_frame()
+    assert str(frame.id[0]) == str(2**60 + 1) and frame.id.isna().tolist() == [False, True]

@@ -1,6 +1,7 @@
 """The commands. Each imports its job late, so that `--help` needs no torch."""
 
 import json
+import shutil
 import sys
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -251,7 +252,8 @@ def compare(
 ) -> int:
     """Show the scores of several runs, and the options that differ."""
     comparison = Comparison.of(folders)
-    _show(json.dumps(asdict(comparison)) if as_json else str(comparison))
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    _show(json.dumps(asdict(comparison)) if as_json else comparison.text(width))
     with Terminal(live=False) as terminal:
         for warning in comparison.warnings:
             terminal(Notice(warning))

@@ -31,13 +31,7 @@ from snugfit.models.huggingface.sparse_attention import longest_dense_row
 from snugfit.models.huggingface.spec import meta_model
 from snugfit.models.registry import model_name, open_model
 from snugfit.records.events import Listener, Notice
-from snugfit.records.export_files import (
-    DESCRIPTION,
-    EXPORT_VERSION,
-    GRAPH,
-    holds_an_export,
-    run_to_store,
-)
+from snugfit.records.export_files import DESCRIPTION, EXPORT_VERSION, GRAPH, run_to_store
 from snugfit.records.results import Export
 from snugfit.records.run_files import read_record, stored_recipe
 from snugfit.system.disk import read_json, real_path, rename, writing_to
@@ -127,9 +121,7 @@ def _export(
 
 
 def _open(folder: str) -> HuggingFaceModel:
-    if holds_an_export(Path(name := model_name(folder))):
-        raise InputError(f"{folder} is an export already. Name the model that it was made from.")
-    base = open_model(name)
+    base = open_model(model_name(folder))
     if not isinstance(base, HuggingFaceModel) or base.saved_head.is_lm:
         raise InputError(
             f"{folder} is {'a language' if isinstance(base, HuggingFaceModel) else 'a recurrent'} "

@@ -4,11 +4,13 @@ import os
 from pathlib import Path
 
 from snugfit.config.options import NEW_MODELS
+from snugfit.errors import InputError
 from snugfit.models.recurrent.config import read_config
 from snugfit.models.recurrent.fastai_files import holds_fastai_weights
 from snugfit.models.recurrent.tagger_spec import TaggerModel
 from snugfit.models.recurrent.text_spec import TextModel
 from snugfit.models.spec import BaseModel
+from snugfit.records.export_files import holds_an_export
 
 
 def model_name(name: str) -> str:
@@ -28,6 +30,13 @@ def open_model(
     `adapters_from` is the checkpoint of a LoRA run that started from this model.
     """
     path = Path(name)
+    if holds_an_export(path):
+        raise InputError(
+            f"{name} is an export, which can only predict and be evaluated. Name the model that "
+            "it was made from."
+        )
+    if path.suffix == ".onnx" and os.path.isfile(path):
+        raise InputError(f"{name} is only a graph. Name a folder that snugfit export wrote.")
     config = None if name in NEW_MODELS else read_config(path)
     if (config.family if config else name) == "bilstm-crf":
         return TaggerModel.open(name, config, run_folder)

@@ -31,6 +31,8 @@ class ComparedRun:
     step: int
     steps: int
     seconds: float
+    train_rows: int
+    """In a cross-validation, those of its first fold."""
     valid_rows: int
     scores: dict[str, float | None]
     """Of the saved weights. A cross-validation's are the means over its finished folds."""
@@ -81,6 +83,7 @@ class _Folder:
             step=sum(record["step"] for record in self.records),
             steps=sum(steps) + unstarted * max(steps, default=0),
             seconds=sum(record["seconds"] for record in self.records),
+            train_rows=self.records[0]["rows"]["train"] if self.records else 0,
             valid_rows=self.valid_rows,
             scores=self.summary["scores"],
             spread=self.summary.get("spread", {}),
@@ -119,7 +122,7 @@ def compare_runs(names: Sequence[str]) -> tuple[list[ComparedRun], list[str], li
         for folder, one in zip(folders, options, strict=True)
     ]
     scored = [folder for folder in folders if folder.summary["scores"]]
-    return runs, list(_obstacles(scored)), list(_remarks(runs))
+    return runs, list(_obstacles(scored)), [*_remarks(runs), *_partial_obstacles(scored)]
 
 
 def _remarks(runs: list[ComparedRun]) -> Iterator[str]:
@@ -129,6 +132,16 @@ def _remarks(runs: list[ComparedRun]) -> Iterator[str]:
             yield f"{run.out} {cause}, so it has no scores."
         elif not run.finished:
             yield f"{run.out} is unfinished. Its scores are those so far."
+
+
+def _partial_obstacles(folders: list[_Folder]) -> Iterator[str]:
+    """The scores that do not compare, even between runs whose other scores do."""
+    records = [record for folder in folders for record in folder.scored[:1]]
+    if len({stored_recipe(r).beta for r in records if r["task"] == "preference"}) > 1:
+        yield "--beta scales loss and margin, so compare these runs by accuracy."
+    for task in ("seq2seq", "qa"):
+        if len({r["rows"]["digests"][-1] for r in records if r["task"] == task}) > 1:
+            yield f"The loss of --task {task} depends on the tokens, which differ between runs."
 
 
 def _obstacles(folders: list[_Folder]) -> Iterator[str]:
@@ -158,12 +171,16 @@ def _obstacle(one: _Folder, other: _Folder) -> str | None:
     if len(one.scored) == len(other.scored):
         same = list(map(_has_same_rows, one.scored, other.scored))
     if False in same:
-        counts = f"{other.valid_rows:,} and {one.valid_rows:,} rows"
-        return f"they were validated on different rows ({counts}){remedy}"
+        return f"they were validated on different rows{remedy}"
     if None in same:
         return f"an earlier snugfit stored too little to show that the rows are the same{remedy}"
     if first["task"] == "lm" and first["rows"]["digests"][-1] != second["rows"]["digests"][-1]:
         return "they are scored by token, and their files were not cut into the same tokens"
+    pair = first, second
+    if first["kind"] == "masked" and len({stored_recipe(r).mask_rate for r in pair}) > 1:
+        return "another --mask-rate masks other tokens"
+    if first["task"] == "preference" and len({r["options"].get("model") for r in pair}) > 1:
+        return "each is scored against the --model that it started from, and those differ"
     return None
 
 

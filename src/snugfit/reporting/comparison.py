@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from snugfit.config.options import flag
 from snugfit.records.comparison import ComparedRun, compare_runs
 from snugfit.reporting.frames import data_frame
 from snugfit.system.units import show_duration
 
-_ABOUT = ("out", "finished", "step", "steps", "seconds", "valid_rows")
+_ABOUT = ("out", "finished", "step", "steps", "seconds", "train_rows", "valid_rows")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,19 +58,21 @@ class Comparison:
             heading = name if name in ("data", "loss_fn") else flag(name)
             columns[heading] = _shown([run.options[name] for run in runs])
         columns |= {name: [_score(run, name) for run in runs] for name in self._score_names()}
+        columns["train rows"] = [f"{run.train_rows:,}" for run in runs]
         columns["valid rows"] = [f"{run.valid_rows:,}" for run in runs]
         columns["steps"] = [f"{r.step:,}" + f" of {r.steps:,}" * (not r.finished) for r in runs]
         columns["time"] = [show_duration(run.seconds) for run in runs]
         return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
-    def __str__(self) -> str:
+    def text(self, width: int | None = None) -> str:
+        """A line for each run, or a column for each if only that fits in `width` characters."""
         rows = self._cells()
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        padded = (
-            (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
-            for row in rows
-        )
-        return "\n".join("  ".join(row).rstrip() for row in padded)
+        tables = _aligned(rows), _aligned(list(zip(*rows, strict=True)))
+        fitting = (lines for lines in tables if not width or max(map(cell_len, lines)) <= width)
+        return "\n".join(next(fitting, tables[0]))
+
+    def __str__(self) -> str:
+        return self.text()
 
     def _repr_html_(self) -> str:
         rows = (
@@ -80,6 +82,11 @@ class Comparison:
         )
         warnings = "".join(f"<p>{html.escape(warning)}</p>" for warning in self.warnings)
         return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{warnings}"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows]
 
 
 def _score(run: ComparedRun, name: str) -> str:

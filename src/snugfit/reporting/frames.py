@@ -18,7 +18,14 @@ def data_frame(lines: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> An
         raise InputError("to_frame needs pandas: pip install pandas")
     import pandas
 
-    return pandas.DataFrame(list(lines), columns=list(columns))
+    rows = list(lines)
+    frame = pandas.DataFrame(rows, columns=list(columns))
+    for name in frame.select_dtypes(float):
+        # pandas turns whole numbers into floats where one is missing, which rounds a long id.
+        values = [row.get(name) for row in rows]
+        if pandas.api.types.infer_dtype(pandas.Series(values, dtype=object)) == "integer":
+            frame[name] = pandas.array(values)
+    return frame
 
 
 class Predictions(list[Prediction]):

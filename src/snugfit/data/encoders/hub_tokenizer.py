@@ -25,7 +25,7 @@ class HubTokenizer(Tokenizer):
     def __init__(self, tokenizer: Any, max_length: int, model_limit: int | None = None) -> None:
         self.tokenizer, self.model_limit = tokenizer, model_limit
         self.has_chat_template = bool(tokenizer.chat_template)
-        ids = tokenizer(SAMPLE)["input_ids"]
+        ids = tokenizer(SAMPLE, verbose=False)["input_ids"]
         self.backend = getattr(tokenizer, "backend_tokenizer", None)
         if self.backend:
             self.backend.no_truncation()
@@ -143,7 +143,7 @@ class HubTokenizer(Tokenizer):
 
     @functools.cached_property
     def _pair_template(self) -> PairTemplate:
-        encoded = self.tokenizer(SAMPLE, SAMPLE)
+        encoded = self.tokenizer(SAMPLE, SAMPLE, verbose=False)
         ids, type_ids = encoded["input_ids"], encoded.get("token_type_ids")
         (body,) = self.encode([SAMPLE])
         first = _find(body, ids)
