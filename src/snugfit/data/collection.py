@@ -1,5 +1,6 @@
 """A corpus or a file of queries: texts that are found by id, however many there are."""
 
+import hashlib
 import sqlite3
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +13,9 @@ from snugfit.errors import InputError
 _TABLES = """
     CREATE TABLE texts (id TEXT PRIMARY KEY, source INTEGER, line INTEGER, text TEXT);
     CREATE TABLE numbers (number INTEGER PRIMARY KEY, id TEXT UNIQUE);
-    CREATE TABLE about (size INTEGER, repeats INTEGER, empty INTEGER);
+    CREATE TABLE about (size INTEGER, repeats INTEGER, empty INTEGER, digest TEXT);
 """
+_IN_ORDER = "SELECT id, text FROM texts ORDER BY id"
 
 
 class TextCollection:
@@ -24,9 +26,12 @@ class TextCollection:
         assert paths
         self.paths, self.name = paths, paths.sources[0].address or str(paths[0])
         self._encoding, self._are_queries = encoding, queries
-        self.digest = digest_of_files(paths, repr(("texts", encoding, queries)))
-        self._database = Database(self.digest, self._fill)
-        self._size, self._repeats, self._empty = next(self._database.rows("SELECT * FROM about"))
+        key = digest_of_files(paths, repr(("texts", encoding, queries)))
+        self._database = Database(key, self._fill)
+        about = next(self._database.rows("SELECT * FROM about"))
+        self._size, self._repeats, self._empty = about[:3]
+        self.digest: str = about[3]
+        """The same for the same ids and texts, whatever files they come from."""
 
     def __len__(self) -> int:
         return self._size
@@ -36,7 +41,7 @@ class TextCollection:
 
     def items(self) -> Iterator[tuple[str, str]]:
         """Each id with its text."""
-        return self._database.rows("SELECT id, text FROM texts ORDER BY id")
+        return self._database.rows(_IN_ORDER)
 
     def text(self, id: str) -> str | None:
         return self._database.value("SELECT text FROM texts WHERE id = ?", id)
@@ -76,6 +81,9 @@ class TextCollection:
                     repeats += 1
         if not size:
             raise InputError(f"{self.name} is empty: it has no rows.")
-        ids = database.execute("SELECT id FROM texts ORDER BY id")
-        database.executemany("INSERT INTO numbers VALUES (?,?)", enumerate(i for (i,) in ids))
-        database.execute("INSERT INTO about VALUES (?,?,?)", (size, repeats, empty))
+        digest = hashlib.sha256()
+        for number, (name, text) in enumerate(database.execute(_IN_ORDER)):
+            database.execute("INSERT INTO numbers VALUES (?,?)", (number, name))
+            digest.update(f"{name}\0{text}\0".encode())
+        about = size, repeats, empty, digest.hexdigest()
+        database.execute("INSERT INTO about VALUES (?,?,?,?)", about)

@@ -1,9 +1,10 @@
 """Relevance judgments, which name a query and a passage by id, joined with their texts."""
 
 import functools
+import hashlib
 import itertools
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +54,13 @@ class Qrels:
             return sorted({self.at(index)[0] for index in row_indices})
         judged = self._database.rows("SELECT DISTINCT query FROM grades ORDER BY query")
         return [query for (query,) in judged if self.queries.text(query)]
+
+    def digest(self, query_ids: Iterable[str]) -> str:
+        """Of all that a score on these queries depends on: the texts and the grades."""
+        digest = hashlib.sha256(self.corpus.digest.encode())
+        for id in query_ids:
+            digest.update(ascii((self.queries.text(id), sorted(self.grades(id).items()))).encode())
+        return digest.hexdigest()
 
     def table(self, source: int) -> Table:
         """One file's judgments, with texts in place of ids."""

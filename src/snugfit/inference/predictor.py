@@ -13,7 +13,7 @@ from snugfit.config.options import UseOptions
 from snugfit.config.user_code import Metrics, UserCode
 from snugfit.data.batch import Batch
 from snugfit.data.encoders.coverage import Coverage
-from snugfit.data.encoders.encoder import Example
+from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.reader import Reader
 from snugfit.data.roles.choice import check_same_roles
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row, rows_at
@@ -37,6 +37,7 @@ from snugfit.reporting.report import evaluation_page
 from snugfit.reporting.workbook import is_workbook
 from snugfit.tasks.customised import customised
 from snugfit.tasks.review import Review, with_texts
+from snugfit.tasks.search import CorpusSearch
 from snugfit.tasks.task import Task
 
 _PROMPTS_AT_ONCE = 64
@@ -140,6 +141,8 @@ class Predictor:
         only: np.ndarray | None = None,
     ) -> Iterator[Prediction]:
         """`skip` is how many rows have their answers already. `only` picks rows by their index."""
+        if only is None and self._options.updated(**reading or {}).corpus:
+            raise InputError("--corpus is for train and evaluate. predict reads texts, not ids.")
         reader = self._prediction_reader(data, keep, reading)
         wanted: Iterator[Row] = itertools.islice(reader, skip, None)
         wanted = wanted if only is None else rows_at(wanted, only.tolist())
@@ -215,9 +218,10 @@ class Predictor:
             reader.read_ahead()
         with ExitStack() as stack:
             models = [*(member.base.name for member in self._members), self._options.reference]
+            inputs = [path for read in (reader, *reader.collections) for path in read.paths or ()]
             for option, path in {"--report": report, "--mistakes": mistakes}.items():
                 if path:
-                    stack.enter_context(claimed(path, option, reader.paths or [], models))
+                    stack.enter_context(claimed(path, option, inputs, models))
             if mistakes and is_workbook(mistakes):
                 check_workbook(reader)
             splits = [self._split(member, reader, stack) for member in self._members]
@@ -227,6 +231,7 @@ class Predictor:
             self._report(reader, store.account.warnings(), store.cut, store.read)
             check_same_roles(store.account.sources, reader.schema)
             self._check_labels(store, task, reader.name)
+            search = self._corpus_search(task, reader, splits[0])
             scoring = f"Scoring the {len(store):,} rows of {reader.name}"
             self._budget.require(task.memory.scoring_bytes(splits[0]), scoring)
 
@@ -244,6 +249,8 @@ class Predictor:
             wrong, found = Spool(scored()), scorer.scores()
             if found["loss"] is None:
                 raise InputError(f"{reader.name} {task.nothing_to_score}.")
+            if search:
+                found = self._searched(search, task) | {"loss": found["loss"]}
             scores = Scores.of(
                 found, scorer.label_counts(), rows=store.read, skipped=store.account.skipped
             )
@@ -257,6 +264,28 @@ class Predictor:
                 )
         report_overruns(self._budget, self._listener)
         return scores
+
+    def _corpus_search(self, task: Task, reader: Reader, split: Split) -> CorpusSearch | None:
+        if not (qrels := reader.qrels):
+            return None
+        sampled = split.store.row_indices() if reader.options.max_rows else None
+        encoder = self._encoder(self._first, reader)
+        search = task.corpus_search(qrels, qrels.query_ids(sampled), encoder, self._show_progress)
+        if search:
+            for warning in search.warnings():
+                self._listener(Notice(warning))
+            self._budget.require(search.nbytes, f"Searching {qrels.corpus.name}")
+        return search
+
+    def _searched(self, search: CorpusSearch, task: Task) -> dict[str, float | None]:
+        def predict(batch: Batch) -> np.ndarray:
+            with self._computing():
+                return self._first.predict_batch(task, task.with_targets(batch, None))
+
+        return search.scores(predict, self._show_progress)
+
+    def _show_progress(self, rows: int, fraction: float | None) -> None:
+        self._listener(Reading(rows, fraction))
 
     def _predicted(self, task: Task, splits: list[Split]) -> Iterator[tuple[np.ndarray, Batch]]:
         if task.needs_reference:
@@ -279,13 +308,15 @@ class Predictor:
                 parts.append(self._first.predict_batch(task, inputs, reference))
         split.computed["reference"] = np.concatenate(parts)
 
-    def _split(self, member: TrainedModel, reader: Reader, stack: ExitStack) -> Split:
+    def _encoder(self, member: TrainedModel, reader: Reader) -> Encoder:
         tokenizer = member.chat_tokenizer if reader.has_answers else member.tokenizer
-        encoder = member.task.encoder(
+        return member.task.encoder(
             tokenizer, member.base, member.recipe, has_answers=reader.has_answers
         )
-        opened = open_store(reader, encoder, lambda *done: self._listener(Reading(*done)))
-        store = stack.enter_context(opened)
+
+    def _split(self, member: TrainedModel, reader: Reader, stack: ExitStack) -> Split:
+        encoder = self._encoder(member, reader)
+        store = stack.enter_context(open_store(reader, encoder, self._show_progress))
         labels = self.task.for_labels(store.label_places).labels
         return Split(store, np.arange(len(store)), labels, streamed=encoder.streamed)
 

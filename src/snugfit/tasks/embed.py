@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Self
@@ -24,11 +24,17 @@ from snugfit.models.sentences import SentenceSettings
 from snugfit.records.results import Prediction
 from snugfit.tasks.loss import Loss
 from snugfit.tasks.scoring_memory import ScoringMemory
+from snugfit.tasks.search_scores import SEARCH_METRICS
 from snugfit.tasks.task import Decode, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
+    from snugfit.data.qrels import Qrels
+    from snugfit.data.store import OnProgress
     from snugfit.models.spec import BaseModel
+    from snugfit.tasks.search import CorpusSearch
 
+_RANKING_METRICS = ("mrr", "recall_at_1", "recall_at_10")
+_SIMILARITY_METRICS = ("spearman", "pearson")
 _PARTNER_SEED = 6
 _FIELDS_A_TEXT = 2
 # The Python objects of a text: while its batch is scored, and until the whole file is.
@@ -54,7 +60,7 @@ class Embed(Task):
     name = kind = "embed"
     schema, head, labels = MATCHING_TEXTS, EMBEDDING, ()
     options, prediction_keys = ("prompt_name",), ("embedding",)
-    metrics = ("mrr", "recall_at_1", "recall_at_10", "spearman", "pearson", "loss")
+    metrics = ("ndcg_at_10", *_RANKING_METRICS, *_SIMILARITY_METRICS, "loss")
     nothing_to_score = "has no two texts with the same label"
     title, pipeline, usage = "sentence embedding model", "sentence-similarity", _USAGE
 
@@ -67,6 +73,7 @@ class Embed(Task):
     """In the first training rows."""
     fullest_row: tuple[int, int]
     """The texts and the tokens of the training row that has the most texts."""
+    has_qrels: bool
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
@@ -88,13 +95,14 @@ class Embed(Task):
         if form is not Form.SCORED_PAIRS:
             known = SharedLabels if form is Form.LABELS else KnownPositives
             loss = InBatchNegatives(Similarity(settings), known.of(train) if train else known())
-        return cls(loss, form, settings, length, partners, texts, fullest)
+        return cls(loss, form, settings, length, partners, texts, fullest, context.has_qrels)
 
     @property
     def available_metrics(self) -> tuple[str, ...]:
-        similarity = ("spearman", "pearson")
-        others = tuple(name for name in self.metrics if name not in similarity)
-        return (*similarity, "loss") if self.form is Form.SCORED_PAIRS else others
+        if self.has_qrels:
+            return (*SEARCH_METRICS, "loss")
+        scored = self.form is Form.SCORED_PAIRS
+        return (*(_SIMILARITY_METRICS if scored else _RANKING_METRICS), "loss")
 
     @classmethod
     def recipe_for_rows(cls, recipe: Recipe, train: Split) -> Recipe:
@@ -157,6 +165,16 @@ class Embed(Task):
             Form.LABELS: retrieval.LabelScorer,
         }
         return scorers[self.form](Similarity(self.settings))
+
+    def corpus_search(
+        self, qrels: Qrels, query_ids: Sequence[str], encoder: Encoder, on_progress: OnProgress
+    ) -> CorpusSearch:
+        from snugfit.tasks.search import CorpusSearch
+        from snugfit.tasks.similarity import Similarity
+
+        assert isinstance(encoder, MatchEncoder)
+        similarity = Similarity(self.settings)
+        return CorpusSearch(qrels, query_ids, encoder, similarity, self.memory, on_progress)
 
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         return Prediction(embedding=predictions[0, : self.settings.truncate_dim].tolist())

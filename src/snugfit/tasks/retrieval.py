@@ -15,13 +15,8 @@ from snugfit.tasks.task import Scorer
 
 class _VectorScorer(Scorer):
     def __init__(self, similarity: Similarity) -> None:
-        self._similarity = similarity
+        self._similarity, self._vectors = similarity, similarity.of_predictions
         self._parts: list[tuple[np.ndarray, ...]] = []
-
-    def _vectors(self, predictions: np.ndarray) -> np.ndarray:
-        """Cut to the model's `truncate_dim`, as `predict` gives them."""
-        cut = predictions[:, : self._similarity.settings.truncate_dim]
-        return self._similarity.prepared(torch.from_numpy(cut)).numpy()
 
     def _scaled(self, queries: np.ndarray, documents: np.ndarray) -> np.ndarray:
         matrix = self._similarity.matrix(torch.from_numpy(queries), torch.from_numpy(documents))

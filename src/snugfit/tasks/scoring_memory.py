@@ -37,6 +37,11 @@ class ScoringMemory:
         """With 20,000 labels, 512 rows of logits and their softmax would take 300 MiB."""
         return max(1, min(512, _BATCH_BYTES // self._row_bytes))
 
+    @property
+    def batch_bytes(self) -> int:
+        """What the rows of a full batch take, without their tokens."""
+        return self._row_bytes * self.rows_at_once
+
     def scoring_bytes(self, split: Split) -> int:
         lengths, sizes = split.lengths, split.field_sizes
         tokens = max(min(int(lengths.sum()), EVAL_BATCH_TOKENS), int(lengths.max()))

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 SEARCH_METRICS = ("ndcg_at_10", "mrr", "recall_at_10")
 DEPTH = 10
 
-Grades = Mapping[str, float]
-"""A query's judgments, by passage id. A passage is relevant if its grade is above 0."""
+Grades = Mapping[Any, float]
+"""A query's judgments, by passage. A passage is relevant if its grade is above 0."""
 
 
 def ranked(ids: Iterable[str], scores: Iterable[float]) -> list[str]:
@@ -15,7 +16,7 @@ def ranked(ids: Iterable[str], scores: Iterable[float]) -> list[str]:
     return [id for _, id in sorted(zip(scores, ids, strict=True), reverse=True)]
 
 
-def query_scores(ranking: Sequence[str], grades: Grades) -> dict[str, float]:
+def query_scores(ranking: Sequence[Any], grades: Grades) -> dict[str, float]:
     """A grade is the gain. All scores are 0 if no passage is relevant."""
     gains = [max(grades.get(id, 0), 0) for id in ranking]
     ideal = sorted((grade for grade in grades.values() if grade > 0), reverse=True)
@@ -30,7 +31,7 @@ def _discounted(gains: Sequence[float]) -> float:
     return sum(gain / math.log2(rank + 1) for rank, gain in enumerate(gains[:DEPTH], start=1))
 
 
-def ranking_scores(rankings: Iterable[tuple[Sequence[str], Grades]]) -> dict[str, float | None]:
+def ranking_scores(rankings: Iterable[tuple[Sequence[Any], Grades]]) -> dict[str, float | None]:
     """The means over the queries."""
     sums, queries = dict.fromkeys(SEARCH_METRICS, 0.0), 0
     for ranking, grades in rankings:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -29,6 +30,11 @@ class Similarity:
     def prepared(self, vectors: torch.Tensor) -> torch.Tensor:
         """As `matrix` and `of_pairs` take them."""
         return F.normalize(vectors) if self.settings.similarity == "cosine" else vectors
+
+    def of_predictions(self, predictions: np.ndarray) -> np.ndarray:
+        """Prepared, and cut to the model's `truncate_dim`, as `predict` gives them."""
+        cut = predictions[:, : self.settings.truncate_dim]
+        return self.prepared(torch.from_numpy(cut)).numpy()
 
     def matrix(self, queries: torch.Tensor, documents: torch.Tensor) -> torch.Tensor:
         """[queries, documents]."""

@@ -27,7 +27,10 @@ from snugfit.tasks.scoring_memory import ScoringMemory
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from snugfit.data.qrels import Qrels
+    from snugfit.data.store import OnProgress
     from snugfit.models.spec import BaseModel, SourcesAndTargets
+    from snugfit.tasks.search import CorpusSearch
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -62,6 +65,8 @@ class TaskContext:
     """Which of text, text-pair, label and negative the rows have."""
     train: Split | None = None
     """None when a model is only scored or used."""
+    has_qrels: bool = False
+    """Whether the rows are judgments, so that validation is against their corpus."""
 
 
 class Task(ABC):
@@ -236,6 +241,12 @@ class Task(ABC):
 
     @abstractmethod
     def scorer(self) -> Scorer: ...
+
+    def corpus_search(
+        self, qrels: Qrels, query_ids: Sequence[str], encoder: Encoder, on_progress: OnProgress
+    ) -> CorpusSearch | None:
+        """If the model ranks a whole corpus. Of the scorer's scores, only `loss` is then kept."""
+        return None
 
     @abstractmethod
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:

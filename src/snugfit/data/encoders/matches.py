@@ -62,14 +62,20 @@ class MatchEncoder(Encoder):
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         return [self._example(row) for row in rows]
 
+    def for_queries(self) -> "SideEncoder":
+        return SideEncoder(self, self._query, self._prompt_lengths[self._query.prompt])
+
+    def for_documents(self) -> "SideEncoder":
+        return SideEncoder(self, self._document, self._prompt_lengths[self._document.prompt])
+
     def _example(self, row: Row) -> Example:
         texts, most = [row.text, *filter(None, [row.pair]), *row.negatives], self._tokens.max_length
         query = document = _Side(self._prompts.default, most)
         if row.pair and row.value is None:
             query, document = self._query, self._document
         sides = [query] + [document] * (len(texts) - 1)
-        sequences, full_length = self._sequences(texts, sides)
-        as_document = sequences if query == document else self._sequences(texts[:1], [document])[0]
+        sequences, full_lengths = self.sequences(texts, sides)
+        as_document = sequences if query == document else self.sequences(texts[:1], [document])[0]
         keyed = sequences[0], sequences[bool(row.pair)], as_document[0]
         prompt_lengths = [self._prompt_lengths[side.prompt] for side in sides]
         return Example(
@@ -77,11 +83,11 @@ class MatchEncoder(Encoder):
             [token for sequence in sequences for token in sequence],
             fields={"lengths": list(map(len, sequences)), "prompt_lengths": prompt_lengths},
             text_keys=keys_of(list(map(np.array, keyed))).tolist(),
-            full_length=full_length,
+            full_length=sum(full_lengths),
         )
 
-    def _sequences(self, texts: list[str], sides: list[_Side]) -> tuple[list[list[int]], int]:
-        """Each text's tokens, and how many they all had before any was cut."""
+    def sequences(self, texts: list[str], sides: list[_Side]) -> tuple[list[list[int]], list[int]]:
+        """Each text's tokens, and how many it had before it was cut."""
         tokens = self._tokens
         texts = [side.prompt + text for side, text in zip(sides, texts, strict=True)]
         texts = [text.lower() for text in texts] if self._lower_case else texts
@@ -89,13 +95,29 @@ class MatchEncoder(Encoder):
             ids for some in in_batches(texts) for ids in tokens.encode_to_truncate(some, self._long)
         )
         special = len(tokens.before) + len(tokens.after)
-        full_length, sequences = len(texts) * special, []
+        full_lengths, sequences = [], []
         for body, (prompt, limit) in zip(bodies, sides, strict=True):
-            full_length += len(body)
+            full_lengths.append(len(body) + special)
             room = max(limit - special, 0)
             kept = min(max(self._prompt_lengths[prompt] - len(tokens.before), 0), room)
             # A tokenizer that keeps a text's end cuts the prompt off, so the saved model will.
             kept = 0 if self._long == "end" else kept
             body = body[:kept] + truncate(body[kept:], room - kept, self._long)
             sequences.append(tokens.before + body + tokens.after or [tokens.empty_id])
-        return sequences, full_length
+        return sequences, full_lengths
+
+
+class SideEncoder(Encoder):
+    """For rows of one text, which all are queries or all are documents."""
+
+    def __init__(self, matches: MatchEncoder, side: _Side, prompt_length: int) -> None:
+        self._matches, self._side, self.prompt_length = matches, side, prompt_length
+
+    def identity(self) -> str:
+        return repr((self._matches.identity(), self._side))
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        encoded = self._matches.sequences([row.text for row in rows], [self._side] * len(rows))
+        return [
+            Example(row, ids, full_length=n) for row, ids, n in zip(rows, *encoded, strict=True)
+        ]
