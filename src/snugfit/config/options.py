@@ -58,7 +58,7 @@ TASK_OPTIONS = (
 """A run stores these, and `evaluate` and `predict` may overrule them."""
 # Python callers may give a DataFrame or records here.
 _ANY_DATA = {"valid"}
-_MODELS = {"model", "embeddings", "ensemble", "reference"}
+_MODELS = {"model", "embeddings", "ensemble", "reference", "teacher"}
 _LONGEST_NAME = 255
 
 
@@ -209,6 +209,8 @@ class CheckOptions(DataOptions):
     """The column that training will get as --group."""
     weight: Annotated[str | None, READING] = None
     """The column that training will get as --weight."""
+    teacher: Annotated[str | None, READING] = None
+    """The model that training will get as --teacher. Rows then need no labels."""
     add_tokens: Annotated[tuple[str, ...], READING, _SPLIT_AT_COMMAS] = ()
     """The tokens that training will get as --add-tokens."""
     show: Annotated[int | None, READING] = None
@@ -309,6 +311,8 @@ class RecipeOptions(RowOptions):
     hard_negatives: Annotated[int | None, RECIPE] = None
     """For embed and rerank: before training, find this many wrong passages that rank high for each
     query, in --corpus or else among the data's own passages."""
+    teacher: Annotated[str | None, RECIPE] = None
+    """A trained model whose outputs to learn from. Rows then need no labels."""
     layer_decay: Annotated[float, RECIPE] = 1.0
     """Each layer's learning rate is this times that of the layer above. Default: 1."""
     freeze: Annotated[str | None, RECIPE] = None

@@ -253,6 +253,29 @@ def find_column(
     return only_match(table, sample, found, role)
 
 
+def optional_label(
+    table: Table, sample: Sequence[Cells], schema: Schema, taken: set[int], known: Collection[str]
+) -> dict[str, int]:
+    """For rows that need no label. A column has them if its name says so, or it holds `known` ones.
+
+    Any other column of a file of unlabelled texts is more likely an author or a date.
+    """
+
+    def holds_labels(column: int) -> bool:
+        values = values_of(sample, column)
+        if schema.target is Target.NUMBER:
+            return not table.named and are_scores(values)
+        names = [str(name).strip() for value in values for name in as_list(value) or [value]]
+        return sum(name.removesuffix(".0") in known for name in names) > len(names) / 2
+
+    if "label" in table.roles and table.roles["label"] not in taken:
+        return {"label": table.roles["label"]}
+    free = free_columns(table, taken)
+    found = by_name(table, free, (set(schema.label_names), *LABEL_NAMES))
+    found = found or list(filter(holds_labels, free))
+    return {"label": only_match(table, sample, found, "label")} if found else {}
+
+
 def free_columns(table: Table, taken: set[int]) -> list[int]:
     names = enumerate(visible_names(table))
     return [n for n, name in names if n not in taken and not _INDEX_NAME.fullmatch(name)]

@@ -52,6 +52,7 @@ class Reader:
         resuming: bool = False,
         known_tags: Collection[str] | None = None,
         can_write: bool = False,
+        teacher_labels: Collection[str] | None = None,
         on_long_row: Callable[[Row, str], None] = lambda row, location: None,
     ) -> None:
         """With `purpose="predict"`, unusable rows are yielded too, since each needs an output.
@@ -78,6 +79,7 @@ class Reader:
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
         self._ignored = [*(options.ignore or ()), *self.trained_on.get("ignored", ())]
         self._given_schema, self._can_write = schema, can_write
+        self._teacher_labels = teacher_labels
         self._tables: list[Table] = []
         self._indices = itertools.count()
         self._opened: tuple[Table, list[Cells]] | None = None
@@ -373,6 +375,7 @@ class Reader:
             separator=self.options.label_separator,
             one_label=self.one_label,
             keep=self._keep,
+            teacher_labels=self._teacher_labels,
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -33,8 +34,11 @@ class Split:
         label_ids = {label: number for number, label in enumerate(labels)}
         self._label_ids = np.array([label_ids.get(label, -1) for label in store.label_places])
         self._has_labels = bool(labels and store.label_places)
-        self.computed: dict[str, np.ndarray] = {}
-        """More `Batch.extras`, with an entry for each row, that are known only after loading."""
+        self.computed: dict[str, Any] = {}
+        """More `Batch.extras`, with an entry for each row, that are known only after loading.
+
+        Each is an array, or anything else that an array of indices can index.
+        """
 
     def __len__(self) -> int:
         return len(self.rows)

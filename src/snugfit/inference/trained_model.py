@@ -16,7 +16,7 @@ from snugfit.data.encoders.chats import PromptEncoder
 from snugfit.data.encoders.encoder import Encoder
 from snugfit.engine.block_major import BlockMajorNeeds
 from snugfit.engine.budget import Budget
-from snugfit.engine.plan import MemoryNeeds
+from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.runner import Runner
 from snugfit.errors import InputError, listing
 from snugfit.inference import loader
@@ -97,8 +97,15 @@ def _open_export(name: str, options: UseOptions, listener: Listener) -> tuple[Ba
 
 class TrainedModel:
     def __init__(
-        self, folder: str, options: UseOptions, budget: Budget, listener: Listener
+        self,
+        folder: str,
+        options: UseOptions,
+        budget: Budget,
+        listener: Listener,
+        *,
+        load: bool = True,
     ) -> None:
+        """Without `load`, no weight is read until it is needed."""
         self._options, self._budget, self._listener = options, budget, listener
         self.stop_strings: list[str] = []
         """Texts that end a generated answer and are not single tokens."""
@@ -120,7 +127,7 @@ class TrainedModel:
             self.base = base = base.with_chat_template(options.chat_template)
             if head != CAUSAL_LM:
                 raise InputError("--chat-template applies only to a causal language model.")
-        self._precision = (
+        self.precision = (
             "fp32" if is_export else loader.choose_precision(options, base, budget, listener)
         )
 
@@ -145,7 +152,7 @@ class TrainedModel:
         self._graph = self._load_graph() if is_export else None
         self.task = self.task_for(has_answers=self._is_chat_model)
         self._loaded: _Loaded | None = None
-        if not is_export:
+        if load and not is_export:
             self._load(base, spare=_GROWTH_BEFORE_REFERENCE * self.task.needs_reference)
 
     def task_for(self, *, has_answers: bool, roles: Collection[str] = ()) -> Task:
@@ -164,15 +171,27 @@ class TrainedModel:
         self.base = replace(self.base, width=graph.width)
         return graph
 
+    def plan(self) -> Plan:
+        """The one that loading would follow now."""
+        return self._planned(self.base, 0, load=False).plan
+
+    def load(self) -> None:
+        self._load(self.base)
+
+    def _planned(self, base: BaseModel, spare: int, *, load: bool) -> loader.PlannedModel:
+        spec, budget = base.spec(self._head, self._longest, None), self._budget
+        needs = functools.partial(self._needs, spec, spare)
+        with budget.device.computing():
+            return loader.plan_and_load(
+                spec, budget, self.precision, needs, self._listener, load=load
+            )
+
     def _load(self, base: BaseModel, *, spare: int = 0) -> "_Loaded":
         """In place of whatever is loaded now. The plan leaves `spare` bytes of RAM unused."""
         if self._loaded and self._loaded.base is base:
             return self._loaded
         self._loaded, budget = None, self._budget
-        spec = base.spec(self._head, self._longest, None)
-        needs = functools.partial(self._needs, spec, spare)
-        with budget.device.computing():
-            planned = loader.plan_and_load(spec, budget, self._precision, needs, self._listener)
+        planned = self._planned(base, spare, load=True)
         if (network := planned.network) is None:
             raise planned.plan.refusal("It would take less with a lower --max-length.")
         recovery: dict[str, Any] = {

@@ -63,6 +63,7 @@ def model_card(
         f"# A {title} {origin} {shown(Path(base).name if local else base)}",
         "",
         f"Trained with snugfit on {rows['train']:,} rows{labels}, for {record['step']:,} steps.",
+        *_about_teacher(record, shown),
         *("", "```python", *usage, "```"),
     ]
     tables = {
@@ -73,6 +74,16 @@ def model_card(
     for heading, values in tables.items():
         lines += ["", f"## {heading}", *_table(values, shown)] if values else []
     return "\n".join([*lines, ""])
+
+
+def _about_teacher(record: dict[str, Any], shown: Callable[[Any], str]) -> list[str]:
+    if not (teacher := record["recipe"].get("teacher")):
+        return []
+    name = Path(teacher).name if Path(teacher).is_absolute() else teacher
+    lines = [f"The rows were model-labelled by {shown(name)}, its teacher."]
+    if "agreement" in record["scores"]:
+        lines.append("The scores measure agreement with that teacher, and not with true labels.")
+    return lines
 
 
 def _table(values: dict[str, Any], shown: Callable[[Any], str]) -> list[str]:

@@ -38,7 +38,7 @@ def scores_line(scores: dict[str, Any]) -> str:
 
 def effective_recipe(record: dict[str, Any], task: type[TaskInfo]) -> dict[str, Any]:
     """The recipe without unset or unused options, and without local paths."""
-    recipe, unused = record["recipe"], {"usual_epochs", "embeddings", "chat_template"}
+    recipe, unused = record["recipe"], {"usual_epochs", "embeddings", "chat_template", "teacher"}
     unused |= {"mask_rate", "beta"} - set(task.options)
     unused |= {"betas", "eps"} if recipe["optimizer"] == "sgd" else set()
     return {k: v for k, v in recipe.items() if (v or k == "seed") and k not in unused}
@@ -78,6 +78,7 @@ def start_summary(start: Started) -> str:
         "Rows": counts,
         **({"Mix": "; ".join(map(_mix_line, forecast.mix))} if forecast.mix else {}),
         "Model": start.model,
+        **({"Teacher": recipe.teacher} if recipe.teacher else {}),
         "Recipe": f"{start.steps:,} steps of {recipe.batch_size} rows ({epochs:.3g} epochs), "
         f"{recipe.optimizer}, lr {recipe.lr:g} {recipe.schedule}, warmup {recipe.warmup:g}, "
         f"weight decay {recipe.weight_decay:g}, clip {recipe.clip:g}, seed {recipe.seed}",

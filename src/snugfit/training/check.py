@@ -27,6 +27,7 @@ from snugfit.training.token_options import model_and_tokenizer
 
 if TYPE_CHECKING:
     from snugfit.models.spec import BaseModel
+    from snugfit.training.teacher import Teacher
 
 _LONG_WORD = 200
 _SEVERAL_SEQUENCES = (Target.TEXT, Target.MATCH, Target.SPAN, Target.PREFERENCE)
@@ -34,9 +35,13 @@ _SEVERAL_SEQUENCES = (Target.TEXT, Target.MATCH, Target.SPAN, Target.PREFERENCE)
 
 def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     data, valid_data = training_files(data, options.valid)
-    model, schema = _model(options.model), schema_of(options.task)
+    model = _model(options.model)
+    teacher = _teacher(options, model)
+    options = options.updated(task=teacher.task) if teacher else options
+    schema = schema_of(options.task)
     how: dict[str, Any] = {
         "purpose": "check",
+        "teacher_labels": teacher.labels if teacher else None,
         "can_write": bool(model and model.is_encoder_decoder),
     }
     columns: dict[str, Any] = {"valid_column": options.valid_column, "group": options.group}
@@ -54,6 +59,9 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     tokenizer, encoder = _encoding(given, model, task, readers[0]) if model else (None, None)
     show = 3 if options.show is None else options.show
     survey, *valid = (_surveyed(reader, encoder, show, listener) for reader in readers)
+    for each in (survey, *valid):
+        if teacher:
+            teacher.check_rows(each.reader, set(each.labels), several_labels=each.several_labels)
 
     max_length, cut = tokenizer.max_length if tokenizer else options.max_length, None
     if task.schema.target in _SEVERAL_SEQUENCES:
@@ -88,7 +96,8 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
         unused=unused_names(source for reader in readers for source in reader.account.sources),
     )
     findings.problems.extend(encoder.warnings() if encoder else ())
-    classes = task.schema.target is Target.LABELS
+    # A teacher has every label, however few of them the rows have.
+    classes = task.schema.target is Target.LABELS and not teacher
     findings.problems.extend(_problems(findings, classes=classes, several=survey.several_labels))
     findings.problems.extend(_pairs("Duplicate rows", duplicates))
     # A source may well have several good targets, and a prompt several pairs of answers.
@@ -103,7 +112,9 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
             )
     for other in valid:
         findings.problems.extend(f"Validation: {note}" for note in other.reader.account.warnings())
-        if not declared and (unseen := sorted(other.labels.keys() - survey.labels.keys())):
+        if not (declared or teacher) and (
+            unseen := sorted(other.labels.keys() - survey.labels.keys())
+        ):
             findings.problems.append(f"Labels that only validation has: {listing(unseen)}.")
     return findings
 
@@ -115,6 +126,16 @@ def _model(name: str | None) -> "BaseModel | None":
     from snugfit.models.registry import model_name, open_model
 
     return open_model(model_name(name))
+
+
+def _teacher(options: CheckOptions, student: "BaseModel | None") -> "Teacher | None":
+    if not options.teacher:
+        return None
+    from snugfit.training.teacher import Teacher
+
+    teacher = Teacher.open(options.teacher, options.task, student)
+    teacher.check_options(options.given())
+    return teacher
 
 
 def _encoding(

@@ -63,6 +63,8 @@ class RunFolder:
             if is_within(self.path, path) and path.is_dir():
                 raise InputError(f"{what} would hold --out {self.path}. Name a folder outside it.")
         read[f"--model {model}"] = [*model_files(model).values()] if model else []
+        if teacher := options.teacher:
+            read[f"--teacher {teacher}"] = [*model_files(teacher).values()]
         for name in options.embeddings:
             read[f"--embeddings {name}"] = [Path(name), *model_files(name).values()]
         for what, files in read.items():

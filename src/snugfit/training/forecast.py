@@ -43,7 +43,7 @@ def plan(
             learner = setup.start_learner(
                 planned, stack, listener, StopRequest(None), is_brief=True
             )
-            started = planned.started(seconds=_seconds(learner))
+            started = planned.started(seconds=planned.teacher_seconds + _seconds(learner))
             report_overruns(planned.budget, listener)
     listener(started)
     return started.forecast

@@ -38,8 +38,12 @@ def choose_head(
     warn: Warn,
     *,
     resumed: bool,
+    taught: Sequence[str] = (),
 ) -> HeadChoice:
-    """`trained` marks the rows whose labels count. `declared` is `--labels`."""
+    """`trained` marks the rows whose labels count. `declared` is `--labels`.
+
+    `taught` are a teacher's labels, which the rows and `declared` are known to agree with.
+    """
     tell: Warn = (lambda message: None) if resumed else warn
     if readers[0].schema.target not in (Target.LABELS, Target.TAGS):
         if declared:
@@ -48,7 +52,9 @@ def choose_head(
             )
         _tell_if_replaced(base, task.head, tell)
         return HeadChoice(task, task.head, [])
-    if declared:
+    if taught:
+        found = declared = list(as_declared_labels(declared) if declared else taught)
+    elif declared:
         found = _declared_labels(stores, readers, declared, warn)
     else:
         found = _training_labels(stores[0], trained, readers[0], warn)

@@ -25,6 +25,8 @@ from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task, TaskContext
 from snugfit.training import dataset, defaults, holdout
 from snugfit.training.head_choice import choose_head
+from snugfit.training.teacher import Teacher
+from snugfit.training.teaching import Teaching
 from snugfit.training.token_options import model_and_tokenizer
 
 READING_VERSION = 3
@@ -46,6 +48,7 @@ class Job:
     rows: dict[str, Any]
     """What was read, for run.json."""
     code: UserCode
+    teaching: Teaching | None = None
 
     @property
     def steps(self) -> int:
@@ -64,7 +67,8 @@ def with_full_names(options: TrainOptions) -> TrainOptions:
     if (template := options.chat_template) and os.path.exists(path := os.path.expanduser(template)):
         # Not resolved, since a link in the Hub's cache leads to a name without its suffix.
         options = options.updated(chat_template=os.path.abspath(path))  # noqa: PTH100
-    return options.updated(model=options.model and model_name(options.model), embeddings=embeddings)
+    model, teacher = (name and model_name(name) for name in (options.model, options.teacher))
+    return options.updated(model=model, teacher=teacher, embeddings=embeddings)
 
 
 def open_readers(
@@ -72,6 +76,7 @@ def open_readers(
     options: TrainOptions,
     base: BaseModel,
     task: str | None,
+    teacher: Teacher | None,
     *,
     one_label: bool,
     resuming: bool,
@@ -81,6 +86,9 @@ def open_readers(
         raise InputError("Give only one of --valid, --valid-column, --valid-size and --folds.")
     how: dict[str, Any] = {"one_label": one_label, "can_write": base.is_encoder_decoder}
     how |= {"resuming": resuming, "group": options.group}
+    if teacher:
+        teacher.check_options(options.given())
+        task, how["teacher_labels"] = teacher.task, teacher.labels
     train = Reader(
         *(data, options, schema_of(task)),
         valid_column=options.valid_column,
@@ -98,6 +106,7 @@ def prepare_job(
     readers: list[Reader],
     options: TrainOptions,
     base: BaseModel,
+    teacher: Teacher | None,
     stored: Recipe | None,
     stack: ExitStack,
     listener: Listener,
@@ -124,7 +133,13 @@ def prepare_job(
     if reader.has_pairs and not stored:
         _separate_pairs(tokenizer, warn)
     encoder = task_class.encoder(tokenizer, base, recipe, has_answers=has_answers)
+    for each in readers if teacher else ():
+        # The teacher reads the rows too, with its own tokenizer.
+        each.read_ahead()
     stores = dataset.open_stores(readers, encoder, stack, listener)
+    if teacher:
+        for each, store in zip(readers, stores, strict=True):
+            teacher.check_rows(each, store.label_places, several_labels=store.several_labels)
 
     # Only the rows show whether a classifier has several labels a row.
     task_class = find_task(task_class.name, base, several_labels=stores[0].several_labels)
@@ -134,7 +149,9 @@ def prepare_job(
     # Every fold's model gets every label, even one whose only row it holds out.
     trained = ~held_out | bool(recipe.folds)
     task_class, head, labels = choose_head(
-        task_class, base, stores, readers, trained, options.labels, warn, resumed=bool(stored)
+        *(task_class, base, stores, readers, trained, options.labels, warn),
+        resumed=bool(stored),
+        taught=teacher.labels if teacher else (),
     )
     train, valid = dataset.splits(
         stores, held_out, labels, reader.shares, streamed=encoder.streamed
@@ -149,7 +166,11 @@ def prepare_job(
     if recipe.max_target_length and not stored and "max_target_length" not in given:
         recipe = defaults.with_target_length(recipe, stores)
     context = TaskContext(labels, recipe, tokenizer, base, has_answers, reader.roles, train)
-    task = customised(task_class.create(context), code)
+    task, teaching = task_class.create(context), None
+    if teacher:
+        teaching = Teaching(teacher, readers, train, valid)
+        task = teaching.student_task(task, recipe, code, warn)
+    task = customised(task, code)
     defaults.refuse_unused_with_rows(recipe, task, code, base, has_answers=has_answers)
     for message in task.warnings():
         warn(message)
@@ -176,7 +197,8 @@ def prepare_job(
         "overlap": holdout.overlap(stores, held_out),
         "mix": mix,
     }
-    return Job(base, spec, recipe, task, tokenizer.without_vocabulary(), train, valid, rows, code)
+    tokenizer = tokenizer.without_vocabulary()
+    return Job(base, spec, recipe, task, tokenizer, train, valid, rows, code, teaching)
 
 
 def _separate_pairs(tokenizer: Tokenizer, warn: Callable[[str], None]) -> None:

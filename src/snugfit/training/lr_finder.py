@@ -31,7 +31,7 @@ def find_lr(
     done: list[Stepped] = []
     with ExitStack() as stack:
         prepared = setup.prepare(data, options.updated(**plain), stack, listener, code=code)
-        planned, job = setup.plan_and_load(prepared, listener), prepared.job
+        planned, job = setup.plan_and_load(prepared, listener, stop=stop), prepared.job
         learner = setup.start_learner(planned, stack, listener, stop)
         rates = (job.recipe.lr * np.geomspace(_LOWEST, _HIGHEST, steps)).tolist()
         listener(planned.started())

@@ -83,6 +83,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     needs["buffers"]["loss"] = task.loss.device_bytes(len(longest_inputs))
     # A training batch and a validation batch are never in RAM together.
     batch_bytes = max(task.memory.scoring_bytes(valid) if valid else 0, TOKEN_BYTES * longest.sum())
+    batch_bytes += job.teaching.batch_bytes(recipe.batch_size) if job.teaching else 0
     state_arrays = update_rule(recipe).state_arrays
     store = store_bytes(network.weights.trained, state_arrays, budget.device.slice_numel)
     return MemoryNeeds(

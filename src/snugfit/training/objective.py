@@ -88,4 +88,4 @@ def _padded_to(bucket: Bucket, batch: Batch, *, per_token: bool) -> Batch:
     # The last row gets the extra outputs, at its first token.
     positions = [*batch.positions, *[np.zeros(0, np.int64)] * len(lengths)]
     positions[-1] = np.append(positions[-1], np.zeros(extra, np.int64))
-    return Batch(ids, type_ids, positions, [targets, np.full(extra, targets[0])])
+    return Batch(ids, type_ids, positions, [targets, targets[:1].repeat(extra, axis=0)])

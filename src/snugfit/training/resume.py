@@ -105,6 +105,14 @@ class StoredRun:
                 "Put that model back as it was, or start afresh with --overwrite."
             )
 
+    def check_teacher(self, name: str, files: Mapping[str, str]) -> None:
+        if changed := changed_files(self.record.get("teacher_files", files), files):
+            raise InputError(
+                f"The run in {self.folder.path} learns from {name}, which is now another model: "
+                f"{listing(changed, 4)} changed.\n"
+                "Put that teacher back as it was, or start afresh with --overwrite."
+            )
+
     def check_code(self, code: UserCode) -> str | None:
         """Refuse to resume without the user's functions. Returns a notice if one looks new."""
         before, now = self.record.get("own_code", {}), code.described()
@@ -185,6 +193,16 @@ def checked_model(options: TrainOptions, job: Job, stored: StoredRun | None) -> 
     check_adapted_model(str(options.model))
     is_read_again = recipe.lora or recipe.folds or job.task.needs_reference
     return {"model_files": checksums(str(options.model)) if reads_model and is_read_again else {}}
+
+
+def checked_teacher(job: Job, stored: StoredRun | None) -> Record:
+    """As `checked_model`, for `--teacher`."""
+    if not (name := job.recipe.teacher):
+        return {}
+    files = checksums(name)
+    if stored:
+        stored.check_teacher(name, files)
+    return {"teacher_files": files}
 
 
 def _is_corrected(

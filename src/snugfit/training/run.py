@@ -31,7 +31,7 @@ from snugfit.training.learner import Learner
 from snugfit.training.loop import train_steps
 from snugfit.training.progress import Progress
 from snugfit.training.reference import ReferenceOutputs
-from snugfit.training.resume import StoredRun, checked_model
+from snugfit.training.resume import StoredRun, checked_model, checked_teacher
 from snugfit.training.signals import StopRequest
 
 
@@ -105,10 +105,12 @@ def _train(
     if correction := stored and stored.check_rows(prepared.job.rows, options.given(ReadOptions)):
         listener(Notice(correction))
     planned = setup.plan_and_load(
-        prepared, listener, stored, folder.path if group.is_main else None
+        prepared, listener, stored, folder.path if group.is_main else None, stop=stop, group=group
     )
     command = command_to_store(data, options.given())
-    command |= checked_model(options, prepared.job, stored) if planned.network else {}
+    if planned.network:
+        command |= checked_model(options, prepared.job, stored)
+        command |= checked_teacher(prepared.job, stored)
     learning = stack.enter_context(ExitStack())
     learner = setup.start_learner(planned, learning, listener, stop, group)
     if checkpoint:

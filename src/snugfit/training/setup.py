@@ -33,6 +33,8 @@ from snugfit.training.memory_needs import training_needs, training_refusal
 from snugfit.training.resume import StoredRun
 from snugfit.training.schedule import update_rule
 from snugfit.training.signals import StopRequest
+from snugfit.training.teacher import Teacher
+from snugfit.training.teaching import one_after_the_other
 
 _FEW_TOKENS, _LONG_ROW = 8, 200
 
@@ -54,6 +56,8 @@ class Planned(Prepared):
     network: Network | None
     """None if the plan does not fit, or was all that was asked for."""
     disk: DiskUse
+    teacher_seconds: float = 0.0
+    """A forecast of the teacher's pass, if that was only timed."""
 
     def forecast(self, **more: Any) -> Forecast:
         ram, vram, plan, settings = self.budget.ram, self.budget.vram, self.plan, self.plan.settings
@@ -114,12 +118,15 @@ def prepare(
     # A resumed run keeps its task, even if a later release would guess another.
     task = stored.record["task"] if stored else options.task
     one_label = bool(stored and stored.skipped_label_lists)
-    readers = open_readers(data, options, base, task, one_label=one_label, resuming=bool(stored))
+    teacher = Teacher.open(options.teacher, task, base) if options.teacher else None
+    readers = open_readers(
+        data, options, base, task, teacher, one_label=one_label, resuming=bool(stored)
+    )
     precision = loader.choose_precision(options, base, budget, listener)
     stack.enter_context(budget.device.computing())
     recipe = stored.recipe if stored else None
     job = group.local_main_first(
-        lambda: prepare_job(readers, options, base, recipe, stack, listener, code)
+        lambda: prepare_job(readers, options, base, teacher, recipe, stack, listener, code)
     )
     group.check_same(rows=job.rows["digests"], recipe=job.recipe, precision=precision)
     return Prepared(job, budget, precision, bool(job.recipe.lora and not options.no_merge))
@@ -132,15 +139,52 @@ def plan_and_load(
     out: Path | None = None,
     *,
     load: bool = True,
+    stop: StopRequest | None = None,
+    group: ProcessGroup | None = None,
 ) -> Planned:
-    """`out` is the folder that the run will write to."""
+    """`out` is the folder that the run will write to.
+
+    A teacher runs first, until `stop` is due. Without a `stop` it is only timed, for a forecast.
+    """
+    budget, teaching = prepared.budget, prepared.job.teaching
+    if not teaching:
+        return _plan_and_load(prepared, listener, stored, out, load=load)
+    teacher, both, seconds = teaching.open(budget, prepared.precision, listener), None, 0.0
+    if not teacher.is_done:
+        # A teacher may take hours, so a student that will not fit is refused before it starts.
+        planned = _plan_and_load(prepared, listener, stored, out, load=False)
+        both = teacher.plan_before(planned.plan)
+        if not (both.fits and load):
+            return replace(planned, plan=both)
+        seconds = 0.0 if stop else teacher.seconds()
+    if stop:
+        teacher.run(stop, group or ProcessGroup())
+    del teacher
+    budget.release()
+    teaching.hand_over(stand_ins=not stop)
+    planned = _plan_and_load(prepared, listener, stored, out, load=load, with_teacher=both)
+    return replace(planned, teacher_seconds=seconds)
+
+
+def _plan_and_load(
+    prepared: Prepared,
+    listener: Listener,
+    stored: StoredRun | None,
+    out: Path | None,
+    *,
+    load: bool,
+    with_teacher: Plan | None = None,
+) -> Planned:
+    """`with_teacher` is the plan that was made for both models, before the teacher ran."""
     job, budget, precision = prepared.job, prepared.budget, prepared.precision
     saved_bytes = [0, 0]
 
     def measure(network: Network) -> MemoryNeeds:
         merged = network.saver.saved_bytes(merged=True) if prepared.merges else 0
         saved_bytes[:] = network.saver.saved_bytes(), merged
-        return training_needs(job, network, budget)
+        needs = training_needs(job, network, budget)
+        # The teacher took what the budget allowed, which says nothing of what the job needs.
+        return replace(needs, peak_so_far=0) if with_teacher else needs
 
     planned = loader.plan_and_load(
         *(job.spec, budget, precision),
@@ -152,9 +196,10 @@ def plan_and_load(
         load=load,
     )
     disk = DiskUse(job, planned.plan, *saved_bytes)
-    if planned.plan.fits and (warning := disk.wear_warning()):
+    if planned.plan.fits and not with_teacher and (warning := disk.wear_warning()):
         listener(Notice(warning))
-    return Planned(job, budget, precision, prepared.merges, planned.plan, planned.network, disk)
+    plan = one_after_the_other(with_teacher, planned.plan) if with_teacher else planned.plan
+    return Planned(job, budget, precision, prepared.merges, plan, planned.network, disk)
 
 
 def start_learner(

@@ -38,6 +38,8 @@ class Request:
     separator: str | None = None
     one_label: bool = False
     keep: Sequence[str] = ()
+    teacher_labels: Collection[str] | None = None
+    """None without a teacher. With one, a row needs no label, and a table no column of them."""
 
     @property
     def predicting(self) -> bool:

@@ -28,7 +28,7 @@ from snugfit.data.messages import (
 from snugfit.data.prompts import PROMPT_KEYS, PromptColumns, with_context
 from snugfit.data.roles.base import Request, Roles
 from snugfit.data.row import Row
-from snugfit.data.schema import LABELLED_TEXTS, Schema, Target
+from snugfit.data.schema import LABELLED_TEXTS, Target
 from snugfit.data.suspects import Suspect
 from snugfit.data.table import Cells, Table
 from snugfit.data.weights import ChatWeights
@@ -70,7 +70,7 @@ class TextRoles(Roles):
                 # Span offsets refer to the raw text, so ignore any column of tokens.
                 others = taken | {*found.values()}
                 found["text"] = columns.find_column("text", table, sample, LABELLED_TEXTS, others)
-        found = _infer_columns(table, sample, schema, found, taken, predicting, request.paired)
+        found = _infer_columns(table, sample, request, found, taken)
         self._has_spans, self._from_arrow = spans is not None, table.from_arrow
 
         self._flags = {n: as_label(table.columns[n]) for n in labels} if len(labels) > 1 else {}
@@ -98,7 +98,7 @@ class TextRoles(Roles):
         if not self.has_answers:
             only_numbers = self._has_words or self._target is Target.ANSWER
             self._check_texts("text", "text-pair", only_numbers=only_numbers)
-        if self._target is Target.LABELS and not self._flags:
+        if self._target is Target.LABELS and self._label is not None and not self._flags:
             self._check_labels()
 
     def _check_labels(self) -> None:
@@ -153,10 +153,10 @@ class TextRoles(Roles):
             found = [suspects.PROMPT, suspects.ANSWER, *suspects.JUDGEMENTS * self.has_answers]
             # With --task lm, the user has chosen to learn from the good answers alone.
             return found + [suspects.REJECTED] * (not self._request.task_named)
-        if self._target is Target.TAGS or self._label is None:
+        if self._target is Target.TAGS or self._request.predicting:
             return []
         found = [suspects.SECOND_TEXT, suspects.SCORED_ANSWER] if self._pair is None else []
-        if self._table.named and not self._has_label_name():
+        if self._table.named and (self._label is None or not self._has_label_name()):
             is_score = self._target is Target.NUMBER
             found.append(suspects.NAMED_SCORE if is_score else suspects.NAMED_LABEL)
         return [*found, suspects.OTHER_LABEL]
@@ -172,14 +172,17 @@ class TextRoles(Roles):
             self._add_prompt(row, cells)
 
     def _examples(self, row: Row, cells: Cells) -> list[Row]:
-        self._read_text(row, cells, split=not self._has_spans)
+        is_taught = self._request.teacher_labels is not None
+        unlabelled = is_taught and (self._label is None or _is_empty(cells[self._label]))
+        # A text without tags is split into words as `predict` would split it.
+        self._read_text(row, cells, split=not (self._has_spans or unlabelled))
         if not row.text or row.text.isspace():
             raise Unusable("has no text")
         if row.pair is not None and not row.pair.strip():
             raise Unusable("has no second text")
         if self.has_answers:
             self._add_answer(row, cells)
-        elif self._label is not None:
+        elif self._label is not None and not unlabelled:
             self._add_target(row, cells, cells[self._label])
         return [row]
 
@@ -248,6 +251,11 @@ class TextRoles(Roles):
             row.label = as_label(cell) if row.labels is None else None
 
 
+def _is_empty(cell: Any) -> bool:
+    """An empty list is not: as spans, it says that the text has none."""
+    return (isinstance(cell, str) or not hasattr(cell, "__len__")) and not as_text(cell).strip()
+
+
 def _span_column(table: Table, sample: Sequence[Cells], found: dict[str, int]) -> int | None:
     """The column of character spans, unless there are per-word tags, which take priority."""
     if (label := found.get("label")) is not None:
@@ -258,13 +266,12 @@ def _span_column(table: Table, sample: Sequence[Cells], found: dict[str, int]) -
 def _infer_columns(
     table: Table,
     sample: Sequence[Cells],
-    schema: Schema,
+    request: Request,
     found: dict[str, int],
     others: set[int],
-    predicting: bool,
-    paired: bool,
 ) -> dict[str, int]:
     """Add a column to `found` for each other role that the task needs, avoiding `others`."""
+    schema, predicting, taught = request.schema, request.predicting, request.teacher_labels
 
     def taken() -> set[int]:
         return {*found.values(), *others}
@@ -279,11 +286,13 @@ def _infer_columns(
         free = columns.free_columns(table, taken())
         for column in columns.context_columns(table, free, found["text"], is_named=True):
             found = {"text-pair": column} | found
-    if paired and "text-pair" not in found:
+    if request.paired and "text-pair" not in found:
         found = found | columns.find_pair(table, sample, found.get("text"), taken())
     needed = {"text": True, "label": not predicting and schema.target is not Target.ANSWER}
-    for role in needed:
-        if needed[role] and role not in found:
+    for role in (role for role in needed if needed[role] and role not in found):
+        if role == "label" and taught is not None:
+            found = found | columns.optional_label(table, sample, schema, taken(), taught)
+        else:
             found = found | {role: columns.find_column(role, table, sample, schema, taken())}
     return {role: n for role, n in found.items() if role != "label" or not predicting}
 
