@@ -80,5 +80,7 @@ class Account:
             raise InputError("\n".join([f"{name} has no row to learn from.", *self._skip_lines()]))
         if not self.kept or self.skipped - self.left_out > max_skipped * rows:
             problem = f"{name}: {self.skipped:,} of {rows:,} rows cannot be used."
-            remedy = "Check --text, --label and --format, or allow the skips with --max-skipped 1."
+            has_qrels = any(source["format"] == "qrels" for source in self.sources)
+            options = "--corpus and --queries" if has_qrels else "--text, --label and --format"
+            remedy = f"Check {options}, or allow the skips with --max-skipped 1."
             raise InputError("\n".join([problem, *self._skip_lines(), remedy]))

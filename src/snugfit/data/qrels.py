@@ -20,7 +20,7 @@ from snugfit.data.table import Record, Table, Unreadable
 from snugfit.errors import InputError
 
 COLUMNS = ("query", "passage", "grade", "query-id", "corpus-id")
-"""Those of `Qrels.table`."""
+"""Those of `Qrels.table`. A text is None if its id is unknown, and so is a repeated grade."""
 
 # `lines` has every line, for the account of what was read. `grades` has each judged pair once.
 _TABLES = """
@@ -90,7 +90,8 @@ class Qrels:
                 for line, found in judgments(table):
                     cells: tuple[Any, ...] = (None, None, None, found and found[0])
                     if isinstance(found, Judgment):
-                        cells = *found, _add_grade(database, found, f"{table.unit} {line}")
+                        is_new = _add_grade(database, found, f"{table.unit} {line}")
+                        cells = found.query, found.passage, found.grade if is_new else None, None
                     row = source, line, next(indices) if found else None, *cells
                     database.execute("INSERT INTO lines VALUES (?,?,?,?,?,?,?)", row)
         self._check_ids(database, data)
@@ -110,14 +111,14 @@ class Qrels:
                 )
 
 
-def _add_grade(database: sqlite3.Connection, judgment: Judgment, place: str) -> str | None:
-    """Returns why the line is skipped, if it is."""
+def _add_grade(database: sqlite3.Connection, judgment: Judgment, place: str) -> bool:
+    """False if an earlier line has the same judgment."""
     if database.execute("INSERT OR IGNORE INTO grades VALUES (?,?,?)", judgment).rowcount:
-        return None
+        return True
     select = "SELECT grade FROM grades WHERE query = ? AND passage = ?"
     if (earlier := database.execute(select, judgment[:2]).fetchone()[0]) != judgment.grade:
         raise InputError(
             f"The query {judgment.query[:60]!r} and the passage {judgment.passage[:60]!r} have the "
             f"grade {judgment.grade:g} on {place}, and {earlier:g} before that. Keep one."
         )
-    return "repeats an earlier judgment"
+    return False

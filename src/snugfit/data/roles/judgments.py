@@ -42,13 +42,15 @@ class JudgmentRoles(Roles):
         ):
             if not text:
                 # A corpus is often cut down to its relevant passages and a sample of the rest.
-                skip = LeftOut if cells[_GRADE] <= 0 else Unusable
+                skip = Unusable if (cells[_GRADE] or 0) > 0 else LeftOut
                 raise skip(
                     f"names a {what} that is {'empty' if text == '' else 'not'} in {option}", id
                 )
         row.text, row.pair = cells[_QUERY], cells[_PASSAGE]
 
     def _examples(self, row: Row, cells: Cells) -> list[Row]:
+        if cells[_GRADE] is None:
+            raise LeftOut("repeats an earlier judgment")
         self._read_input(row, cells)
         if cells[_GRADE] <= 0 and not self._graded:
             raise LeftOut("has a grade of 0 or below, so it is not a matching pair")
