@@ -34,7 +34,7 @@ def test_a_released_export_answers_as_its_model(sample, caplog):
     exhaustive(
         ("pairs", "bert", {"text": "text", "text_pair": "other", "long": "both"}),
         ("multi-label", "roberta", {"threshold": "auto", "long": "end"}),
-        ("regress", "distilbert", {}),
+        ("regress", "distilbert", {"task": "regress"}),
         ("tag", "bert", {}),
         ("qa", "roberta", {"max_answer_length": 2, "allow_no_answer": True}),
         ("classify", "gpt2", {}),
