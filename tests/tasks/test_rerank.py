@@ -1,6 +1,8 @@
 """A reranker against the stock model, sentence-transformers' CrossEncoder and pytrec_eval."""
 
 import json
+import math
+import re
 import shutil
 
 import numpy as np
@@ -16,9 +18,9 @@ from snugfit.data.schema import GRADED_PAIRS
 from snugfit.models.huggingface.exportable import Exportable
 from snugfit.models.registry import open_model
 from tests import oracle, tiny
+from tests.tasks.test_search import CORPUS, MEASURES, QRELS, QUERIES, write_qrels
 
 CPU = {"device": "cpu", "precision": "fp32"}
-MEASURES = {"ndcg_at_10": "ndcg_cut_10", "mrr": "recip_rank", "recall_at_10": "recall_10"}
 
 
 def graded_pairs():
@@ -55,6 +57,13 @@ def published(model_folder, tmp_path_factory):
     model.config.problem_type = None
     model.save(str(folder), create_model_card=False)
     return folder
+
+
+@pytest.fixture
+def search_files(tmp_path):
+    for name, found in {"corpus": CORPUS, "queries": QUERIES}.items():
+        (tmp_path / f"{name}.tsv").write_text("".join(f"{k}\t{v}\n" for k, v in found.items()))
+    return {name: tmp_path / f"{name}.tsv" for name in ("corpus", "queries")}
 
 
 def test_it_trains_as_a_plain_loop_and_keeps_its_head_and_activation(
@@ -144,3 +153,52 @@ def test_every_layout_gives_the_same_pairs(records):
 def test_rows_that_would_be_misread_are_refused(record, message):
     with pytest.raises(snugfit.InputError, match=message):
         read([record])
+
+
+def plain_bm25(query, corpus, depth):
+    """Lucene's formula. A tie goes to the earlier id."""
+    documents = {id: corpus[id].split() for id in sorted(corpus)}
+    mean_length = np.mean([len(words) for words in documents.values()])
+
+    def term(word, words):
+        holders, count = sum(word in other for other in documents.values()), words.count(word)
+        idf = math.log(1 + (len(documents) - holders + 0.5) / (holders + 0.5))
+        return idf * count / (count + 1.2 * (0.25 + 0.75 * len(words) / mean_length))
+
+    scores = {id: sum(term(w, words) for w in query.split()) for id, words in documents.items()}
+    return sorted(documents, key=lambda id: -round(scores[id], 9))[:depth]
+
+
+def reranked(folder, queries, depth):
+    """pytrec_eval's scores for CrossEncoder's order of BM25's candidates."""
+    candidates = {id: plain_bm25(QUERIES[id], CORPUS, depth) for id in queries}
+    pairs = [(QUERIES[query], CORPUS[id]) for query, ids in candidates.items() for id in ids]
+    scores = iter(CrossEncoder(str(folder), device="cpu").predict(pairs, batch_size=512).tolist())
+    run = {query: {id: next(scores) for id in ids} for query, ids in candidates.items()}
+    in_order = {q: {id: -rank for rank, id in enumerate(ids)} for q, ids in candidates.items()}
+    recalls = pytrec_eval.RelevanceEvaluator(QRELS, {"set_recall"}).evaluate(run).values()
+    return trec_scores(QRELS, run) | {
+        "bm25_ndcg_at_10": trec_scores(QRELS, in_order)["ndcg_at_10"],
+        "bm25_recall": np.mean([query["set_recall"] for query in recalls]),
+    }
+
+
+@pytest.mark.parametrize("depth", [12, None])
+def test_bm25s_candidates_are_reranked_as_pytrec_eval_scores_them(
+    published, search_files, depth, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("snugfit.data.candidates._QUERIES_AT_ONCE", 4)
+    queries = list(QRELS)[-6:]
+    qrels = write_qrels(tmp_path / "qrels.txt", queries)
+    files = {"report": tmp_path / "report.html", "mistakes": tmp_path / "mistakes.jsonl"}
+    scores = snugfit.evaluate(published, qrels, candidates=depth, **search_files, **files, **CPU)
+    expected = reranked(published, queries, depth or 100)
+    assert {name: (vars(scores) | scores.other)[name] for name in expected} == pytest.approx(
+        expected
+    )
+    mistakes = list(map(json.loads, files["mistakes"].read_text().splitlines()))
+    assert mistakes
+    for mistake in mistakes:
+        query, passage = re.fullmatch("query (.*), passage (.*)", mistake["place"]).groups()
+        assert (mistake["text"], mistake["text_pair"]) == (QUERIES[query], CORPUS[passage])
+        assert (mistake["true"] == "relevant") == (QRELS[query].get(passage, 0) > 0)

@@ -33,7 +33,7 @@ Pooling = Literal["min", "max", "mean"]
 Schedule = Literal["linear", "cosine", "constant", "one-cycle", "plateau"]
 
 _POSITIVE = {
-    *("max_rows", "max_length", "max_new_tokens", "valid_every", "patience"),
+    *("max_rows", "max_length", "max_new_tokens", "valid_every", "patience", "candidates"),
     *("batch_size", "epochs", "max_steps", "lr", "eps"),
     *("layer_decay", "lora", "lora_alpha", "mask_rate", "top_p"),
     *("hidden_size", "layers", "vocabulary_size"),
@@ -44,7 +44,7 @@ _BELOW = {
     **dict.fromkeys(("lora", "hidden_size"), 2**15),
     **dict.fromkeys(("dropout", "betas", "momentum", "label_smoothing", "mask_rate"), 1),
     **{"lora_dropout": 1, "beams": 256, "folds": 1001, "max_target_length": 2**31},
-    "hard_negatives": 256,
+    **{"hard_negatives": 256, "candidates": 10_001},
 }
 TASK_OPTIONS = (
     "prefix",
@@ -158,8 +158,8 @@ class RowOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions(RowOptions):
     task: Annotated[str | None, READING] = None
-    """classify, regress, tag, lm, seq2seq, embed, qa or preference. Default: classify, unless the
-    columns plainly belong to another."""
+    """classify, regress, tag, lm, seq2seq, embed, rerank, qa or preference. Default: classify,
+    unless the columns plainly belong to another."""
     text: Annotated[str | None, READING] = None
     """The text's column, by name or by number from 0, or a nested key such as translation.en.
     Default: found by name or content."""
@@ -177,6 +177,9 @@ class ReadOptions(RowOptions):
     """For search: a file of passages with ids. Scores are then against all of them."""
     queries: Annotated[str | None, READING] = None
     """With --corpus: a file of queries with ids. The data is then a BEIR or TREC qrels file."""
+    candidates: Annotated[int | None, READING] = None
+    """For rerank, with --queries: how many of BM25's best passages the model reranks for each query
+    that is scored. Default: 100."""
     label_separator: Annotated[str | None, READING] = None
     """Split a cell into several labels at this text, such as a comma."""
     format: Annotated[Format | None, READING] = None

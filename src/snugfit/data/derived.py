@@ -14,7 +14,7 @@ class DerivedRows(Reader):
         super().__init__(iter(()), ReadOptions(), origin.schema, on_long_row=origin._on_long_row)
         self.name, self._derived = origin.name, rows
 
-    def __iter__(self) -> Iterator[Row]:
+    def _all_rows(self) -> Iterator[Row]:
         for row in self._derived:
             if row.size > LONG_ROW_CHARACTERS:
                 self._on_long_row(row, self.place(row.source, row.number))

@@ -95,6 +95,8 @@ class Reader:
             raise InputError("--queries needs --corpus, the file of passages.")
         if options.corpus and options.task not in (None, "embed", "rerank"):
             raise InputError(f"--corpus needs --task embed or rerank, not {options.task}.")
+        if options.candidates and not (options.queries and options.task == "rerank"):
+            raise InputError("--candidates needs --task rerank, --corpus and --queries.")
         columns = {name: getattr(options, name) for name in _COLUMN_OPTIONS}
         columns |= {"valid_column": self.valid_column, "group": self.group, "weight": self.weight}
         for name in (name for name, given in columns.items() if given and options.queries):
@@ -141,8 +143,8 @@ class Reader:
     @property
     def has_pairs(self) -> bool:
         """Whether the model reads two texts as one sequence."""
-        takes_pairs = self.schema.target in (Target.LABELS, Target.NUMBER, Target.SPAN)
-        return takes_pairs and "text-pair" in self.roles
+        take_pairs = Target.LABELS, Target.NUMBER, Target.RELEVANCE, Target.SPAN
+        return self.schema.target in take_pairs and "text-pair" in self.roles
 
     @property
     def roles(self) -> Collection[str]:

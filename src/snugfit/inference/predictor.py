@@ -12,6 +12,7 @@ import numpy as np
 from snugfit.config.options import UseOptions
 from snugfit.config.user_code import Metrics, UserCode
 from snugfit.data.batch import Batch
+from snugfit.data.candidates import Candidates
 from snugfit.data.encoders.coverage import Coverage
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.reader import Reader
@@ -214,22 +215,22 @@ class Predictor:
             raise InputError(
                 f"--mistakes does not apply to --task {task.name}, which has no one answer."
             )
-        if mistakes or len(self._members) > 1:
-            reader.read_ahead()
         with ExitStack() as stack:
             models = [*(member.base.name for member in self._members), self._options.reference]
             inputs = [path for read in (reader, *reader.collections) for path in read.paths or ()]
             for option, path in {"--report": report, "--mistakes": mistakes}.items():
                 if path:
                     stack.enter_context(claimed(path, option, inputs, models))
-            if mistakes and is_workbook(mistakes):
-                check_workbook(reader)
-            splits = [self._split(member, reader, stack) for member in self._members]
-            store = splits[0].store
-            task = task.for_labels(store.label_places)
-            scorer, review = task.scorer(), Review()
-            self._report(reader, store.account.warnings(), store.cut, store.read)
-            check_same_roles(store.account.sources, reader.schema)
+            splits = self._splits(reader, mistakes, stack)
+            read = splits[0].store
+            task, warnings = task.for_labels(read.label_places), read.account.warnings()
+            check_same_roles(read.account.sources, reader.schema)
+            if reader.qrels and "candidates" in task.options:
+                reader = Candidates(reader, _query_ids(reader, read), self._budget.require)
+                task, splits = task.for_candidates(reader), self._splits(reader, mistakes, stack)
+                warnings.append(reader.description)
+            store, scorer, review = splits[0].store, task.scorer(), Review()
+            self._report(reader, warnings, store.cut, store.read)
             self._check_labels(store, task, reader.name)
             search = self._corpus_search(task, reader, splits[0])
             scoring = f"Scoring the {len(store):,} rows of {reader.name}"
@@ -252,7 +253,7 @@ class Predictor:
             if search:
                 found = self._searched(search, task) | {"loss": found["loss"]}
             scores = Scores.of(
-                found, scorer.label_counts(), rows=store.read, skipped=store.account.skipped
+                found, scorer.label_counts(), rows=read.read, skipped=read.account.skipped
             )
             if mistakes:
                 write_mistakes(mistakes, wrong, task, store, reader)
@@ -268,9 +269,8 @@ class Predictor:
     def _corpus_search(self, task: Task, reader: Reader, split: Split) -> CorpusSearch | None:
         if not (qrels := reader.qrels):
             return None
-        sampled = split.store.row_indices() if reader.options.max_rows else None
-        encoder = self._encoder(self._first, reader)
-        search = task.corpus_search(qrels, qrels.query_ids(sampled), encoder, self._show_progress)
+        encoder, query_ids = self._encoder(self._first, reader), _query_ids(reader, split.store)
+        search = task.corpus_search(qrels, query_ids, encoder, self._show_progress)
         if search:
             for warning in search.warnings():
                 self._listener(Notice(warning))
@@ -314,6 +314,14 @@ class Predictor:
             tokenizer, member.base, member.recipe, has_answers=reader.has_answers
         )
 
+    def _splits(self, reader: Reader, mistakes: Path | None, stack: ExitStack) -> list[Split]:
+        """One for each model, since each has its own tokenizer."""
+        if mistakes or len(self._members) > 1:
+            reader.read_ahead()
+        if mistakes and is_workbook(mistakes):
+            check_workbook(reader)
+        return [self._split(member, reader, stack) for member in self._members]
+
     def _split(self, member: TrainedModel, reader: Reader, stack: ExitStack) -> Split:
         encoder = self._encoder(member, reader)
         store = stack.enter_context(open_store(reader, encoder, self._show_progress))
@@ -328,3 +336,8 @@ class Predictor:
                     f"{name}, {place}: the model does not know the label {label!r}. It knows "
                     f"{listing(self.task.labels)}.{did_you_mean(label, known)}"
                 )
+
+
+def _query_ids(reader: Reader, store: Store) -> list[str]:
+    assert reader.qrels
+    return reader.qrels.query_ids(store.row_indices() if reader.options.max_rows else None)

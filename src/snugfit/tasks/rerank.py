@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
@@ -10,6 +11,7 @@ import numpy as np
 
 from snugfit.config.recipe import Recipe
 from snugfit.data.batch import Batch
+from snugfit.data.candidates import Candidates
 from snugfit.data.encoders.encoder import Encoder, Example
 from snugfit.data.encoders.relevance import RelevanceEncoder
 from snugfit.data.encoders.tokenizer import Tokenizer
@@ -19,8 +21,10 @@ from snugfit.errors import InputError
 from snugfit.models.head import RELEVANCE
 from snugfit.records.results import Prediction
 from snugfit.tasks.loss import Loss
-from snugfit.tasks.rerank_scores import GradedPairScorer
+from snugfit.tasks.rerank_scores import LEAST_RELEVANT_GRADE, CandidateScorer, GradedPairScorer
+from snugfit.tasks.review import Outcomes, as_texts
 from snugfit.tasks.scoring_memory import ScoringMemory
+from snugfit.tasks.search_scores import SEARCH_METRICS
 from snugfit.tasks.task import Decode, Scorer, Task, TaskContext
 
 if TYPE_CHECKING:
@@ -65,12 +69,13 @@ class RelevanceLoss(Loss):
 class Rerank(Task):
     name = kind = "rerank"
     schema, head, labels = GRADED_PAIRS, RELEVANCE, ()
-    options, prediction_keys = ("weight",), ("score",)
-    metrics = ("ndcg_at_10", "mrr", "recall_at_10", "roc_auc", "loss")
+    options, prediction_keys = ("weight", "candidates"), ("score",)
+    metrics = (*SEARCH_METRICS, "roc_auc", "loss")
     title, pipeline, usage = "reranker", "text-ranking", _USAGE
 
     loss: Loss
     activation: str
+    candidates: Candidates | None = None
 
     @classmethod
     def create(cls, context: TaskContext) -> Self:
@@ -98,15 +103,33 @@ class Rerank(Task):
     ) -> tuple[np.ndarray, np.ndarray]:
         return predictions[:, 0], np.concatenate(batch.targets)
 
+    @property
+    def available_metrics(self) -> tuple[str, ...]:
+        return (*SEARCH_METRICS, "loss") if self.candidates else self.metrics
+
+    def for_candidates(self, candidates: Candidates) -> Self:
+        task = copy.copy(self)
+        task.candidates = candidates
+        return task
+
     def scorer(self) -> Scorer:
-        return GradedPairScorer()
+        return CandidateScorer(self.candidates) if self.candidates else GradedPairScorer()
+
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes:
+        logits, grades = self.metric_arguments(predictions, batch)
+        true, guess = (
+            as_texts("relevant" if is_relevant else "not relevant" for is_relevant in side)
+            for side in (grades >= LEAST_RELEVANT_GRADE, logits > 0)
+        )
+        return Outcomes(np.arange(len(logits)), true, guess, 1 / (1 + np.exp(-np.abs(logits))))
 
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
         return Prediction(score=ACTIVATIONS[self.activation](float(predictions[0, 0])))
 
     @property
     def memory(self) -> ScoringMemory:
-        return ScoringMemory(scorer_bytes=lambda lengths: GradedPairScorer.ROW_BYTES * len(lengths))
+        row_bytes = (CandidateScorer if self.candidates else GradedPairScorer).ROW_BYTES
+        return ScoringMemory(scorer_bytes=lambda lengths: row_bytes * len(lengths))
 
 
 def _range_of_grades(split: Split) -> tuple[float, float]:

@@ -27,6 +27,7 @@ from snugfit.tasks.scoring_memory import ScoringMemory
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from snugfit.data.candidates import Candidates
     from snugfit.data.qrels import Qrels
     from snugfit.data.store import OnProgress
     from snugfit.models.spec import BaseModel, SourcesAndTargets
@@ -247,6 +248,10 @@ class Task(ABC):
     ) -> CorpusSearch | None:
         """If the model ranks a whole corpus. Of the scorer's scores, only `loss` is then kept."""
         return None
+
+    def for_candidates(self, candidates: Candidates) -> Self:
+        """If its `options` include "candidates": a copy that scores these rows against qrels."""
+        raise NotImplementedError
 
     @abstractmethod
     def decode(self, predictions: np.ndarray, example: Example, decode: Decode) -> Prediction:
