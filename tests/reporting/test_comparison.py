@@ -82,7 +82,9 @@ def test_an_earlier_record_compares_only_where_it_shows_its_rows(tmp_path, chang
 @pytest.mark.parametrize(
     ("task", "kind", "changes", "comparable", "reason"),
     [
-        ("preference", "preference", {"options": {"model": "other"}}, False, "started from"),
+        ("preference", "preference", {"options": {"model": "other"}}, False, "its --model"),
+        ("embed", "embed", {"options": {"corpus": "other"}}, False, "its --corpus"),
+        ("tag", "tag", {"options": {"teacher": "b"}, "scores": {"agreement": 1}}, False, "teacher"),
         ("preference", "preference", {"recipe": {"beta": 0.5}}, True, "by accuracy"),
         ("lm", "masked", {"recipe": {"mask_rate": 0.4}}, False, "masks other tokens"),
         ("lm", "causal", {"rows": {"digests": ["other"]}}, False, "the same tokens"),

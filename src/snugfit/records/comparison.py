@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snugfit.config.options import TrainOptions
+from snugfit.config.options import TrainOptions, flag
 from snugfit.errors import InputError
 from snugfit.records.export_files import holds_an_export
 from snugfit.records.run_files import (
@@ -179,9 +179,16 @@ def _obstacle(one: _Folder, other: _Folder) -> str | None:
     pair = first, second
     if first["kind"] == "masked" and len({stored_recipe(r).mask_rate for r in pair}) > 1:
         return "another --mask-rate masks other tokens"
-    if first["task"] == "preference" and len({r["options"].get("model") for r in pair}) > 1:
-        return "each is scored against the --model that it started from, and those differ"
+    for name in dict.fromkeys(_scored_against(first) + _scored_against(second)):
+        if first["options"].get(name) != second["options"].get(name):
+            return f"each is scored against its {flag(name)}, and those differ"
     return None
+
+
+def _scored_against(record: Record) -> list[str]:
+    """The options that name what a score is measured against, besides the validation rows."""
+    is_dpo, lacks_labels = record["task"] == "preference", "agreement" in record["scores"]
+    return ["corpus"] + ["model"] * is_dpo + ["teacher"] * lacks_labels
 
 
 def _has_same_rows(first: Record, second: Record) -> bool | None:
