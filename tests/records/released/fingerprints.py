@@ -5,6 +5,8 @@ import os
 from types import SimpleNamespace
 from unittest import mock
 
+from snugfit.data.store import digest_of_files
+
 
 def as_if_unmoved(folder):
     """A job's fingerprint covers its files' paths and its weights' times, which a copy changes."""
@@ -21,4 +23,5 @@ def as_if_unmoved(folder):
             self._digest.update(bytes(data).replace(os.fsencode(folder.resolve()), b"HERE"))
 
     moved = SimpleNamespace(sha256=Digest, file_digest=hashlib.file_digest)
-    return mock.patch("snugfit.data.store.hashlib", moved)
+    # This also runs with the releases' code, which defined the function in another module.
+    return mock.patch(f"{digest_of_files.__module__}.hashlib", moved)
