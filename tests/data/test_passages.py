@@ -17,6 +17,7 @@ EXPECTED = [
     for query, (positives, negatives) in IDS.items()
     for n in positives
 ]
+KINDS = ("positive", "negative")
 
 
 def passages(ids, id_key="docid"):
@@ -82,3 +83,24 @@ def test_what_is_not_trained_on_is_reported():
 def test_a_passage_without_a_text_is_refused(negative, message):
     with pytest.raises(snugfit.InputError, match=message):
         read([*TEVATRON[:2], TEVATRON[2] | {"negative_passages": [negative]}])
+
+
+@pytest.mark.parametrize("as_objects", [False, True], ids=["ids", "objects"])
+def test_passages_may_be_given_by_their_ids_in_a_corpus(tmp_path, as_objects):
+    corpus = tmp_path / "corpus.jsonl"
+    corpus.write_text("\n".join(map(json.dumps, passages(range(24)))))
+    keys = [f"{kind}_{'passages' if as_objects else 'document_ids'}" for kind in KINDS]
+
+    def record(query, *both):
+        cells = ([{"docid": f"d{n}"} if as_objects else f"d{n}" for n in ids] for ids in both)
+        return {"query_text": query, **dict(zip(keys, cells, strict=True))}
+
+    records = [record(query, *both) for query, both in IDS.items()] + [record("lost", [1], [99])]
+    rows, account = read(records, corpus=str(corpus), max_skipped=0.2)
+    assert rows == EXPECTED
+    assert account.warnings() == [
+        "Skipped a row that names a passage that is not in --corpus: row 9 (id 'd99')"
+    ]
+    Reader(records, ReadOptions(corpus=str(corpus))).refuse_unused_corpus()
+    with pytest.raises(snugfit.InputError, match="Nothing would read --corpus"):
+        Reader(TEVATRON, ReadOptions(corpus=str(corpus))).refuse_unused_corpus()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,8 @@ class Reader:
         self._indices = itertools.count()
         self._opened: tuple[Table, list[Cells]] | None = None
         self._spool: Spool[Row] | None = None
+        self._unsampled: Spool[Row] | None = None
+        self._has_looked_up = False
         self._sizes = [path.stat().st_size for path in self.paths or []]
         self._check_search_options()
         if options.queries:
@@ -114,6 +117,31 @@ class Reader:
             return None
         queries = TextCollection(self.options.queries, self.options.encoding, queries=True)
         return Qrels(self.paths or self._data, self.corpus, queries, self.options)
+
+    def _passage(self, id: str) -> str:
+        """For a table that gives its passages by their ids."""
+        self._has_looked_up = True
+        if self.corpus is None or (text := self.corpus.text(id)) is None:
+            raise Unusable("names a passage that is not in --corpus", id)
+        return text
+
+    def refuse_unused_corpus(self) -> None:
+        """Call it before reading, unless the corpus is mined for hard negatives."""
+        if self.corpus is None or self.qrels:
+            return
+        table, sample = self._first()
+        with reading(self.paths[0] if self.paths else None):
+            roles = self._roles(table, sample) if sample else None
+        for cells in sample:
+            with suppress(Unusable, InputError):
+                assert roles
+                roles.for_training(0, 0, cells)
+        if sample and not self._has_looked_up:
+            raise InputError(
+                f"Nothing would read --corpus, since {self.name} gives no passage by its id. To "
+                "score against a corpus, give qrels as the data, and --queries. To mine negatives "
+                "from it, train with --hard-negatives."
+            )
 
     @property
     def collections(self) -> list[TextCollection]:
@@ -166,6 +194,15 @@ class Reader:
             self._spool = Spool(iter(self))
         return iter(self._spool)
 
+    def before_sampling(self) -> Iterator[Row]:
+        """As `read_ahead`, with the rows that `--max-rows` leaves out. Call it before that."""
+        if not self.options.max_rows:
+            return self.read_ahead()
+        if self._unsampled is None:
+            self._unsampled = Spool(self._all_rows())
+            self.read_ahead()
+        return iter(self._unsampled)
+
     def training_texts(self) -> Iterator[str]:
         rows = (row for row in self.read_ahead() if not row.held_out)
         return (text for row in rows for text in (row.text, row.pair) if text)
@@ -173,7 +210,7 @@ class Reader:
     def __iter__(self) -> Iterator[Row]:
         if self._spool is not None:
             return iter(self._spool)
-        rows = self._all_rows()
+        rows = self._all_rows() if self._unsampled is None else iter(self._unsampled)
         if self.options.max_rows:
             return sample_of(rows, self.options.max_rows, self.options.seed or 0, self.shares)
         return rows
@@ -316,7 +353,8 @@ class Reader:
                 rows = self._build_rows(build, source, number, cells) if cells else []
             except Unusable as reason:
                 location = self.place(source, number)
-                location += f" (id {reason.found[:60]!r})" if self.qrels and reason.found else ""
+                is_id = reason.found and not isinstance(reason, Malformed)
+                location += f" (id {reason.found[:60]!r})" if self.corpus and is_id else ""
                 if strict and isinstance(reason, Malformed):
                     raise InputError(
                         f"The row on {location} {reason}: {reason.found[:60]!r}.\n"
@@ -378,6 +416,7 @@ class Reader:
             one_label=self.one_label,
             keep=self._keep,
             teacher_labels=self._teacher_labels,
+            passage_of=self._passage if self.options.corpus else None,
         )
 
 

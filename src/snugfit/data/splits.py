@@ -47,6 +47,14 @@ class Split:
     def field_sizes(self) -> np.ndarray:
         return self.store.field_sizes()[self.rows]
 
+    @property
+    def most_lengths(self) -> np.ndarray:
+        """What the plan must allow for, if `lengths` is only an estimate."""
+        return self.lengths
+
+    def distinct_ids(self) -> np.ndarray:
+        return self.store.distinct_ids(self.rows)
+
     def batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
         store, rows = self.store, self.rows[indices]
         type_ids, positions, targets, weights = zip(*map(store.extras, rows), strict=True)

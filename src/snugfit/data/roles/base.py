@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -38,6 +38,8 @@ class Request:
     separator: str | None = None
     one_label: bool = False
     keep: Sequence[str] = ()
+    passage_of: Callable[[str], str] | None = None
+    """Finds the text of an id in `--corpus`."""
     teacher_labels: Collection[str] | None = None
     """None without a teacher. With one, a row needs no label, and a table no column of them."""
 

@@ -67,7 +67,9 @@ class MatchRoles(Roles):
         self._use(found)
         with_passages = [found.get("text-pair"), *self._several.get("negative", ())]
         self._passages = {
-            n: PassageColumn(table.columns[n], None) for n in with_passages if n is not None
+            n: PassageColumn(table.columns[n], request.passage_of)
+            for n in with_passages
+            if n is not None
         }
         self._scored = {"label", "text-pair"} <= found.keys()
         self._scores = ScoreReader(self._column("label")[1] if self._scored else (), flags=True)
