@@ -221,3 +221,8 @@ def as_held_out(cell: Any) -> bool:
             "or test, and the others with false, 0 or train."
         )
     return value in _HELD_OUT
+
+
+def is_missing(cell: Any) -> bool:
+    """An empty list is not: as spans, it says that the text has none."""
+    return (isinstance(cell, str) or not hasattr(cell, "__len__")) and not as_text(cell).strip()

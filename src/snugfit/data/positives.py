@@ -52,7 +52,9 @@ class SharedLabels(KnownPositives):
 
     @classmethod
     def of(cls, train: Split) -> Self:
-        return cls(train.store.text_keys()[train.rows, 0], train.store.labels[train.rows])
+        # With a teacher, a row may have no label.
+        rows = train.rows[train.store.labels[train.rows] >= 0]
+        return cls(train.store.text_keys()[rows, 0], train.store.labels[rows])
 
     def among(self, anchors: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         owners, labels = self.pairs_of(candidates)

@@ -26,6 +26,10 @@ class Texts(NamedTuple):
     """In its row: 0 for the anchor, 1 for the positive, and more for a hard negative."""
     keys: np.ndarray
 
+    @classmethod
+    def of(cls, batch: Batch) -> "Texts":
+        return cls(*np.stack(batch.extras["texts"]).T)
+
     def at(self, place: int) -> np.ndarray:
         """Each row's vector in that place, in the rows' order."""
         found = np.flatnonzero(self.places == place)
@@ -59,10 +63,6 @@ class _ContrastiveLoss(Loss):
         return self.similarity.settings.width if self.similarity.is_distance else 1
 
 
-def _texts_of(batch: Batch) -> Texts:
-    return Texts(*np.stack(batch.extras["texts"]).T)
-
-
 @dataclass(frozen=True)
 class InBatchNegatives(_ContrastiveLoss):
     """MultipleNegativesRankingLoss: each anchor picks its positive from all rows' other texts."""
@@ -71,7 +71,7 @@ class InBatchNegatives(_ContrastiveLoss):
     """No anchor has one of these as a negative."""
 
     def count(self, batch: Batch) -> float:
-        return len(_texts_of(batch).at(0))
+        return len(Texts.of(batch).at(0))
 
     def terms(self, outputs: torch.Tensor, targets: Batch) -> torch.Tensor:
         return torch.cat(list(self._by_chunk(*self._sides(outputs, targets), targets)))
@@ -98,14 +98,14 @@ class InBatchNegatives(_ContrastiveLoss):
     def _sides(self, vectors: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         queries, documents = (
             self.similarity.prepared(vectors[to_device(vectors.device, side)])
-            for side in self._indices(_texts_of(batch))
+            for side in self._indices(Texts.of(batch))
         )
         return queries, documents
 
     def _by_chunk(
         self, queries: torch.Tensor, documents: torch.Tensor, batch: Batch
     ) -> Iterator[torch.Tensor]:
-        texts, device = _texts_of(batch), queries.device
+        texts, device = Texts.of(batch), queries.device
         anchors, candidates = (texts.keys[side] for side in self._indices(texts))
         for span in chunks(len(anchors), len(candidates) * self._floats_a_score):
             positives = np.arange(span.start, span.stop)
@@ -123,7 +123,7 @@ class Cosent(_ContrastiveLoss):
         return 1.0
 
     def terms(self, outputs: torch.Tensor, targets: Batch) -> torch.Tensor:
-        texts, vectors = _texts_of(targets), self.similarity.prepared(outputs.requires_grad_())
+        texts, vectors = Texts.of(targets), self.similarity.prepared(outputs.requires_grad_())
         first, second = (vectors[to_device(vectors.device, texts.at(place))] for place in (0, 1))
         scores = np.concatenate(targets.targets)[texts.at(0)]
         return cosent(self.similarity.scale * self.similarity.of_pairs(first, second), scores)

@@ -83,7 +83,8 @@ class Embed(Task):
         form, train = Form.LABELS, context.train
         if "text-pair" in context.roles:
             form = Form.SCORED_PAIRS if "label" in context.roles else Form.PAIRS
-        partners = Partners(train, context.recipe.seed) if train and form is Form.LABELS else None
+        needs_partners = form is Form.LABELS and not context.recipe.teacher
+        partners = Partners(train, context.recipe.seed) if train and needs_partners else None
         first = train.batch(np.arange(min(len(train), 64))).extras["lengths"] if train else ()
         texts = max(map(len, first), default=2 + ("negative" in context.roles))
         fullest = texts, texts
@@ -141,7 +142,7 @@ class Embed(Task):
         return Batch(ids, (), positions, targets, {"texts": list(texts)})
 
     def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
-        if self.form is Form.LABELS:
+        if self.partners:
             return np.repeat(lengths, 2)
         most, tokens = self.fullest_row
         counts = (lengths.astype(np.int64) * most // tokens).clip(self.texts_a_row, most)

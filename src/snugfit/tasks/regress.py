@@ -73,31 +73,45 @@ class Regress(Task):
         return Prediction(value=float(predictions[0, 0]))
 
 
-class ValueScorer(Scorer):
+class Correlation:
     def __init__(self) -> None:
         self._origin: np.ndarray | None = None
         self._products = np.zeros((3, 3))
+
+    def add(self, pairs: np.ndarray) -> None:
+        """[pairs, 2]."""
+        if len(pairs):
+            # Measured from the first pair, sums of squares do not cancel however large the mean is.
+            self._origin = pairs[0].astype(float) if self._origin is None else self._origin
+            terms = np.column_stack([pairs - self._origin, np.ones(len(pairs))])
+            self._products += terms.T @ terms
+
+    def pearson(self) -> float | None:
+        sums, pairs = self._products[2, :2], max(self._products[2, 2], 1)
+        (first, shared), (_, second) = self._products[:2, :2] - np.outer(sums, sums) / pairs
+        return float(shared / (first * second) ** 0.5) if min(first, second) > 0 else None
+
+
+class ValueScorer(Scorer):
+    def __init__(self) -> None:
+        self._correlation, self._rows = Correlation(), 0
         self._squared = self._absolute = 0.0
         self._ranking = Ranking()
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
         targets = np.concatenate(batch.targets)[:, None]
         pairs = np.hstack([predictions, targets]).astype(np.float64)
-        # Measured from the first row, sums of squares do not cancel however large the mean is.
-        self._origin = pairs[0] if self._origin is None else self._origin
-        terms = np.column_stack([pairs - self._origin, np.ones(len(pairs))])
-        self._products += terms.T @ terms
+        self._correlation.add(pairs)
+        self._rows += len(pairs)
         errors = pairs[:, 0] - pairs[:, 1]
         self._squared += float(errors @ errors)
         self._absolute += np.abs(errors).sum()
         self._ranking.add(predictions, targets)
 
     def scores(self) -> dict[str, float | None]:
-        sums, rows = self._products[2, :2], self._products[2, 2]
-        (guessed, shared), (_, true) = self._products[:2, :2] - np.outer(sums, sums) / rows
         return {
-            "loss": float(self._squared / rows),
-            "pearson": float(shared / (guessed * true) ** 0.5) if min(guessed, true) > 0 else None,
+            "loss": float(self._squared / self._rows),
+            "pearson": self._correlation.pearson(),
             "spearman": self._ranking.spearman(),
-            "mae": float(self._absolute / rows),
+            "mae": float(self._absolute / self._rows),
         }

@@ -85,7 +85,7 @@ class Rerank(Task):
     @classmethod
     def recipe_for_rows(cls, recipe: Recipe, train: Split) -> Recipe:
         lowest, highest = _range_of_grades(train)
-        if lowest == highest:
+        if lowest == highest and not recipe.teacher:
             raise InputError(
                 f"Every training pair has the grade {lowest:g}, and a reranker learns from "
                 "passages that are more and less relevant. Add rows of another grade."
@@ -133,5 +133,6 @@ class Rerank(Task):
 
 
 def _range_of_grades(split: Split) -> tuple[float, float]:
-    grades = np.fromiter((split.store.extras(row)[2][0] for row in split.rows), np.float32)
-    return float(grades.min()), float(grades.max())
+    """With a teacher, a row may have none."""
+    grades = np.fromiter((n for row in split.rows for n in split.store.extras(row)[2]), np.float32)
+    return (float(grades.min()), float(grades.max())) if len(grades) else (0.0, 0.0)

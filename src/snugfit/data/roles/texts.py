@@ -16,6 +16,7 @@ from snugfit.data.cells import (
     as_list,
     as_text,
     as_words,
+    is_missing,
 )
 from snugfit.data.labels import hardly_recur
 from snugfit.data.messages import (
@@ -173,7 +174,7 @@ class TextRoles(Roles):
 
     def _examples(self, row: Row, cells: Cells) -> list[Row]:
         is_taught = self._request.teacher_labels is not None
-        unlabelled = is_taught and (self._label is None or _is_empty(cells[self._label]))
+        unlabelled = is_taught and (self._label is None or is_missing(cells[self._label]))
         # A text without tags is split into words as `predict` would split it.
         self._read_text(row, cells, split=not (self._has_spans or unlabelled))
         if not row.text or row.text.isspace():
@@ -249,11 +250,6 @@ class TextRoles(Roles):
         else:
             row.labels = None if self._one_label else as_labels(cell, self._separator)
             row.label = as_label(cell) if row.labels is None else None
-
-
-def _is_empty(cell: Any) -> bool:
-    """An empty list is not: as spans, it says that the text has none."""
-    return (isinstance(cell, str) or not hasattr(cell, "__len__")) and not as_text(cell).strip()
 
 
 def _span_column(table: Table, sample: Sequence[Cells], found: dict[str, int]) -> int | None:
