@@ -99,7 +99,7 @@ def _shown(values: list[Any]) -> list[str]:
     """One option's values. Paths lose the folder that they all share."""
     lists = [value if isinstance(value, list) else [value] for value in values]
     paths = [part for parts in lists for part in parts if str(part).startswith(os.sep)]
-    shared = os.path.commonpath([Path(path).parent for path in paths] or [os.sep])
+    shared = os.path.commonpath([Path(path).parent for path in paths] or [Path(os.sep)])
 
     def show(part: Any) -> str:
         if isinstance(part, float):
