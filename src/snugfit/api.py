@@ -80,6 +80,8 @@ def train(data: Any = None, **options: Any) -> Run:
     from snugfit.training.folds import train
 
     run = train(data, settled, _log_and_show(), stop, code)
+    if run.advice:
+        _log(Notice(run.advice))
     if stop.signal is not None:
         signal.raise_signal(stop.signal)
     return run
@@ -124,6 +126,7 @@ class Model:
     def predict(self, data: Any, *, keep: Sequence[str] = (), **reading: Any) -> Predictions:
         """An answer for each row, in order. A list of strings is texts; one string is a path.
 
+        With `min_score`, an answer whose probability is lower is None.
         The result is a list, whose `to_frame()` gives a tidy DataFrame.
         """
         task, kept = self._predictor.task, _column_names(keep)
@@ -164,7 +167,8 @@ def _reading(keywords: dict[str, Any]) -> dict[str, Any]:
         raise InputError(f"Give {name} to snugfit.load, since the plan depends on it.")
     for name in keywords.keys() & {"temperature", "top_p", "chat_template", *TASK_OPTIONS}:
         raise InputError(f"Give {name} to snugfit.load.")
-    return ReadOptions.of(keywords).given()
+    least = UseOptions.of({"min_score": keywords.pop("min_score", None)})
+    return ReadOptions.of(keywords).given() | least.given()
 
 
 def load(folder: Folder, **options: Any) -> Model:

@@ -84,7 +84,7 @@ def test_two_processes_end_with_one_processs_weights(launch_two, model_folder, t
         job("qa", model_folder("bert", "qa"), max_length=28),
         job("preference", model_folder("llama", "causal")),
         # Each process streams a different number of its matrices.
-        job("classify", model_folder(), offloaded=[99, 4]),
+        job("classify", model_folder(), offloaded=[99, 4], calibrate=True),
         job("masked", masked, offloaded=[0, 99], batch_size=1, mask_rate=0.5),
         job("masked", masked, offloaded=[99, 4], block_major=True, batch_size=3, fault="memory"),
     ]

@@ -92,7 +92,7 @@ def test_the_best_adapter_is_merged_and_not_the_last(train, model_folder, monkey
     # The first loss is that before training.
     losses = iter([4.0, 2.0, 1.0, 3.0])
     monkeypatch.setattr(
-        "snugfit.training.loop._validate", lambda *given: ({"loss": next(losses)}, {})
+        "snugfit.training.validation._scored", lambda *given: ({"loss": next(losses)}, {})
     )
     options = {"valid_size": 10, "valid_every": 2, "metric": "loss", "schedule": "constant"}
     best = train(model_folder(), "classify", **options)

@@ -10,7 +10,10 @@ from sklearn.metrics import precision_recall_fscore_support
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import snugfit
+from snugfit.records.results import Scores
 from snugfit.reporting.chart import DownsampledCurve
+from snugfit.reporting.report import evaluation_page
+from snugfit.tasks.classify import Classify
 from tests import tiny
 
 MARKUP = "<script>alert(1)</script><img src=x>{{7*7}}[bold]"
@@ -61,6 +64,21 @@ def test_the_tables_match_the_saved_model(model_folder, tmp_path):
     ]
     _, row, prediction = max(wrong, key=lambda mistake: mistake[0])
     assert tables["The most confident mistakes"][1][:3] == [row["text"], row["label"], prediction]
+    assert [*tables][:2] == ["The most confident mistakes", "Accuracy against coverage"]
+    for least, coverage, accuracy in tables["Accuracy against coverage"][1:]:
+        kept = [t == a.label for t, a in zip(true, answers, strict=True) if a.score >= float(least)]
+        assert (coverage, accuracy) == (f"{len(kept) / 600:.1%}", f"{sum(kept) / len(kept):.1%}")
+
+
+def test_every_label_is_listed(tmp_path):
+    labels = [f"label{n}" for n in range(1200)]
+    review = {"labels": [[n, 2, 2, 1] for n in range(1100)]}
+    page = evaluation_page(
+        "m", "d", Scores(rows=2200, skipped=0, loss=1.0), review, Classify, labels
+    )
+    (tmp_path / "report.html").write_text(page, encoding="utf-8")
+    listed = Page(tmp_path).tables["Scores by label, lowest F1 first"][1:]
+    assert [row[0] for row in listed] == labels
 
 
 @pytest.mark.parametrize("kind", ["classify", "multi-label", "regress", "tag", "masked"])
@@ -81,7 +99,7 @@ def test_markup_stays_text_and_nothing_is_fetched(model_folder, tmp_path, kind):
     assert page.attributes.isdisjoint({"src", "href"})
     assert {"Loss", "RAM use and budget", "Planned memory use"} <= page.tables.keys()
     if kind != "masked":
-        assert MARKUP in page.tables[[*page.tables][-1]][1][0]
+        assert MARKUP in next(iter(page.tables.values()))[1][0]
     framed = re.search(r'srcdoc="([^"]*)"', run._repr_html_())[1]
     assert html.unescape(framed) == (run.out / "report.html").read_text(encoding="utf-8")
 

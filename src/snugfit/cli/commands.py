@@ -23,9 +23,8 @@ from snugfit.reporting.findings import findings_summary
 from snugfit.reporting.prediction_file import PredictionFile, check_name, partial_of
 from snugfit.reporting.predictions import Columns, write_json_lines
 from snugfit.reporting.summaries import (
-    label_table,
+    evaluation_summary,
     run_summary,
-    scores_line,
     start_summary,
     sweep_summary,
 )
@@ -176,9 +175,7 @@ def evaluate(
         predictor = Predictor(folder, settled, terminal)
         scores = asdict(predictor.evaluate(paths, report=report, mistakes=mistakes))
     scores |= scores.pop("other")
-    _show(json.dumps(scores) if as_json else f"{scores['rows']:,} rows: {scores_line(scores)}")
-    if scores["by_label"] and not as_json:
-        _show("\n" + label_table(scores["by_label"]))
+    _show(json.dumps(scores) if as_json else evaluation_summary(scores))
     return 0
 
 

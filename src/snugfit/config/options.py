@@ -247,6 +247,9 @@ class UseOptions(BudgetOptions, ReadOptions):
     """Sample from the likeliest tokens whose probabilities add up to this, such as 0.9."""
     ensemble: Annotated[tuple[str, ...] | None, READING] = None
     """Average the predictions with those of the model in this folder. Repeatable."""
+    min_score: Annotated[float | None, READING] = None
+    """Answer null where the model's probability is below this, such as 0.8. `evaluate` then also
+    gives the share of rows that are answered, and their accuracy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,6 +275,9 @@ class RecipeOptions(RowOptions):
     """Stop after this many validations without a better score."""
     min_delta: Annotated[float, VALIDATION] = 0.0
     """The smallest gain that counts as a better score. Default: 0."""
+    calibrate: Annotated[bool, VALIDATION] = False
+    """Fit a temperature on the validation rows and fold it into the head, so that a score of 0.8
+    is right about 80% of the time."""
 
     batch_size: Annotated[int, RECIPE] = 32
     """The number of rows in one update. It does not affect memory. Default: 32."""
@@ -447,8 +453,8 @@ def _check(name: str, value: Any) -> None:
         parse_duration(value, option=flag(name))
     elif name == "freeze" and not re.fullmatch(r"embeddings|all|[0-9]+", value):
         raise InputError(f"--freeze takes embeddings, a number of layers or all, not {value!r}.")
-    elif name == "top_p" and value > 1:
-        raise InputError(f"--top-p is a probability, so it must be at most 1, not {value}.")
+    elif name in ("top_p", "min_score") and value > 1:
+        raise InputError(f"{flag(name)} is a probability, so it must be at most 1, not {value}.")
     elif name == "threshold" and not re.fullmatch(
         r"auto|0?\.\d*[1-9]\d*|[1-9](\.\d+)?e-\d+", value
     ):

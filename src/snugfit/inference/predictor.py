@@ -36,6 +36,7 @@ from snugfit.records.results import Prediction, Scores
 from snugfit.reporting.prediction_file import Identity
 from snugfit.reporting.report import evaluation_page
 from snugfit.reporting.workbook import is_workbook
+from snugfit.tasks.confidence import CoverageCurve
 from snugfit.tasks.customised import customised
 from snugfit.tasks.review import Review, with_texts
 from snugfit.tasks.search import CorpusSearch
@@ -62,6 +63,7 @@ class Predictor:
         self._budget = open_budget(options.updated(device="cpu") if on_cpu else options, listener)
         self._first = first = TrainedModel(folder, options, self._budget, listener)
         self.task, self._members = first.task, [first]
+        self._min_score()
         for name in options.ensemble or ():
             if self.task.head.type != "SequenceClassification":
                 raise InputError("--ensemble averages classifiers and regression models only.")
@@ -70,6 +72,14 @@ class Predictor:
                 raise InputError(
                     f"--ensemble {name} has another task or other labels than {folder}."
                 )
+
+    def _min_score(self, reading: Mapping[str, Any] | None = None) -> float | None:
+        """That of one call, or else the predictor's. Refused if the task has no use for it."""
+        min_score, task = (reading or {}).get("min_score", self._options.min_score), self.task
+        if min_score is not None and "min_score" not in task.options:
+            instead = " Give --threshold." * task.several_labels
+            raise InputError(f"--min-score does not apply to a {task.title}.{instead}")
+        return min_score
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -147,7 +157,7 @@ class Predictor:
         reader = self._prediction_reader(data, keep, reading)
         wanted: Iterator[Row] = itertools.islice(reader, skip, None)
         wanted = wanted if only is None else rows_at(wanted, only.tolist())
-        yield from self._answers(wanted, reader, skip)
+        yield from self._answers(wanted, reader, skip, self._min_score(reading))
 
     def complete_prompts(self, data: Any, only: np.ndarray) -> Iterator[Prediction]:
         """For preferences with no prompt column. A prompt is what its two answers start with."""
@@ -162,7 +172,9 @@ class Predictor:
         )
         return self._answers(prompts, reader, 0)
 
-    def _answers(self, wanted: Iterator[Row], reader: Reader, first: int) -> Iterator[Prediction]:
+    def _answers(
+        self, wanted: Iterator[Row], reader: Reader, first: int, min_score: float | None = None
+    ) -> Iterator[Prediction]:
         done, cut = first, 0
         predictors = [member.row_predictor(first) for member in self._members]
         most_rows = _PROMPTS_AT_ONCE if self.task.generates else self.task.memory.rows_at_once
@@ -175,7 +187,7 @@ class Predictor:
                         answer(Batch.of(encoder.encode(rows) if predictions else examples))
                     )
             for example, *by_member in zip(examples, *predictions, strict=True):
-                yield self._answer(example, by_member, reader)
+                yield self._answer(example, by_member, reader, min_score)
             done += len(rows)
             cut += sum(example.full_length > len(example.ids) for example in examples)
             self._listener(Reading(done, None))
@@ -183,7 +195,11 @@ class Predictor:
         self._report(reader, reader.account.warnings() + coverage.warnings(), cut, done)
 
     def _answer(
-        self, example: Example, predictions: list[np.ndarray], reader: Reader
+        self,
+        example: Example,
+        predictions: list[np.ndarray],
+        reader: Reader,
+        min_score: float | None,
     ) -> Prediction:
         row, averaged = example.row, self._averaged(predictions)
         if row.skipped:
@@ -192,6 +208,8 @@ class Predictor:
             use = f"The answer to {reader.place(row.source, row.number)}"
             self._budget.require(self.task.memory.answer_bytes(averaged), use)
         answer = self.task.decode(averaged, example, self._first.tokenizer.decode)
+        if min_score:
+            answer = self.task.withheld(answer, averaged, min_score)
         if completion := answer.completion:
             for stop in self._first.stop_strings:
                 completion = completion.partition(stop)[0]
@@ -209,6 +227,7 @@ class Predictor:
     ) -> Scores:
         reader = self._reader(data, reading)
         check_names(report, mistakes)
+        min_score = self._min_score(reading)
         task = self._first.task_for(has_answers=reader.has_answers, roles=reader.roles)
         task = customised(task, UserCode.of(metrics=metrics))
         if mistakes and type(task).outcomes is Task.outcomes:
@@ -230,6 +249,7 @@ class Predictor:
                 task, splits = task.for_candidates(reader), self._splits(reader, mistakes, stack)
                 warnings.append(reader.description)
             store, scorer, review = splits[0].store, task.scorer(), Review()
+            covered = None if min_score is None else CoverageCurve(np.array([0, min_score]))
             self._report(reader, warnings, store.cut, store.read)
             self._check_labels(store, task, reader.name)
             search = self._corpus_search(task, reader, splits[0])
@@ -241,8 +261,11 @@ class Predictor:
                 done = 0
                 for predictions, batch in self._predicted(task, splits):
                     scorer.add(predictions, batch)
-                    if outcomes := (report or mistakes) and task.outcomes(predictions, batch):
+                    wanted = report or mistakes or covered
+                    if outcomes := wanted and task.outcomes(predictions, batch):
                         review.add(outcomes, len(batch.ids))
+                        if covered:
+                            covered.add(outcomes.confidence, outcomes.true == outcomes.guess)
                         yield from outcomes.mistakes(done) if mistakes else ()
                     done += len(batch.ids)
                     self._listener(Reading(done, done / len(store)))
@@ -253,7 +276,11 @@ class Predictor:
             if search:
                 found = self._searched(search, task) | {"loss": found["loss"]}
             scores = Scores.of(
-                found, scorer.label_counts(), rows=read.read, skipped=read.account.skipped
+                found | (covered.at_highest() if covered else {}),
+                scorer.label_counts(),
+                rows=read.read,
+                skipped=read.account.skipped,
+                baseline=task.baseline(splits[0]),
             )
             if mistakes:
                 write_mistakes(mistakes, wrong, task, store, reader)

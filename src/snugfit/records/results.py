@@ -98,6 +98,14 @@ class Run:
     recoveries: int
     scores_before: dict[str, float | None] | None = None
     """On the same rows before training, if the model could already do the task."""
+    baseline: dict[str, float | None] = field(default_factory=dict)
+    """On the same rows, for a guess that ignores the text, such as the most common label."""
+    temperature: float | None = None
+    """With `calibrate`, what the saved head's logits were divided by."""
+    scores_uncalibrated: dict[str, float | None] | None = None
+    """With `calibrate`, the scores without that temperature."""
+    advice: str | None = None
+    """If the finished run has barely learnt or has got worse: how, and the likely remedy."""
     keeps_best: bool = True
     """False if `out` has the last weights, since too few rows validate to choose the best by."""
     folds: list["Run"] = field(default_factory=list)
@@ -160,12 +168,20 @@ class Scores:
     f1: float | None = None
     margin: float | None = None
     weighted_f1: float | None = None
+    ece: float | None = None
+    """The expected calibration error: how far probabilities are from how often they come true."""
+    coverage: float | None = None
+    """With `min_score`, the share of answers that are not null."""
+    covered_accuracy: float | None = None
+    """With `min_score`, the share of those answers that are right."""
     threshold: float | None = None
     """With several labels a row, the probability above which one is predicted, if it is not 0.5."""
     by_label: dict[str, dict[str, float]] = field(default_factory=dict)
     """Each label's `precision`, `recall`, `f1` and `support`. A tagger's are by type of span."""
     other: dict[str, float | None] = field(default_factory=dict)
     """Any score that has no field above, by name."""
+    baseline: dict[str, float | None] = field(default_factory=dict)
+    """The scores of a guess that ignores the text, such as the most common label."""
 
     @classmethod
     def of(
@@ -175,6 +191,7 @@ class Scores:
         *,
         rows: int,
         skipped: int,
+        baseline: dict[str, float | None],
     ) -> "Scores":
         """`counts` says how often each label is true, predicted, and both."""
         by_label = {
@@ -186,9 +203,12 @@ class Scores:
             }
             for label, (true, guessed, right) in counts.items()
         }
-        known = {name: scores[name] for name in scores.keys() & cls.__dataclass_fields__.keys()}
+        names = cls.__dataclass_fields__.keys() - {"baseline"}
+        known = {name: scores[name] for name in scores.keys() & names}
         other = {name: value for name, value in scores.items() if name not in known}
-        return cls(rows=rows, skipped=skipped, other=other, by_label=by_label, **known)
+        return cls(
+            rows=rows, skipped=skipped, other=other, by_label=by_label, baseline=baseline, **known
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +225,8 @@ class Export:
 class Prediction:
     """The answer for one input row, in its task's fields.
 
-    A row that cannot be read has only `skipped`, the reason.
+    A row that cannot be read has only `skipped`, the reason. A label, tag or answer whose score is
+    below `min_score` is None.
     """
 
     label: str | None = None
@@ -214,7 +235,7 @@ class Prediction:
     labels: list[str] | None = None
     value: float | None = None
     words: list[str] | None = None
-    tags: list[str] | None = None
+    tags: list[str | None] | None = None
     spans: list[dict[str, Any]] | None = None
     """Each with its `label`, `text`, `score`, and `start` and `end` in characters."""
     completion: str | None = None

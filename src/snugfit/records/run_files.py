@@ -31,7 +31,7 @@ CHECKPOINT_STATE, OPTIMIZER_STATE = "state.json", "moments.bin"
 CARRIED_STATE, REFERENCE_OUTPUTS = "carried.safetensors", "reference.npz"
 
 # Each version only adds keys: 2 those of tasks other than classifying, 3 more of `plan`, `rows`
-# and `recipe`, and 4 those of grouped splits, `scores_before` and `model_files`.
+# and `recipe`, and 4 those of grouped splits, `scores_before`, `baseline` and `model_files`.
 RECORD_VERSION = 4
 # Of folds.json. Version 2 added `scores_before`, and keeps related rows in one fold.
 FOLDS_VERSION = 2

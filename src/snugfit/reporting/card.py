@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from snugfit.config.options import NEW_MODELS
-from snugfit.reporting.summaries import effective_recipe
+from snugfit.reporting.summaries import effective_recipe, scores_beside
 from snugfit.reporting.task_info import TaskInfo
 
 _LIBRARIES = {"sentence-similarity": "sentence-transformers"}
@@ -66,13 +66,16 @@ def model_card(
         *_about_teacher(record, shown),
         *("", "```python", *usage, "```"),
     ]
-    tables = {
-        f"Scores on {rows['valid']:,} validation rows": record["scores"],
-        "Scores before training": record.get("scores_before"),
-        "Recipe": effective_recipe(record, task),
-    }
-    for heading, values in tables.items():
-        lines += ["", f"## {heading}", *_table(values, shown)] if values else []
+    if record["scores"]:
+        beside = scores_beside(record)
+        lines += ["", f"## Scores on {rows['valid']:,} validation rows"]
+        lines += _table(record["scores"], beside, shown)
+        lines += ["", "The baseline is a guess that ignores the text."] * ("baseline" in beside)
+    if temperature := record.get("temperature"):
+        lines += ["", f"The head was calibrated with a temperature of {temperature:.3g}."]
+    if advice := record.get("advice"):
+        lines += ["", shown(advice)]
+    lines += ["", "## Recipe", *_table(effective_recipe(record, task), {}, shown)]
     return "\n".join([*lines, ""])
 
 
@@ -86,7 +89,14 @@ def _about_teacher(record: dict[str, Any], shown: Callable[[Any], str]) -> list[
     return lines
 
 
-def _table(values: dict[str, Any], shown: Callable[[Any], str]) -> list[str]:
-    rounded = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items()}
-    rows = (f"| {shown(k)} | {shown(v)} |" for k, v in rounded.items() if v is not None)
-    return ["", "| name | value |", "| --- | --- |", *rows]
+def _table(
+    values: dict[str, Any], beside: dict[str, dict[str, Any]], shown: Callable[[Any], str]
+) -> list[str]:
+    def cell(value: Any) -> str:
+        return "" if value is None else shown(f"{value:.4g}" if isinstance(value, float) else value)
+
+    rows = [["name", "value", *beside], ["---"] * (2 + len(beside))]
+    for name, value in values.items():
+        if value is not None:
+            rows.append([*map(cell, (name, value, *(each.get(name) for each in beside.values())))])
+    return ["", *(f"| {' | '.join(row)} |" for row in rows)]

@@ -12,14 +12,15 @@ import jinja2
 
 from snugfit.records.results import Scores
 from snugfit.reporting.chart import DownsampledCurve, Line, chart
-from snugfit.reporting.summaries import effective_recipe
+from snugfit.reporting.summaries import effective_recipe, scores_beside
 from snugfit.reporting.task_info import TaskInfo
 from snugfit.reporting.terminal import printable
 from snugfit.system.units import MIB, show_duration, show_size
 
 _MAX_UNSORTED = 18
 _MAX_IN_MATRIX = 100
-_MAX_IN_TABLE = 1000
+_FIRST_MISTAKES = 10
+_COVERAGES = (1.0, 0.9, 0.8, 0.7, 0.5, 0.3, 0.1)
 
 
 def report_page(
@@ -32,6 +33,7 @@ def report_page(
     """Each item of `review["mistakes"]` must include its row's `text`."""
     return _page(
         *(record["options"]["model"], record["scores"], review, task, labels),
+        beside=scores_beside(record),
         run=record,
         recipe=effective_recipe(record, task),
         charts=_charts(record, log, task.error_metrics),
@@ -53,7 +55,11 @@ def evaluation_page(
     }
     spans = scores.by_label if task.scores_words else {}
     return _page(
-        model, found, review, task, labels, data=Path(data).name, counted=scores, spans=spans
+        *(model, found, review, task, labels),
+        beside={"baseline": scores.baseline},
+        data=Path(data).name,
+        counted=scores,
+        spans=spans,
     )
 
 
@@ -81,6 +87,11 @@ def _page(
     **more: Any,
 ) -> str:
     counts = sorted(review.get("labels", ()), key=lambda row: -row[1])
+    # A label that is neither true of a row nor predicted has no F1, and comes last.
+    seen, many = {row[0] for row in counts}, len(labels) > _MAX_UNSORTED
+    unseen = [[label, 0, 0, 0] for label in range(len(labels)) if counts and label not in seen]
+    by_label = sorted(counts, key=lambda row: _f1(*row[1:]) if many else row[0]) + unseen
+    curve = review.get("coverage", []) if "min_score" in task.options else []
     pairs = {(true, predicted): count for true, predicted, count in review.get("pairs", ())}
     confused = [(*pair, n) for pair, n in pairs.items() if pair[0] != pair[1] and min(pair) >= 0]
     return _template().render(
@@ -90,9 +101,12 @@ def _page(
         tagger=task.scores_words,
         measure=task.mistake_measure,
         names=dict(enumerate(labels)) | {-1: "(none)"},
-        many=(many := len(counts) > _MAX_UNSORTED),
-        by_label=sorted(counts[:_MAX_IN_TABLE], key=lambda row: _f1(*row[1:]) if many else row[0]),
-        left_out=max(len(counts) - _MAX_IN_TABLE, 0),
+        many=many,
+        by_label=by_label,
+        never_predicted=sum(not predicted for _, true, predicted, _ in counts if true),
+        coverage_chart=_coverage_chart(curve),
+        cuts=_cuts(curve),
+        first_mistakes=_FIRST_MISTAKES,
         matrix=sorted(counts[:_MAX_IN_MATRIX]) if not task.several_labels else [],
         pairs=pairs,
         confused=confused[:12],
@@ -102,7 +116,18 @@ def _page(
 
 
 def _f1(true: int, predicted: int, correct: int) -> float:
-    return 2 * correct / (true + predicted)
+    return 2 * correct / max(true + predicted, 1)
+
+
+def _coverage_chart(curve: list[list[float]]) -> str:
+    points = [(100 * coverage, 100 * accuracy) for _, coverage, accuracy in curve]
+    return chart([Line("answers kept", points)], "coverage, %", "accuracy, %")
+
+
+def _cuts(curve: list[list[float]]) -> list[list[float]]:
+    """A few of the curve's points, by which to choose `--min-score`."""
+    nearest = (min(curve, key=lambda p: abs(p[1] - wanted)) for wanted in _COVERAGES if curve)
+    return [point for point, _ in itertools.groupby(nearest)]
 
 
 def _charts(

@@ -22,7 +22,7 @@ _SHOWN_IF_SET = (
     *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
     *("freeze", "unfreeze_every", "lora", "lora_dropout", "dora", "rslora", "quantize"),
     *("prefix", "max_target_length", "beams", "prompt_name", "allow_no_answer", "beta"),
-    *("threshold", "folds", "fold", "group", "split_by_row"),
+    *("threshold", "calibrate", "folds", "fold", "group", "split_by_row"),
     *("long", "backward", "hidden_size", "layers", "pool"),
 )
 _LAST_WEIGHTS = "the last weights, since there are too few validation rows to choose the best by"
@@ -34,6 +34,16 @@ def aligned(pairs: dict[str, str]) -> str:
 
 def scores_line(scores: dict[str, Any]) -> str:
     return "  ".join(f"{name} {v:.4f}" for name, v in scores.items() if isinstance(v, float))
+
+
+def scores_beside(record: dict[str, Any]) -> dict[str, dict[str, float | None]]:
+    """What a run's scores can be compared with, by heading."""
+    keys = {
+        "baseline": "baseline",
+        "before training": "scores_before",
+        "uncalibrated": "scores_uncalibrated",
+    }
+    return {heading: record[key] for heading, key in keys.items() if record.get(key)}
 
 
 def effective_recipe(record: dict[str, Any], task: type[TaskInfo]) -> dict[str, Any]:
@@ -153,10 +163,38 @@ def sweep_summary(sweep: Sweep, plot: Path) -> str:
     )
 
 
+def _baseline_line(baseline: dict[str, float | None], scores: dict[str, Any]) -> str:
+    """In the order of `scores`, so that each stands under its own."""
+    ordered = {name: baseline.get(name) for name in scores}
+    return f"{scores_line(ordered)} (a guess that ignores the text)"
+
+
+def evaluation_summary(scores: dict[str, Any]) -> str:
+    lines = {f"{scores['rows']:,} rows:": scores_line(scores)}
+    if scores["baseline"]:
+        lines["Baseline:"] = _baseline_line(scores["baseline"], scores)
+    width = max(map(len, lines))
+    table = ["", label_table(scores["by_label"])] if scores["by_label"] else []
+    return "\n".join([*(f"{name:<{width}} {text}" for name, text in lines.items()), *table])
+
+
+def _verdict_lines(run: Run) -> dict[str, str]:
+    """What shows whether the scores are good."""
+    lines = {}
+    if run.baseline and run.scores:
+        lines["Baseline"] = _baseline_line(run.baseline, run.scores)
+    if (was := run.scores_uncalibrated) and was.get("ece") is not None:
+        by = f" with a temperature of {run.temperature:.3g}" if run.temperature else ""
+        lines["ECE"] = (
+            f"{was['ece']:.4f} before calibration, and {run.scores['ece']:.4f}{by or ' after'}"
+        )
+    return lines | ({"Advice": run.advice} if run.advice else {})
+
+
 def _fold_lines(run: Run) -> dict[str, str]:
     spreads = {k: f" ± {v:.4f}" for k, v in run.spread.items() if v is not None}
     means = (f"{k} {v:.4f}{spreads.get(k, '')}" for k, v in run.scores.items() if v is not None)
-    lines = {"Scores": f"{'  '.join(means)} (over {len(run.folds)} folds)"}
+    lines = {"Scores": f"{'  '.join(means)} (over {len(run.folds)} folds)"} | _verdict_lines(run)
     return lines | ({"Answers": str(run.out / OUT_OF_FOLD)} if run.finished else {})
 
 
@@ -196,6 +234,7 @@ def run_summary(run: Run) -> str:
         )
     if run.scores:
         lines["Scores"] = f"{scores_line(run.scores)} (saved model, step {run.best_step:,})"
+    lines |= _verdict_lines(run)
     if run.scores and not run.keeps_best:
         lines["Kept"] = _LAST_WEIGHTS
     if (run.out / REPORT).exists():

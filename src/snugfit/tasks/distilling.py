@@ -10,6 +10,7 @@ import numpy as np
 
 from snugfit.data.batch import Batch, Rows
 from snugfit.data.row import Row
+from snugfit.data.splits import Split
 from snugfit.tasks.crossentropy import CrossEntropy, OneLogitCrossEntropy, log_probabilities
 from snugfit.tasks.review import Outcomes
 from snugfit.tasks.task import Scorer, Task
@@ -80,6 +81,10 @@ class Student(Task):
     def scorer(self) -> Scorer:
         usual = super().scorer()  # type: ignore[safe-super]
         return usual if self.validates_on_labels else _Agreement(self, usual)
+
+    def baseline(self, split: Split) -> dict[str, float | None]:
+        is_labelled = all(all(map(len, batch.targets)) for batch in split.in_order())
+        return super().baseline(split) if is_labelled else {}
 
     def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes | None:
         """Where the student differs from the teacher, either may be the one that is wrong."""

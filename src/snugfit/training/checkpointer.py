@@ -1,5 +1,6 @@
 """Following a run's events to write its folder: the log, checkpoints, the model and the record."""
 
+import functools
 import importlib.metadata
 import shutil
 import time
@@ -15,6 +16,8 @@ from snugfit.records.run_files import ADAPTER_FOLDER, Record
 from snugfit.system.disk import writing_to
 from snugfit.system.units import show_size
 from snugfit.system.version import VERSION
+from snugfit.training.advice import advice
+from snugfit.training.calibration import check_head, head_divided
 from snugfit.training.ending import Ending
 from snugfit.training.folder import RunFolder
 from snugfit.training.folder_check import FolderCheck, rows_to_compare, sketch_of_outputs
@@ -50,7 +53,11 @@ def run_record(
         "step": progress.step,
         "steps": job.steps,
         "best_step": progress.best_step,
-        "scores": progress.best_scores,
+        "scores": progress.calibrated_scores or progress.best_scores,
+        "baseline": job.baseline,
+        "temperature": progress.temperature,
+        "scores_uncalibrated": progress.best_scores if progress.temperature else None,
+        "advice": None,
         "scores_before": progress.scores_before or None,
         "keeps_best": progress.keeps_best,
         "seconds": progress.seconds,
@@ -84,6 +91,9 @@ class Checkpointer:
 
     def begin(self, checkpoint: Path | None, *, is_new: bool, rows_corrected: bool) -> None:
         folder, spec = self._folder, self._job.spec
+        if is_new and self._job.recipe.calibrate:
+            given = self._learner.network, self._job, self._rows_to_compare
+            self._learner.runner.retry_on_oom(lambda: check_head(*given))
         if is_new:
             files = [*spec.fixed_files, *LORA_FILES * bool(self._job.recipe.lora)]
             folder.clear(files)
@@ -100,10 +110,7 @@ class Checkpointer:
                 spec.save_fixed_files(folder.path)
             # Saving the untrained model shows that saving works, and makes the folder loadable from
             # the start. Nothing has been learnt yet, so there is no need to wait for the disk.
-            network = self._learner.network
-            self._saving(
-                lambda: folder.checkpoints.publish_saved(network.saver.save, durable=False)
-            )
+            self._publish(self._learner.network.saver.save, durable=False)
             self._check_disk_space()
         self._saved_at = time.monotonic()
 
@@ -121,7 +128,9 @@ class Checkpointer:
 
     def _sketch_of_outputs(self) -> list[float]:
         given = self._learner.network, self._job.spec.head, self._rows_to_compare
-        return self._learner.runner.retry_on_oom(lambda: sketch_of_outputs(*given))
+        return self._learner.runner.retry_on_oom(
+            lambda: self._calibrated(lambda: sketch_of_outputs(*given))
+        )
 
     def save_if_due(self, event: Stepped | Validated) -> None:
         is_best = isinstance(event, Validated) and event.best
@@ -149,19 +158,21 @@ class Checkpointer:
         try:
             if progress.best_step in (None, progress.step):
                 self._learner.check_weights(progress.step)
-                self._saving(lambda: folder.checkpoints.publish_saved(network.saver.save))
+                self._publish(network.saver.save)
             elif self._planned.merges:
                 # The last adapter is about to be replaced by the best one.
                 self.save()
                 network.saver.load_adapter(folder.path / ADAPTER_FOLDER)
             if self._planned.merges:
-                self._saving(lambda: folder.checkpoints.publish_saved(network.saver.save_merged))
+                self._publish(network.saver.save_merged)
         except DiskError:
             # Perhaps a program only has the old files open. A checkpoint then keeps the work.
             with suppress(DiskError):
                 self.save()
             raise
-        return self._ending(self._record(finished=True), self._folder_check())
+        record = self._record(finished=True)
+        record["advice"] = advice(record, self._job, folder.logged())
+        return self._ending(record, self._folder_check())
 
     def _folder_check(self) -> FolderCheck:
         job, progress, network = self._job, self._progress, self._learner.network
@@ -186,8 +197,24 @@ class Checkpointer:
         return Ending(record, self._job.task, review, valid, self._planned.budget, check)
 
     def _publish_if_best(self, checkpoint: Path) -> None:
-        if self._progress.best_step in (None, self._progress.step):
+        if self._progress.best_step not in (None, self._progress.step):
+            return
+        if self._progress.temperature:
+            self._publish(self._learner.network.saver.save)
+        else:
             self._folder.checkpoints.publish(checkpoint)
+
+    def _publish(self, save: Callable[[Path], None], *, durable: bool = True) -> None:
+        publish = functools.partial(self._folder.checkpoints.publish_saved, save, durable=durable)
+        self._saving(lambda: self._calibrated(publish))
+
+    def _calibrated(self, use: Callable[[], T]) -> T:
+        """Retry outside this call: waiting for memory saves a checkpoint, with the plain head."""
+        progress = self._progress
+        # An earlier step's adapter is read back from the folder, with its head divided already.
+        temperature = progress.temperature if progress.best_step == progress.step else None
+        with head_divided(self._learner.network, self._job, temperature or 1):
+            return use()
 
     def _saving(self, save: Callable[[], T]) -> T:
         runner = self._learner.runner

@@ -24,7 +24,7 @@ from snugfit.system.disk import flush, link_or_copy, rename, writing_to
 from snugfit.training.progress import Progress
 
 # Version 2 added the best validation's review, 3 the index of the optimizer state, and 4 the
-# scores before training and a sketch of the best weights' outputs.
+# scores before training, the temperature and a sketch of the best weights' outputs.
 FORMAT_VERSION = 4
 _MODEL_FILES = ("config.json", "model.safetensors")
 

@@ -75,6 +75,8 @@ def mixed_sources(train: Split, reader: Reader, recipe: Recipe) -> list[dict[str
 
 def check_validation(valid: Split | None, labels: list[str], name: str, recipe: Recipe) -> None:
     if valid is None:
+        if recipe.calibrate:
+            raise InputError("--calibrate needs validation rows. Give --valid or --valid-size.")
         fits = recipe.schedule == "plateau" or recipe.threshold == "auto"
         if recipe.patience or recipe.valid_every or fits:
             raise InputError(

@@ -24,6 +24,7 @@ _FAMILY_OPTIONS = (
 _TASK_OPTIONS = {
     "class_weights": "--task classify or tag",
     "label_smoothing": "labels, not scores",
+    "calibrate": "--task classify or tag, and a model without a CRF",
     "mask_rate": "--task lm and a masked model",
     **dict.fromkeys(("prefix", "max_target_length", "beams"), "--task seq2seq"),
     **dict.fromkeys(("max_answer_length", "allow_no_answer"), "--task qa"),
@@ -33,15 +34,8 @@ _TASK_OPTIONS = {
 }
 
 
-def new_recipe(
-    given: Mapping[str, Any],
-    model: BaseModel,
-    task: type[Task],
-    warn: Callable[[str], None],
-    *,
-    no_merge: bool,
-) -> Recipe:
-    """`given` holds those of the `RecipeOptions` that the user gave."""
+def usual_recipe(given: Mapping[str, Any], model: BaseModel, task: type[Task]) -> Recipe:
+    """The defaults that go with the `given` options, such as the learning rate for `--lora`."""
     default = model.default_recipe(task.head)
     if given.get("schedule") == "one-cycle":
         default = replace(default, warmup=0.3)
@@ -57,6 +51,19 @@ def new_recipe(
     if (optimizer := given.get("optimizer", default.optimizer)) != default.optimizer:
         adam_lr = _HEAD_ONLY_LR if default.optimizer == "sgd" else default.lr
         default = replace(default, lr=_OPTIMIZER_LR.get(optimizer, adam_lr), least_lr=0.0)
+    return default
+
+
+def new_recipe(
+    given: Mapping[str, Any],
+    model: BaseModel,
+    task: type[Task],
+    warn: Callable[[str], None],
+    *,
+    no_merge: bool,
+) -> Recipe:
+    """`given` holds those of the `RecipeOptions` that the user gave."""
+    default = usual_recipe(given, model, task)
     recipe = replace(default, **given)
     named = {name for name, value in {**given, "no_merge": no_merge}.items() if value}
     _refuse_unused_options(named, recipe, model, task)

@@ -34,7 +34,9 @@ class DiskUse:
         """With a checkpoint for each validation. Those that fall due by the clock are not known."""
         job = self.job
         every = job.recipe.valid_every or job.recipe.steps_per_epoch(len(job.train))
-        checkpoints = (job.steps - 1) // every * self.checkpoint if job.valid else 0
+        # A calibrated model is written apart from its checkpoint, and not linked to it.
+        each = self.checkpoint + self.model * job.recipe.calibrate
+        checkpoints = (job.steps - 1) // every * each if job.valid else 0
         once = self.plan.cache_bytes + 2 * self.model + self.merged
         return job.steps * self.plan.written_per_step + checkpoints + once
 

@@ -3,7 +3,7 @@
 import heapq
 import json
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -181,7 +181,7 @@ class _CrossValidation:
     def _result(self, runs: list[Run], count: int) -> Run:
         done = [run for run in runs if run.finished]
         by_fold = _by_name([run.scores for run in done])
-        before = [run.scores_before or {} for run in done]
+        poor = [run.advice for run in done if run.advice]
         return Run(
             out=self._out,
             finished=len(done) == count,
@@ -189,7 +189,12 @@ class _CrossValidation:
             steps=sum(run.steps for run in runs) + self._steps * (count - len(runs)),
             best_step=None,
             scores=_means(by_fold),
-            scores_before=_means(_by_name(before)) if before and all(before) else None,
+            scores_before=_means_of([run.scores_before for run in done]),
+            baseline=_means_of([run.baseline for run in done]) or {},
+            scores_uncalibrated=_means_of([run.scores_uncalibrated for run in done]),
+            advice=f"{len(poor)} of {count} folds are poor. In the first: {poor[0]}"
+            if poor
+            else None,
             spread={
                 n: statistics.stdev(scores) if scores[1:] else None for n, scores in by_fold.items()
             },
@@ -205,6 +210,9 @@ class _CrossValidation:
         summary |= {
             "scores": run.scores,
             "scores_before": run.scores_before,
+            "baseline": run.baseline,
+            "scores_uncalibrated": run.scores_uncalibrated,
+            "advice": run.advice,
             "spread": run.spread,
             "folds": [fold.scores for fold in run.folds],
         }
@@ -221,3 +229,8 @@ def _by_name(folds: list[dict[str, float | None]]) -> dict[str, list[float]]:
 
 def _means(by_name: dict[str, list[float]]) -> dict[str, float | None]:
     return {name: statistics.fmean(scores) if scores else None for name, scores in by_name.items()}
+
+
+def _means_of(folds: Sequence[dict[str, float | None] | None]) -> dict[str, float | None] | None:
+    """None unless every fold has such scores."""
+    return _means(_by_name(list(filter(None, folds)))) if folds and all(folds) else None

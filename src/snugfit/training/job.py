@@ -1,5 +1,6 @@
 """The first half of set-up, in a straight line: options → task → data → ModelSpec."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Callable
@@ -53,6 +54,10 @@ class Job:
     @property
     def steps(self) -> int:
         return self.recipe.steps(len(self.train))
+
+    @functools.cached_property
+    def baseline(self) -> dict[str, float | None]:
+        return self.task.baseline(self.valid) if self.valid else {}
 
     @property
     def keeps_best(self) -> bool:

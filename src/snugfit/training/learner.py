@@ -20,6 +20,7 @@ from snugfit.inference.forward import OVERFLOW_WARNING, predict_batch
 from snugfit.inference.generation import Generator
 from snugfit.models.network import CoupledNetwork, EpochPosition, Network
 from snugfit.models.sampling import Decoding
+from snugfit.tasks.task import Task
 from snugfit.training import schedule
 from snugfit.training.job import Job
 from snugfit.training.objective import Objective
@@ -206,8 +207,8 @@ class Learner:
         """With its targets. It has two rows, since a contrastive loss needs a pair."""
         return self.job.task.dummy_batches()[0](self.network.dummy_rows([tokens // 2] * 2))
 
-    def predict(self, batch: Batch) -> np.ndarray:
-        task, check = self.job.task, self._before_micro_batch
+    def predict(self, batch: Batch, task: Task | None = None) -> np.ndarray:
+        task, check = task or self.job.task, self._before_micro_batch
         batch = task.with_targets(batch, None)
         return predict_batch(self.network, self.runner, task, batch, check, self.group)
 

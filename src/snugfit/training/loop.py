@@ -1,21 +1,16 @@
 """The one training loop. It only yields events: printing, logging and saving happen outside it."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import numpy as np
-
-from snugfit.data.batch import Batch
 from snugfit.data.splits import Split
-from snugfit.data.spool import Spool
 from snugfit.errors import DivergedError
 from snugfit.models.network import EpochPosition
 from snugfit.records.events import ScoredBefore, Stepped, Validated
-from snugfit.tasks.review import Review
 from snugfit.training.learner import Learner
 from snugfit.training.progress import Progress
 from snugfit.training.schedule import learning_rate
+from snugfit.training.validation import Validation
 
 
 def train_steps(
@@ -40,10 +35,9 @@ def train_steps(
         step = progress.step
         due = step % valid_every == 0 or step >= steps or progress.ended_by_callback
         if validate and job.valid and due and progress.validated_step < step:
-            scores, review = _validate(learner, job.valid, step)
+            validated = _validate(learner, job.valid, progress)
             progress.seconds = time.perf_counter() - began
-            best = progress.record(scores, review, recipe, job.task.error_metrics)
-            yield Validated(step, scores, best)
+            yield validated
         if progress.is_over(recipe, steps):
             return
         batch = order.batch(train, step)
@@ -68,29 +62,17 @@ def train_steps(
 
 def _scores_before(learner: Learner, valid: Split) -> dict[str, float | None] | None:
     try:
-        return _validate(learner, valid, 0)[0]
+        return Validation(learner, valid, 0).scores
     except DivergedError:
         # Step 1 reports weights that give no finite output.
         return None
 
 
-def _validate(
-    learner: Learner, valid: Split, step: int
-) -> tuple[dict[str, float | None], dict[str, Any]]:
-    def predict(batch: Batch) -> tuple[np.ndarray, Batch]:
-        try:
-            return learner.predict(batch), learner.with_generated(batch)
-        except FloatingPointError:
-            raise DivergedError("validation loss", step) from None
-
-    task = learner.job.task
-    predicted: Iterable[tuple[np.ndarray, Batch]] = map(
-        predict, valid.in_order(task.memory.rows_at_once)
-    )
-    if task.fits_to_validation:
-        task = task.fitted(predicted := Spool(predicted))
-    scorer, review = task.scorer(), Review()
-    for predictions, batch in predicted:
-        scorer.add(predictions, batch)
-        review.add(task.outcomes(predictions, batch), len(batch.ids))
-    return scorer.scores(), review.summary()
+def _validate(learner: Learner, valid: Split, progress: Progress) -> Validated:
+    """The best weights are chosen without a temperature, so `--calibrate` keeps the same ones."""
+    job, found = learner.job, Validation(learner, valid, progress.step)
+    best = progress.record(found.scores, found.review, job.recipe, job.task.error_metrics)
+    if best and job.recipe.calibrate:
+        progress.temperature, calibrated = found.calibrated()
+        progress.calibrated_scores, progress.best_review = calibrated
+    return Validated(progress.step, found.scores, best)

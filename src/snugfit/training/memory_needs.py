@@ -19,6 +19,7 @@ from snugfit.inference.loader import inference_cost, model_needs, task_cost
 from snugfit.models.network import Network
 from snugfit.tasks.customised import UserLoss
 from snugfit.tasks.scoring_memory import TOKEN_BYTES
+from snugfit.training.calibration import calibration_bytes
 from snugfit.training.job import Job
 from snugfit.training.objective import Objective
 from snugfit.training.schedule import update_rule
@@ -84,6 +85,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     # A training batch and a validation batch are never in RAM together.
     batch_bytes = max(task.memory.scoring_bytes(valid) if valid else 0, TOKEN_BYTES * longest.sum())
     batch_bytes += job.teaching.batch_bytes(recipe.batch_size) if job.teaching else 0
+    batch_bytes += calibration_bytes(job, network)
     state_arrays = update_rule(recipe).state_arrays
     store = store_bytes(network.weights.trained, state_arrays, budget.device.slice_numel)
     return MemoryNeeds(

@@ -23,6 +23,9 @@ class Progress:
     best_review: dict[str, Any] = field(default_factory=dict)
     best_outputs: list[float] = field(default_factory=list)
     """A sketch of what the best weights give, for the check of the saved folder."""
+    temperature: float | None = None
+    """With `--calibrate`, the best weights' temperature. `best_scores` are without it."""
+    calibrated_scores: dict[str, float | None] | None = None
     keeps_best: bool = True
     """If not, every validation replaces the one before as the best."""
     scores_before: dict[str, float | None] | None = None
@@ -62,6 +65,7 @@ class Progress:
         """For rows that are now read differently, whose scores cannot be compared with those."""
         self.validated_step, self.stale_validations, self.score_to_beat = 0, 0, None
         self.best_step, self.best_scores, self.best_review, self.best_outputs = None, {}, {}, []
+        self.temperature = self.calibrated_scores = None
 
     def is_over(self, recipe: Recipe, steps: int) -> bool:
         """Whether no step is left to take."""

@@ -81,6 +81,10 @@ class Teaching:
             raise InputError("--folds scores rows by their labels, so every row needs one.")
         if unlabelled and code.metrics:
             raise InputError("metrics needs a label in every validation row. Give valid= a file.")
+        if unlabelled and recipe.calibrate:
+            raise InputError(
+                "--calibrate needs a label in every validation row. Give --valid a file."
+            )
         if unlabelled:
             warn(
                 f"{unlabelled:,} of the {len(valid):,} validation rows have no label, so the "
