@@ -76,6 +76,12 @@ def paths_in(
     return Files(sources, commits)
 
 
+def full_name(name: str) -> str:
+    """A file's name or a glob that means the same in any working folder."""
+    # Not resolved, since a link in the Hub's cache leads to a name without its suffix.
+    return name if is_address(name) else str(Path(os.path.expanduser(name)).absolute())
+
+
 def training_files(data: Any, valid: Any, commits: Commits | None = None) -> tuple[Any, Any]:
     """The training and the validation data, each as `Files` unless it is in-memory rows."""
     files = paths_in(data, "train", commits)

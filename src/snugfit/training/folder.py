@@ -58,7 +58,8 @@ class RunFolder:
             raise InputError(
                 f"--model is an adapter of the model in {self.path}. Name another --out."
             )
-        read = {f"The data {p}": [p] for d in (data, options.valid) for p in paths_in(d) or ()}
+        given = data, options.valid, options.corpus, options.queries
+        read = {f"The data {path}": [path] for each in given for path in paths_in(each) or ()}
         for what, (path,) in read.items():
             if is_within(self.path, path) and path.is_dir():
                 raise InputError(f"{what} would hold --out {self.path}. Name a folder outside it.")

@@ -16,13 +16,15 @@ from snugfit.config.user_code import UserCode
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.reader import Reader
+from snugfit.data.sources import full_name
 from snugfit.data.splits import Split
 from snugfit.errors import InputError
 from snugfit.models.registry import model_name
 from snugfit.models.spec import BaseModel, ModelSpec, TrainingSetup
-from snugfit.records.events import Listener, Notice
+from snugfit.records.events import Listener, Notice, Reading
 from snugfit.tasks.customised import customised
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
+from snugfit.tasks.search import CorpusSearch
 from snugfit.tasks.task import Task, TaskContext
 from snugfit.training import dataset, defaults, holdout
 from snugfit.training.head_choice import choose_head
@@ -50,6 +52,8 @@ class Job:
     """What was read, for run.json."""
     code: UserCode
     teaching: Teaching | None = None
+    search: CorpusSearch | None = None
+    """If validation ranks a whole corpus."""
 
     @property
     def steps(self) -> int:
@@ -72,6 +76,8 @@ def with_full_names(options: TrainOptions) -> TrainOptions:
     if (template := options.chat_template) and os.path.exists(path := os.path.expanduser(template)):
         # Not resolved, since a link in the Hub's cache leads to a name without its suffix.
         options = options.updated(chat_template=os.path.abspath(path))  # noqa: PTH100
+    texts = {"corpus": options.corpus, "queries": options.queries}
+    options = options.updated(**{key: full_name(name) for key, name in texts.items() if name})
     model, teacher = (name and model_name(name) for name in (options.model, options.teacher))
     return options.updated(model=model, teacher=teacher, embeddings=embeddings)
 
@@ -171,13 +177,19 @@ def prepare_job(
     if recipe.max_target_length and not stored and "max_target_length" not in given:
         recipe = defaults.with_target_length(recipe, stores)
     context = TaskContext(labels, recipe, tokenizer, base, has_answers, reader.roles, train)
+    context = replace(context, has_qrels=bool(reader.qrels))
     task, teaching = task_class.create(context), None
     if teacher:
         teaching = Teaching(teacher, readers, train, valid)
         task = teaching.student_task(task, recipe, code, warn)
     task = customised(task, code)
     defaults.refuse_unused_with_rows(recipe, task, code, base, has_answers=has_answers)
-    for message in task.warnings():
+    search, judged = None, ""
+    if valid and (qrels := readers[-1].qrels):
+        queries = qrels.query_ids(None if readers[1:] else valid.store.row_indices()[valid.rows])
+        search = task.corpus_search(qrels, queries, encoder, lambda *done: listener(Reading(*done)))
+        judged = qrels.digest(queries)
+    for message in task.warnings() + (search.warnings() if search else []):
         warn(message)
     recipe = stored or defaults.with_metric(recipe, given.get("metric"), task)
     active_ids, examples = train.store.distinct_ids(train.rows), task.examples_to_write(train)
@@ -198,12 +210,13 @@ def prepare_job(
         "sources": [source for store in stores for source in store.account.sources],
         "digests": [store.digest for store in stores],
         "held_out": hashlib.sha256(np.packbits(held_out).tobytes()).hexdigest(),
-        "valid_digest": valid and holdout.content_digest(valid),
+        "valid_digest": judged or (valid and holdout.content_digest(valid)),
+        "search_digest": judged,
         "overlap": holdout.overlap(stores, held_out),
         "mix": mix,
     }
     tokenizer = tokenizer.without_vocabulary()
-    return Job(base, spec, recipe, task, tokenizer, train, valid, rows, code, teaching)
+    return Job(base, spec, recipe, task, tokenizer, train, valid, rows, code, teaching, search)
 
 
 def _separate_pairs(tokenizer: Tokenizer, warn: Callable[[str], None]) -> None:

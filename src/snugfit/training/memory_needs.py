@@ -70,10 +70,16 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     validation, generation, blocks, scored = 0, None, None, np.zeros(0, np.int64)
     if network.block_major and checkpointed and not task.loss.couples_rows:
         blocks = BlockMajorNeeds.of(network.block_major.sizes(), checkpointed)
+    valid_tokens = valid_bytes = 0
     if valid:
-        longest_valid = int(layout.in_memory(task.input_lengths(valid.lengths)).max())
+        lengths, valid_tokens = task.input_lengths(valid.lengths), int(valid.lengths.sum())
+        valid_bytes = task.memory.scoring_bytes(valid)
+        if search := job.search:
+            lengths, valid_tokens = np.append(lengths, search.longest), valid_tokens + search.tokens
+            valid_bytes += search.nbytes
+        longest_valid = int(layout.in_memory(lengths).max())
         validation = inference.peak([longest_valid])
-        count = min(int(valid.lengths.sum()), EVAL_BATCH_TOKENS) // longest_valid
+        count = min(valid_tokens, EVAL_BATCH_TOKENS) // longest_valid
         scored = np.full(max(count, 1), longest_valid)
         validation = min(validation, blocks.least_bytes(scored)) if blocks else validation
         if task.prompts_to_score(valid.batch([0])):
@@ -83,7 +89,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     needs = model_needs(job.spec, network, budget)
     needs["buffers"]["loss"] = task.loss.device_bytes(len(longest_inputs))
     # A training batch and a validation batch are never in RAM together.
-    batch_bytes = max(task.memory.scoring_bytes(valid) if valid else 0, TOKEN_BYTES * longest.sum())
+    batch_bytes = max(valid_bytes, TOKEN_BYTES * longest.sum())
     batch_bytes += job.teaching.batch_bytes(recipe.batch_size) if job.teaching else 0
     batch_bytes += calibration_bytes(job, network)
     state_arrays = update_rule(recipe).state_arrays
@@ -106,7 +112,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
         and network.can_be_replayed,
         replay_pads_rows=not has_varlen,
         validation=validation,
-        validation_tokens=int(valid.lengths.sum()) if valid else 0,
+        validation_tokens=valid_tokens,
         bookkeeping=(12 if recipe.mix else 8) * len(train) + int(batch_bytes),
         staging=store["optimizer_scratch"] + network.embedding_bytes,
     )

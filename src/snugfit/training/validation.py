@@ -40,6 +40,9 @@ class Validation:
         predicted = map(predict, valid.in_order(task.memory.rows_at_once))
         self._logits: Predicted = Spool(predicted) if calibrates else ()
         self.scores, self.review = self._at(1.0) if calibrates else _scored(task, predicted)
+        if search := learner.job.search:
+            found = search.scores(lambda batch: predict(batch)[0])
+            self.scores = found | {"loss": self.scores["loss"]}
 
     def calibrated(self) -> tuple[float, Scored]:
         """The best temperature, and the scores with it."""
