@@ -186,7 +186,7 @@ def compare(*runs: Folder | Run | Iterable[Folder | Run]) -> Comparison:
     """The scores of these runs or their folders, and the options that differ between them."""
     lists = ([each] if isinstance(each, str | os.PathLike | Run) else each for each in runs)
     folders = (run.out if isinstance(run, Run) else run for each in lists for run in each)
-    comparison = Comparison.of(list(map(os.fspath, folders)))
+    comparison = Comparison.of([os.fspath(folder) for folder in folders])
     for warning in comparison.warnings:
         _log(Notice(warning))
     return comparison
