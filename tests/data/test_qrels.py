@@ -53,6 +53,7 @@ def pairs(reader):
         ("corpus.tsv", pd.DataFrame(BEIR_CORPUS).to_csv(sep="\t", index=False)),
         ("corpus.csv", pd.DataFrame(BEIR_CORPUS).to_csv()),
         ("queries.tsv", "1\twho\n01\twhat\n"),
+        ("queries.tsv", "1\twho\t\n01\twhat\t\n"),
         ("queries.csv", "qid,query\n1,who\n01,what\n"),
         ("qrels.txt", "1 0 007 2\n1  0  7 0\n\n01 Q0 7 1\n"),
         ("qrels.tsv", "1\t0\t007\t2\n1\t0\t7\t0\n01\t0\t7\t1\n"),
@@ -67,6 +68,14 @@ def test_every_form_gives_the_same_texts_and_grades(reader, file):
     assert pairs(read) == PAIRS and dict(read.corpus.items()) == PASSAGES
     assert read.qrels.grades("1") == {"007": 2, "7": 0} and read.qrels.query_ids() == ["01", "1"]
     assert read.qrels.digest(["01", "1"]) == reader().qrels.digest(["01", "1"])
+
+
+def test_quotes_in_raw_text_never_join_passages(reader):
+    texts = {"1": '"An open quote', "2": "in between", "3": 'and its end"', "7": '5" nails'}
+    lines = "".join(f"{id}\t{text}\n" for id, text in texts.items())
+    assert dict(reader(("corpus.tsv", lines)).corpus.items()) == texts
+    with pytest.raises(InputError, match="Line 2 opens a quote that takes in the rows after it"):
+        list(reader(("corpus.tsv", "id\ttext\n" + lines)))
 
 
 def test_a_title_that_only_late_passages_have_is_read(reader):

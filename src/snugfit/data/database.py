@@ -12,7 +12,7 @@ from snugfit.errors import DiskError
 from snugfit.system.disk import build_once, flush, new_draft, stores_folder
 
 # Increase this when a table's layout or the parsing of its file changes, to rebuild cached ones.
-_VERSION = 2
+_VERSION = 3
 _FILE = "tables.sqlite"
 
 

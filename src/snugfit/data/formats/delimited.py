@@ -70,7 +70,10 @@ def read_without_header(file: TextFile) -> Iterator[Record]:
     sample, lines = peek(file.lines())
     texts = [line for _, line in sample]
     has_tab = "\t" in next((text for text in texts if text.strip()), "")
-    return _Parser(find_dialect(texts, set(), "\t" if has_tab else _SEPARATORS), texts).parse(lines)
+    parser = _Parser(find_dialect(texts, set(), "\t" if has_tab else _SEPARATORS), texts)
+    # Its texts may start with a quote, which must not join the lines up to the next one.
+    parser.raw_tabs = has_tab
+    return parser.parse(lines)
 
 
 class _Parser:
@@ -93,7 +96,7 @@ class _Parser:
         cells = [cell for line in sample if '"' in line for cell in self._split(line)]
         written = sum(bool(re.fullmatch(r'"([^"]|"")*"', cell)) for cell in cells)
         typed = sum(bool(re.match(r'[^"]+"[^"]|"[^"]*"[^"]', cell)) for cell in cells)
-        self._raw_tabs = self._separator == "\t" and not written and len(plain) >= 20
+        self.raw_tabs = self._separator == "\t" and not written and len(plain) >= 20
         self.quotes_are_text = (
             self._separator == "\t"
             and typed > 2 * written
@@ -153,7 +156,7 @@ class _Parser:
         rows = [cells for cells in split if len(cells) == self._width]
         if len(joined) > self._width or len(rows) < 0.8 * len(split):
             return len(joined) > self._width
-        if len(joined) < self._width or self._raw_tabs:
+        if len(joined) < self._width or self.raw_tabs:
             return True
         # Separate rows would have a label column, whose values repeat here or in the sample.
         for number, column in enumerate(zip(*rows, strict=True)):

@@ -31,6 +31,7 @@ _QRELS_FORM = (
     "under a header such as query-id, corpus-id, score, or as in TREC: 7 0 doc12 1."
 )
 _RUN_COLUMNS = 6
+_ANOTHER_ROW = re.compile(r"\n\S+\t")
 _TREC_LINE = re.compile(r"\s*\S+\s+Q?0\s+\S+\s+-?\d+\s*")
 
 
@@ -93,6 +94,11 @@ def read_texts(path: Path, encoding: str | None, *, queries: bool) -> Iterator[T
             # The first thousand passages may all lack a title.
             title = extra_keys(cells).get("title") if titles is None else cells[titles]
             text = joined("" if queries else as_text(title), as_text(cells[texts]))
+            if table.format == "tsv" and _ANOTHER_ROW.search(text):
+                raise Unusable(
+                    "opens a quote that takes in the rows after it. Remove the quote, or save the "
+                    "file as JSON Lines"
+                )
             yield Text(number, name, text)
         except Unusable as reason:
             raise InputError(f"{table.unit.capitalize()} {number} {reason}.") from None
@@ -100,7 +106,9 @@ def read_texts(path: Path, encoding: str | None, *, queries: bool) -> Iterator[T
 
 def _ids_and_texts(file: TextFile) -> Iterator[Record]:
     for number, cells in read_without_header(file):
-        if not isinstance(cells, Unreadable) and not is_blank(cells) and len(cells) != 2:
+        if isinstance(cells, Unreadable) or is_blank(cells):
+            pass
+        elif len(cells) < 2 or not is_blank(cells[2:]):
             cells = Unreadable(
                 "is not an id and a text, with a tab between them. If the file has other columns, "
                 "give it a header that names id, title and text"
