@@ -2,17 +2,21 @@
 
 import json
 import shutil
+from itertools import permutations
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 import snugfit
 from snugfit.errors import InputError, Interrupted
 from snugfit.system.disk import stores_folder
 from snugfit.training import teaching
 from tests import oracle, tiny
+from tests.sampling import exhaustive
 
 QUICK = {"max_steps": 2, "batch_size": 8, "precision": "fp32", "device": "cpu"}
 LABEL_KEYS = {"label", "tags"}
@@ -67,7 +71,7 @@ def assert_same_update(student, teacher, rows, kind, loss, tmp_path, **changes):
     "settings",
     [
         oracle.SETTINGS["small micro-batches"],
-        pytest.param(oracle.STREAMED, marks=pytest.mark.exhaustive),
+        *exhaustive([oracle.STREAMED]),
     ],
 )
 def test_a_classifier_gets_the_update_of_a_plain_loop(
@@ -124,6 +128,148 @@ def test_regression_learns_the_teachers_values(model_folder, tmp_path):
 
     rows = partly_labelled(tiny.rows_for("regress", 30))
     assert_same_update(model_folder(kind="regress"), teacher, rows, "regress", loss, tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_a_reranker_learns_the_teachers_logits(model_folder, tmp_path, force_settings):
+    force_settings(oracle.SETTINGS["small micro-batches"])
+    teacher = save(tmp_path / "teacher", "bert", "regress", ["LABEL_0"])
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(teacher).double()
+
+    def logits(model, rows):
+        sides = ([row[key] for row in rows] for key in ("query", "passage"))
+        return model(**tiny.tokenizer()(*sides, padding=True, return_tensors="pt")).logits[:, 0]
+
+    def loss(model, rows, step):
+        targets = logits(stock, rows).detach().sigmoid()
+        for n, row in enumerate(rows):
+            if row["label"] is not None:
+                targets[n] = (targets[n] + row["label"] / 2) / 2
+        return F.mse_loss(logits(model, rows), targets.logit())
+
+    rows = [
+        {"query": row["anchor"], "passage": row["positive"], "label": n % 3}
+        for n, row in enumerate(tiny.rows_for("embed", 30))
+    ]
+    student, rows = model_folder(kind="regress"), partly_labelled(rows)
+    assert_same_update(student, teacher, rows, "regress", loss, tmp_path, task="rerank")
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    """It has another width, tokenizer, pooling and similarity than its student."""
+    folder = tmp_path_factory.mktemp("encoder")
+    body = modules.Transformer(
+        str(save(folder / "body", "qwen2", "embed", ["a"], tiny.qwen2_tokenizer()))
+    )
+    SentenceTransformer(
+        modules=[body, modules.Pooling(48, "lasttoken"), modules.Normalize()],
+        prompts={"query": "w9 ", "document": "w8 "},
+        similarity_fn_name="euclidean",
+    ).save(str(folder / "model"), create_model_card=False)
+    return folder / "model"
+
+
+def mean_vectors(model, texts):
+    batch = tiny.tokenizer()(texts, padding=True, return_tensors="pt")
+    summed = (model(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1)
+    return F.normalize(summed)
+
+
+def without_diagonal(matrix):
+    return matrix[~torch.eye(len(matrix), dtype=torch.bool)].view(len(matrix), -1)
+
+
+def rows_to_embed(form):
+    """Only every third row has more than a text."""
+    rows = []
+    for n, row in enumerate(tiny.rows_for("embed", 30, longest=8)):
+        first, second = row["anchor"], f"{row['positive']} w195"
+        rows.append(
+            {
+                "labels": {"text": first, "label": None if n % 3 else tiny.LABELS[n % 2]},
+                "pairs": {"anchor": first, "positive": None if n % 3 else second},
+                "scores": {"sentence1": first, "sentence2": second, "score": None if n % 3 else n},
+            }[form]
+        )
+    return rows
+
+
+@pytest.mark.parametrize("form", ["pairs", *exhaustive(["labels"], ["scores"])])
+def test_an_embedding_model_learns_the_teachers_similarities(
+    model_folder, encoder, tmp_path, force_settings, monkeypatch, form
+):
+    force_settings(oracle.SETTINGS["small micro-batches"])
+    monkeypatch.setattr("snugfit.tasks.contrastive.CHUNK_SCORES", 100)
+    stock = SentenceTransformer(str(encoder), device="cpu")
+
+    def loss(model, rows, step):
+        texts, prompts, partners, scored = [], [], [], []
+        for row in rows:
+            of_row = [row[key] for key in row if key not in ("label", "score") and row[key]]
+            if form == "pairs" and len(of_row) == 2:
+                partners.append((len(texts), len(texts) + 1))
+            if row.get("score") is not None:
+                scored.append((len(texts), row["score"]))
+            is_search = len(of_row) == 2 and row.get("score") is None
+            prompts += ["w9 ", "w8 "] if is_search else [""] * len(of_row)
+            texts += of_row
+        labels = {n: row["label"] for n, row in enumerate(rows) if row.get("label")}
+        partners += [(i, j) for i, j in permutations(labels, 2) if labels[i] == labels[j]]
+        theirs = stock.encode(list(map(str.__add__, prompts, texts)), convert_to_tensor=True)
+        targets = without_diagonal(20 * stock.similarity(theirs, theirs).double()).softmax(1)
+        known = torch.zeros(len(texts), len(texts), dtype=torch.float64)
+        for pair in partners:
+            known[pair] = 1
+        for target, of_text in zip(targets, without_diagonal(known), strict=True):
+            if of_text.any():
+                target[:] = (target + of_text / of_text.sum()) / 2
+        ours = mean_vectors(model, texts)
+        similarities = 20 * ours @ ours.T
+        total = F.cross_entropy(without_diagonal(similarities), targets)
+        gaps = [
+            similarities[i, i + 1] - similarities[j, j + 1]
+            for (i, lower), (j, higher) in permutations(scored, 2)
+            if lower < higher
+        ]
+        return total + (torch.stack(gaps).exp().sum().log1p() / 2 if gaps else 0)
+
+    student = model_folder(kind="embed")
+    assert_same_update(student, encoder, rows_to_embed(form), "embed", loss, tmp_path, max_steps=4)
+    assert SentenceTransformer(str(tmp_path / "out")).encode("w1").shape == (32,)
+
+
+@pytest.mark.exhaustive
+def test_plain_texts_go_with_any_validation_of_an_embedding_model(model_folder, encoder, tmp_path):
+    texts = [row["anchor"] for row in tiny.rows_for("embed", 30, longest=8)]
+    (data := tmp_path / "texts.txt").write_text("\n".join(texts[:20]))
+    job = {"model": model_folder(kind="embed"), "teacher": encoder, "overwrite": True, **QUICK}
+    valid = [{"text": text} for text in texts[20:]]
+    run = snugfit.train(data, valid=valid, out=tmp_path / "out", **job)
+    ours, theirs = (
+        without_diagonal(20 * model.similarity(*[model.encode(texts[20:])] * 2))
+        for model in (SentenceTransformer(str(folder)) for folder in (run.out, encoder))
+    )
+    expected = {
+        "agreement": float(torch.stack([ours.ravel(), theirs.ravel()]).corrcoef()[0, 1]),
+        "loss": float(F.kl_div(ours.log_softmax(1), theirs.softmax(1), reduction="batchmean")),
+    }
+    assert run.scores == pytest.approx(expected, abs=1e-3)
+    for form, score in (("scores", "spearman"), ("pairs", "mrr"), ("labels", "mrr")):
+        valid = rows_to_embed(form)[::3]
+        run = snugfit.train(data, valid=valid, out=tmp_path / "out", **job)
+        scores = snugfit.evaluate(run.out, valid, precision="fp32")
+        assert run.scores[score] == pytest.approx(getattr(scores, score), abs=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_rows_that_a_teacher_let_through_are_not_reused_without_one(
+    model_folder, teacher, tmp_path, write_csv
+):
+    data, job = write_csv(partly_labelled(tiny.records(48))), {"model": model_folder(), **QUICK}
+    snugfit.train(data, teacher=teacher, out=tmp_path / "taught", **job)
+    with pytest.raises(InputError, match="has no label"):
+        snugfit.train(data, out=tmp_path / "alone", **job)
 
 
 @pytest.mark.checks_folder

@@ -80,7 +80,7 @@ class Reader:
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
         self._ignored = [*(options.ignore or ()), *self.trained_on.get("ignored", ())]
         self._given_schema, self._can_write = schema, can_write
-        self._teacher_labels = teacher_labels
+        self.teacher_labels = teacher_labels
         self._tables: list[Table] = []
         self._indices = itertools.count()
         self._opened: tuple[Table, list[Cells]] | None = None
@@ -415,7 +415,7 @@ class Reader:
             separator=self.options.label_separator,
             one_label=self.one_label,
             keep=self._keep,
-            teacher_labels=self._teacher_labels,
+            teacher_labels=self.teacher_labels,
             passage_of=self._passage if self.options.corpus else None,
         )
 

@@ -194,7 +194,7 @@ def _key(reader: Reader, encoder: Encoder) -> str:
     options |= {texts.name: texts.digest for texts in reader.collections}
     columns = (reader.valid_column, reader.group, reader.weight, reader.trained_on)
     mix = (reader.mix_sources, reader.options.max_rows and reader.shares)
-    reading = (options, reader.schema, columns, mix, reader.one_label)
+    reading = (options, reader.schema, columns, mix, reader.one_label, reader.teacher_labels)
     return digest_of_files(reader.paths or [], repr((FORMAT_VERSION, reading, encoder.identity())))
 
 

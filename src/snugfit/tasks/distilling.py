@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import copy
+from abc import abstractmethod
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from snugfit.data.batch import Batch, Rows
+from snugfit.data.positives import KnownPositives
 from snugfit.data.row import Row
 from snugfit.data.splits import Split
 from snugfit.tasks.crossentropy import CrossEntropy, OneLogitCrossEntropy, log_probabilities
+from snugfit.tasks.embed import Embed, Form
+from snugfit.tasks.regress import SquaredError, ValueScorer
+from snugfit.tasks.rerank import RelevanceLoss
 from snugfit.tasks.review import Outcomes
 from snugfit.tasks.task import Scorer, Task
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Sequence
+    from collections.abc import Sequence
 
     from torch import Tensor
 
@@ -27,19 +32,13 @@ LABEL_SHARE = 0.5
 
 
 class Student(Task):
-    """Mixed into a task, whose targets then come from the teacher."""
+    """Mixed into a task, which then learns from the teacher."""
 
-    agreement: ClassVar[str]
-    """The task's score that becomes `agreement`, with the teacher's answers in place of labels."""
     validates_on_labels: bool
 
     @staticmethod
     def outputs_of(row: Row) -> int:
         return 1
-
-    @staticmethod
-    def has_label(row: Row, roles: Collection[str]) -> bool:
-        return bool(row.names) or row.value is not None
 
     @staticmethod
     def width(teacher: BaseModel) -> int:
@@ -53,6 +52,36 @@ class Student(Task):
 
     def learn_from(self, teacher: BaseModel) -> None:
         """Adapt a new copy of the task."""
+
+    def count_unlabelled(self, split: Split) -> int:
+        return sum(not len(split.store.extras(row)[2]) for row in split.rows)
+
+    @abstractmethod
+    def agreement_scorer(self) -> Scorer:
+        """It gives `agreement` and `loss`, with the teacher's outputs in place of labels."""
+
+    @property
+    def available_metrics(self) -> Sequence[str]:
+        return super().available_metrics if self.validates_on_labels else ("agreement", "loss")
+
+    def scorer(self) -> Scorer:
+        if self.validates_on_labels:
+            return super().scorer()  # type: ignore[safe-super]
+        return self.agreement_scorer()
+
+    def baseline(self, split: Split) -> dict[str, float | None]:
+        return {} if self.count_unlabelled(split) else super().baseline(split)
+
+    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes | None:
+        """Where the student differs from the teacher, either may be the one that is wrong."""
+        return super().outcomes(predictions, batch) if self.validates_on_labels else None
+
+
+class TargetStudent(Student):
+    """For a task in which each row has a target, which the teacher's output stands in for."""
+
+    agreement: ClassVar[str]
+    """The score that becomes `agreement`, with the teacher's answers in place of labels."""
 
     def soft_target(self, outputs: np.ndarray, label: np.ndarray) -> np.ndarray:
         """A row's target in training. `label` is empty if the row has none."""
@@ -74,25 +103,12 @@ class Student(Task):
             batch = self.with_answers(batch)
         return super().with_targets(batch, step)
 
-    @property
-    def available_metrics(self) -> Sequence[str]:
-        return super().available_metrics if self.validates_on_labels else ("agreement", "loss")
-
-    def scorer(self) -> Scorer:
-        usual = super().scorer()  # type: ignore[safe-super]
-        return usual if self.validates_on_labels else _Agreement(self, usual)
-
-    def baseline(self, split: Split) -> dict[str, float | None]:
-        is_labelled = all(all(map(len, batch.targets)) for batch in split.in_order())
-        return super().baseline(split) if is_labelled else {}
-
-    def outcomes(self, predictions: np.ndarray, batch: Batch) -> Outcomes | None:
-        """Where the student differs from the teacher, either may be the one that is wrong."""
-        return super().outcomes(predictions, batch) if self.validates_on_labels else None
+    def agreement_scorer(self) -> Scorer:
+        return _Agreement(self, super(Student, self).scorer())  # type: ignore[safe-super]
 
 
 class _Agreement(Scorer):
-    def __init__(self, task: Student, usual: Scorer) -> None:
+    def __init__(self, task: TargetStudent, usual: Scorer) -> None:
         self._task, self._usual = task, usual
 
     def add(self, predictions: np.ndarray, batch: Batch) -> None:
@@ -114,7 +130,7 @@ class _OneLogitSoftCrossEntropy(_SoftCrossEntropy, OneLogitCrossEntropy):
     pass
 
 
-class ClassStudent(Student):
+class ClassStudent(TargetStudent):
     name, agreement = "classify", "accuracy"
     _columns: list[int]
     """Each label's number in the teacher's head."""
@@ -171,17 +187,92 @@ class _WholeOutputs(Task):
         return outputs
 
 
-class ValueStudent(Student):
+class ValueStudent(TargetStudent):
     name, agreement = "regress", "pearson"
 
 
-STUDENTS = {student.name: student for student in (ClassStudent, ValueStudent, TagStudent)}
+class RerankStudent(TargetStudent):
+    """It learns logits by their squared error. As probabilities, most passages would tie near 0."""
+
+    name, agreement = "rerank", "spearman"
+
+    def learn_from(self, teacher: BaseModel) -> None:
+        assert isinstance(self.loss, RelevanceLoss)
+        self._highest_grade, self.loss = self.loss.highest_grade, SquaredError()
+
+    def soft_target(self, outputs: np.ndarray, label: np.ndarray) -> np.ndarray:
+        logit = self.answer(outputs).astype(np.float64)
+        if not len(label):
+            return logit
+        # The probabilities of yes and no are mixed as logarithms, since either may round to 0.
+        relevance = label / self._highest_grade
+        with np.errstate(divide="ignore"):
+            yes, no = (
+                np.logaddexp(
+                    np.log(1 - LABEL_SHARE) - np.logaddexp(0, -taught), np.log(LABEL_SHARE * given)
+                )
+                for taught, given in ((logit, relevance), (-logit, 1 - relevance))
+            )
+        return yes - no
+
+    def agreement_scorer(self) -> Scorer:
+        return _Agreement(self, ValueScorer())
+
+
+class EmbedStudent(Student, Embed):
+    """A pair without a score counts as labelled, since its texts are known to belong together."""
+
+    @staticmethod
+    def outputs_of(row: Row) -> int:
+        return 1 + bool(row.pair) + len(row.negatives)
+
+    @staticmethod
+    def width(teacher: BaseModel) -> int:
+        settings = teacher.sentence_settings
+        return min(settings.truncate_dim or settings.width, settings.width)
+
+    def learn_from(self, teacher: BaseModel) -> None:
+        from snugfit.tasks.contrastive import InBatchNegatives
+        from snugfit.tasks.similarity import Similarity
+        from snugfit.tasks.teacher_similarities import TeacherSimilarities
+
+        known = self.loss.known if isinstance(self.loss, InBatchNegatives) else KnownPositives()
+        self._width = self.width(teacher)
+        self._similarities = Similarity(self.settings), Similarity(teacher.sentence_settings)
+        student, taught = self._similarities
+        has_scores = self.form is Form.SCORED_PAIRS
+        self.loss = TeacherSimilarities(student, known, taught, LABEL_SHARE, has_scores)
+
+    def count_unlabelled(self, split: Split) -> int:
+        if self.form is not Form.PAIRS:
+            return super().count_unlabelled(split)
+        return sum(len(split.store.fields(row)["lengths"]) < 2 for row in split.rows)
+
+    def with_targets(self, batch: Batch, step: int | None) -> Batch:
+        inputs = super().with_targets(batch, step)
+        if step is None:
+            return inputs
+        return inputs.with_extras(teacher=list(np.concatenate(batch.extras["teacher"])))
+
+    def dummy_batch(self, rows: Rows) -> Batch:
+        vectors = [np.ones(self._width, np.float32)] * len(rows)
+        return super().dummy_batch(rows).with_extras(teacher=vectors)
+
+    def agreement_scorer(self) -> Scorer:
+        from snugfit.tasks.teacher_similarities import SimilarityAgreement
+
+        return SimilarityAgreement(*self._similarities)
+
+
+STUDENTS = {
+    student.name: student
+    for student in (ClassStudent, ValueStudent, TagStudent, EmbedStudent, RerankStudent)
+}
 """By the name of each task that takes `--teacher`."""
 
 
-def as_student(task: Task, teacher: BaseModel, *, validates_on_labels: bool) -> Task:
+def as_student(task: Task, teacher: BaseModel) -> Student:
     student = _mixed(STUDENTS[task.name], task)
-    student.validates_on_labels = validates_on_labels
     student.learn_from(teacher)
     return student
 

@@ -34,7 +34,7 @@ def open_stores(
         if not len(store):
             raise InputError(f"{reader.name} has no tokens.")
     sources = [source for store in stores for source in store.account.sources]
-    check_same_roles(sources, readers[0].schema)
+    check_same_roles(sources, readers[0].schema, has_teacher=readers[0].teacher_labels is not None)
     if stores[-1].several_labels and not stores[0].several_labels:
         raise InputError(
             f"{readers[-1].name} has lists of labels, but the training rows have none."

@@ -176,12 +176,16 @@ def prepare_job(
     recipe = stored or task_class.recipe_for_rows(recipe, train)
     if recipe.max_target_length and not stored and "max_target_length" not in given:
         recipe = defaults.with_target_length(recipe, stores)
-    context = TaskContext(labels, recipe, tokenizer, base, has_answers, reader.roles, train)
+    sources = [source for store in stores for source in store.account.sources]
+    # With a teacher, the first file may lack the labels that the others have.
+    roles = {role for source in sources for role in source.get("columns", ())}
+    context = TaskContext(labels, recipe, tokenizer, base, has_answers, roles, train)
     context = replace(context, has_qrels=bool(reader.qrels))
     task, teaching = task_class.create(context), None
     if teacher:
-        teaching = Teaching(teacher, readers, train, valid)
-        task = teaching.student_task(task, recipe, code, warn)
+        task = student = teacher.student_of(task, train, valid, recipe, code, warn)
+        to_agree_on = [(readers[-1], valid)] if valid and not student.validates_on_labels else []
+        teaching = Teaching(teacher, [(reader, train), *to_agree_on])
     task = customised(task, code)
     defaults.refuse_unused_with_rows(recipe, task, code, base, has_answers=has_answers)
     search, judged = None, ""
@@ -207,7 +211,7 @@ def prepare_job(
         "answers": has_answers,
         "left_out": sum(store.account.left_out for store in stores),
         "reading": READING_VERSION,
-        "sources": [source for store in stores for source in store.account.sources],
+        "sources": sources,
         "digests": [store.digest for store in stores],
         "held_out": hashlib.sha256(np.packbits(held_out).tobytes()).hexdigest(),
         "valid_digest": judged or (valid and holdout.content_digest(valid)),

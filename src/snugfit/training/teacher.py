@@ -1,21 +1,26 @@
 """The model that `--teacher` names, and whether it can teach these rows to this student."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from snugfit.config.options import flag
+from snugfit.config.recipe import Recipe
+from snugfit.config.user_code import UserCode
 from snugfit.data.cells import as_declared_labels
 from snugfit.data.reader import Reader
+from snugfit.data.splits import Split
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.models.head import EMBEDDING
 from snugfit.models.registry import model_name, open_model
 from snugfit.models.spec import BaseModel
 from snugfit.records.export_files import holds_an_export
 from snugfit.records.run_files import ADAPTER_FOLDER, read_record
-from snugfit.tasks.distilling import STUDENTS
+from snugfit.tasks.distilling import STUDENTS, Student, as_student
+from snugfit.tasks.embed import Embed
 from snugfit.tasks.registry import find_task, task_of_kind, task_of_model
+from snugfit.tasks.task import Task
 
 _TASKS = listing(STUDENTS).replace("'", "")
 
@@ -45,7 +50,7 @@ class Teacher:
                 f"--teacher {name} has no trained head for any of {_TASKS}, so it has nothing to "
                 "teach. Train it on your labelled rows first: snugfit train."
             )
-        taught = task_of_kind(record["kind"], base) if record else task_of_model(base)
+        taught = task_of_kind(record["kind"], base) if record else task_of_model(base, task)
         if taught.name not in STUDENTS or taught.several_labels:
             what = "several labels a row" if taught.several_labels else f"--task {taught.name}"
             raise InputError(f"--teacher {name} is a model for {what}, which cannot be distilled.")
@@ -88,3 +93,32 @@ class Teacher:
                 f"{listing(self.labels)}.{hint}\nSpell the labels as the teacher does, or leave "
                 "their column out with --ignore."
             )
+
+    def student_of(
+        self,
+        task: Task,
+        train: Split,
+        valid: Split | None,
+        recipe: Recipe,
+        code: UserCode,
+        warn: Callable[[str], None],
+    ) -> Student:
+        student = as_student(task, self.base)
+        unlabelled = student.count_unlabelled(valid) if valid else 0
+        student.validates_on_labels = not unlabelled
+        if recipe.folds and (unlabelled or student.count_unlabelled(train)):
+            raise InputError("--folds scores rows by their labels, so every row needs one.")
+        if isinstance(task, Embed) and recipe.batch_size * task.fullest_row[0] < 3:
+            raise InputError("A student ranks a batch's other texts, so raise --batch-size to 3.")
+        if valid and unlabelled:
+            for option, given in (("metrics", code.metrics), ("--calibrate", recipe.calibrate)):
+                if given:
+                    raise InputError(
+                        f"{option} needs a label in every validation row. Give --valid a file."
+                    )
+            warn(
+                f"{unlabelled:,} of the {len(valid):,} validation rows have no label, so the "
+                "scores measure agreement with the teacher, and not how often the model is right. "
+                "For that, give --valid a file of labelled rows."
+            )
+        return student

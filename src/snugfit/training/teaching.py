@@ -12,8 +12,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from snugfit.config.options import UseOptions
-from snugfit.config.recipe import Recipe
-from snugfit.config.user_code import UserCode
 from snugfit.data.batch import EVAL_BATCH_TOKENS, Batch
 from snugfit.data.encoders.coverage import Coverage
 from snugfit.data.encoders.encoder import Encoder, chunks
@@ -33,8 +31,7 @@ from snugfit.models.model_files import checksums
 from snugfit.records.events import Listener, Notice, Reading
 from snugfit.system import launch
 from snugfit.system.units import MIB
-from snugfit.tasks.distilling import STUDENTS, as_student
-from snugfit.tasks.task import Task
+from snugfit.tasks.distilling import STUDENTS
 from snugfit.training.signals import StopRequest
 from snugfit.training.teacher import Teacher
 
@@ -56,42 +53,17 @@ class _OutputsOfSplit:
 
 
 class Teaching:
-    def __init__(
-        self, teacher: Teacher, readers: list[Reader], train: Split, valid: Split | None
-    ) -> None:
-        """The readers have read ahead. Row n of each is row n of its store."""
+    def __init__(self, teacher: Teacher, splits: list[tuple[Reader, Split]]) -> None:
+        """The training rows come first. Row n of each reader is row n of its split's store."""
         self.teacher, student = teacher, STUDENTS[teacher.task]
         self.width = student.width(teacher.base)
-        self._files = [
-            (reader, TeacherOutputs(reader.read_ahead(), student.outputs_of, self.width))
-            for reader in readers
-        ]
-        self._splits = [(train, self._files[0][1])]
-        self._splits += [(valid, self._files[-1][1])] if valid else []
+        files = {
+            reader: TeacherOutputs(reader.read_ahead(), student.outputs_of, self.width)
+            for reader in dict(splits)
+        }
+        self._files = list(files.items())
+        self._splits = [(split, files[reader]) for reader, split in splits]
         assert all(len(split.store) == len(outputs) for split, outputs in self._splits)
-
-    def student_task(
-        self, task: Task, recipe: Recipe, code: UserCode, warn: Callable[[str], None]
-    ) -> Task:
-        (reader, _), (valid, _), student = self._files[-1], self._splits[-1], STUDENTS[task.name]
-        rows, roles = reader.read_ahead(), reader.roles
-        labelled = np.fromiter((student.has_label(row, roles) for row in rows), dtype=bool)
-        unlabelled = int((~labelled[valid.rows]).sum()) if len(self._splits) > 1 else 0
-        if recipe.folds and not labelled.all():
-            raise InputError("--folds scores rows by their labels, so every row needs one.")
-        if unlabelled and code.metrics:
-            raise InputError("metrics needs a label in every validation row. Give valid= a file.")
-        if unlabelled and recipe.calibrate:
-            raise InputError(
-                "--calibrate needs a label in every validation row. Give --valid a file."
-            )
-        if unlabelled:
-            warn(
-                f"{unlabelled:,} of the {len(valid):,} validation rows have no label, so the "
-                "scores measure agreement with the teacher, and not how often the model is right. "
-                "For that, give --valid a file of labelled rows."
-            )
-        return as_student(task, self.teacher.base, validates_on_labels=not unlabelled)
 
     def open(self, budget: Budget, precision: str, listener: Listener) -> "TeacherPass":
         """The result holds the teacher, so it must be dropped before the student is loaded."""

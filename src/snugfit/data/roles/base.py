@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from snugfit.data import columns, content, suspects
 from snugfit.data.annotations import rejection_reason
-from snugfit.data.cells import LeftOut, Unusable, as_group, as_held_out, as_text
+from snugfit.data.cells import LeftOut, Unusable, as_group, as_held_out, as_text, is_missing
 from snugfit.data.formats.grid import is_blank
 from snugfit.data.row import Row
 from snugfit.data.schema import Schema
@@ -46,6 +46,10 @@ class Request:
     @property
     def predicting(self) -> bool:
         return self.purpose == "predict"
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.teacher_labels is not None
 
 
 class Roles(ABC):
@@ -89,6 +93,11 @@ class Roles(ABC):
                 row.group = as_group(cells[table.group])
             row.held_out, row.weight = self._is_held_out(cells), weight
         return rows
+
+    def _is_left_to_teacher(self, cells: Cells, role: str = "label") -> bool:
+        if not self._request.has_teacher:
+            return False
+        return role not in self._found or is_missing(cells[self._found[role]])
 
     def _is_held_out(self, cells: Cells) -> bool:
         return "valid-column" in self._found and as_held_out(cells[self._found["valid-column"]])

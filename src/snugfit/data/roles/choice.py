@@ -38,11 +38,17 @@ def find_roles(table: Table, sample: Sequence[Cells], request: Request) -> Roles
     return roles
 
 
-def check_same_roles(sources: Sequence[Mapping[str, Any]], read_as: Schema) -> None:
+def check_same_roles(
+    sources: Sequence[Mapping[str, Any]], read_as: Schema, *, has_teacher: bool = False
+) -> None:
     """`sources` say how each of a job's files was read."""
+    files = [source["columns"] for source in sources if "columns" in source]
+    if has_teacher and read_as.target is Target.MATCH:
+        # Single texts without labels go with any other kind of row.
+        files = [roles for roles in files if "text-pair" in roles or "label" in roles]
 
     def differ_in(role: str) -> bool:
-        return len({role in source["columns"] for source in sources if "columns" in source}) > 1
+        return len({role in roles for roles in files}) > 1
 
     # A prompt's second text is only added to it, so prompts may differ in that.
     if differ_in("text-pair") and read_as.target not in (Target.ANSWER, Target.TEXT):

@@ -96,7 +96,10 @@ class MatchRoles(Roles):
         if "text-pair" not in found:
             if self._several:
                 raise InputError("The rows have negatives. Name their positives with --text-pair.")
-            return self._find("label", found)
+            if "label" in found or not self._request.has_teacher:
+                return self._find("label", found)
+            taken, schema = set(found.values()), self._request.schema
+            return found | columns.optional_label(table, sample, schema, taken, ())
         free = self._free(found)
         scores = columns.by_name(table, [n for n in free if not self._all_match(n)], _SCORE_NAMES)
         if not table.named and not texts_given:
@@ -108,6 +111,9 @@ class MatchRoles(Roles):
     def _all_match(self, column: int) -> bool:
         """Equal scores teach nothing, so pairs that are all marked 1 are plain pairs."""
         values = columns.values_of(self._sample, column)
+        if self._request.has_teacher and len(values) < len(self._sample):
+            # The pairs without a mark are not known to match.
+            return False
         # A large file may be sorted by its score.
         may_be_sorted = len(values) > 0.9 * SAMPLE_RECORDS
         is_mark = columns.plain_name(self._table.columns[column]) in _MARK_NAMES
@@ -194,21 +200,30 @@ class MatchRoles(Roles):
         """A row for each positive."""
         row.text = self._text(cells, "text", "text")
         if "text-pair" not in self._found:
+            if self._is_left_to_teacher(cells):
+                return [row]
             if as_list(label := cells[self._found["label"]]) is not None:
                 raise Unusable("has a list where one label is expected")
             row.label = as_label(label)
             return [row]
         if not (positives := self._texts(row, cells, [self._found["text-pair"]])):
+            if self._is_single_text(row, cells):
+                return [row]
             if as_list(cells[self._found["text-pair"]]) == []:
                 # DPR's files keep the questions for which no positive was found.
                 raise LeftOut("has an empty list of positives")
             raise Unusable("has no second text")
         limits.check_pairs(len(positives))
-        if self._scored:
+        if self._scored and not self._is_left_to_teacher(cells):
             row.value = self._score(cells[self._found["label"]])
         elif self._several:
             row.negatives = self._texts(row, cells, self._several["negative"])
         return [replace(row, pair=positive) for positive in positives]
+
+    def _is_single_text(self, row: Row, cells: Cells) -> bool:
+        """Whether a row without a second text is one for the teacher, with nothing to lose."""
+        has_negatives = self._texts(row, cells, self._several.get("negative", ()))
+        return self._is_left_to_teacher(cells) and not has_negatives
 
     def _texts(self, row: Row, cells: Cells, among: Sequence[int]) -> list[str]:
         texts = [text for n in among for text in self._passages[n].texts(cells[n])]

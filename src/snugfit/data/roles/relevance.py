@@ -1,5 +1,6 @@
 """Tables for a reranker. Whatever their layout, a row is a query, one passage and its grade."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -63,7 +64,7 @@ class RelevanceRoles(MatchRoles):
         if self._scored and (grades := as_list(cells[self._found["label"]])) is not None:
             return self._graded_list(row, cells, grades)
         positives = super()._examples(row, cells)
-        if self._scored:
+        if self._scored or not self._has_positives:
             return positives
         known = {positive.pair for positive in positives}
         negatives = [text for text in dict.fromkeys(positives[0].negatives) if text not in known]
@@ -71,6 +72,18 @@ class RelevanceRoles(MatchRoles):
         return [replace(positive, value=1.0, negatives=()) for positive in positives] + [
             replace(row, pair=text, value=0.0, negatives=()) for text in negatives
         ]
+
+    @functools.cached_property
+    def _has_positives(self) -> bool:
+        """Whether a passage without a grade is relevant. With a teacher, the table must say so."""
+        is_called_so = columns.plain_name(self.names["text-pair"]).startswith("pos")
+        return is_called_so or bool(self._several) or not self._request.has_teacher
+
+    def _is_single_text(self, row: Row, cells: Cells) -> bool:
+        return False
+
+    def _all_match(self, column: int) -> bool:
+        return not self._request.has_teacher and super()._all_match(column)
 
     def _graded_list(self, row: Row, cells: Cells, grades: list[Any]) -> list[Row]:
         row.text, column = self._text(cells, "text", "text"), self._found["text-pair"]

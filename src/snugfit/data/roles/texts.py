@@ -16,7 +16,6 @@ from snugfit.data.cells import (
     as_list,
     as_text,
     as_words,
-    is_missing,
 )
 from snugfit.data.labels import hardly_recur
 from snugfit.data.messages import (
@@ -173,8 +172,7 @@ class TextRoles(Roles):
             self._add_prompt(row, cells)
 
     def _examples(self, row: Row, cells: Cells) -> list[Row]:
-        is_taught = self._request.teacher_labels is not None
-        unlabelled = is_taught and (self._label is None or is_missing(cells[self._label]))
+        unlabelled = self._is_left_to_teacher(cells)
         # A text without tags is split into words as `predict` would split it.
         self._read_text(row, cells, split=not (self._has_spans or unlabelled))
         if not row.text or row.text.isspace():
