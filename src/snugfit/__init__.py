@@ -4,7 +4,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 from snugfit.api import Model, check, compare, evaluate, export, find_lr, load, plan, train
-from snugfit.errors import BudgetError, DiskError, DivergedError, InputError, SnugfitError
+from snugfit.errors import (
+    BudgetError,
+    DiskError,
+    DivergedError,
+    InputError,
+    LostProcessError,
+    SnugfitError,
+)
 from snugfit.records.events import Notice, Reading, Started, Stepped, Validated
 from snugfit.records.results import Export, Findings, Forecast, Prediction, Run, Scores, Sweep
 from snugfit.reporting.comparison import Comparison
@@ -24,6 +31,7 @@ __all__ = [
     "Forecast",
     "Guard",
     "InputError",
+    "LostProcessError",
     "Model",
     "Notice",
     "Prediction",

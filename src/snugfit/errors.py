@@ -27,6 +27,10 @@ class BudgetError(SnugfitError):
         self.min_vram_bytes = min_vram_bytes
 
 
+class RecoveryFailedError(BudgetError):
+    """Not even one row fits any longer. No weight has changed, so the run can be saved."""
+
+
 class DivergedError(SnugfitError):
     """The loss, a gradient or a weight is no longer a finite number."""
 
@@ -64,6 +68,18 @@ class Interrupted(SnugfitError):
         self, why: str = "Stopped while waiting for memory, before the first step."
     ) -> None:
         super().__init__(why)
+
+
+class LostProcessError(SnugfitError):
+    """Another process of the run has failed or was killed, and its optimizer state with it."""
+
+    status = 4
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"{cause.rstrip('.')}.\nThe run can be resumed from its last checkpoint, with any "
+            "number of processes."
+        )
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

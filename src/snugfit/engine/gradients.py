@@ -1,13 +1,14 @@
 """The trained weights' gradients: one flat tensor on the device, and those that are off it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 
 from snugfit.engine.regions import new_regions
+from snugfit.engine.shards import chunks
 from snugfit.engine.slices import Slice, SliceLayout, TrainedWeight, aligned
 from snugfit.engine.stored import StoredGradient
-from snugfit.engine.streamer import row_tiles
 from snugfit.engine.tensors import allocate
 from snugfit.engine.weight import weight_of
 
@@ -82,17 +83,17 @@ class Gradients:
         if self._device.launches_kernels:
             self._on_device.zero_()
 
-    def buckets(self) -> Iterator[torch.Tensor]:
-        """To all-reduce in place, one at a time.
-
-        They do not depend on what is offloaded, since that may differ between processes.
-        """
+    def exchange(self, collective: Callable[[torch.Tensor], None]) -> None:
+        """Run a collective of the process group on all the gradients, in place."""
         layout = self._layout
-        if fixed := sum(
-            aligned(w.size) for w in layout.weights if w.name not in layout.offloadable
-        ):
-            yield from self._on_device[:fixed].split(4 * layout.slice_numel)
-        for weight in (w for w in layout.weights if w.name in layout.offloadable):
-            for rows in row_tiles(torch.Size(weight.shape), self._device.torch):
-                with weight_of(weight.parameter).adding_to_gradient(rows) as tile:
-                    yield tile
+        # NCCL would wait for ever for a process that dies while its own work is still queued.
+        self._device.synchronize()
+        with layout.group.exchanging():
+            for span, weight, rows in layout.buckets:
+                with (
+                    weight_of(weight.parameter).adding_to_gradient(rows)
+                    if weight
+                    else nullcontext(self._on_device[span])
+                ) as bucket:
+                    for part in chunks(slice(0, bucket.numel()), layout.slice_numel):
+                        collective(bucket.view(-1)[part])

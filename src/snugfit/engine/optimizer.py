@@ -1,5 +1,6 @@
 """Applying an update rule to a parameter store, in actions that survive running out of memory."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 
 from snugfit.engine.graphs import Recorder, check_replay
 from snugfit.engine.parameters import Actions, ParameterStore, Staged
+from snugfit.engine.shards import length, shifted
 from snugfit.engine.slices import Slice, TrainedWeight
 from snugfit.engine.transfer import Array, DeviceInputs
 from snugfit.engine.update_rules import UpdateRule, lamb_step
@@ -15,6 +17,8 @@ from snugfit.system import internals
 
 # A step at this rate is lost in the rounding of any weight that is not zero.
 _TRIAL_LR = 1e-20
+
+Run = Callable[[Callable[[], object]], object]
 
 
 class LayerStep(NamedTuple):
@@ -44,27 +48,31 @@ class Optimizer:
         self._graphs: dict[tuple[UpdateRule, frozenset[int]], torch.cuda.CUDAGraph] = {}
 
     def gradient_squares(self) -> torch.Tensor:
-        """They add up to the gradient's squared norm."""
+        """Those of all the processes add up to the gradient's squared norm."""
         # By slices: one fp32 sum over tens of millions of numbers is off by parts in a thousand.
         layout = self._store.layout
-        parts = map(self._store.gradients.read, layout.slices_with_state)
+        parts = (part for whole in layout.slices_with_state for part in self._owned(whole))
         if layout.device.batches_launches and not any(s.is_offloaded for s in layout.slices):
             return torch.stack(internals.foreach_norm(list(parts))).square()
         return torch.stack([part @ part for part in parts])
 
-    def update_actions(
-        self, rule: UpdateRule, by_depth: Mapping[int, LayerStep], scale: float
-    ) -> Actions:
+    def _owned(self, part: Slice) -> list[torch.Tensor]:
+        gradients, owned = self._store.gradients.read(part), self._store.layout.shard.within
+        return [gradients[shifted(span, -part.span.start)] for span, _ in owned(part.span)]
+
+    def update(
+        self, rule: UpdateRule, by_depth: Mapping[int, LayerStep], scale: float, run: Run
+    ) -> None:
         """Update the weights at the depths in `by_depth` from `scale` times their gradients.
 
-        The caller runs the actions in order. Each one either changes nothing if it fails or is safe
-        to repeat, so it can simply be retried. The gradients end up zero.
+        `run` calls each action, and may retry it: one that fails has changed nothing, or is safe to
+        repeat. The gradients end up zero.
         """
-        yield lambda: self._scalars.load(self._prepare(rule.weight_decay, by_depth, scale))
+        run(lambda: self._scalars.load(self._prepare(rule.weight_decay, by_depth, scale)))
         if graph := self._graphs.get((rule, frozenset(by_depth))):
-            yield graph.replay
+            run(graph.replay)
         else:
-            yield from self._device_actions(rule, by_depth.keys())
+            self._update(rule, by_depth.keys(), run)
 
     def _prepare(self, decay: float, by_depth: Mapping[int, LayerStep], scale: float) -> _Scalars:
         lr, steps = np.zeros((2, self._depths))
@@ -75,20 +83,36 @@ class Optimizer:
         with np.errstate(over="ignore"):
             return _Scalars(*(np.array(value, dtype=np.float32) for value in values))
 
-    def _device_actions(self, rule: UpdateRule, depths: Collection[int]) -> Actions:
-        store, scalars = self._store, self._scalars.tensors
+    def _update(self, rule: UpdateRule, depths: Collection[int], run: Run) -> None:
+        """With several processes, each puts its pieces' new values in their gradients' place.
+
+        That is one layout wherever the weights are, so the values travel as the gradients did.
+        """
+        store, scalars, is_lamb = self._store, self._scalars.tensors, rule.name == "lamb"
         weights = [weight for weight in store.weights.values() if weight.depth in depths]
-        if rule.name != "lamb" and rule.weight_decay:
+        slices = [part for part in store.layout.slices if part.depth in depths]
+        in_place = store.layout.group.size == 1 and not is_lamb
+
+        def run_all(actions: Actions) -> None:
+            for action in actions:
+                run(action)
+
+        for weight in weights if rule.weight_decay and not is_lamb else ():
+            run_all(self._decay_table(weight, scalars.decay_factor[weight.depth]))
+        for part in slices:
+            if part.pieces:
+                write = store.write if in_place else store.write_as_gradients
+                run_all(self._update_slice(part, rule, write))
+        store.all_gather_gradients()
+        if is_lamb:
             for weight in weights:
-                yield from self._decay_table(weight, scalars.decay_factor[weight.depth])
-        for part in store.layout.slices_with_state:
-            if part.depth in depths:
-                yield from self._update_slice(part, rule)
-        if rule.name == "lamb":
-            for weight in weights:
-                yield from lamb_step(store, weight, scalars.lr[weight.depth], rule.weight_decay)
-        yield store.gradients.zero if rule.name == "lamb" else store.gradients.finish_update
-        yield self._after_update
+                run_all(lamb_step(store, weight, scalars.lr[weight.depth], rule.weight_decay))
+        elif not in_place:
+            for part in slices:
+                if length(part.span):
+                    run(functools.partial(store.copy_gradients_to_values, part))
+        run(store.gradients.finish_update if in_place else store.gradients.zero)
+        run(self._after_update)
 
     def _decay_table(self, weight: TrainedWeight, factor: torch.Tensor) -> Actions:
         """Inactive embedding rows have no gradient and no state, but must still decay.
@@ -99,7 +123,9 @@ class Optimizer:
         if weight.active_rows is not None:
             yield from self._store.for_blocks(weight, lambda block: block.values.mul_(factor))
 
-    def _update_slice(self, part: Slice, rule: UpdateRule) -> Actions:
+    def _update_slice(
+        self, part: Slice, rule: UpdateRule, write: Callable[[Slice, Staged], None]
+    ) -> Actions:
         """LAMB needs whole weights. Here it only replaces the gradients by Adam's direction."""
         is_lamb, scalars = rule.name == "lamb", self._scalars.tensors
         staged: Staged  # Set by `read`.
@@ -110,19 +136,16 @@ class Optimizer:
             if is_lamb:
                 # Run Adam on zeros at a rate of 1, so that the result is its update direction.
                 zeros = self._store.scratch[: len(staged.gradients)].zero_()
-                staged = staged._replace(values=[zeros])
+                staged = staged._replace(values=[zeros[p.within_slice] for p in part.pieces])
 
         def apply() -> None:
-            spans = (
-                [slice(None)] if is_lamb else [segment.within_slice for segment in part.segments]
-            )
-            flat = (staged.gradients, *staged.state)
-            gradients, *state = ([array[span] for span in spans] for array in flat)
+            gradients = [staged.gradients[piece.within_slice] for piece in part.pieces]
+            state = [[array[piece.within_state] for piece in part.pieces] for array in staged.state]
             lr = scalars.lr[part.depth]
             if (factor := part.weight.lr_factor) != 1:
                 lr = lr * factor
             rule.apply(
-                *(staged.values, gradients, state, [scalars.step[part.depth]] * len(spans)),
+                *(staged.values, gradients, state, [scalars.step[part.depth]] * len(gradients)),
                 lr=scalars.one if is_lamb else lr,
                 decays=part.decays and part.active_rows is None and not is_lamb,
                 grad_scale=scalars.grad_divisor if self._kernel_divides else None,
@@ -132,7 +155,6 @@ class Optimizer:
         if not self._kernel_divides:
             yield lambda: staged.gradients.div_(scalars.grad_divisor)
         yield apply
-        write = self._store.write_as_gradients if is_lamb else self._store.write
         yield lambda: write(part, staged)
 
     # The update as a CUDA graph.
@@ -141,8 +163,7 @@ class Optimizer:
         """The weights and their state must be on the device, and state and gradients be zero."""
 
         def update() -> None:
-            for action in self._device_actions(rule, depths):
-                action()
+            self._update(rule, depths, lambda action: action())
 
         with recorder.trying():
             with recorder.on_stream(stream := torch.cuda.Stream(recorder.device)):
@@ -178,7 +199,7 @@ class Optimizer:
             internals.foreach_copy_(values, before.split(1))
             store.gradients.zero()
             for part in store.layout.slices_with_state:
-                store.state.write(part.span, store.state.read(part.span).zero_())
+                store.state.write(part.state_span, store.state.read(part.state_span).zero_())
             self._after_update()
 
 

@@ -1,6 +1,6 @@
-"""The optimizer's state, on the device, in RAM or on disk, and its file in a checkpoint."""
+"""This process's shard of the optimizer's state, and the file of all of it in a checkpoint."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from snugfit.engine.regions import FileRegion, MemoryRegion, OpenFile, Region, new_regions
+from snugfit.engine.shards import Shard, chunks, length, shifted
 from snugfit.engine.slices import SliceLayout
 
 
@@ -22,7 +23,7 @@ class _Arrays:
         return (array * self._size + span.start) * self._staging.itemsize
 
     def read(self, span: slice) -> torch.Tensor:
-        staged = self._staging[:, : span.stop - span.start]
+        staged = self._staging[:, : length(span)]
         for array, out in enumerate(staged):
             self._region.read(self._start(array, span), out)
         return staged
@@ -86,48 +87,60 @@ class OptimizerState:
     def write(self, span: slice, values: torch.Tensor) -> None:
         self._arrays.write(span, values)
 
+    def _spans(self) -> Iterator[slice]:
+        return chunks(slice(0, self._layout.shard.size), self._layout.slice_numel)
+
     def _zeros_in(self, place: str) -> _Arrays:
-        size, staging = self._layout.size, self._staging
+        size, staging = self._layout.shard.size, self._staging
         (region,) = new_regions(place, [self.arrays * size * staging.itemsize], staging.device)
         arrays = _ARRAYS_IN[place](region, size, staging)
         if place == "disk":
             # Written in full, so that a full disk shows now and not in the middle of an update.
             zeros = staging.zero_()
-            for part in self._layout.slices_with_state:
-                arrays.write(part.span, zeros[:, : part.span.stop - part.span.start])
+            for span in self._spans():
+                arrays.write(span, zeros[:, : length(span)])
         return arrays
-
-    def _copy_to(self, target: _Arrays) -> None:
-        for part in self._layout.slices_with_state:
-            target.write(part.span, self.read(part.span))
 
     def move(self, place: str) -> None:
         """If this fails, the state is still whole where it was."""
-        self._copy_to(moved := self._zeros_in(place))
+        moved = self._zeros_in(place)
+        for span in self._spans():
+            moved.write(span, self.read(span))
         self._arrays = moved
 
-    def save(self, path: Path) -> dict[str, Any]:
-        """Returns the index that `load` needs.
+    def _parts(self, shard: Shard, span: slice) -> Iterator[tuple[slice, slice]]:
+        """As `shard.within`, and none is too long to be staged."""
+        for chunk in chunks(span, self._layout.slice_numel):
+            yield from shard.within(chunk)
 
-        In the file, array `a` of a weight starts at element `a * size + offsets[name]`.
+    def save(self, path: Path) -> dict[str, Any]:
+        """Rank 0 writes every process's shard. Returns the index that `load` needs.
+
+        In the file, array `a` of a weight starts at element `a * size + offsets[name]`. So any
+        number of processes can read it.
         """
+        layout, staging = self._layout, self._staging
         with closing(OpenFile(path, create=True)) as file:
-            self._copy_to(_Arrays(FileRegion(file, 0), self._layout.size, self._staging))
-        return {"size": self._layout.size, "offsets": self._layout.offsets}
+            saved = _Arrays(FileRegion(file, 0), layout.size, staging)
+            for rank, shard in enumerate(layout.shards):
+                for span, stored in self._parts(shard, slice(0, layout.size)):
+                    if rank == layout.group.rank:
+                        saved.write(span, self.read(stored))
+                    else:
+                        layout.group.fetch(rank, stored, out := staging[:, : length(span)])
+                        saved.write(span, out)
+        return {"size": layout.size, "offsets": layout.offsets}
 
     def load(self, path: Path, index: dict[str, Any], *, skip: Collection[str] = ()) -> None:
         """The weights named in `skip` keep the state that they have."""
+        layout = self._layout
         with closing(OpenFile(path)) as file:
             saved = _Arrays(FileRegion(file, 0), index["size"], self._staging)
-            for part in self._layout.slices_with_state:
-                for weight, within, _ in part.segments:
-                    if weight.name not in skip:
-                        source, target = (
-                            index["offsets"][weight.name],
-                            self._layout.offsets[weight.name],
-                        )
-                        values = saved.read(slice(source + within.start, source + within.stop))
-                        self.write(slice(target + within.start, target + within.stop), values)
+            for weight in (weight for weight in layout.weights if weight.name not in skip):
+                start = layout.offsets[weight.name]
+                shift = index["offsets"][weight.name] - start
+                for span, stored in self._parts(layout.shard, slice(start, start + weight.size)):
+                    self.write(stored, saved.read(shifted(span, shift)))
 
     def close(self) -> None:
         """Free its memory, or its file."""

@@ -2,7 +2,7 @@
 
 The store decides where those live, and hands them out in slices of a few million numbers: `read`
 brings a slice to the device and `write` puts it back. So an update allocates nothing, and an update
-rule never learns what was off the device.
+rule never learns what was off the device, or which parts other processes update.
 """
 
 import functools
@@ -14,8 +14,10 @@ import torch
 from snugfit.engine.devices import device_of
 from snugfit.engine.gradients import Gradients
 from snugfit.engine.optimizer_state import OptimizerState
+from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.slices import Slice, SliceLayout, TrainedWeight, aligned
 from snugfit.engine.weight import weight_of
+from snugfit.system import internals
 
 Actions = Iterator[Callable[[], object]]
 
@@ -24,6 +26,7 @@ class Staged(NamedTuple):
     """A slice on the device. The gradients and each array of state are flat."""
 
     values: list[torch.Tensor]
+    """One for each of the slice's pieces."""
     gradients: torch.Tensor
     state: torch.Tensor
     matrix: torch.Tensor | None = None
@@ -39,7 +42,7 @@ class Block(NamedTuple):
 
 
 def store_bytes(
-    weights: Sequence[TrainedWeight], state_arrays: int, slice_numel: int
+    weights: Sequence[TrainedWeight], state_arrays: int, slice_numel: int, processes: int
 ) -> dict[str, Any]:
     """What a ParameterStore would allocate, as fields of MemoryNeeds."""
     size = sum(aligned(weight.size) for weight in weights)
@@ -49,7 +52,7 @@ def store_bytes(
         * 4
         * min(size, slice_numel)
     )
-    state = 4 * size * state_arrays
+    state = 4 * -(-size // processes) * state_arrays
     return {"gradients": 4 * size, "optimizer_state": state, "optimizer_scratch": scratch}
 
 
@@ -62,12 +65,14 @@ class ParameterStore:
         state_place: str,
         slice_numel: int,
         offloadable: Collection[str] = (),
+        group: ProcessGroup | None = None,
     ) -> None:
         """`offloadable` names the weights that are off the device, or may leave it later."""
         self.weights = {weight.name: weight for weight in weights}
-        self.layout = SliceLayout(weights, slice_numel, offloadable)
+        self.layout = SliceLayout(weights, slice_numel, offloadable, group or ProcessGroup())
         # Up to two rows stage the optimizer state, and the third is for anything else.
         scratch = weights[0].parameter.new_zeros(3, self.layout.slice_numel)
+        self._exchange_buffer = scratch.view(-1)
         self.scratch, self.gradients = scratch[2], Gradients(self.layout)
         self.state = OptimizerState(self.layout, scratch[:state_arrays], state_place)
 
@@ -80,33 +85,61 @@ class ParameterStore:
         if part.matrix_rows and (stored := part.weight.stored):
             stored.write(part.matrix_rows, matrix)
 
-    def read(self, part: Slice) -> Staged:
-        gradients, state = self.gradients.read(part), self.state.read(part.span)
-        if part.active_rows is None and not part.is_offloaded:
-            values = [w.parameter.detach().view(-1)[within] for w, within, _ in part.segments]
-            return Staged(values, gradients, state)
-        matrix = self._read_matrix(part)
-        if part.active_rows is None:
-            return Staged([matrix.view(-1)], gradients, state, matrix)
-        rows = self.scratch[: len(gradients)]
-        torch.index_select(matrix, 0, part.active_rows, out=rows.view(len(part.active_rows), -1))
-        return Staged([rows], gradients, state, matrix)
+    def _resident_values(self, part: Slice) -> list[torch.Tensor]:
+        return [weight.parameter.detach().view(-1)[within] for weight, within, _ in part.segments]
 
-    def write_as_gradients(self, part: Slice, staged: Staged) -> None:
-        """Put back the state, and let the staged values replace the gradients. For LAMB."""
-        self.state.write(part.span, staged.state)
-        self.gradients.write(part, staged.values[0])
+    def read(self, part: Slice) -> Staged:
+        gradients, state, matrix = self.gradients.read(part), self.state.read(part.state_span), None
+        if part.active_rows is None and not part.is_offloaded:
+            values = self._resident_values(part)
+        elif part.active_rows is None:
+            values = [(matrix := self._read_matrix(part)).view(-1)]
+        else:
+            matrix, values = self._read_matrix(part), [self.scratch[: len(gradients)]]
+            rows = values[0].view(len(part.active_rows), -1)
+            torch.index_select(matrix, 0, part.active_rows, out=rows)
+        pieces = [values[piece.segment][piece.within_segment] for piece in part.pieces]
+        return Staged(pieces, gradients, state, matrix)
 
     def write(self, part: Slice, staged: Staged) -> None:
-        """Put back the state and the values. `gradients.finish_update` follows the last slice."""
-        self.state.write(part.span, staged.state)
+        """Put back a slice that is one process's alone. `gradients.finish_update` comes last."""
+        self.state.write(part.state_span, staged.state)
         if staged.matrix is not None:
-            if part.active_rows is not None:
-                staged.matrix.index_copy_(
-                    0, part.active_rows, staged.values[0].view(len(part.active_rows), -1)
-                )
-            self._write_matrix(part, staged.matrix)
+            self._write_rows(part, staged.matrix, staged.values[0])
         self.gradients.discard(part)
+
+    def _write_rows(self, part: Slice, matrix: torch.Tensor, values: torch.Tensor) -> None:
+        if part.active_rows is not None:
+            matrix.index_copy_(0, part.active_rows, values.view(len(part.active_rows), -1))
+        self._write_matrix(part, matrix)
+
+    def write_as_gradients(self, part: Slice, staged: Staged) -> None:
+        """Put back the state, and let the staged values replace their gradients."""
+        self.state.write(part.state_span, staged.state)
+        targets = [staged.gradients[piece.within_slice] for piece in part.pieces]
+        internals.foreach_copy_(targets, staged.values)
+        if part.is_offloaded:
+            self.gradients.write(part, staged.gradients)
+
+    def copy_gradients_to_values(self, part: Slice) -> None:
+        new = self.gradients.read(part)
+        if part.active_rows is not None:
+            self._write_rows(part, self._read_matrix(part), new)
+        elif part.is_offloaded:
+            self._write_matrix(part, new)
+        else:
+            sources = [new[segment.within_slice] for segment in part.segments]
+            internals.foreach_copy_(self._resident_values(part), sources)
+
+    def reduce_scatter_gradients(self) -> None:
+        """Each process's pieces then hold the sum of all the processes' gradients."""
+        if (group := self.layout.group).size > 1:
+            self.gradients.exchange(lambda part: group.reduce_scatter(part, self._exchange_buffer))
+
+    def all_gather_gradients(self) -> None:
+        """Each process gets what the others have left in their pieces of the gradients."""
+        if (group := self.layout.group).size > 1:
+            self.gradients.exchange(lambda part: group.gather_parts(part, self._exchange_buffer))
 
     def for_blocks(
         self, weight: TrainedWeight, *operations: Callable[[Block], object], write: bool = True

@@ -1,22 +1,23 @@
 """The processes that train one model together. A process that runs alone is a group of one.
 
 Each process works through its rows without communicating, so that it can recover from running out
-of memory by itself. Every exchange then begins with `sum`, an all-reduce that also carries a stop
-flag. A process that fails sets that flag, so no other is left waiting for it.
+of memory by itself. Every exchange then begins with `sum`, an all-reduce that also tells whether a
+process has stopped or failed, so that no other is left waiting for it.
 """
 
 import atexit
 import datetime
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from snugfit.errors import InputError, Interrupted
+from snugfit.engine.shards import equal_parts, length
+from snugfit.errors import InputError, Interrupted, LostProcessError, RecoveryFailedError
 from snugfit.system import launch
 
 T = TypeVar("T")
@@ -34,10 +35,24 @@ def _group(backend: str) -> Any:
     return dist.new_group(backend=backend, timeout=_TIMEOUT)
 
 
+class _Message(NamedTuple):
+    """What a process says at an all-reduce. The sum of all their messages is one too."""
+
+    number: float = 0.0
+    stopped: int = 0
+    """Between two updates, so that the run can be saved."""
+    failed: int = 0
+    fetch_from: int = 0
+    """Rank 0 asks this rank for the span from `start` to `stop`. The others then speak again."""
+    start: int = 0
+    stop: int = 0
+
+
 class ProcessGroup:
     def __init__(self, size: int = 1, rank: int = 0) -> None:
         self.size, self.rank, self.is_main = size, rank, rank == 0
         self._stopping = self._disconnected = False
+        self._read: Callable[[slice], torch.Tensor] | None = None
         # Small messages use Gloo even between GPUs, since NCCL would not notice a killed process.
         self._gloo = _group("gloo") if size > 1 else None
 
@@ -59,24 +74,99 @@ class ProcessGroup:
         """All-reduce a number. Raises Interrupted if another process has stopped."""
         if self.size == 1:
             return number
-        stopped, total = self._reduce_with_flag(False, number)
-        if stopped:
+        total = self._meet(_Message(number))
+        if total.stopped:
             self._stopping = True
             raise Interrupted("Another process of this run has stopped.")
-        return total
+        return total.number
 
-    def _reduce_with_flag(self, stop: bool, number: float = 0.0) -> list[float]:
-        message = torch.tensor([stop, number], dtype=torch.float64)
+    def _meet(self, message: _Message, failure: str = "") -> _Message:
+        while True:
+            numbers = torch.tensor(message, dtype=torch.float64)
+            with self._noticing_disconnection():
+                dist.all_reduce(numbers, group=self._gloo)
+                total = _Message(numbers[0].item(), *map(int, numbers[1:].tolist()))
+                if total.failed:
+                    dist.all_gather_object(failures := [""] * self.size, failure, group=self._gloo)
+                    raise LostProcessError(next(filter(None, failures)))
+                if total.fetch_from == self.rank > 0:
+                    assert self._read
+                    for row in self._read(slice(total.start, total.stop)):
+                        dist.send(row.cpu(), 0, group=self._gloo)
+            if message.fetch_from or not total.fetch_from:
+                return total
+
+    @contextmanager
+    def serving(self, read: Callable[[slice], torch.Tensor]) -> Iterator[None]:
+        """While this process waits for the others, `read` answers rank 0's `fetch`."""
+        self._read = read
+        try:
+            yield
+        finally:
+            self._read = None
+
+    def fetch(self, rank: int, span: slice, out: torch.Tensor) -> None:
+        """Rank 0 may do this at any time between two updates, whatever the others are doing."""
+        in_ram = out if out.is_cpu else torch.empty_like(out, device="cpu")
+        self._meet(_Message(fetch_from=rank, start=span.start, stop=span.stop))
         with self._noticing_disconnection():
-            dist.all_reduce(message, group=self._gloo)
-        return message.tolist()
+            for row in in_ram:
+                dist.recv(row, rank, group=self._gloo)
+        out.copy_(in_ram)
+
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """For collectives on tensors, once `sum` has shown that every process is there."""
+        self.sum()
+        try:
+            yield
+        except BaseException:
+            # The others are inside a collective, so only this process's exit can tell them.
+            self._disconnected = True
+            raise
+
+    def _collective(
+        self, function: Callable[..., object], *tensors: torch.Tensor, **how: Any
+    ) -> None:
+        """It changes the first tensor. Without NCCL, a GPU's tensors pass through RAM."""
+        nccl = tensors[0].is_cuda and dist.is_nccl_available()
+        staged = tensors if nccl else [tensor.cpu() for tensor in tensors]
+        with self._noticing_disconnection():
+            function(*staged, group=_group("nccl") if nccl else self._gloo, **how)
+        if staged[0] is not tensors[0]:
+            tensors[0].copy_(staged[0])
 
     def all_reduce(self, tensors: Iterable[torch.Tensor]) -> None:
-        """In place. Call it straight after `sum`, which shows that every process is there."""
-        with self._noticing_disconnection():
-            for tensor in tensors if self.size > 1 else ():
-                nccl = tensor.is_cuda and dist.is_nccl_available()
-                dist.all_reduce(tensor, group=_group("nccl") if nccl else self._gloo)
+        """In place. Every process must give as many tensors."""
+        if self.size > 1 and (tensors := list(tensors)):
+            with self.exchanging():
+                for tensor in tensors:
+                    self._collective(dist.all_reduce, tensor)
+
+    # torch's own reduce-scatter needs equal parts, and over Gloo it is an all-reduce of a copy. An
+    # all-to-all sends only what is needed. These two take a flat tensor, and a longer buffer.
+
+    def reduce_scatter(self, tensor: torch.Tensor, buffer: torch.Tensor) -> None:
+        """This process's part of the tensor becomes the sum of that part over all processes."""
+        sizes, own, received = self._parts(tensor, buffer)
+        splits = {"input_split_sizes": sizes, "output_split_sizes": [len(own)] * self.size}
+        self._collective(dist.all_to_all_single, received.view(-1), tensor, **splits)
+        torch.sum(received, 0, out=own)
+
+    def gather_parts(self, tensor: torch.Tensor, buffer: torch.Tensor) -> None:
+        """Each part of the tensor becomes that of the process that owns it."""
+        sizes, own, sent = self._parts(tensor, buffer)
+        splits = {"input_split_sizes": [len(own)] * self.size, "output_split_sizes": sizes}
+        self._collective(dist.all_to_all_single, tensor, sent.copy_(own).view(-1), **splits)
+
+    def _parts(
+        self, tensor: torch.Tensor, buffer: torch.Tensor
+    ) -> tuple[list[int], torch.Tensor, torch.Tensor]:
+        """The parts' sizes, this process's part, and room for one like it for each process."""
+        parts = equal_parts(slice(0, len(tensor)), self.size)
+        own = tensor[parts[self.rank]]
+        room = buffer[: self.size * len(own)].view(self.size, len(own))
+        return list(map(length, parts)), own, room
 
     def all_gather(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -121,14 +211,22 @@ class ProcessGroup:
 
     @contextmanager
     def stopping_together(self) -> Iterator[None]:
-        """If this process raises in here, the others raise Interrupted at their next `sum`."""
+        """If this process raises in here, so do the others at their next `sum`.
+
+        They raise Interrupted if the run can still be saved, and otherwise LostProcessError.
+        """
         try:
             yield
-        except Exception:
-            if self.size > 1 and not self._stopping:
+        except (Interrupted, RecoveryFailedError):
+            if self.size > 1 and not (self._stopping or self._disconnected):
                 self._stopping = True
-                with suppress(Interrupted):
-                    self._reduce_with_flag(True)
+                self._meet(_Message(stopped=True))
+            raise
+        except Exception as error:
+            if self.size > 1 and not self._disconnected:
+                with suppress(LostProcessError):
+                    failure = f"Process {self.rank} failed with {type(error).__name__}: {error}"
+                    self._meet(_Message(failed=True), failure)
             raise
 
     @contextmanager
@@ -141,20 +239,24 @@ class ProcessGroup:
             with self.stopping_together():
                 yield
         except Exception:
-            self._barrier()
+            with suppress(LostProcessError):
+                self._barrier()
             raise
-        self._barrier()
+        # Once rank 0 is here, its work is saved whatever becomes of the others.
+        with suppress(LostProcessError) if self.is_main else nullcontext():
+            self._barrier()
 
     def _barrier(self) -> None:
-        with suppress(Interrupted):
-            # The first all-reduce may pair with the stop flag of a process that has just failed.
-            while self.size > 1 and not self._disconnected and self._reduce_with_flag(False)[0]:
-                pass
+        # The first all-reduce may pair with the message of a process that has just stopped.
+        while self.size > 1 and not self._disconnected and self._meet(_Message()).stopped:
+            pass
 
     @contextmanager
     def _noticing_disconnection(self) -> Iterator[None]:
+        """A process that leaves a collective half done can take part in no other."""
+        self._disconnected = True
         try:
             yield
         except RuntimeError as error:
-            self._stopping = self._disconnected = True
-            raise Interrupted(f"Another process of this run was lost: {error}") from error
+            raise LostProcessError(f"Another process of this run was lost: {error}") from error
+        self._disconnected = False

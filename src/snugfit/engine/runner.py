@@ -25,17 +25,13 @@ from snugfit.engine.footprint import ROOMY_SLACK
 from snugfit.engine.microbatch import MemorySettings, MicroBatch, split
 from snugfit.engine.monitor import MemoryMonitor, is_out_of_memory
 from snugfit.engine.plan import MemoryNeeds, Plan
-from snugfit.errors import BudgetError
+from snugfit.errors import BudgetError, RecoveryFailedError
 from snugfit.system.units import MIB, show_size
 
 T = TypeVar("T")
 
 _BATCHES_BEFORE_RELAXING = 8
 _TRIES_AT_LEANEST = 4
-
-
-class RecoveryFailedError(BudgetError):
-    """Not even one row fits any longer. No weight has changed, so the run can be saved."""
 
 
 class Attempt:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 from snugfit.engine.devices import device_of
+from snugfit.engine.processes import ProcessGroup
+from snugfit.engine.shards import Shard, chunks, equal_parts, shifted
 from snugfit.engine.stored import StoredWeight
+from snugfit.engine.streamer import row_tiles
 from snugfit.engine.weight import ResidentWeight, weight_of
 
 _ALIGNMENT = 16
@@ -70,12 +73,29 @@ class _Segment(NamedTuple):
     within_slice: slice
 
 
+class Piece(NamedTuple):
+    """Some of a segment, which this process updates."""
+
+    segment: int
+    within_segment: slice
+    within_slice: slice
+    within_state: slice
+
+
+class Bucket(NamedTuple):
+    """Gradients that the processes exchange: a tile of a matrix, or those that never leave."""
+
+    span: slice
+    weight: TrainedWeight | None = None
+    rows: slice = slice(None)
+
+
 @dataclass
 class Slice:
     """Parts of neighbouring weights that share their learning rate and weight decay."""
 
     span: slice
-    """Where it lies in the flat arrays of optimizer state."""
+    """Where it lies among all the trained weights, laid end to end."""
     depth: int
     decays: bool
     segments: list[_Segment] = field(default_factory=list)
@@ -85,6 +105,17 @@ class Slice:
     """`span` less this is its place among the gradients on the device, if it is there."""
     matrix_rows: slice | None = None
     """An offloaded slice is these rows of one matrix. `active_rows` counts from the first."""
+    state_span: slice = field(init=False)
+    """Where this process keeps the optimizer state of its `pieces`."""
+    pieces: list[Piece] = field(init=False)
+
+    def take_pieces(self, shard: Shard) -> None:
+        self.state_span, self.pieces = shard.stored_span(self.span), []
+        for number, segment in enumerate(self.segments):
+            whole = shifted(segment.within_slice, self.span.start)
+            for span, stored in shard.within(whole):
+                spans = shifted(span, -whole.start), shifted(span, -self.span.start)
+                self.pieces.append(Piece(number, *spans, shifted(stored, -self.state_span.start)))
 
     @property
     def is_offloaded(self) -> bool:
@@ -102,13 +133,17 @@ class Slice:
 
 
 class SliceLayout:
-    """Where each weight lies in the flat arrays of optimizer state, and the slices of those.
+    """The trained weights laid end to end, cut into slices and shared out among the processes.
 
-    The offsets never change. The slices do when weights leave the device.
+    The offsets and the shards never change. The slices do when weights leave the device.
     """
 
     def __init__(
-        self, weights: Sequence[TrainedWeight], slice_numel: int, offloadable: Collection[str]
+        self,
+        weights: Sequence[TrainedWeight],
+        slice_numel: int,
+        offloadable: Collection[str],
+        group: ProcessGroup,
     ) -> None:
         """`offloadable` names the weights that are off the device, or may leave it later."""
         # The many small biases and norms go together, so that they end up in few slices.
@@ -120,6 +155,19 @@ class SliceLayout:
         self.offloadable, self.slice_numel = offloadable, min(self.size, slice_numel)
         self.device, self.dtype = device_of(weights[0].parameter.device), weights[0].parameter.dtype
         self.slices: list[Slice] = []
+        self.group, self.buckets = group, list(self._buckets()) if group.size > 1 else []
+        spans = [span for b in self.buckets for span in chunks(b.span, self.slice_numel)]
+        parts = (equal_parts(span, group.size) for span in spans or [slice(0, self.size)])
+        self.shards = [Shard(owned) for owned in zip(*parts, strict=True)]
+        self.shard = self.shards[group.rank]
+
+    def _buckets(self) -> Iterator[Bucket]:
+        matrices = [weight for weight in self.weights if weight.name in self.offloadable]
+        yield Bucket(slice(0, self.offsets[matrices[0].name] if matrices else self.size))
+        for weight in matrices:
+            for rows in row_tiles(torch.Size(weight.shape), self.device.torch):
+                span = slice(rows.start * weight.shape[-1], rows.stop * weight.shape[-1])
+                yield Bucket(shifted(span, self.offsets[weight.name]), weight, rows)
 
     def cut(self) -> None:
         """For the places where the weights now are."""
@@ -131,11 +179,13 @@ class SliceLayout:
             else:
                 _add_slices(self.slices, weight, offset, offset - position, self.slice_numel)
                 position += aligned(weight.size)
+        for part in self.slices:
+            part.take_pieces(self.shard)
 
     @property
     def slices_with_state(self) -> list[Slice]:
-        """A slice of an offloaded embedding table may have no active row."""
-        return [part for part in self.slices if part.span.stop > part.span.start]
+        """Those of which this process updates any. One of a table may have no active row."""
+        return [part for part in self.slices if part.pieces]
 
 
 def _add_slices(

@@ -21,9 +21,8 @@ from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.planner import Planner
 from snugfit.engine.profile import LogitChunks
-from snugfit.engine.runner import RecoveryFailedError
 from snugfit.engine.tensors import allocate, reserve
-from snugfit.errors import BudgetError, DiskError, InputError
+from snugfit.errors import BudgetError, DiskError, InputError, RecoveryFailedError
 from snugfit.inference.forward import predict_rows
 from snugfit.models.network import FastPaths, Network
 from snugfit.models.spec import BaseModel, ModelSpec

@@ -19,10 +19,11 @@ class DiskUse:
     """The bytes of the model as a checkpoint has it. With LoRA, that is the adapter."""
     merged: int
     """Of the merged model that a LoRA run writes at its end, if that has to be in fp32."""
+    processes: int
 
     @property
     def checkpoint(self) -> int:
-        return self.model + self.plan.needs.optimizer_state
+        return self.model + self.processes * self.plan.needs.optimizer_state
 
     @property
     def space(self) -> int:

@@ -1,6 +1,5 @@
 """One training step: the whole batch's gradient from its micro-batches, and then one update."""
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -119,20 +118,14 @@ class Learner:
         group, scale = self.group, progress.loss_scale
         batch = self.job.task.with_targets(batch, progress.step)
         losses, micro_batches = self.backward(batch, progress.step, scale, position)
-        if group.size > 1:
-            # NCCL would wait for ever for a process that dies while its backward pass is queued.
-            self.runner.budget.device.synchronize()
-            group.sum()
-        group.all_reduce(
-            itertools.chain(self.store.gradients.buckets(), self.network.carried_state())
-        )
+        self.store.reduce_scatter_gradients()
+        group.all_reduce(self.network.carried_state())
         # The step's one wait for the device.
         numbers = self.runner.retry_on_oom(
             lambda: torch.hstack([*losses, self._optimizer.gradient_squares()]).tolist()
         )
-        loss, norm = sum(numbers[: len(losses)]), math.sqrt(sum(numbers[len(losses) :]))
-        # Use rank 0's norm everywhere: ranks that round differently would clip differently.
-        loss, norm = group.sum(loss), group.sum(norm if group.is_main else 0.0)
+        loss = group.sum(sum(numbers[: len(losses)]))
+        norm = math.sqrt(group.sum(sum(numbers[len(losses) :])))
         return StepResult(loss / scale, norm / scale, micro_batches)
 
     def _gradient_in_fp16(
@@ -185,13 +178,12 @@ class Learner:
         rule = schedule.update_rule(recipe, step, self.job.steps)
         rule = rule if decays else replace(rule, weight_decay=0.0)
         by_depth = schedule.layer_steps(recipe, step, lr, self._unfreezing_steps)
-        for action in self._optimizer.update_actions(rule, by_depth, scale):
-            self.runner.retry_on_oom(action)
+        self._optimizer.update(rule, by_depth, scale, self.runner.retry_on_oom)
 
     def capture_update(self) -> None:
         """Before any optimizer state is restored, since checking the graph needs it to be zero."""
-        settings = self.runner.settings
-        if self.graphs and settings.graph_tokens and settings.optimizer_state == "device":
+        settings, alone = self.runner.settings, self.store.layout.group.size == 1
+        if self.graphs and settings.graph_tokens and settings.optimizer_state == "device" and alone:
             rule = schedule.update_rule(self.job.recipe)
             self._optimizer.capture(self.graphs.recorder, rule, self._unfreezing_steps)
 

@@ -27,7 +27,7 @@ from snugfit.training.schedule import update_rule
 _BATCHES_PLANNED = 100
 
 
-def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
+def training_needs(job: Job, network: Network, budget: Budget, processes: int) -> MemoryNeeds:
     recipe, task, train, valid, layout = job.recipe, job.task, job.train, job.valid, network.layout
     if not network.weights.trained:
         raise InputError(f"--freeze {recipe.freeze} leaves nothing of this model to train.")
@@ -93,7 +93,7 @@ def training_needs(job: Job, network: Network, budget: Budget) -> MemoryNeeds:
     batch_bytes += job.teaching.batch_bytes(recipe.batch_size) if job.teaching else 0
     batch_bytes += calibration_bytes(job, network)
     state_arrays = update_rule(recipe).state_arrays
-    store = store_bytes(network.weights.trained, state_arrays, budget.device.slice_numel)
+    store = store_bytes(network.weights.trained, state_arrays, budget.device.slice_numel, processes)
     return MemoryNeeds(
         **needs,
         **store,

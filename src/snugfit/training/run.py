@@ -8,8 +8,7 @@ from typing import Any
 from snugfit.config.options import ReadOptions, TrainOptions
 from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.engine.processes import ProcessGroup
-from snugfit.engine.runner import RecoveryFailedError
-from snugfit.errors import InputError, Interrupted
+from snugfit.errors import InputError, Interrupted, RecoveryFailedError
 from snugfit.inference.loader import report_overruns
 from snugfit.records.events import Listener, Notice, ScoredBefore
 from snugfit.records.results import Run
@@ -105,20 +104,19 @@ def _train(
     if correction := stored and stored.check_rows(prepared.job.rows, options.given(ReadOptions)):
         listener(Notice(correction))
     planned = setup.plan_and_load(
-        prepared, listener, stored, folder.path if group.is_main else None, stop=stop, group=group
+        prepared, listener, stored, folder.path if group.is_main else None, stop=stop
     )
     command = command_to_store(data, options.given())
     if planned.network:
         command |= checked_model(options, prepared.job, stored)
         command |= checked_teacher(prepared.job, stored)
     learning = stack.enter_context(ExitStack())
-    learner = setup.start_learner(planned, learning, listener, stop, group)
+    learner = setup.start_learner(planned, learning, listener, stop)
     if checkpoint:
         restore, network = folder.checkpoints.restore, learner.network
         learner.runner.retry_on_oom(
             lambda: restore(checkpoint, network, learner.store, same_rows=not correction)
         )
-    group.check_same(weights=[weight.shape for weight in learner.network.weights.trained])
 
     progress = progress or learner.new_progress()
     if correction:
@@ -135,7 +133,8 @@ def _train(
     listener(planned.started(options.model, progress.step))
     listener.defers_errors = True
     stack.enter_context(stop.deferring_signals())
-    with learning:
+    # The others must keep their optimizer state until rank 0 has saved it.
+    with learning, group.exiting_together():
         return _run_to_the_end(learner, progress, folder, checkpointer, record, listener, stop)
 
 
@@ -172,6 +171,8 @@ def _run_to_the_end(
                     raise Interrupted
                 if checkpointer:
                     checkpointer.save_if_due(event)
+                # The others wait here, where rank 0 can fetch their optimizer state at once.
+                learner.group.sum()
             return checkpointer.finish() if checkpointer else record(finished=True)
     except (Interrupted, RecoveryFailedError) as error:
         stopped = checkpointer.stop() if checkpointer else record(finished=False)

@@ -48,6 +48,7 @@ class Prepared:
     precision: str
     merges: bool
     """Whether it ends by merging a LoRA adapter into the model."""
+    group: ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ def prepare(
         lambda: prepare_job(readers, options, base, teacher, recipe, stack, listener, code)
     )
     group.check_same(rows=job.rows["digests"], recipe=job.recipe, precision=precision)
-    return Prepared(job, budget, precision, bool(job.recipe.lora and not options.no_merge))
+    return Prepared(job, budget, precision, bool(job.recipe.lora and not options.no_merge), group)
 
 
 def plan_and_load(
@@ -140,7 +141,6 @@ def plan_and_load(
     *,
     load: bool = True,
     stop: StopRequest | None = None,
-    group: ProcessGroup | None = None,
 ) -> Planned:
     """`out` is the folder that the run will write to.
 
@@ -158,7 +158,7 @@ def plan_and_load(
             return replace(planned, plan=both)
         seconds = 0.0 if stop else teacher.seconds()
     if stop:
-        teacher.run(stop, group or ProcessGroup())
+        teacher.run(stop, prepared.group)
     del teacher
     budget.release()
     teaching.hand_over(stand_ins=not stop)
@@ -177,14 +177,17 @@ def _plan_and_load(
 ) -> Planned:
     """`with_teacher` is the plan that was made for both models, before the teacher ran."""
     job, budget, precision = prepared.job, prepared.budget, prepared.precision
-    saved_bytes = [0, 0]
+    saved_bytes, processes = [0, 0], prepared.group.size
 
     def measure(network: Network) -> MemoryNeeds:
         merged = network.saver.saved_bytes(merged=True) if prepared.merges else 0
         saved_bytes[:] = network.saver.saved_bytes(), merged
-        needs = training_needs(job, network, budget)
+        needs = training_needs(job, network, budget, processes)
         # The teacher took what the budget allowed, which says nothing of what the job needs.
         return replace(needs, peak_so_far=0) if with_teacher else needs
+
+    def disk_use(plan: Plan) -> DiskUse:
+        return DiskUse(job, plan, saved_bytes[0], saved_bytes[1], processes)
 
     planned = loader.plan_and_load(
         *(job.spec, budget, precision),
@@ -192,14 +195,14 @@ def _plan_and_load(
         listener=listener,
         stored=stored.memory_settings if stored else None,
         fast_paths=FastPaths(chunked_logits=not job.task.loss.needs_whole_logits),
-        check_disk=lambda plan: DiskUse(job, plan, *saved_bytes).require_space(out),
+        check_disk=lambda plan: disk_use(plan).require_space(out),
         load=load,
     )
-    disk = DiskUse(job, planned.plan, *saved_bytes)
+    disk = disk_use(planned.plan)
     if planned.plan.fits and not with_teacher and (warning := disk.wear_warning()):
         listener(Notice(warning))
     plan = one_after_the_other(with_teacher, planned.plan) if with_teacher else planned.plan
-    return Planned(job, budget, precision, prepared.merges, plan, planned.network, disk)
+    return Planned(**vars(prepared), plan=plan, network=planned.network, disk=disk)
 
 
 def start_learner(
@@ -207,7 +210,6 @@ def start_learner(
     stack: ExitStack,
     listener: Listener,
     stop: StopRequest,
-    group: ProcessGroup | None = None,
     *,
     is_brief: bool = False,
 ) -> Learner:
@@ -226,8 +228,11 @@ def start_learner(
             state_place=plan.settings.optimizer_state,
             slice_numel=budget.device.slice_numel,
             offloadable=plan.places.keys(),
+            group=planned.group,
         )
     stack.callback(store.state.close)
+    stack.enter_context(planned.group.serving(store.state.read))
+    planned.group.check_same(weights=[bucket.span for bucket in store.layout.buckets])
 
     def move_state(place: str) -> bool:
         pool = {"device": budget.compute, "ram": budget.ram}.get(place)
@@ -255,8 +260,8 @@ def start_learner(
     _dry_run(job, learner, is_brief=is_brief)
     learner.capture_update()
     stack.callback(learner.drop_graphs)
-    # Each process makes its dry run alone.
-    learner.group = group or learner.group
+    # Each process has run its dry run's rows alone.
+    learner.group = planned.group
     return learner
 
 

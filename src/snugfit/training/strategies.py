@@ -106,7 +106,6 @@ class Accumulation(Strategy):
                 elif rows := self._rows_with_outputs(step, shard, attempt):
                     with self._open_blocks(step, rows, attempt) as blocks:
                         blocks.forward()
-        step.group.sum()
         step.group.all_reduce([sums])
         return sums
 
