@@ -75,11 +75,9 @@ class LostProcessError(SnugfitError):
 
     status = 4
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(
-            f"{cause.rstrip('.')}.\nThe run can be resumed from its last checkpoint, with any "
-            "number of processes."
-        )
+    def __init__(self, cause: str, *, resumable: bool = True) -> None:
+        advice = "\nThe run can be resumed from its last checkpoint, with any number of processes."
+        super().__init__(f"{cause.rstrip('.')}.{advice if resumable else ''}")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
