@@ -13,7 +13,7 @@ from benchmarks.workloads import BETAS, RECIPE, WORKLOADS
 from snugfit.config.options import TrainOptions
 from snugfit.engine import host
 from snugfit.records.events import Stepped
-from snugfit.training.run import train_once
+from snugfit.training.launcher import train
 from snugfit.training.signals import StopRequest
 
 KINDS = {
@@ -38,7 +38,7 @@ def milliseconds_a_step(name: str, data: Path, steps: int) -> Counter[str]:
     # The profiler's own memory would set off trims, whose page faults a real run does not have.
     with tempfile.TemporaryDirectory() as out, mock.patch.object(host, "trim"):
         options |= {"betas": BETAS, "out": out, "max_steps": steps + 1, "valid_size": 0}
-        train_once(
+        train(
             data / workload.file,
             TrainOptions.of(RECIPE | workload.options | options),
             listen,

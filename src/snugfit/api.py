@@ -77,7 +77,7 @@ def train(data: Any = None, **options: Any) -> Run:
     """
     settled, code = _training(options)
     stop = StopRequest(settled.time_limit)
-    from snugfit.training.folds import train
+    from snugfit.training.launcher import train
 
     run = train(data, settled, _log_and_show(), stop, code)
     if run.advice:
@@ -89,7 +89,7 @@ def train(data: Any = None, **options: Any) -> Run:
 
 def plan(data: Any, **options: Any) -> Forecast:
     """Forecast what `train` would take with the same keywords. Check the result's `fits`."""
-    from snugfit.training.forecast import plan
+    from snugfit.training.launcher import plan
 
     settled, code = _training(options)
     return plan(data, settled, _log, code)
@@ -97,7 +97,7 @@ def plan(data: Any, **options: Any) -> Forecast:
 
 def find_lr(data: Any, **options: Any) -> Sweep:
     """Sweep the learning rate with `train`'s keywords, and suggest one. Nothing is saved."""
-    from snugfit.training.lr_finder import find_lr
+    from snugfit.training.launcher import find_lr
 
     settled, code = _training(options)
     return find_lr(data, settled, _log_and_show(), code)
@@ -115,9 +115,9 @@ class Model:
 
     def __init__(self, folder: Folder, **options: Any) -> None:
         settled, name = UseOptions.of(options), model_text(folder, "folder")
-        from snugfit.inference.predictor import Predictor
+        from snugfit.inference.several_devices import open_predictor
 
-        self._predictor = Predictor(name, settled, _log)
+        self._predictor = open_predictor(name, settled, _log)
 
     @property
     def labels(self) -> list[str]:

@@ -2,12 +2,17 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class SnugfitError(Exception):
     """Any failure that snugfit explains."""
 
     status = 2
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """To pass between processes, whatever arguments a subclass's constructor takes."""
+        return type(self).__new__, (type(self), *self.args), vars(self)
 
 
 class InputError(SnugfitError, ValueError):
@@ -71,13 +76,17 @@ class Interrupted(SnugfitError):
 
 
 class LostProcessError(SnugfitError):
-    """Another process of the run has failed or was killed, and its optimizer state with it."""
+    """One of several processes has failed or was killed. Its optimizer state went with it."""
 
     status = 4
 
-    def __init__(self, cause: str, *, resumable: bool = True) -> None:
-        advice = "\nThe run can be resumed from its last checkpoint, with any number of processes."
-        super().__init__(f"{cause.rstrip('.')}.{advice if resumable else ''}")
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause.rstrip('.')}.")
+
+
+def largest_refusal(refusals: Iterable[BudgetError]) -> BudgetError:
+    """Of those of several processes, the one whose least budget is likeliest to do for all."""
+    return max(refusals, key=lambda error: (error.min_vram_bytes or 0, error.min_ram_bytes or 0))
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

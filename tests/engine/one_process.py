@@ -3,10 +3,14 @@
 import json
 import os
 import signal
+import socket
+import struct
 import sys
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 import snugfit
 from snugfit.engine.microbatch import MemorySettings
@@ -42,8 +46,20 @@ def offloading(count, *, block_major):
         yield
 
 
+def bytes_sent():
+    """As the kernel counts them, over all of this process's TCP connections."""
+    total = 0
+    for connection in psutil.Process().net_connections("tcp"):
+        with socket.socket(fileno=os.dup(connection.fd)) as duplicate:
+            info = duplicate.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+        # tcpi_bytes_sent, less tcpi_bytes_retrans.
+        sent, repeated = struct.unpack_from("QQ", info, 200)
+        total += sent - repeated
+    return total
+
+
 def main():
-    step = Learner.step
+    step, facts = Learner.step, {}
     for job in json.loads(Path(sys.argv[1]).read_text()):
         fault, rank = job.pop("fault", None), job.pop("rank", 1)
         offloaded, by_blocks = job.pop("offloaded", None), job.pop("block_major", False)
@@ -53,13 +69,18 @@ def main():
             due = launch.rank() == rank and progress.step == 2
             if due and fault in ("SIGKILL", "SIGTERM"):
                 os.kill(os.getpid(), getattr(signal, fault))
+            before = bytes_sent()
             with OUT_OF_MEMORY[fault]() if due and fault in OUT_OF_MEMORY else nullcontext():
-                return step(self, batch, lr, progress, position)
+                result = step(self, batch, lr, progress, position)
+            self.group.sum()
+            state = self.store.state._arrays._values.untyped_storage().nbytes()
+            facts.update(sent=bytes_sent() - before, state=state)
+            return result
 
         Learner.step = faulty
         with forced or nullcontext():
             run = snugfit.train(**job)
-        print(json.dumps({"step": run.step, "recoveries": run.recoveries}), flush=True)
+        print(json.dumps({"step": run.step, "recoveries": run.recoveries} | facts), flush=True)
 
 
 if __name__ == "__main__":

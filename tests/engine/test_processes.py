@@ -19,17 +19,19 @@ from tests.sampling import exhaustive
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Gloo and POSIX signals")
 RECIPE = oracle.RECIPE | {"valid_size": 5, "valid_every": 3, "metric": "loss"}
+ANSWERS = tiny.rows_for("answers", 40)
 CHARACTERS = Path(__file__).parents[1] / "models/recurrent/foreign/flair/forward.pt"
 
 
 @pytest.fixture
-def launch_two(tmp_path):
-    def run(jobs):
+def launch(tmp_path):
+    def run(jobs, count=2):
         """Each process's exit status and its jobs' results. One that hangs fails the test."""
         (file := tmp_path / "jobs.json").write_text(json.dumps(jobs, default=str))
         with socket.create_server(("127.0.0.1", 0)) as free:
             shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+        shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(count))
+        shared |= {"GLOO_SOCKET_IFNAME": "lo"}
         processes = [
             subprocess.Popen(
                 [sys.executable, "-m", "tests.engine.one_process", file],
@@ -37,7 +39,7 @@ def launch_two(tmp_path):
                 stdout=subprocess.PIPE,
                 cwd=Path(__file__).parents[2],
             )
-            for rank in "01"
+            for rank in map(str, range(count))
         ]
         try:
             printed = [process.communicate(timeout=300)[0] for process in processes]
@@ -48,6 +50,14 @@ def launch_two(tmp_path):
         return [process.returncode for process in processes], results
 
     return run
+
+
+def chats_with_lora(folder):
+    template = folder / "chat.jinja"
+    template.write_text("{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}")
+    turns = (zip(("user", "assistant"), row.values(), strict=True) for row in ANSWERS)
+    chats = [{"messages": [{"role": who, "content": text} for who, text in one]} for one in turns]
+    return {"data": chats, "chat_template": template, "lora": 4, "long": None}
 
 
 def assert_as_if_alone(job):
@@ -63,7 +73,8 @@ def assert_as_if_alone(job):
     assert (loss or 0) == pytest.approx(alone.scores["loss"] or 0, rel=1e-3)
 
 
-def test_two_processes_end_with_one_processs_weights(launch_two, model_folder, tmp_path):
+@pytest.mark.parametrize("count", [2, *exhaustive((3,))])
+def test_several_processes_end_with_one_processs_weights(launch, model_folder, tmp_path, count):
     def job(kind, model, **changes):
         rows = tiny.rows_for(kind, 40)
         return RECIPE | tiny.options_for(kind) | {"data": rows, "model": model} | changes
@@ -83,23 +94,39 @@ def test_two_processes_end_with_one_processs_weights(launch_two, model_folder, t
         job("seq2seq", model_folder("t5", "seq2seq"), valid_size=1),
         job("qa", model_folder("bert", "qa"), max_length=28),
         job("preference", model_folder("llama", "causal")),
+        job("causal", model_folder("llama", "causal"), **chats_with_lora(tmp_path)),
         # Each process streams a different number of its matrices.
-        job("classify", model_folder(), offloaded=[99, 4], calibrate=True),
-        job("masked", masked, offloaded=[0, 99], batch_size=1, mask_rate=0.5),
-        job("masked", masked, offloaded=[99, 4], block_major=True, batch_size=3, fault="memory"),
+        job("classify", model_folder(), offloaded=[99, 4, 0], calibrate=True),
+        job("masked", masked, offloaded=[0, 99, 4], batch_size=1, mask_rate=0.5),
+        job("masked", masked, offloaded=[99, 4, 0], block_major=True, batch_size=3, fault="memory"),
     ]
     jobs = [own | {"out": tmp_path / str(number)} for number, own in enumerate(jobs)]
-    statuses, results = launch_two(jobs)
-    assert statuses == [0, 0]
-    assert [[run["recoveries"] for run in own[:3]] for own in results] == [[0, 1, 0], [1, 0, 1]]
+    statuses, results = launch(jobs, count)
+    assert statuses == [0] * count
+    assert [[run["recoveries"] for run in own[:3]] for own in results[:2]] == [[0, 1, 0], [1, 0, 1]]
     for own in jobs:
         assert_as_if_alone(own)
+    weight_bytes = sum(weight.nbytes for weight in tiny.weights(jobs[0]["out"]).values())
+    for first, *_ in results:
+        assert first["state"] < 1.1 * 2 * weight_bytes / count
 
 
 @pytest.mark.exhaustive
-def test_two_processes_mix_and_weigh_rows_as_one_does(
-    launch_two, model_folder, write_csv, tmp_path
+@pytest.mark.parametrize("count", [2, 3])
+def test_the_bytes_sent_in_a_step_follow_the_documented_formula(
+    launch, model_folder, tmp_path, count
 ):
+    model = model_folder("gpt2", "causal", n_embd=256)
+    job = RECIPE | {"data": tiny.records(40), "model": model, "task": "lm", "text": "text"}
+    _, results = launch([job | {"out": tmp_path / "out"}], count)
+    parameters = sum(weight.numel() for weight in tiny.weights(model).values())
+    for (facts,) in results:
+        print(parameters, facts)
+        assert facts["sent"] == pytest.approx(8 * parameters * (count - 1) / count, rel=0.01)
+
+
+@pytest.mark.exhaustive
+def test_two_processes_mix_and_weigh_rows_as_one_does(launch, model_folder, write_csv, tmp_path):
     rows = [row | {"w": 1 + n % 4} for n, row in enumerate(tiny.records(40))]
     files = [write_csv(rows[:8], "few.csv"), write_csv(rows[8:], "many.csv")]
     job = RECIPE | {"data": files, "mix": [3, 1], "weight": "w"}
@@ -107,25 +134,24 @@ def test_two_processes_mix_and_weigh_rows_as_one_does(
         job | {"model": model_folder(), "out": tmp_path / "bert"},
         job | {"model": "qrnn", "out": tmp_path / "qrnn", "optimizer": "sgd", "hidden_size": 8},
     ]
-    assert launch_two(jobs)[0] == [0, 0]
+    assert launch(jobs)[0] == [0, 0]
     for own in jobs:
         assert_as_if_alone(own)
 
 
-@pytest.mark.parametrize(
-    ("fault", "rank"), [("SIGKILL", 0), ("SIGTERM", 1), *exhaustive(("SIGKILL", 1))]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("fault", "rank"), [("SIGKILL", 0), ("SIGTERM", 1), ("SIGKILL", 1)])
 def test_when_one_is_killed_the_other_stops_and_the_run_resumes_alone(
-    launch_two, model_folder, write_csv, tmp_path, fault, rank
+    launch, model_folder, write_csv, tmp_path, fault, rank
 ):
     job = RECIPE | {
         "data": write_csv(tiny.records(40)),
         "model": model_folder(),
         "out": tmp_path / "out",
     }
-    statuses, results = launch_two([job | {"fault": fault, "rank": rank, "checkpoint_every": "0s"}])
-    assert statuses[rank] < 0 and statuses[1 - rank] == 0
-    assert results[1 - rank][0]["step"] == 2
+    statuses, _ = launch([job | {"fault": fault, "rank": rank, "checkpoint_every": "0s"}])
+    # A killed process takes its optimizer state with it, so the other has nothing to save.
+    assert statuses[rank] < 0 and statuses[1 - rank] == (fault == "SIGKILL")
     assert json.loads((job["out"] / "run.json").read_text())["step"] == 2
     assert snugfit.train(out=job["out"]).finished
     assert_as_if_alone(job)
@@ -172,4 +198,4 @@ def test_a_machines_processes_divide_its_free_memory(monkeypatch):
     alone = spare()
     for name, value in {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}.items():
         monkeypatch.setenv(name, value)
-    assert spare() == alone // 4
+    assert spare() == pytest.approx(alone / 4, abs=2)

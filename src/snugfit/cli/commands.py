@@ -37,7 +37,7 @@ from snugfit.system.version import VERSION
 from snugfit.training.signals import StopRequest
 
 if TYPE_CHECKING:
-    from snugfit.inference.predictor import Predictor
+    from snugfit.inference.several_devices import AnyPredictor
 
 app = App(
     name="snugfit",
@@ -89,7 +89,7 @@ def train(*data: Data, options: Training = None) -> int:
     # A mistyped name fails at once. Which commit an address means depends on the run in --out.
     paths_in([name for name in paths or () if not is_address(name)])
     with Terminal(live=not launch.rank()) as terminal:
-        from snugfit.training.folds import train
+        from snugfit.training.launcher import train
 
         run = train(paths, settled, terminal, stop)
     if not launch.rank():
@@ -103,7 +103,7 @@ def plan(*data: Data, options: Training = None, as_json: AsJson = False) -> int:
     """Forecast a run's memory and time. Trains nothing."""
     settled, paths = TrainOptions.of(_given(options)), _existing(data, "train")
     with Terminal(show_start=False) as terminal:
-        from snugfit.training.forecast import plan
+        from snugfit.training.launcher import plan
 
         forecast = plan(paths, settled, terminal)
     assert terminal.start is not None
@@ -129,7 +129,7 @@ def find_lr(
     models = [settled.model, *settled.embeddings]
     with claimed(plot, "--plot", paths, models):
         with Terminal(show_start=False) as terminal:
-            from snugfit.training.lr_finder import find_lr
+            from snugfit.training.launcher import find_lr
 
             sweep = find_lr(paths, settled, terminal)
         result = asdict(sweep) | {"plot": str(plot)}
@@ -170,9 +170,9 @@ def evaluate(
     """Score a trained model on labelled rows."""
     settled, paths = UseOptions.of(_given(options)), _existing(data)
     with Terminal() as terminal:
-        from snugfit.inference.predictor import Predictor
+        from snugfit.inference.several_devices import open_predictor
 
-        predictor = Predictor(folder, settled, terminal)
+        predictor = open_predictor(folder, settled, terminal)
         scores = asdict(predictor.evaluate(paths, report=report, mistakes=mistakes))
     scores |= scores.pop("other")
     _show(json.dumps(scores) if as_json else evaluation_summary(scores))
@@ -202,9 +202,9 @@ def predict(
         else nullcontext(),
         Terminal(live=out is not None or not sys.stdout.isatty()) as terminal,
     ):
-        from snugfit.inference.predictor import Predictor
+        from snugfit.inference.several_devices import open_predictor
 
-        predictor = Predictor(folder, settled, terminal)
+        predictor = open_predictor(folder, settled, terminal)
         if out:
             return _predict_to_file(predictor, paths, keep, out, terminal)
         results = cast(IO[str], ResultStream(sys.stdout))
@@ -214,7 +214,11 @@ def predict(
 
 
 def _predict_to_file(
-    predictor: "Predictor", paths: list[Path], keep: tuple[str, ...], out: Path, terminal: Terminal
+    predictor: "AnyPredictor",
+    paths: list[Path],
+    keep: tuple[str, ...],
+    out: Path,
+    terminal: Terminal,
 ) -> int:
     columns = Columns(predictor.task.prediction_keys, predictor.task.labels, keep)
     file = PredictionFile(out, predictor.identity(paths, keep), columns)

@@ -1,12 +1,11 @@
 """The `snugfit` command: its process, its errors and its exit status."""
 
-import atexit
 import io
 import os
 import signal
 import sys
-from contextlib import redirect_stderr, suppress
-from typing import IO, NoReturn, cast
+from contextlib import redirect_stderr
+from typing import IO, cast
 
 import cyclopts
 
@@ -67,27 +66,6 @@ def run(arguments: list[str]) -> int:
         return _run(arguments)
 
 
-class _ExitWhenReleased:
-    def __init__(self, status: int) -> None:
-        self._status = status
-
-    def __del__(self) -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(self._status)
-
-
-def _exit_without_unloading_libraries(status: int) -> NoReturn:
-    """The destructors of a CUDA build of torch page in over 100 MiB, which can cross a budget.
-
-    A handler that called `os._exit` would skip those that were registered before it, such as
-    logging's. But `atexit` releases its handlers' arguments only once it has called them all.
-    """
-    atexit.register(lambda _: None, _ExitWhenReleased(status))
-    sys.exit(status)
-
-
 def main() -> None:
     host.tune_process()
     # Outside the training loop there is nothing to save, but drafts to clear away.
@@ -99,4 +77,4 @@ def main() -> None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    _exit_without_unloading_libraries(run(sys.argv[1:]))
+    host.exit_without_unloading_libraries(run(sys.argv[1:]))

@@ -22,8 +22,13 @@ def min_budget(need: int) -> int:
 class MemoryPool:
     """One kind of memory: RAM, or a GPU's own."""
 
-    def __init__(self, device: Device, sizes: dict[str, str | int | None]) -> None:
+    def __init__(
+        self, device: Device, sizes: dict[str, str | int | None], *, is_shared: bool = False
+    ) -> None:
+        """If `is_shared`, the sizes are for all of this machine's processes, in equal parts."""
         self.device = device
+        self._parts = launch.local_processes() if is_shared else 1
+        self.set_aside = launch.supervisor_ram() if is_shared else 0
         self.peak = 0
         self.in_driver = 0
         """What the GPU's driver holds for CUDA graphs, which torch's allocator does not see."""
@@ -32,20 +37,39 @@ class MemoryPool:
             for option, size in sizes.items()
             if size is not None
         ]
+        if asked:
+            own, remainder = divmod(min(asked) - self.set_aside, self._parts)
+            asked, self.set_aside = [own], self.set_aside + remainder
         # Forked workers share most of their pages, so they count only against a stated budget.
         self._counts_children = bool(asked) and not device.separate_memory
         self._in_children = host.resident_in_children() if self._counts_children else 0
         free = device.available()
         self.held_at_start = self.used()
         # More than is free cannot be had, whatever the user allows.
-        self.attainable = self.held_at_start + free - _SYSTEM_MARGIN
-        self.limit = min(*asked, self.attainable) if asked else self.attainable - free // 20
-        if not asked and not device.separate_memory:
-            spare = self.limit - self.held_at_start
-            self.limit = self.held_at_start + spare // launch.local_processes()
+        divides = (is_shared or not asked) and not device.separate_memory
+        neighbours = launch.local_processes() if divides else 1
+        self.attainable = self.held_at_start + (free - _SYSTEM_MARGIN) // neighbours
+        margin = free // 20 // neighbours
+        self.limit = min(*asked, self.attainable) if asked else self.attainable - margin
         self.usable = self.limit
         """The limit, or less while other programs hold the memory."""
         self.refresh()
+
+    def in_all(self, size: int) -> int:
+        """What the user must allow, for this process to have `size`."""
+        return size * self._parts + self.set_aside
+
+    def least(self, size: int) -> int:
+        """As `in_all`, in whole MiB so that it can be given as an option."""
+        return -(-self.in_all(size) // MIB) * MIB
+
+    @property
+    def stated(self) -> str:
+        """The budget as the user gave it, such as `--ram 2GiB`."""
+        whole = f"{self.device.option} {show_size(self.in_all(self.limit))}"
+        if self._parts == 1:
+            return whole
+        return f"{whole} ({show_size(max(self.limit, 0))} for each of {self._parts} processes)"
 
     def used(self) -> int:
         used = self.device.used() + self._in_children + self.in_driver
@@ -60,8 +84,18 @@ class MemoryPool:
 
 
 class Budget:
-    def __init__(self, device: Device, *, ram: str | int | None, vram: str | int | None) -> None:
-        self.device = device
+    def __init__(
+        self,
+        device: Device,
+        *,
+        ram: str | int | None,
+        vram: str | int | None,
+        shares_ram: bool = False,
+    ) -> None:
+        """With `shares_ram`, `ram` is for all of this machine's processes together."""
+        self.device, self.shares_ram = device, shares_ram
+        self.peak_of_others = 0
+        """The other processes' peaks of RAM, added up, as they last reported them."""
         self._peak_before = host.lifetime_peak()
         # Free what an earlier job in this process left behind, or it would count against us.
         gc.collect()
@@ -70,10 +104,10 @@ class Budget:
         self.vram: MemoryPool | None = None
         if device.separate_memory:
             self.vram = MemoryPool(device, {"--vram": vram})
-            self.ram = MemoryPool(Cpu(), {"--ram": ram})
+            self.ram = MemoryPool(Cpu(), {"--ram": ram}, is_shared=shares_ram)
         else:
             shared = None if device.is_host else vram
-            self.ram = MemoryPool(device, {"--ram": ram, "--vram": shared})
+            self.ram = MemoryPool(device, {"--ram": ram, "--vram": shared}, is_shared=shares_ram)
         self.compute = self.vram or self.ram
         """The pool that holds weights and activations."""
         self.pools = [self.ram, self.vram] if self.vram else [self.ram]
@@ -92,10 +126,10 @@ class Budget:
         if self.ram.used() + size > self.ram.limit:
             self.release()
         if (used := self.ram.used()) + size > self.ram.limit:
-            least = min_budget(used + max(size, total))
+            least = self.ram.least(min_budget(used + max(size, total)))
             raise BudgetError(
                 f"{use} needs {show_size(size)} beside the {show_size(used)} that the process "
-                f"holds, which does not fit in --ram {show_size(self.ram.limit)}. The least that "
+                f"holds, which does not fit in {self.ram.stated}. The least that "
                 f"works is --ram {least // MIB}MiB.",
                 min_ram_bytes=least,
             )
@@ -107,13 +141,17 @@ class Budget:
                 self._crossed.add(pool)
                 yield (
                     f"The process crossed its budget: it reached {show_size(peak)} with "
-                    f"{pool.device.option} {show_size(pool.limit)}. The results are not affected."
+                    f"{pool.stated}. The results are not affected."
                 )
 
     def peak_ram(self) -> int:
         # The system's high-water mark misses no spike, but may date from before this job.
         mark = host.lifetime_peak()
         return max(self.ram.peak, mark if mark > self._peak_before else 0)
+
+    def peak_ram_in_all(self) -> int:
+        """The figure that compares with `--ram`."""
+        return self.peak_ram() + (self.peak_of_others + self.ram.set_aside) * self.shares_ram
 
     def peak_vram(self) -> int | None:
         return self.vram.peak if self.vram else None

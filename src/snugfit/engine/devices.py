@@ -248,8 +248,35 @@ def device_of(device: torch.device) -> Device:
     return {"cpu": Cpu, "mps": Mps}.get(device.type, Cuda)(str(device))
 
 
-def find_device(name: str | None) -> Device:
-    if name in (None, "auto"):
+def device_names(option: str | None) -> list[str]:
+    """The devices that `--device` names, one for each process. No GPU is started to find them."""
+    if option == "all":
+        return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["auto"]
+    names = [name.strip() for name in (option or "auto").split(",")]
+    if len(names) == 1 or set(names) == {"cpu"}:
+        return names
+    if not all(re.fullmatch(r"cuda:(0|[1-9]\d*)", name) for name in names):
+        raise InputError(
+            f"--device {option} is not a list of GPUs such as cuda:0,cuda:1. Only NVIDIA GPUs work "
+            "together, or processes on the CPU, as in cpu,cpu."
+        )
+    if len(set(names)) < len(names):
+        raise InputError(f"--device {option} names a GPU twice.")
+    if missing := [name for name in names if name not in device_names("all")]:
+        raise _not_available(missing[0])
+    return names
+
+
+def find_device(option: str | None) -> Device:
+    """Of several devices, this process's own."""
+    name, *others = names = device_names(option)
+    if others and len(names) != launch.local_processes():
+        raise InputError(
+            f"--device {option} names {len(names)} devices, but {launch.local_processes()} "
+            "processes were started on this machine. Under torchrun, leave the option out."
+        )
+    name = names[launch.local_rank()] if others else name
+    if name == "auto":
         accelerated = "mps" if torch.backends.mps.is_available() else "cpu"
         usable = torch.cuda.is_available() and not _missing_kernels(_default_gpu())
         name = "cuda" if usable else accelerated
@@ -257,16 +284,30 @@ def find_device(name: str | None) -> Device:
         return Cpu()
     if name in ("mps", "mps:0") and torch.backends.mps.is_available():
         return Mps("mps")
-    if (cuda := re.fullmatch(r"cuda(?::(\d+))?", str(name))) and torch.cuda.is_available():
+    if (cuda := re.fullmatch(r"cuda(?::(\d+))?", name)) and torch.cuda.is_available():
         index = int(cuda[1] or _default_gpu())
         if problem := _missing_kernels(index):
             raise InputError(problem)
         if index < torch.cuda.device_count():
             return Cuda(f"cuda:{index}")
-    raise InputError(
+    raise _not_available(name)
+
+
+def _not_available(name: str) -> InputError:
+    return InputError(
         f"--device {name} is not available to torch {torch.__version__}. "
-        "Give cpu, cuda, cuda:N or mps, or leave the option out."
+        "Give cpu, cuda, cuda:N, mps or all, or leave the option out."
     )
+
+
+def idle_gpus_hint(option: str | None, device: Device) -> str | None:
+    """For a job whose user chose no particular GPU."""
+    count = len(device_names("all"))
+    if option in (None, "auto", "cuda") and device.separate_memory and launch.processes() == 1:
+        return (
+            f"This job uses 1 of {count} GPUs. --device all uses them all." if count > 1 else None
+        )
+    return None
 
 
 def _default_gpu() -> int:

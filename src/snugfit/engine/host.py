@@ -1,5 +1,6 @@
-"""The machine's RAM: what this process holds, what is free, and the C library's settings."""
+"""The machine's RAM: what this process holds, what is free, and the process's settings."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -12,6 +13,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
@@ -149,3 +151,24 @@ def _keep_freed_blocks() -> None:
     if _GLIBC:
         _GLIBC.mallopt(mmap_threshold, 32 * MIB)
         _GLIBC.mallopt(trim_threshold, 2**31 - 1)
+
+
+class _ExitWhenReleased:
+    def __init__(self, status: int) -> None:
+        self._status = status
+
+    def __del__(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(self._status)
+
+
+def exit_without_unloading_libraries(status: int) -> NoReturn:
+    """The destructors of a CUDA build of torch page in over 100 MiB, which can cross a budget.
+
+    A handler that called `os._exit` would skip those that were registered before it, such as
+    logging's. But `atexit` releases its handlers' arguments only once it has called them all.
+    """
+    atexit.register(lambda _: None, _ExitWhenReleased(status))
+    sys.exit(status)

@@ -120,18 +120,19 @@ class Plan:
 
     def refusal(self, advice: str) -> BudgetError:
         lines = []
-        for pool, least in self.minimums.items():
+        minimums = {pool: pool.least(size) for pool, size in self.minimums.items()}
+        for pool, least in minimums.items():
             if self.peaks[pool] <= pool.limit:
                 continue
             option = pool.device.option
             free = " (all that is free)" if pool.limit >= 0.94 * pool.attainable else ""
             lines.append(
-                f"This job does not fit in {option} {show_size(pool.limit)}{free}. The least "
+                f"This job does not fit in {pool.stated}{free}. The least "
                 f"that works is {option} {least // MIB}MiB, counting the "
                 f"{show_size(pool.held_at_start)} that the process held at the start."
             )
         uses = ", ".join(f"{use} {show_size(size)}" for use, size in self.memory.items() if size)
-        ram, *vram = self.minimums.values()
+        ram, *vram = minimums.values()
         return BudgetError(
             "\n".join([*lines, f"Where it goes: {uses}.", advice]),
             min_ram_bytes=ram,

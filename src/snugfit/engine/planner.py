@@ -120,7 +120,7 @@ class Planner:
             peaks = self._job.worst_peaks(settings, self.device.min_slack)
             if not self.budget.vram or peaks[self.budget.vram] <= self.budget.vram.limit:
                 needs.append(peaks[self.budget.ram])
-        return min_budget(min(needs, default=0))
+        return self.budget.ram.least(min_budget(min(needs, default=0)))
 
     def _candidates(self) -> Iterator[MemorySettings]:
         needs, layout = self.needs, self.needs.layout

@@ -8,31 +8,38 @@ process has stopped or failed, so that no other is left waiting for it.
 import atexit
 import datetime
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from snugfit.engine import heartbeat
 from snugfit.engine.shards import equal_parts, length
 from snugfit.errors import InputError, Interrupted, LostProcessError, RecoveryFailedError
 from snugfit.system import launch
 
 T = TypeVar("T")
 
-# Another process may be tokenizing a large file, or waiting for memory. A killed process is noticed
-# at once, so only a machine that vanishes takes this long.
-_TIMEOUT = datetime.timedelta(hours=1)
+# Another process may be tokenizing a large file, running a teacher or waiting for memory. A lost
+# one is noticed without this: by its closed connection, or by the heartbeat.
+_TIMEOUT = datetime.timedelta(days=7)
 
 
 @functools.cache
-def _group(backend: str) -> Any:
+def _group(backend: str, timeout: datetime.timedelta = _TIMEOUT) -> Any:
     if not dist.is_initialized():
-        dist.init_process_group("gloo", timeout=_TIMEOUT)
+        # The processes that snugfit starts meet through a file, so no port listens for them.
+        path, size = os.environ.get(launch.STORE), launch.processes()
+        store = dist.FileStore(path, size) if path else None  # type: ignore[attr-defined]
+        dist.init_process_group(
+            "gloo", store=store, rank=launch.rank(), world_size=size, timeout=_TIMEOUT
+        )
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return dist.new_group(backend=backend, timeout=_TIMEOUT)
+    return dist.new_group(backend=backend, timeout=timeout)
 
 
 class _Message(NamedTuple):
@@ -54,7 +61,8 @@ class ProcessGroup:
         self._stopping = self._disconnected = False
         self._read: Callable[[slice], torch.Tensor] | None = None
         # Small messages use Gloo even between GPUs, since NCCL would not notice a killed process.
-        self._gloo = _group("gloo") if size > 1 else None
+        with self._noticing_disconnection():
+            self._gloo = _group("gloo") if size > 1 else None
 
     @classmethod
     def launched(cls) -> "ProcessGroup":
@@ -200,6 +208,11 @@ class ProcessGroup:
                     "and kind of device, and to resume they must all see the folder in --out."
                 )
 
+    def from_main(self, action: Callable[[], T]) -> T:
+        """Only rank 0 does it, and every process gets the result."""
+        results: list[Any] = self.all_gather(action() if self.is_main else None)
+        return results[0]
+
     def local_main_first(self, action: Callable[[], T]) -> T:
         """On each machine one process goes first, so the others find its work in the cache."""
         if launch.local_rank():
@@ -208,6 +221,26 @@ class ProcessGroup:
         if not launch.local_rank():
             self.sum()
         return result
+
+    @contextmanager
+    def raising_together(self, kind: type[Exception]) -> Iterator[None]:
+        """For an error that the caller may catch and go on from, which all must then do."""
+        try:
+            yield
+        except kind:
+            self.sum(1)
+            raise
+        if self.sum(0):
+            raise kind
+
+    def watching_the_others(self) -> AbstractContextManager[None]:
+        """In here, this process ends within a minute of another one's falling silent."""
+        if self.size == 1:
+            return nullcontext()
+        # The heartbeat's short timeout also applies to making its group.
+        self.sum()
+        with self._noticing_disconnection():
+            return heartbeat.beating(_group("gloo", heartbeat.TIMEOUT))
 
     @contextmanager
     def stopping_together(self) -> Iterator[None]:

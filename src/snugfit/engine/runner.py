@@ -314,7 +314,7 @@ class Runner:
             return self._exhausted(f"running one row of length {failed.tokens}")
         return (
             f"Memory ran out. With no row running, the process holds {show_size(used)} of "
-            f"{pool.device.option} {show_size(pool.limit)}, which is {show_size(unplanned)} more "
+            f"{pool.stated}, which is {show_size(unplanned)} more "
             "than was planned.\nAllow more memory, or free what else this process holds."
         )
 
@@ -322,6 +322,6 @@ class Runner:
         pool = self.budget.compute
         return (
             f"Memory ran out while {doing}, with nothing left to shrink. The process holds "
-            f"{show_size(pool.used())} of {pool.device.option} {show_size(pool.limit)}.\n"
+            f"{show_size(pool.used())} of {pool.stated}.\n"
             "Allow more memory, or use shorter rows or a smaller model."
         )

@@ -90,7 +90,7 @@ def predict_batch(
 
     network.module.eval()
     runner.retry_on_oom(lambda: network.begin_batch(batch, EpochPosition()))
-    with torch.no_grad():
+    with torch.no_grad(), group.raising_together(FloatingPointError):
         for attempt in runner.attempts(batch.lengths[shard]):
             with attempt:
                 if attempt.settings.block_major:

@@ -85,14 +85,14 @@ class Generator:
         is_long = np.array([self._is_too_long(len(prompts[row]), decoding) for row in shard], bool)
         long, shard = shard[is_long], shard[~is_long]
         self._plan_for(int(network.layout.in_memory(lengths[shard]).max(initial=1)))
-        with torch.no_grad():
+        with torch.no_grad(), group.raising_together(FloatingPointError):
             for attempt in runner.attempts(lengths[shard]):
                 with attempt:
                     done = [(micro_batch, work(micro_batch)) for micro_batch in attempt]
-        local = [pair for m, ids in done for pair in zip(shard[m.rows], ids, strict=True)]
-        for row in long:
-            own = functools.partial(decoding_of, np.array([row]))
-            local.append((row, self._from_long_prompt(prompts[row], own, before_micro_batch)))
+            local = [pair for m, ids in done for pair in zip(shard[m.rows], ids, strict=True)]
+            for row in long:
+                own = functools.partial(decoding_of, np.array([row]))
+                local.append((row, self._from_long_prompt(prompts[row], own, before_micro_batch)))
         by_row = dict(itertools.chain(*group.all_gather(local)))
         return [by_row[row] for row in sorted(by_row)]
 

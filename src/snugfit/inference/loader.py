@@ -14,12 +14,20 @@ from snugfit.config.options import BudgetOptions, UseOptions
 from snugfit.data.batch import Batch, Rows
 from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost, fit_cost, probe_lengths
-from snugfit.engine.devices import DTYPES, device_of, find_device, unusable_gpu_warning
+from snugfit.engine.devices import (
+    DTYPES,
+    device_names,
+    device_of,
+    find_device,
+    idle_gpus_hint,
+    unusable_gpu_warning,
+)
 from snugfit.engine.gradients import Gradients
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.planner import Planner
+from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.profile import LogitChunks
 from snugfit.engine.tensors import allocate, reserve
 from snugfit.errors import BudgetError, DiskError, InputError, RecoveryFailedError
@@ -41,7 +49,10 @@ def open_budget(options: BudgetOptions, listener: Listener) -> Budget:
     device = find_device(options.device)
     if options.device is None and (warning := unusable_gpu_warning()):
         listener(Notice(warning))
-    budget = Budget(device, ram=options.ram, vram=options.vram)
+    if hint := idle_gpus_hint(options.device, device):
+        listener(Notice(hint))
+    is_one_of_several = len(device_names(options.device)) > 1
+    budget = Budget(device, ram=options.ram, vram=options.vram, shares_ram=is_one_of_several)
     if options.vram and device.is_host:
         listener(Notice("--vram has no effect, since this job runs on the CPU. --ram limits it."))
     return budget
@@ -53,14 +64,19 @@ def report_overruns(budget: Budget, listener: Listener) -> None:
 
 
 def choose_precision(
-    options: BudgetOptions, model: BaseModel, budget: Budget, listener: Listener
+    options: BudgetOptions,
+    model: BaseModel,
+    budget: Budget,
+    listener: Listener,
+    group: ProcessGroup,
 ) -> str:
     device = budget.device
     if not model.supports_half_precision:
         if options.precision not in (None, "auto", "fp32"):
             raise InputError(f"{model.family} models run in fp32. Leave --precision out.")
         return "fp32"
-    best = device.best_precision()
+    # Of an older and a newer card, the older one decides.
+    best = min(group.all_gather(device.best_precision()), key=["fp32", "fp16", "bf16"].index)
     if options.precision in (None, "auto"):
         predicts = isinstance(options, UseOptions)
         return "fp32" if predicts and _loses_update(Path(model.name), best) else best

@@ -23,6 +23,7 @@ from snugfit.data.sources import digest_of_files
 from snugfit.data.splits import Split
 from snugfit.data.spool import Spool
 from snugfit.data.store import Store, open_store
+from snugfit.engine.processes import ProcessGroup
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.inference.analysis import check_names, check_workbook, write_mistakes, write_report
 from snugfit.inference.loader import open_budget, report_overruns
@@ -54,20 +55,28 @@ _ANSWERED_WORD_BYTES = 800
 
 
 class Predictor:
-    def __init__(self, folder: str, options: UseOptions, listener: Listener) -> None:
-        self._options, self._listener = options, listener
+    def __init__(
+        self,
+        folder: str,
+        options: UseOptions,
+        listener: Listener,
+        group: ProcessGroup | None = None,
+    ) -> None:
+        """Every process of a `group` must make the same calls, and gets all the results."""
+        self._options, self._listener, self.group = options, listener, group or ProcessGroup()
         # An export runs on the CPU, and starting a GPU would only take RAM.
         on_cpu = not (options.device or options.ensemble) and holds_an_export(
             Path(model_name(folder))
         )
         self._budget = open_budget(options.updated(device="cpu") if on_cpu else options, listener)
-        self._first = first = TrainedModel(folder, options, self._budget, listener)
+        shared = options, self._budget, listener, self.group
+        self._first = first = TrainedModel(folder, *shared)
         self.task, self._members = first.task, [first]
         self._min_score()
         for name in options.ensemble or ():
             if self.task.head.type != "SequenceClassification":
                 raise InputError("--ensemble averages classifiers and regression models only.")
-            self._members.append(other := TrainedModel(name, options, self._budget, listener))
+            self._members.append(other := TrainedModel(name, *shared))
             if (other.task.kind, other.task.labels) != (self.task.kind, self.task.labels):
                 raise InputError(
                     f"--ensemble {name} has another task or other labels than {folder}."

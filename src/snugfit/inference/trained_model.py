@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +18,7 @@ from snugfit.data.encoders.encoder import Encoder
 from snugfit.engine.block_major import BlockMajorNeeds
 from snugfit.engine.budget import Budget
 from snugfit.engine.plan import MemoryNeeds, Plan
+from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.runner import Runner
 from snugfit.errors import InputError, listing
 from snugfit.inference import loader
@@ -102,11 +104,13 @@ class TrainedModel:
         options: UseOptions,
         budget: Budget,
         listener: Listener,
+        group: ProcessGroup | None = None,
         *,
         load: bool = True,
     ) -> None:
         """Without `load`, no weight is read until it is needed."""
         self._options, self._budget, self._listener = options, budget, listener
+        self._group = group = group or ProcessGroup()
         self.stop_strings: list[str] = []
         """Texts that end a generated answer and are not single tokens."""
         if is_export := holds_an_export(Path(name := model_name(folder))):
@@ -127,9 +131,8 @@ class TrainedModel:
             self.base = base = base.with_chat_template(options.chat_template)
             if head != CAUSAL_LM:
                 raise InputError("--chat-template applies only to a causal language model.")
-        self.precision = (
-            "fp32" if is_export else loader.choose_precision(options, base, budget, listener)
-        )
+        choosing = options, base, budget, listener, group
+        self.precision = "fp32" if is_export else loader.choose_precision(*choosing)
 
         recipe = stored_recipe(record) if record else base.default_recipe(head)
         if recipe.max_target_length and not record:
@@ -251,11 +254,17 @@ class TrainedModel:
 
     def predict_batch(self, task: Task, batch: Batch, base: BaseModel | None = None) -> np.ndarray:
         """With another `base`, that model runs in place of this one."""
+        self._check_same(batch)
         with self._refusing_nan():
             if self._graph:
                 return self._graph.predict_batch(task, batch)
             loaded = self._load(base or self.base)
-            return predict_batch(loaded.network, loaded.runner, task, batch)
+            return predict_batch(loaded.network, loaded.runner, task, batch, group=self._group)
+
+    def _check_same(self, batch: Batch) -> None:
+        """Each process has read the rows for itself, and a file may have changed meanwhile."""
+        if self._group.size > 1:
+            self._group.check_same(rows=[zlib.crc32(ids.tobytes()) for ids in batch.ids])
 
     def reference(self) -> BaseModel:
         """The model that a preference model's scores are relative to."""
@@ -279,7 +288,7 @@ class TrainedModel:
             return batch
         _, decoding = self._prompting()
         with self._refusing_nan():
-            texts = self._load(self.base).generator.each_once(prompts, decoding)
+            texts = self._load(self.base).generator.each_once(prompts, decoding, group=self._group)
         return batch.with_extras(generated=texts)
 
     @contextmanager
@@ -302,9 +311,12 @@ class TrainedModel:
 
         def generate(batch: Batch) -> list[np.ndarray]:
             numbers = np.array([next(row_numbers) for _ in batch.ids])
+            self._check_same(batch)
             with self._refusing_nan():
                 return self._load(self.base).generator(
-                    batch.ids, decoding, sampler_for=lambda n: _sampler(self._options, numbers[n])
+                    *(batch.ids, decoding),
+                    sampler_for=lambda n: _sampler(self._options, numbers[n]),
+                    group=self._group,
                 )
 
         return encoder, generate

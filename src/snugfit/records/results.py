@@ -80,6 +80,9 @@ class Forecast:
     """About how much the whole run writes to disk."""
     mix: list[dict[str, Any]] = field(default_factory=list)
     """With `--mix`, each `source` with its `share`, its training `rows` and `passes` over them."""
+    by_device: list["Forecast"] = field(default_factory=list)
+    """With several processes, each one's own plan and share of the RAM. The fields above then give
+    the first one's settings, the RAM of them all, and the largest VRAM figures."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Formatting plans and results for the terminal."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +112,7 @@ def _mix_line(source: dict[str, Any]) -> str:
     return f"{100 * source['share']:.3g}% from {source['source']} ({use})"
 
 
-def _plan_lines(forecast: Forecast) -> dict[str, str]:
+def _settings_line(forecast: Forecast) -> str:
     start, layout = forecast.recompute_from, "unpadded" if forecast.packed else "padded"
     kept = forecast.kept_tokens
     settings = [
@@ -126,13 +127,19 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
         None if forecast.half_copies else f"no {forecast.precision} copy of the weights",
         f"activations kept for {kept:,} tokens a step" if kept else None,
     ]
+    return ", ".join(filter(None, settings))
+
+
+def _plan_lines(forecast: Forecast) -> dict[str, str]:
+    plans = {"Plan": _settings_line(forecast)}
+    if len({_settings_line(replace(one, device="")) for one in forecast.by_device}) > 1:
+        plans = {f"Plan {n}": _settings_line(one) for n, one in enumerate(forecast.by_device)}
     peaks = f"{show_size(forecast.peak_ram_bytes)} of {show_size(forecast.ram_bytes)} RAM"
     minimum = f"--ram {show_size(forecast.min_ram_bytes)}"
     if forecast.vram_bytes and forecast.peak_vram_bytes and forecast.min_vram_bytes:
         peaks += f", {show_size(forecast.peak_vram_bytes)} of {show_size(forecast.vram_bytes)} VRAM"
         minimum += f" --vram {show_size(forecast.min_vram_bytes)}"
-    lines = {
-        "Plan": ", ".join(filter(None, settings)),
+    lines = plans | {
         "Memory": f"about {peaks} (the least that works is {minimum})",
         "": ", ".join(f"{use} {show_size(size)}" for use, size in forecast.memory.items()),
     }

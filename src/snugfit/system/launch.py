@@ -1,6 +1,8 @@
-"""What `torchrun` tells a process about the others."""
+"""What `torchrun`, or snugfit's own supervisor, tells a process about the others."""
 
 import os
+
+STORE, SUPERVISOR_RAM = "SNUGFIT_STORE", "SNUGFIT_SUPERVISOR_RAM"
 
 
 def processes() -> int:
@@ -21,3 +23,8 @@ def local_rank() -> int:
 
 def local_processes() -> int:
     return _told("LOCAL_WORLD_SIZE", 1)
+
+
+def supervisor_ram() -> int:
+    """The part of `--ram` that is set aside for the process that started the others."""
+    return _told(SUPERVISOR_RAM, 0)

@@ -29,5 +29,9 @@ class Callbacks:
                     raise
                 self.error = error
                 return
-            # Only True, since a callback such as `file.write` returns other things by the way.
-            self.asked_to_stop |= isinstance(result, bool | np.bool_) and bool(result)
+            self.asked_to_stop |= asks_to_stop(result)
+
+
+def asks_to_stop(result: object) -> bool:
+    """Only True does, since a callback such as `file.write` returns other things by the way."""
+    return isinstance(result, bool | np.bool_) and bool(result)

@@ -63,7 +63,7 @@ def run_record(
         "seconds": progress.seconds,
         "processes": learner.group.size,
         "recoveries": learner.runner.recoveries,
-        "peak_ram_bytes": budget.peak_ram(),
+        "peak_ram_bytes": budget.peak_ram_in_all(),
         "peak_vram_bytes": budget.peak_vram(),
         "versions": {"snugfit": VERSION}
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},

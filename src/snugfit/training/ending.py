@@ -55,4 +55,4 @@ class Ending:
 
     def _peaks(self) -> Record:
         budget = self.budget
-        return {"peak_ram_bytes": budget.peak_ram(), "peak_vram_bytes": budget.peak_vram()}
+        return {"peak_ram_bytes": budget.peak_ram_in_all(), "peak_vram_bytes": budget.peak_vram()}

@@ -1,10 +1,11 @@
 """`snugfit train`: one run, or with `--folds` an ordinary run for each fold in its own folder."""
 
+import functools
 import heapq
 import json
 import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from snugfit.config.options import BudgetOptions, ReadOptions, TrainOptions, UseOptions
-from snugfit.config.user_code import NO_CODE, UserCode
+from snugfit.config.user_code import UserCode
 from snugfit.data.schema import Target
+from snugfit.engine.processes import ProcessGroup
 from snugfit.errors import InputError, listing
 from snugfit.inference.predictor import Predictor
 from snugfit.records.events import Listener, Notice
@@ -27,7 +29,6 @@ from snugfit.records.run_files import (
     read_record,
 )
 from snugfit.reporting.predictions import kept_name, write_json_lines
-from snugfit.system import launch
 from snugfit.system.disk import replacing, write_json, writing_to
 from snugfit.system.locks import locked_folder
 from snugfit.training import holdout, setup
@@ -35,7 +36,7 @@ from snugfit.training.command import command_to_store, stored_data, with_files
 from snugfit.training.folder import RunFolder
 from snugfit.training.job import with_full_names
 from snugfit.training.memory_needs import training_refusal
-from snugfit.training.resume import StoredRun
+from snugfit.training.resume import StoredRun, on_this_machine
 from snugfit.training.run import train_once
 from snugfit.training.signals import StopRequest
 
@@ -45,36 +46,40 @@ def train(
     options: TrainOptions,
     listener: Listener,
     stop: StopRequest,
-    code: UserCode = NO_CODE,
+    code: UserCode,
+    group: ProcessGroup,
 ) -> Run:
+    """Only rank 0 of the group writes to the folder."""
     options = with_full_names(options)
     folder = RunFolder.named(options.out)
-    earlier = _stored_summary(folder.path, options)
+
+    def stored_summary() -> dict[str, Any] | None:
+        return group.from_main(lambda: _stored_summary(folder.path, options))
+
+    earlier = summary = stored_summary()
     if not earlier and not options.overwrite:
-        earlier = read_record(folder.path)
+        earlier = group.from_main(lambda: read_record(folder.path))
     data, options = with_files(data, options, earlier)
     folder.refuse_to_replace_inputs(data, options)
-    if options.fold or not (options.folds or _stored_summary(folder.path, options)):
-        return train_once(data, options, listener, stop, code)
-    if launch.processes() > 1:
-        raise InputError(
-            "Under torchrun, train each fold by itself: add --fold N and another --out."
-        )
-    with locked_folder(folder.path):
-        if stored := _stored_summary(folder.path, options):
+    if options.fold or not (options.folds or summary):
+        return train_once(data, options, listener, stop, code, group)
+    with locked_folder(folder.path) if group.is_main else nullcontext():
+        if stored := stored_summary():
             given = TrainOptions.of(stored["options"]).given() | options.given()
             if stored["format_version"] == 1:
                 # The folds that have yet to start must be those that the finished ones assumed.
                 given["split_by_row"] = True
-            options, data = options.updated(**given), stored_data(stored) if data is None else data
-        elif not options.overwrite and (content := folder.content()):
+            options = on_this_machine(options.updated(**given), options)
+            data = stored_data(stored) if data is None else data
+        elif not options.overwrite and (content := group.from_main(folder.content)):
             raise InputError(
                 f"{folder.path} holds something else: {listing(content, 4)}.\n"
                 "Name another --out, or add --overwrite."
             )
         # Every fold reads the rows again.
         data = list(data) if isinstance(data, Iterator) else data
-        return _CrossValidation(data, options, listener, code, folder).run(stop, is_new=not stored)
+        folds = _CrossValidation(data, options, listener, code, folder, group)
+        return folds.run(stop, is_new=not stored)
 
 
 def _stored_summary(out: Path, options: TrainOptions) -> dict[str, Any] | None:
@@ -90,17 +95,23 @@ def _with_place(answer: Prediction, place: dict[str, int]) -> Prediction:
 
 class _CrossValidation:
     def __init__(
-        self, data: Any, options: TrainOptions, listener: Listener, code: UserCode, out: RunFolder
+        self,
+        data: Any,
+        options: TrainOptions,
+        listener: Listener,
+        code: UserCode,
+        out: RunFolder,
+        group: ProcessGroup,
     ) -> None:
-        self._data, self._options, self._code = data, options, code
+        self._data, self._options, self._code, self._group = data, options, code, group
         self._run_folder, self._out = out, out.path
         self._listener, self._notices = listener, set[str]()
         with ExitStack() as stack:
-            prepared = setup.prepare(data, options, stack, self._listen, code=code)
+            prepared = setup.prepare(data, options, stack, self._listen, group=group, code=code)
             store, self._steps = (job := prepared.job).train.store, job.steps
             self._folds, self._indices = holdout.folds_of(store, job.recipe), store.row_indices()
             columns = job.rows["sources"][0]["columns"]
-            if options.overwrite and out.content():
+            if options.overwrite and group.from_main(out.content):
                 # An earlier run is removed only for a job that fits.
                 planned = setup.plan_and_load(prepared, self._listen)
                 if planned.network is None:
@@ -122,27 +133,37 @@ class _CrossValidation:
 
     def run(self, stop: StopRequest, *, is_new: bool) -> Run:
         count, runs = int(self._folds.max()), list[Run]()
-        if is_new:
+        group = self._group
+        if is_new and group.is_main:
             self._run_folder.clear_for_folds()
             self._write_summary(self._result(runs, count))
         for fold in range(1, count + 1):
-            path = self._folder(fold)
-            # Whatever else a new fold's folder holds, --overwrite was given to write beside it.
-            overwrite = None if holds_a_run(path) else True
-            options = self._options.updated(fold=fold, out=str(path), overwrite=overwrite)
-            was_finished = (read_record(path) or {}).get("finished")
-            if overwrite and fold > 1 and (first := read_record(self._folder(1))):
-                StoredRun(self._run_folder, first).check_model()
-            runs.append(train_once(self._data, options, self._listen, stop, self._code))
-            if not runs[-1].finished:
+            overwrite, was_finished = group.from_main(functools.partial(self._state_of, fold))
+            options = self._options.updated(
+                fold=fold, out=str(self._folder(fold)), overwrite=overwrite
+            )
+            runs.append(train_once(self._data, options, self._listen, stop, self._code, group))
+            if not group.from_main(lambda: runs[-1].finished):
                 break
-            self._predict(fold)
-            if stop.due and not was_finished:
+            if group.is_main:
+                self._predict(fold)
+            if group.sum(stop.due) and not was_finished:
                 break
-        if (result := self._result(runs, count)).finished:
-            self._join_predictions(count)
-        self._write_summary(result)
+        result = self._result(runs, count)
+        if group.is_main:
+            if result.finished:
+                self._join_predictions(count)
+            self._write_summary(result)
         return result
+
+    def _state_of(self, fold: int) -> tuple[bool | None, bool]:
+        """The fold's `overwrite` option, and whether it is finished."""
+        path = self._folder(fold)
+        # Whatever else a new fold's folder holds, --overwrite was given to write beside it.
+        overwrite = None if holds_a_run(path) else True
+        if overwrite and fold > 1 and (first := read_record(self._folder(1))):
+            StoredRun(self._run_folder, first).check_model()
+        return overwrite, bool((read_record(path) or {}).get("finished"))
 
     def _predict(self, fold: int) -> None:
         if (path := self._folder(fold) / OUT_OF_FOLD).exists():

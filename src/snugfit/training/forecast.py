@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from snugfit.config.options import TrainOptions
-from snugfit.config.user_code import NO_CODE, UserCode
+from snugfit.config.user_code import UserCode
 from snugfit.data.batch import Batch
 from snugfit.data.splits import Split
+from snugfit.engine.processes import ProcessGroup
+from snugfit.errors import largest_refusal
 from snugfit.inference.loader import report_overruns
 from snugfit.models.model_files import lacks_weights
 from snugfit.records.events import Listener, Notice
@@ -26,23 +28,27 @@ _FIRST_TOKENS = 256
 
 
 def plan(
-    data: Any, options: TrainOptions, listener: Listener, code: UserCode = NO_CODE
+    data: Any,
+    options: TrainOptions,
+    listener: Listener,
+    stop: StopRequest,
+    code: UserCode,
+    group: ProcessGroup,
 ) -> Forecast:
     with ExitStack() as stack:
-        prepared = setup.prepare(data, options, stack, listener, code=code)
+        prepared = setup.prepare(data, options, stack, listener, group=group, code=code)
         name = prepared.job.base.name
         planned = setup.plan_and_load(prepared, listener, load=not lacks_weights(name))
-        if not planned.plan.fits:
-            started = planned.started(refusal=str(training_refusal(planned.job, planned.plan)))
+        own = None if planned.plan.fits else training_refusal(planned.job, planned.plan)
+        if refusals := [*filter(None, group.all_gather(own))]:
+            started = planned.started(refusal=str(largest_refusal(refusals)))
         elif planned.network is None:
             listener(
                 Notice(f"{name} has no weights, so this plan is from its config, and untimed.")
             )
             started = planned.started()
         else:
-            learner = setup.start_learner(
-                planned, stack, listener, StopRequest(None), is_brief=True
-            )
+            learner = setup.start_learner(planned, stack, listener, stop, is_brief=True)
             started = planned.started(seconds=planned.teacher_seconds + _seconds(learner))
             report_overruns(planned.budget, listener)
     listener(started)
@@ -59,7 +65,8 @@ def _seconds(learner: Learner) -> float:
         began = time.perf_counter()
         work()
         runner.budget.device.synchronize()
-        return time.perf_counter() - began
+        # The slowest process sets the pace, and all must choose the same work to time next.
+        return max(learner.group.all_gather(time.perf_counter() - began))
 
     def time_rows(work: Callable[[], object]) -> float:
         """Averaged over the run, since frozen embeddings are computed only in its first epoch."""
@@ -80,15 +87,17 @@ def _seconds(learner: Learner) -> float:
         return seconds, network.work_of((rows or batch).lengths)
 
     def time_update(step: int) -> float:
-        return timed(lambda: learner.update(step, 1e-30, 0.5))
+        return timed(learner.store.reduce_scatter_gradients) + timed(
+            lambda: learner.update(step, 1e-30, 0.5)
+        )
 
     # The first step is slow, since it allocates memory that later steps reuse.
     seconds, work = time_step(0, _FIRST_TOKENS)
     affordable = _SECONDS_FOR_A_STEP / seconds * work / network.work_of(np.ones(1))
-    tokens = max(2 * runner.settings.micro_batch_tokens, 1024)
+    tokens = max(2 * sum(learner.group.all_gather(runner.settings.micro_batch_tokens)), 1024)
     tokens = max(min(tokens, int(affordable)), _FIRST_TOKENS)
     began, steps = time.perf_counter(), [(*time_step(1, tokens), time_update(1))]
-    while time.perf_counter() - began < _TIMING_SECONDS:
+    while learner.group.sum(time.perf_counter() - began < _TIMING_SECONDS):
         steps.append((*time_step(len(steps) + 1, tokens), time_update(len(steps) + 1)))
     # On a GPU, the earlier steps are slowed by capturing their graphs.
     backwards, works, updates = zip(*steps[len(steps) // 2 :], strict=True)

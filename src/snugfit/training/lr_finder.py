@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from snugfit.config.options import TrainOptions
-from snugfit.config.user_code import NO_CODE, UserCode
+from snugfit.config.user_code import UserCode
+from snugfit.engine.processes import ProcessGroup
 from snugfit.errors import DivergedError
 from snugfit.inference.loader import report_overruns
 from snugfit.records.events import Listener, Stepped
@@ -23,14 +24,19 @@ _LOWEST, _HIGHEST = 0.03, 300
 
 
 def find_lr(
-    data: Any, options: TrainOptions, listener: Listener, code: UserCode = NO_CODE
+    data: Any,
+    options: TrainOptions,
+    listener: Listener,
+    stop: StopRequest,
+    code: UserCode,
+    group: ProcessGroup,
 ) -> Sweep:
-    steps, stop = options.max_steps or _STEPS, StopRequest(options.time_limit)
+    steps = options.max_steps or _STEPS
     plain: dict[str, Any] = dict.fromkeys(("epochs", "patience", "valid_every"))
     plain |= {"max_steps": steps, "schedule": "constant", "unfreeze_every": 0}
     done: list[Stepped] = []
     with ExitStack() as stack:
-        prepared = setup.prepare(data, options.updated(**plain), stack, listener, code=code)
+        prepared = setup.prepare(data, options.updated(**plain), stack, listener, None, group, code)
         planned, job = setup.plan_and_load(prepared, listener, stop=stop), prepared.job
         learner = setup.start_learner(planned, stack, listener, stop)
         rates = (job.recipe.lr * np.geomspace(_LOWEST, _HIGHEST, steps)).tolist()
@@ -46,7 +52,7 @@ def find_lr(
                 assert isinstance(event, Stepped)
                 listener(event)
                 done.append(event)
-                if stop.due or event.loss > 4 * max(step.loss for step in done[:10]):
+                if group.sum(stop.due) or event.loss > 4 * max(step.loss for step in done[:10]):
                     break
         report_overruns(planned.budget, listener)
     if not done:

@@ -17,6 +17,7 @@ from snugfit.models.model_files import changed_files, check_adapted_model, check
 from snugfit.models.registry import open_model
 from snugfit.models.spec import BaseModel
 from snugfit.records.run_files import Record, stored_recipe
+from snugfit.system import launch
 from snugfit.tasks.registry import task_of_kind
 from snugfit.training.folder import RunFolder
 from snugfit.training.job import Job
@@ -41,7 +42,9 @@ class StoredRun:
 
     @property
     def memory_settings(self) -> MemorySettings:
-        plan = self.record["plan"]
+        """A process takes its predecessor's, if there are as many processes as before."""
+        plans = self.record["plan"].get("by_device", ())
+        plan = plans[launch.rank()] if len(plans) == launch.processes() else self.record["plan"]
         return MemorySettings(
             micro_batch_tokens=plan["piece_tokens"],
             checkpoint_from=plan["recompute_from"],
@@ -88,12 +91,8 @@ class StoredRun:
         ]
         if changes:
             raise self._refusal(f"this command has {', '.join(changes)}")
-        try:
-            find_device(stored.get("device"))
-        except InputError:
-            # The run has moved to another machine.
-            del stored["device"]
-        return options.updated(**stored | given | {"precision": precision})
+        resumed = options.updated(**stored | given | {"precision": precision})
+        return on_this_machine(resumed, options)
 
     def check_model(self) -> None:
         """Refuse to go on if the files of `--model` are not those that the run started from."""
@@ -176,6 +175,15 @@ class StoredRun:
             f"{self.folder.path} holds another run: {difference}.\n"
             "Resume it as it was, name another --out, or start afresh with --overwrite."
         )
+
+
+def on_this_machine(resumed: TrainOptions, given: TrainOptions) -> TrainOptions:
+    """Forget a stored `--device` that cannot be had here, or with the processes that now run."""
+    try:
+        find_device(resumed.device)
+    except InputError:
+        return resumed.updated(device=given.device)
+    return resumed
 
 
 def checked_model(options: TrainOptions, job: Job, stored: StoredRun | None) -> Record:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from snugfit.config.options import ReadOptions, TrainOptions
-from snugfit.config.user_code import NO_CODE, UserCode
+from snugfit.config.user_code import UserCode
 from snugfit.engine.processes import ProcessGroup
 from snugfit.errors import InputError, Interrupted, RecoveryFailedError
 from snugfit.inference.loader import report_overruns
@@ -39,16 +39,14 @@ def train_once(
     options: TrainOptions,
     listener: Listener,
     stop: StopRequest,
-    code: UserCode = NO_CODE,
+    code: UserCode,
+    group: ProcessGroup,
 ) -> Run:
     """The models in `options` have their full names."""
     folder = RunFolder.named(options.out)
-    group = ProcessGroup.launched()
-    # Only rank 0 prints, and only it touches the folder.
-    listener = listener if group.is_main else lambda event: None
-    with group.exiting_together(), ExitStack() as stack:
+    with ExitStack() as stack:
         lock = folder.locked(overwrite=bool(options.overwrite))
-        record, *_ = group.all_gather(stack.enter_context(lock) if group.is_main else None)
+        record = group.from_main(lambda: stack.enter_context(lock))
         stored = StoredRun(folder, record) if record else None
         if stored:
             if warning := record_warning(folder.path):
@@ -72,7 +70,8 @@ def train_once(
         data = stored_data(stored.record) if stored and data is None else data
         data, options = with_files(data, options, record)
         callbacks = Callbacks((code.callbacks or ()) if group.is_main else (), listener)
-        ending = _train(data, options, code, folder, stored, group, stack, callbacks, stop)
+        with group.watching_the_others():
+            ending = _train(data, options, code, folder, stored, group, stack, callbacks, stop)
         # The trained model went with that call, which leaves the budget to the saved one.
         record = ending.write(folder, callbacks) if isinstance(ending, Ending) else ending
         if callbacks.error:
@@ -165,14 +164,13 @@ def _run_to_the_end(
                 if job.code.callbacks:
                     # Only rank 0 calls them, so it tells the others.
                     progress.ended_by_callback |= bool(learner.group.sum(listener.asked_to_stop))
-                if progress.is_over(job.recipe, job.steps):
-                    continue
-                if stop.due:
-                    raise Interrupted
-                if checkpointer:
-                    checkpointer.save_if_due(event)
+                if not progress.is_over(job.recipe, job.steps):
+                    if stop.due:
+                        raise Interrupted
+                    if checkpointer:
+                        checkpointer.save_if_due(event)
                 # The others wait here, where rank 0 can fetch their optimizer state at once.
-                learner.group.sum()
+                budget.peak_of_others = int(learner.group.sum(peak := budget.peak_ram())) - peak
             return checkpointer.finish() if checkpointer else record(finished=True)
     except (Interrupted, RecoveryFailedError) as error:
         stopped = checkpointer.stop() if checkpointer else record(finished=False)

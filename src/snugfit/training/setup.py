@@ -3,6 +3,7 @@
 The stages are: options → task → data → ModelSpec (all in `job.py`) → plan → model → learner.
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,7 +35,7 @@ from snugfit.training.resume import StoredRun
 from snugfit.training.schedule import update_rule
 from snugfit.training.signals import StopRequest
 from snugfit.training.teacher import Teacher
-from snugfit.training.teaching import one_after_the_other
+from snugfit.training.teaching import Teaching, one_after_the_other
 
 _FEW_TOKENS, _LONG_ROW = 8, 200
 
@@ -60,7 +61,25 @@ class Planned(Prepared):
     teacher_seconds: float = 0.0
     """A forecast of the teacher's pass, if that was only timed."""
 
+    by_device: Sequence[Forecast] = ()
+
     def forecast(self, **more: Any) -> Forecast:
+        own, ram, each = self.own_forecast(**more), self.budget.ram, self.by_device
+        if not each:
+            return own
+        together: dict[str, Any] = {"fits": all(one.fits for one in each), "by_device": [*each]}
+        if self.budget.shares_ram:
+            together |= {
+                "device": ",".join(one.device for one in each),
+                "ram_bytes": ram.in_all(ram.limit),
+                "peak_ram_bytes": ram.set_aside + sum(one.peak_ram_bytes for one in each),
+            }
+        for name in ("vram_bytes", "peak_vram_bytes", "min_vram_bytes"):
+            together[name] = max(getattr(one, name) or 0 for one in each) or None
+        least = ram.least(max(one.min_ram_bytes for one in each))
+        return replace(own, **together, min_ram_bytes=least)
+
+    def own_forecast(self, **more: Any) -> Forecast:
         ram, vram, plan, settings = self.budget.ram, self.budget.vram, self.plan, self.plan.settings
         return Forecast(
             fits=plan.fits,
@@ -123,7 +142,7 @@ def prepare(
     readers = open_readers(
         data, options, base, task, teacher, one_label=one_label, resuming=bool(stored)
     )
-    precision = loader.choose_precision(options, base, budget, listener)
+    precision = loader.choose_precision(options, base, budget, listener, group)
     stack.enter_context(budget.device.computing())
     recipe = stored.recipe if stored else None
     job = group.local_main_first(
@@ -146,9 +165,27 @@ def plan_and_load(
 
     A teacher runs first, until `stop` is due. Without a `stop` it is only timed, for a forecast.
     """
-    budget, teaching = prepared.budget, prepared.job.teaching
-    if not teaching:
-        return _plan_and_load(prepared, listener, stored, out, load=load)
+    if teaching := prepared.job.teaching:
+        planned = _teach_then_load(prepared, teaching, listener, stored, out, load=load, stop=stop)
+    else:
+        planned = _plan_and_load(prepared, listener, stored, out, load=load)
+    # A run that does not fit is about to say so, while the others may still be teaching.
+    if prepared.group.size == 1 or (stop and not planned.plan.fits):
+        return planned
+    return replace(planned, by_device=prepared.group.all_gather(planned.own_forecast()))
+
+
+def _teach_then_load(
+    prepared: Prepared,
+    teaching: Teaching,
+    listener: Listener,
+    stored: StoredRun | None,
+    out: Path | None,
+    *,
+    load: bool,
+    stop: StopRequest | None,
+) -> Planned:
+    budget = prepared.budget
     teacher, both, seconds = teaching.open(budget, prepared.precision, listener), None, 0.0
     if not teacher.is_done:
         # A teacher may take hours, so a student that will not fit is refused before it starts.
