@@ -276,7 +276,8 @@ class Reader:
             table = flatten_squad(unwrap_label_studio(table), self.weight)
             sample = add_nested_columns(table, _sample(table), named)
             if not options.text and self._purpose != "predict":
-                refuse_qrels(table, sample, for_search=options.task in ("embed", "rerank"))
+                for_search = bool(options.corpus) or options.task in ("embed", "rerank")
+                refuse_qrels(table, sample, for_search=for_search)
             if self.group is not None and sample:
                 table.group = named_column(table, self.group, "--group")
             if self.weight is not None and sample:

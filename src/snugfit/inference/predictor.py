@@ -245,7 +245,7 @@ class Predictor:
             )
         with ExitStack() as stack:
             models = [*(member.base.name for member in self._members), self._options.reference]
-            inputs = [path for read in (reader, *reader.collections) for path in read.paths or ()]
+            inputs = [*(reader.paths or ()), *(p for c in reader.collections for p in c.paths)]
             for option, path in {"--report": report, "--mistakes": mistakes}.items():
                 if path:
                     stack.enter_context(claimed(path, option, inputs, models))

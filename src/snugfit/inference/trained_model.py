@@ -24,7 +24,7 @@ from snugfit.errors import InputError, listing
 from snugfit.inference import loader
 from snugfit.inference.forward import predict_batch
 from snugfit.inference.generation import Generator, generation_cost
-from snugfit.models.head import CAUSAL_LM
+from snugfit.models.head import CAUSAL_LM, EMBEDDING
 from snugfit.models.model_files import changed_files, check_adapted_model, checksums
 from snugfit.models.network import Network
 from snugfit.models.registry import model_name, open_model
@@ -97,6 +97,12 @@ def _open_export(name: str, options: UseOptions, listener: Listener) -> tuple[Ba
     return model, model.record(task.kind)
 
 
+def _is_to_embed(base: BaseModel, options: UseOptions) -> bool:
+    """Any encoder can be scored as the embedding model that training would start from."""
+    may_rerank = not base.saved_head or base.saved_head.has_one_output
+    return options.task == "embed" or bool(options.corpus and not (options.task or may_rerank))
+
+
 class TrainedModel:
     def __init__(
         self,
@@ -117,6 +123,8 @@ class TrainedModel:
             base, record = _open_export(name, options, listener)
         else:
             record, base = _record_of(name, listener), open_model(name)
+        if not record and _is_to_embed(base, options):
+            base = replace(base, saved_head=EMBEDDING)
         self.base, self.record = base, record
         if not (head := base.saved_head):
             raise InputError(f"{name} is a new model. Train it first: snugfit train.")

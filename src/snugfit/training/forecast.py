@@ -115,5 +115,8 @@ def _seconds(learner: Learner) -> float:
         else:
             per_work = sum(backwards) / sum(works) / 3
         validations = -(-job.steps // recipe.steps_between_validations(len(train)))
-        seconds += (validations + network.knows_task) * network.work_of(valid.lengths) * per_work
+        work = network.work_of(valid.lengths)
+        for texts in (job.search.queries, job.search.passages) if job.search else ():
+            work += len(texts) * network.work_of(np.array([texts.tokens / len(texts)]))
+        seconds += (validations + network.knows_task) * work * per_work
     return float(seconds)

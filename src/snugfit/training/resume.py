@@ -137,6 +137,8 @@ class StoredRun:
         if rows["digests"] == old["digests"]:
             if "held_out" in old and old["held_out"] != rows["held_out"]:
                 raise self._refusal("its validation rows have changed")
+            if old.get("search_digest", "") != rows["search_digest"]:
+                raise self._refusal("its corpus, or the judgments that validate it, have changed")
             if [one["rows"] for one in old.get("mix", ())] != [one["rows"] for one in rows["mix"]]:
                 raise self._refusal("its files are divided differently among the shares of --mix")
             return None
