@@ -223,11 +223,12 @@ class CheckOptions(DataOptions):
 @dataclass(frozen=True, kw_only=True)
 class BudgetOptions(Options):
     ram: Annotated[str | None, BUDGET] = None
-    """The most RAM that the process may hold, such as 2GiB or 80%. Default: what is free."""
+    """The most RAM that the job may hold, such as 2GiB or 80%. Default: what is free."""
     vram: Annotated[str | None, BUDGET] = None
-    """The most GPU memory that the process may hold. Default: what is free."""
+    """The most memory that the job may hold on each GPU. Default: what is free."""
     device: Annotated[str | None, BUDGET] = None
-    """cpu, cuda, cuda:N or mps. Default: the fastest one present."""
+    """cpu, cuda, cuda:N or mps; or several GPUs, as cuda:0,cuda:1 or all. Default: the fastest
+    single one."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"] | None, BUDGET] = None
     """The precision of matrix products. Updates stay in fp32. Default: auto, the fastest."""
 
