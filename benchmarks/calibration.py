@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of the data sets")
     parser.add_argument("--set", choices=SETS, default="banking77")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--lr", type=float)
     parser.add_argument("--keep", type=Path, help="a folder for the two runs")
     arguments = parser.parse_args()
     train, test, column = SETS[arguments.set]
@@ -48,6 +49,7 @@ def main() -> None:
                 model=arguments.model,
                 out=(arguments.keep or Path(scratch)) / name,
                 valid_size=0.1,
+                lr=arguments.lr,
                 calibrate=name == "calibrated",
                 **FP32,
             )
