@@ -196,9 +196,36 @@ def test_bm25s_candidates_are_reranked_as_pytrec_eval_scores_them(
     assert {name: (vars(scores) | scores.other)[name] for name in expected} == pytest.approx(
         expected
     )
+    assert f"reranks its best {depth or 61} of 61 passages" in files["report"].read_text()
     mistakes = list(map(json.loads, files["mistakes"].read_text().splitlines()))
     assert mistakes
     for mistake in mistakes:
         query, passage = re.fullmatch("query (.*), passage (.*)", mistake["place"]).groups()
         assert (mistake["text"], mistake["text_pair"]) == (QUERIES[query], CORPUS[passage])
         assert (mistake["true"] == "relevant") == (QRELS[query].get(passage, 0) > 0)
+
+
+def test_a_run_on_qrels_is_validated_on_candidates_and_resumes_with_them(
+    published, search_files, tmp_path
+):
+    train, valid, out = list(QRELS)[:14], list(QRELS)[14:], tmp_path / "out"
+    options = {"valid": write_qrels(tmp_path / "valid.txt", valid), "candidates": 12, "out": out}
+    options |= {"model": published, "max_steps": 2, "lr": 4e-4} | search_files | CPU
+    assert not snugfit.train(
+        write_qrels(tmp_path / "q.txt", train), time_limit=0, **options
+    ).finished
+    with pytest.raises(snugfit.InputError, match=r"--candidates 5 \(it was 12\)"):
+        snugfit.train(out=out, candidates=5)
+    run = snugfit.train(out=out)
+    for scores, folder in ((run.scores_before, published), (run.scores, out)):
+        assert scores == pytest.approx(reranked(folder, valid, 12) | {"loss": scores["loss"]})
+    for name in ("README.md", "report.html"):
+        assert "For each of 6 queries, the model reranks its best 12" in (out / name).read_text()
+
+
+@pytest.mark.parametrize(("task", "key"), [("rerank", "score"), ("regress", "value")])
+def test_task_says_what_a_single_output_means(published, model_folder, task, key):
+    folder = published if task == "regress" else model_folder("bert", "regress")
+    (answer,) = snugfit.load(folder, task=task, **CPU).predict([{"text": "w1", "text_pair": "w2"}])
+    logit = CrossEncoder(str(folder)).predict([("w1", "w2")])
+    assert getattr(answer, key) == pytest.approx(logit[0], abs=1e-5)

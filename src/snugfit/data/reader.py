@@ -23,7 +23,14 @@ from snugfit.data.roles.base import Purpose, Request, Roles
 from snugfit.data.roles.choice import find_roles, guess_schema
 from snugfit.data.roles.judgments import JudgmentRoles
 from snugfit.data.row import LONG_ROW_CHARACTERS, Row
-from snugfit.data.schema import LABELLED_TEXTS, MATCHING_TEXTS, TAGGED_WORDS, Schema, Target
+from snugfit.data.schema import (
+    GRADED_PAIRS,
+    LABELLED_TEXTS,
+    MATCHING_TEXTS,
+    TAGGED_WORDS,
+    Schema,
+    Target,
+)
 from snugfit.data.sources import mix_sources, open_table, paths_in, reading
 from snugfit.data.spool import Spool, sample_of
 from snugfit.data.squad import flatten_squad
@@ -98,7 +105,7 @@ class Reader:
             raise InputError("--queries needs --corpus, the file of passages.")
         if options.corpus and options.task not in (None, "embed", "rerank"):
             raise InputError(f"--corpus needs --task embed or rerank, not {options.task}.")
-        if options.candidates and not (options.queries and options.task == "rerank"):
+        if options.candidates and not (options.queries and self._given_schema == GRADED_PAIRS):
             raise InputError("--candidates needs --task rerank, --corpus and --queries.")
         columns = {name: getattr(options, name) for name in _COLUMN_OPTIONS}
         columns |= {"valid_column": self.valid_column, "group": self.group, "weight": self.weight}

@@ -253,10 +253,11 @@ class Predictor:
             read = splits[0].store
             task, warnings = task.for_labels(read.label_places), read.account.warnings()
             check_same_roles(read.account.sources, reader.schema)
+            first_stage = None
             if reader.qrels and "candidates" in task.options:
                 reader = Candidates(reader, _query_ids(reader, read), self._budget.require)
                 task, splits = task.for_candidates(reader), self._splits(reader, mistakes, stack)
-                warnings.append(reader.description)
+                warnings.append(first_stage := reader.description)
             store, scorer, review = splits[0].store, task.scorer(), Review()
             covered = None if min_score is None else CoverageCurve(np.array([0, min_score]))
             self._report(reader, warnings, store.cut, store.read)
@@ -296,9 +297,8 @@ class Predictor:
             if report:
                 summary = with_texts(review.summary(), splits[0])
                 names = self._first.base.name, reader.name
-                write_report(
-                    report, evaluation_page(*names, scores, summary, type(task), task.labels)
-                )
+                about = type(task), task.labels, first_stage
+                write_report(report, evaluation_page(*names, scores, summary, *about))
         report_overruns(self._budget, self._listener)
         return scores
 

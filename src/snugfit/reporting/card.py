@@ -11,7 +11,7 @@ from snugfit.config.options import NEW_MODELS
 from snugfit.reporting.summaries import effective_recipe, scores_beside
 from snugfit.reporting.task_info import TaskInfo
 
-_LIBRARIES = {"sentence-similarity": "sentence-transformers"}
+_LIBRARIES = dict.fromkeys(("sentence-similarity", "text-ranking"), "sentence-transformers")
 # What can start markup, a link, an emoji or a formula, or end a table's cell or line. An underscore
 # inside a word cannot.
 _MARKUP = re.compile(
@@ -69,6 +69,7 @@ def model_card(
     if record["scores"]:
         beside = scores_beside(record)
         lines += ["", f"## Scores on {rows['valid']:,} validation rows"]
+        lines += ["", first_stage] if (first_stage := rows.get("first_stage")) else []
         lines += _table(record["scores"], beside, shown)
         lines += ["", "The baseline is a guess that ignores the text."] * ("baseline" in beside)
     if temperature := record.get("temperature"):

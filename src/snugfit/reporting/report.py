@@ -35,6 +35,7 @@ def report_page(
         *(record["options"]["model"], record["scores"], review, task, labels),
         beside=scores_beside(record),
         run=record,
+        first_stage=record["rows"].get("first_stage"),
         recipe=effective_recipe(record, task),
         charts=_charts(record, log, task.error_metrics),
     )
@@ -47,6 +48,7 @@ def evaluation_page(
     review: dict[str, Any],
     task: type[TaskInfo],
     labels: Sequence[str],
+    first_stage: str | None = None,
 ) -> str:
     found = {
         name: value
@@ -59,6 +61,7 @@ def evaluation_page(
         beside={"baseline": scores.baseline},
         data=Path(data).name,
         counted=scores,
+        first_stage=first_stage,
         spans=spans,
     )
 

@@ -87,6 +87,7 @@ def start_summary(start: Started) -> str:
         "Data": source_line(rows["sources"][0]),
         **({"Unused": unused_line(unused)} if (unused := unused_names(rows["sources"])) else {}),
         "Rows": counts,
+        **({"Search": rows["first_stage"]} if rows.get("first_stage") else {}),
         **({"Mix": "; ".join(map(_mix_line, forecast.mix))} if forecast.mix else {}),
         "Model": start.model,
         **({"Teacher": recipe.teacher} if recipe.teacher else {}),

@@ -21,7 +21,7 @@ from snugfit.errors import InputError, listing
 from snugfit.records.events import Listener, Reading
 from snugfit.records.results import Findings
 from snugfit.records.sources import unused_names
-from snugfit.tasks.registry import default_task_name, find_task, schema_of
+from snugfit.tasks.registry import default_task_name, find_task, schema_of, search_task_name
 from snugfit.tasks.task import Task
 from snugfit.training.token_options import model_and_tokenizer
 
@@ -38,7 +38,7 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     model = _model(options.model)
     teacher = _teacher(options, model)
     options = options.updated(task=teacher.task) if teacher else options
-    schema = schema_of(options.task)
+    schema = schema_of(options.task or search_task_name(options, model))
     how: dict[str, Any] = {
         "purpose": "check",
         "teacher_labels": teacher.labels if teacher else None,

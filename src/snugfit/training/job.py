@@ -13,17 +13,19 @@ import numpy as np
 from snugfit.config.options import RecipeOptions, TrainOptions
 from snugfit.config.recipe import Recipe, shares_of
 from snugfit.config.user_code import UserCode
+from snugfit.data.candidates import Candidates
 from snugfit.data.encoders.hub_tokenizer import HubTokenizer
 from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.reader import Reader
 from snugfit.data.sources import full_name
 from snugfit.data.splits import Split
+from snugfit.data.store import open_store
 from snugfit.errors import InputError
 from snugfit.models.registry import model_name
 from snugfit.models.spec import BaseModel, ModelSpec, TrainingSetup
 from snugfit.records.events import Listener, Notice, Reading
 from snugfit.tasks.customised import customised
-from snugfit.tasks.registry import default_task_name, find_task, schema_of
+from snugfit.tasks.registry import default_task_name, find_task, schema_of, search_task_name
 from snugfit.tasks.search import CorpusSearch
 from snugfit.tasks.task import Task, TaskContext
 from snugfit.training import dataset, defaults, holdout
@@ -100,6 +102,7 @@ def open_readers(
     if teacher:
         teacher.check_options(options.given())
         task, how["teacher_labels"] = teacher.task, teacher.labels
+    task = task or search_task_name(options, base)
     train = Reader(
         *(data, options, schema_of(task)),
         valid_column=options.valid_column,
@@ -188,11 +191,18 @@ def prepare_job(
         teaching = Teaching(teacher, [(reader, train), *to_agree_on])
     task = customised(task, code)
     defaults.refuse_unused_with_rows(recipe, task, code, base, has_answers=has_answers)
-    search, judged = None, ""
+    search, judged, first_stage = None, "", None
     if valid and (qrels := readers[-1].qrels):
         queries = qrels.query_ids(None if readers[1:] else valid.store.row_indices()[valid.rows])
         search = task.corpus_search(qrels, queries, encoder, lambda *done: listener(Reading(*done)))
         judged = qrels.digest(queries)
+        if "candidates" in task.options:
+            found = Candidates(readers[-1], queries)
+            task, first_stage = task.for_candidates(found), found.description
+            store = stack.enter_context(
+                open_store(found, encoder, lambda *n: listener(Reading(*n)))
+            )
+            valid, judged = Split(store, np.arange(len(store)), ()), f"{judged}-{found.depth}"
     for message in task.warnings() + (search.warnings() if search else []):
         warn(message)
     recipe = stored or defaults.with_metric(recipe, given.get("metric"), task)
@@ -216,6 +226,7 @@ def prepare_job(
         "held_out": hashlib.sha256(np.packbits(held_out).tobytes()).hexdigest(),
         "valid_digest": judged or (valid and holdout.content_digest(valid)),
         "search_digest": judged,
+        "first_stage": first_stage,
         "overlap": holdout.overlap(stores, held_out),
         "mix": mix,
     }

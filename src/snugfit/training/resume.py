@@ -82,6 +82,7 @@ class StoredRun:
         fixed = asdict(self.recipe) | {"model": record["options"]["model"]}
         stored = TrainOptions.of(record["options"]).given()
         fixed |= {"task": record["task"], "precision": precision, "labels": stored.get("labels")}
+        fixed["candidates"] = stored.get("candidates")
         if given.get("precision") == "auto":
             del given["precision"]
         changes = [
