@@ -71,7 +71,7 @@ def test_every_form_gives_the_same_texts_and_grades(reader, file):
 
 
 def test_quotes_in_raw_text_never_join_passages(reader):
-    texts = {"1": '"An open quote', "2": "in between", "3": 'and its end"', "7": '5" nails'}
+    texts = {"1": '"An open quote', "2": "in between", "3": 'and its end"', "7": "last"}
     lines = "".join(f"{id}\t{text}\n" for id, text in texts.items())
     assert dict(reader(("corpus.tsv", lines)).corpus.items()) == texts
     with pytest.raises(InputError, match="Line 2 opens a quote that takes in the rows after it"):

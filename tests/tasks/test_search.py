@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -11,10 +12,14 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import snugfit
+from snugfit.config.options import TrainOptions
+from snugfit.errors import InputError
 from snugfit.models.sentences import SentenceSettings
+from snugfit.records.run_files import OUT_OF_FOLD
 from snugfit.tasks.nearest import nearest
 from snugfit.tasks.search_scores import ranking_scores
 from snugfit.tasks.similarity import Similarity
+from snugfit.training.setup import prepare
 from tests import tiny
 
 MEASURES = {"ndcg_at_10": "ndcg_cut_10", "mrr": "recip_rank", "recall_at_10": "recall_10"}
@@ -109,3 +114,50 @@ def test_evaluate_agrees_with_sentence_transformers_and_trec_eval(
     scores = snugfit.evaluate(folder, write_qrels(tmp_path / "qrels"), precision="fp32", **texts)
     assert search_scores(vars(scores)) == stock_scores(folder)
     assert scores.recall_at_1 is None and "'lost'" in caplog.text
+
+
+def test_a_run_validates_against_the_corpus_and_resumes_only_with_the_same_one(
+    model_folder, texts, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    held, model, out = list(QRELS)[14:], model_folder("bert", "embed"), tmp_path / "out"
+    options = {name: path.name for name, path in texts.items()}
+    options |= {"model": model, "valid": write_qrels(tmp_path / "valid", held), "out": out}
+    options |= {"precision": "fp32", "batch_size": 8, "max_steps": 2, "lr": 1e-2}
+    qrels = write_qrels(tmp_path / "qrels", list(QRELS)[:14])
+    assert not snugfit.train(qrels, time_limit="0s", **options).finished
+
+    monkeypatch.chdir(model)
+    corpus = texts["corpus"].read_text()
+    texts["corpus"].write_text(corpus + '\n{"_id": "new", "text": "w1"}')
+    with pytest.raises(InputError, match="its corpus, or the judgments that validate it"):
+        snugfit.train(out=out)
+    texts["corpus"].write_text(corpus)
+    run = snugfit.train(out=out)
+    assert search_scores(run.scores) == stock_scores(out, held)
+    # This model has no sentence-transformers files.
+    before = snugfit.evaluate(model, options["valid"], precision="fp32", **texts)
+    assert search_scores(vars(before)) == stock_scores(model, held)
+    assert before.ndcg_at_10 != run.scores["ndcg_at_10"]
+    assert json.loads((out / "run.json").read_text())["recipe"]["metric"] == "ndcg_at_10"
+
+
+def test_validation_holds_out_whole_queries(model_folder, texts, tmp_path):
+    options = TrainOptions.of({"model": model_folder("bert", "embed"), "valid_size": 8, **texts})
+    with ExitStack() as stack:
+        job = prepare(write_qrels(tmp_path / "qrels"), options, stack, lambda event: None).job
+        train, valid = (set(s.store.text_keys()[s.rows, 0]) for s in (job.train, job.valid))
+    assert not train & valid and len(job.valid) > len(valid) == len(job.search.queries)
+    assert len(job.search.passages) == len(CORPUS)
+
+
+@pytest.mark.exhaustive
+def test_each_fold_is_scored_against_the_corpus(model_folder, texts, tmp_path):
+    qrels, out = write_qrels(tmp_path / "qrels", list(QRELS)[:18]), tmp_path / "out"
+    options = {"model": model_folder("bert", "embed"), "max_steps": 1, "precision": "fp32"}
+    run = snugfit.train(qrels, folds=2, out=out, **options, **texts)
+    judged = qrels.read_text().splitlines()
+    answers = list(map(json.loads, (out / OUT_OF_FOLD).read_text().splitlines()))
+    for number, fold in enumerate(run.folds, start=1):
+        held = {judged[line["row"]].split()[0] for line in answers if line["fold"] == number}
+        assert search_scores(fold.scores) == stock_scores(fold.out, held)

@@ -46,8 +46,9 @@ class Database:
         weakref.finalize(self, self._connection.close)
 
     def rows(self, query: str, *values: Any) -> Iterator[Any]:
-        return self._connection.execute(query, values)
+        # As a generator, it keeps this object and its connection open.
+        yield from self._connection.execute(query, values)
 
     def value(self, query: str, *values: Any) -> Any:
         """The first column of the first row, or None."""
-        return next(self.rows(query, *values), [None])[0]
+        return (self._connection.execute(query, values).fetchone() or [None])[0]

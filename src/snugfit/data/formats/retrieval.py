@@ -135,7 +135,7 @@ def open_qrels(path: Path, **how: Any) -> Table:
 
 def refuse_qrels(table: Table, sample: Sequence[Cells], *, for_search: bool) -> None:
     """Without their corpus and queries, the ids of a qrels file would be read as its texts."""
-    if table.named:
+    if table.named and table.format != "text":
         names = set(map(plain_name, table.columns))
         has_ids = all(names.intersection(ids) for ids in (_QUERY_IDS, _PASSAGE_IDS))
         is_qrels = has_ids and names <= {*_QRELS_NAMES, "iteration"}

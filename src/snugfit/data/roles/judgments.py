@@ -46,7 +46,9 @@ class JudgmentRoles(Roles):
                 raise skip(
                     f"names a {what} that is {'empty' if text == '' else 'not'} in {option}", id
                 )
-        row.text, row.pair = cells[_QUERY], cells[_PASSAGE]
+        # As from a file of pairs, an embedding model predicts the first text's vector.
+        reads_pair = self._graded or not self._request.predicting
+        row.text, row.pair = cells[_QUERY], cells[_PASSAGE] if reads_pair else None
 
     def _examples(self, row: Row, cells: Cells) -> list[Row]:
         if cells[_GRADE] is None:
