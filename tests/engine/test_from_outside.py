@@ -220,3 +220,21 @@ def test_a_document_too_long_for_the_budget_is_refused_with_one_that_works(model
     assert refused.status == 3 and "long row on line 1" in refused.stderr
     assert refused.peak_bytes <= least
     run_within(stated_least(refused), evaluate)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("task", "kind"), [("embed", "embed"), ("rerank", "regress")])
+def test_hard_negatives_are_mined_in_the_least_budget(
+    model_folder, tmp_path, task, kind, precision
+):
+    """The corpus's longest passages are far longer than any in the training rows."""
+    texts = tiny.records(40_000, longest=8) + tiny.records(200, longest=120)
+    corpus = write_rows(tmp_path / "corpus.jsonl", [{"_id": n} | t for n, t in enumerate(texts)])
+    data = write_rows(tmp_path / "pairs.jsonl", tiny.rows_for("embed", 300, longest=8))
+    train = [*SNUGFIT, "train", data, "--corpus", corpus, "--hard-negatives", 8, "--task", task]
+    train += ["--model", model_folder("bert", kind), "--out", tmp_path / "out", "--max-steps", 2]
+    train += ["--device", "cpu", "--precision", precision, "--valid-size", 0]
+    run_within(least_ram(train), train)
+    mined = json.loads((tmp_path / "out/run.json").read_text())["rows"]["negatives"]
+    assert mined["mined"] == 8 * 300 and mined["passages"] > 30_000

@@ -174,7 +174,7 @@ class ReadOptions(RowOptions):
     """A column or nested key to leave unread, though it looks as if it bears on the task.
     Repeatable."""
     corpus: Annotated[str | None, READING] = None
-    """For search: a file of passages with ids. Scores are then against all of them."""
+    """For search: a file of passages with ids, to score against or to mine negatives from."""
     queries: Annotated[str | None, READING] = None
     """With --corpus: a file of queries with ids. The data is then a BEIR or TREC qrels file."""
     candidates: Annotated[int | None, READING] = None
@@ -319,8 +319,8 @@ class RecipeOptions(RowOptions):
     beta: Annotated[float, RECIPE] = 0.1
     """For preference: the higher, the closer the model stays to its start. Default: 0.1."""
     hard_negatives: Annotated[int | None, RECIPE] = None
-    """For embed and rerank: before training, find this many wrong passages that rank high for each
-    query, in --corpus or else among the data's own passages."""
+    """For embed and rerank: mine this many wrong passages that rank high for each positive pair,
+    from --corpus or else from the training rows."""
     teacher: Annotated[str | None, RECIPE] = None
     """A trained model whose outputs to learn from. Rows then need no labels."""
     layer_decay: Annotated[float, RECIPE] = 1.0

@@ -235,6 +235,7 @@ class Predictor:
         mistakes: Path | None = None,
     ) -> Scores:
         reader = self._reader(data, reading)
+        reader.refuse_unused_corpus()
         check_names(report, mistakes)
         min_score = self._min_score(reading)
         task = self._first.task_for(has_answers=reader.has_answers, roles=reader.roles)

@@ -29,6 +29,7 @@ EMBEDDINGS_FOLDER, POOLED_VECTORS = "snugfit-embeddings", "pooled.sqlite"
 CHECKPOINT_FOLDER = "snugfit-checkpoint"
 CHECKPOINT_STATE, OPTIMIZER_STATE = "state.json", "moments.bin"
 CARRIED_STATE, REFERENCE_OUTPUTS = "carried.safetensors", "reference.npz"
+MINED_NEGATIVES, MINING_VECTORS = "negatives.npz", "negatives.vectors"
 
 # Each version only adds keys: 2 those of tasks other than classifying, 3 more of `plan`, `rows`
 # and `recipe`, and 4 those of grouped splits, `scores_before`, `baseline` and `model_files`.

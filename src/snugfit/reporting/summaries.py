@@ -78,6 +78,8 @@ def start_summary(start: Started) -> str:
         counts += f" ({rows['overlap']:,} with an input that is also trained on)"
     if rows["labels"]:
         counts += f", {rows['labels']:,} labels"
+    if mined := rows.get("negatives"):
+        counts += f", {mined['mined']:,} hard negatives from {mined['passages']:,} passages"
     if rows["skipped"]:
         counts += f", {rows['skipped']:,} skipped"
     if rows["cut"]:

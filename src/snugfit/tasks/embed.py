@@ -59,7 +59,7 @@ class Embed(Task):
 
     name = kind = "embed"
     schema, head, labels = MATCHING_TEXTS, EMBEDDING, ()
-    options, prediction_keys = ("prompt_name",), ("embedding",)
+    options, prediction_keys = ("prompt_name", "hard_negatives"), ("embedding",)
     metrics = ("ndcg_at_10", *_RANKING_METRICS, *_SIMILARITY_METRICS, "loss")
     nothing_to_score = "has no two texts with the same label"
     title, pipeline, usage = "sentence embedding model", "sentence-similarity", _USAGE

@@ -69,7 +69,7 @@ class RelevanceLoss(Loss):
 class Rerank(Task):
     name = kind = "rerank"
     schema, head, labels = GRADED_PAIRS, RELEVANCE, ()
-    options, prediction_keys = ("weight", "candidates"), ("score",)
+    options, prediction_keys = ("weight", "hard_negatives", "candidates"), ("score",)
     metrics = (*SEARCH_METRICS, "roc_auc", "loss")
     title, pipeline, usage = "reranker", "text-ranking", _USAGE
 
@@ -88,7 +88,8 @@ class Rerank(Task):
         if lowest == highest and not recipe.teacher:
             raise InputError(
                 f"Every training pair has the grade {lowest:g}, and a reranker learns from "
-                "passages that are more and less relevant. Add rows of another grade."
+                "passages that are more and less relevant. Add rows of another grade, or have "
+                "them mined with --hard-negatives 3."
             )
         return recipe
 

@@ -108,7 +108,7 @@ class _CrossValidation:
         self._listener, self._notices = listener, set[str]()
         with ExitStack() as stack:
             prepared = setup.prepare(data, options, stack, self._listen, group=group, code=code)
-            store, self._steps = (job := prepared.job).train.store, job.steps
+            store, self._steps = (job := prepared.job).store, job.steps
             self._folds, self._indices = holdout.folds_of(store, job.recipe), store.row_indices()
             columns = job.rows["sources"][0]["columns"]
             if options.overwrite and group.from_main(out.content):

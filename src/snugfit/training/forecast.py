@@ -104,6 +104,9 @@ def _seconds(learner: Learner) -> float:
     first = (train.lengths[order.indices(n)] for n in range(len(runner.needs.batches)))
     backward = statistics.fmean(map(network.work_of, first)) * sum(backwards) / sum(works)
     seconds = job.steps * (backward + statistics.fmean(updates))
+    if job.mining:
+        # A forward pass over each text, at a third of a step's arithmetic.
+        seconds += job.mining.work(network.work_of) * sum(backwards) / sum(works) / 3
     if task.needs_reference:
         # A forward pass over each row that is used, at a third of a step's arithmetic.
         seconds += min(job.steps, order.steps_per_epoch) * backward / 3

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,19 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.data.reader import Reader
 from snugfit.data.sources import full_name
 from snugfit.data.splits import Split
-from snugfit.data.store import open_store
+from snugfit.data.store import Store, open_store
 from snugfit.errors import InputError
 from snugfit.models.registry import model_name
 from snugfit.models.spec import BaseModel, ModelSpec, TrainingSetup
 from snugfit.records.events import Listener, Notice, Reading
+from snugfit.records.run_files import CHECKPOINT_FOLDER
 from snugfit.tasks.customised import customised
 from snugfit.tasks.registry import default_task_name, find_task, schema_of, search_task_name
 from snugfit.tasks.search import CorpusSearch
 from snugfit.tasks.task import Task, TaskContext
 from snugfit.training import dataset, defaults, holdout
 from snugfit.training.head_choice import choose_head
+from snugfit.training.mining import Mining, recipe_for_mining, with_negatives
 from snugfit.training.teacher import Teacher
 from snugfit.training.teaching import Teaching
 from snugfit.training.token_options import model_and_tokenizer
@@ -48,12 +51,15 @@ class Job:
     task: Task
     tokenizer: Tokenizer
     """Without its vocabulary, which can take hundreds of MiB."""
+    store: Store
+    """Every row of the training data, as it was read."""
     train: Split
     valid: Split | None
     rows: dict[str, Any]
     """What was read, for run.json."""
     code: UserCode
     teaching: Teaching | None = None
+    mining: Mining | None = None
     search: CorpusSearch | None = None
     """If validation ranks a whole corpus."""
 
@@ -147,6 +153,7 @@ def prepare_job(
     if reader.has_pairs and not stored:
         _separate_pairs(tokenizer, warn)
     encoder = task_class.encoder(tokenizer, base, recipe, has_answers=has_answers)
+    recipe = recipe_for_mining(readers, recipe, is_new=not stored)
     for each in readers if teacher else ():
         # The teacher reads the rows too, with its own tokenizer.
         each.read_ahead()
@@ -170,6 +177,12 @@ def prepare_job(
     train, valid = dataset.splits(
         stores, held_out, labels, reader.shares, streamed=encoder.streamed
     )
+    mining = None
+    if recipe.hard_negatives:
+        resumed_from = Path(options.out or "").expanduser() / CHECKPOINT_FOLDER if stored else None
+        train, valid, mining = with_negatives(
+            readers, train, valid, recipe, encoder, base, resumed_from, stack, listener
+        )
     mix = dataset.mixed_sources(train, reader, recipe)
     dataset.check_validation(valid, labels, readers[-1].name, recipe)
 
@@ -206,7 +219,7 @@ def prepare_job(
     for message in task.warnings() + (search.warnings() if search else []):
         warn(message)
     recipe = stored or defaults.with_metric(recipe, given.get("metric"), task)
-    active_ids, examples = train.store.distinct_ids(train.rows), task.examples_to_write(train)
+    active_ids, examples = train.distinct_ids(), task.examples_to_write(train)
     training = TrainingSetup(recipe, active_ids, encoder.stop_ids, examples)
     spec = base.spec(head, tokenizer, training)
     if warning := spec.disk_warning(sum(int(store.lengths.sum()) for store in stores)):
@@ -229,9 +242,24 @@ def prepare_job(
         "first_stage": first_stage,
         "overlap": holdout.overlap(stores, held_out),
         "mix": mix,
+        "negatives": mining and mining.summary,
     }
     tokenizer = tokenizer.without_vocabulary()
-    return Job(base, spec, recipe, task, tokenizer, train, valid, rows, code, teaching, search)
+    return Job(
+        base,
+        spec,
+        recipe,
+        task,
+        tokenizer,
+        stores[0],
+        train,
+        valid,
+        rows,
+        code,
+        teaching,
+        mining,
+        search,
+    )
 
 
 def _separate_pairs(tokenizer: Tokenizer, warn: Callable[[str], None]) -> None:

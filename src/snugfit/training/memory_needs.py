@@ -38,7 +38,7 @@ def training_needs(job: Job, network: Network, budget: Budget, processes: int) -
         )
     seen_products: set[Any] = set()
     order = train.order(recipe.batch_size, recipe.seed)
-    objective, longest = Objective(network, task), order.longest_batch(train.lengths)
+    objective, longest = Objective(network, task), order.longest_batch(train.most_lengths)
     longest_inputs = np.sort(task.input_lengths(longest))[::-1]
     if network.lm_head:
         network.lm_head.skips_weight_gradient = True
@@ -92,6 +92,8 @@ def training_needs(job: Job, network: Network, budget: Budget, processes: int) -
     batch_bytes = max(valid_bytes, TOKEN_BYTES * longest.sum())
     batch_bytes += job.teaching.batch_bytes(recipe.batch_size) if job.teaching else 0
     batch_bytes += calibration_bytes(job, network)
+    if job.mining:
+        batch_bytes = job.mining.held_bytes + max(batch_bytes, job.mining.search_bytes)
     state_arrays = update_rule(recipe).state_arrays
     store = store_bytes(network.weights.trained, state_arrays, budget.device.slice_numel, processes)
     return MemoryNeeds(

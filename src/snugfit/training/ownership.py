@@ -13,6 +13,8 @@ from snugfit.records.run_files import (
     CHECKPOINT_FOLDER,
     FOLDS,
     LOG,
+    MINED_NEGATIVES,
+    MINING_VECTORS,
     OUT_OF_FOLD,
     RECORD,
     REFERENCE_OUTPUTS,
@@ -61,9 +63,8 @@ def earlier_files(folder: Path) -> list[Path]:
     is_run, config = holds_a_run(folder), read_json(folder / "config.json")
     names = [RECORD] if is_run else []
     inside = folder.glob(f"{CHECKPOINT_FOLDER}/*")
-    if all(
-        path.name.startswith(("step-", "draft", ".", RECORD, REFERENCE_OUTPUTS)) for path in inside
-    ):
+    ours = "step-", "draft", ".", RECORD, REFERENCE_OUTPUTS, MINED_NEGATIVES, MINING_VECTORS
+    if all(path.name.startswith(ours) for path in inside):
         names.append(CHECKPOINT_FOLDER)
     if is_run or all(key in start_of(folder / LOG, 300) for key in (b'"grad_norm"', b'"pieces"')):
         names.append(LOG)

@@ -142,6 +142,8 @@ class StoredRun:
                 raise self._refusal("its corpus, or the judgments that validate it, have changed")
             if [one["rows"] for one in old.get("mix", ())] != [one["rows"] for one in rows["mix"]]:
                 raise self._refusal("its files are divided differently among the shares of --mix")
+            if old.get("negatives") != rows["negatives"]:
+                raise self._refusal("the passages to mine hard negatives from have changed")
             return None
         before = TrainOptions.of(self.record["options"])
         names = sorted(reading.keys() - {"seed", "max_length"})
@@ -202,7 +204,7 @@ def checked_model(options: TrainOptions, job: Job, stored: StoredRun | None) -> 
             stored.check_model()
         return {"model_files": before}
     check_adapted_model(str(options.model))
-    is_read_again = recipe.lora or recipe.folds or job.task.needs_reference
+    is_read_again = recipe.lora or recipe.hard_negatives or recipe.folds or job.task.needs_reference
     return {"model_files": checksums(str(options.model)) if reads_model and is_read_again else {}}
 
 

@@ -10,7 +10,7 @@ from snugfit.config.user_code import UserCode
 from snugfit.engine.processes import ProcessGroup
 from snugfit.errors import InputError, Interrupted, RecoveryFailedError
 from snugfit.inference.loader import report_overruns
-from snugfit.records.events import Listener, Notice, ScoredBefore
+from snugfit.records.events import Listener, Notice, Reading, ScoredBefore
 from snugfit.records.results import Run
 from snugfit.records.run_files import (
     CHECKPOINT_FOLDER,
@@ -28,6 +28,7 @@ from snugfit.training.ending import Ending
 from snugfit.training.folder import RunFolder
 from snugfit.training.learner import Learner
 from snugfit.training.loop import train_steps
+from snugfit.training.mining import Mining
 from snugfit.training.progress import Progress
 from snugfit.training.reference import ReferenceOutputs
 from snugfit.training.resume import StoredRun, checked_model, checked_teacher
@@ -151,6 +152,8 @@ def _run_to_the_end(
         with learner.group.stopping_together():
             if job.task.needs_reference:
                 _compute_reference(learner, progress, folder, listener, stop)
+            if job.mining:
+                _mine(job.mining, learner, progress, folder, listener, stop)
             for event in train_steps(learner, progress):
                 if isinstance(event, ScoredBefore):
                     listener(event)
@@ -192,6 +195,23 @@ def _compute_reference(
             listener(event)
             if stop.due and event.fraction != 1:
                 raise Interrupted
+
+
+def _mine(
+    mining: Mining,
+    learner: Learner,
+    progress: Progress,
+    folder: RunFolder,
+    listener: Listener,
+    stop: StopRequest,
+) -> None:
+    def on_progress(done: int, fraction: float | None) -> None:
+        listener(Reading(done, fraction))
+        if stop.due and fraction != 1:
+            raise Interrupted
+
+    place, is_trained = folder.path / CHECKPOINT_FOLDER, progress.step > 0
+    mining.finish(learner.predict, learner.group, place, on_progress, is_trained=is_trained)
 
 
 def _result(folder: RunFolder, record: Record) -> Run:
