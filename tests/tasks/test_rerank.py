@@ -129,6 +129,7 @@ def passages(*texts):
     [
         [{"query": "q", "passage": p, "label": n} for p, n in {"a": 1, "b": 0, "c": -1}.items()],
         [{"query": "q", "text": p, "relevant": p == "a"} for p in "abc"],
+        [{"text": "q", "text_pair": p, "label": int(p == "a")} for p in "abc"],
         [{"anchor": "q", "positive": "a", "negative_1": "b", "negative_2": "c"}],
         [{"query": "q", "pos": ["a"], "neg": ["b", "a", "c", "b"]}],
         [{"query": "q", "docs": ["a", "b", "c"], "labels": [1, 0, 0]}],
@@ -226,6 +227,7 @@ def test_a_run_on_qrels_is_validated_on_candidates_and_resumes_with_them(
 @pytest.mark.parametrize(("task", "key"), [("rerank", "score"), ("regress", "value")])
 def test_task_says_what_a_single_output_means(published, model_folder, task, key):
     folder = published if task == "regress" else model_folder("bert", "regress")
-    (answer,) = snugfit.load(folder, task=task, **CPU).predict([{"text": "w1", "text_pair": "w2"}])
+    model = snugfit.load(folder, task=task, text="a", text_pair="b", **CPU)
+    (answer,) = model.predict([{"a": "w1", "b": "w2"}])
     logit = CrossEncoder(str(folder)).predict([("w1", "w2")])
     assert getattr(answer, key) == pytest.approx(logit[0], abs=1e-5)

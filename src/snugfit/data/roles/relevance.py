@@ -15,7 +15,7 @@ _MORE_PAIR_NAMES = tuple(
     (query, passage)
     for query in ("query", "question")
     for passage in ("passages", "documents", "doc", "docs", "candidate", "candidates", "text")
-)
+) + (("text", "text_pair"),)
 
 
 class RelevanceRoles(MatchRoles):
