@@ -43,6 +43,13 @@ def users_files(tmp_path, monkeypatch, model_folder, write_csv):
     for name in ("notes.txt", "corpus.txt"):
         Path(name).write_text("\n".join(row["text"] for row in tiny.records(longest=9)))
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, tiny.rows_for("answers"))))
+    pairs = tiny.rows_for("embed", 30, longest=9)
+    for name, key in {"queries.jsonl": "anchor", "corpus.jsonl": "positive"}.items():
+        lines = (json.dumps({"_id": str(n), "text": row[key]}) for n, row in enumerate(pairs))
+        Path(name).write_text("\n".join(lines))
+    Path("qrels").mkdir()
+    for name, ids in {"train": range(20), "test": range(20, 30)}.items():
+        Path(f"qrels/{name}.tsv").write_text("".join(f"{n}\t{n}\t1\n" for n in ids))
     Path("glove.txt").write_text("w1 1 0\nw2 0 1\n")
     rows = (zip(row["words"], row["tags"], strict=True) for row in tiny.rows_for("tag", longest=5))
     Path("train.conll").write_text("\n".join("".join(f"{w} {t}\n" for w, t in row) for row in rows))

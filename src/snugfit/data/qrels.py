@@ -66,6 +66,7 @@ class Qrels:
         """One file's judgments, with texts in place of ids."""
         read = self._tables[source]
         details = {key: value for key, value in read.details.items() if key.startswith("encoding")}
+        details |= {"passages": len(self.corpus), "queries": len(self.queries)}
         return Table("qrels", list(COLUMNS), self._records(source), unit=read.unit, details=details)
 
     def _records(self, source: int) -> Iterator[Record]:

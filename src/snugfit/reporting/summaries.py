@@ -59,7 +59,10 @@ def source_line(source: dict[str, Any]) -> str:
     how = [source["format"], source.get("encoding")]
     how += [f"{key} {source[key]!r}" for key in ("separator", "sheet") if key in source]
     columns = source.get("columns", {}) | source.get("prompt_columns", {})
-    how += [f"{role} from {name!r}" for role, name in columns.items()]
+    if "passages" in source:
+        how.append(f"with {source['passages']:,} passages and {source['queries']:,} queries")
+    else:
+        how += [f"{role} from {name!r}" for role, name in columns.items()]
     if "header_line" in source:
         line = source["header_line"]
         how.append(f"header on line {line}" if line else "no header")
