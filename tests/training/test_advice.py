@@ -58,6 +58,7 @@ def ranked(mrr, loss):
         (("classify", labelled(0.06, 0.98, 0.45), RARE, (0.3, 0.03)), {}),
         (("classify", labelled(0.9, 0.5, 0.0), THREE, (1.0, 0.2)), {"valid": 4}),
         (("classify", {}, MANY, (0.05, 0.06)), {"valid": 0}),
+        (("multi-label", {}, SEVERAL, (1.3, 0.4)), {"valid": 0, "class_weights": "balanced"}),
         (("classify", labelled(0.1, 1, 0), {"loss": 0.0, "mcc": 0.0}, (1.0, 0.1)), {}),
         (("classify", labelled(0.1, 0.97, 0.9), THREE, (0.1, 0.05), labelled(0.09, 0.98, 0.9)), {}),
         (("multi-label", {"loss": 0.09, "micro_f1": 0.52}, SEVERAL, (0.3, 0.08)), {}),

@@ -17,6 +17,7 @@ _TELLING_SCORES = ("mcc", "span_f1", "micro_f1", "f1", "accuracy")
 # As shares of the way from the baseline to a perfect score.
 _LITTLE, _GOOD = 0.1, 0.5
 _LEAST_ROWS, _LEAST_STEPS, _FEW_STEPS = 10, 10, 300
+_ALTER_THE_LOSS = ("class_weights", "label_smoothing", "weight", "mix", "teacher")
 _NEARLY_PERFECT = 0.95
 _FAR_FROM_USUAL_LR = 4
 
@@ -54,8 +55,9 @@ def judged(
     """`baseline` is that of the training rows if too few rows validate."""
     can_validate = record["rows"]["valid"] >= _LEAST_ROWS
     scores, before = record["scores_uncalibrated"] or record["scores"], record["scores_before"]
-    # A loss of the user's own cannot be compared with ours.
-    chance = math.nan if record["own_code"]["loss_fn"] else baseline.get("loss") or math.nan
+    # The baseline's loss is the plain one, so only a plain training loss can be compared with it.
+    is_altered = record["own_code"]["loss_fn"] or any(map(record["recipe"].get, _ALTER_THE_LOSS))
+    chance = math.nan if is_altered else baseline.get("loss") or math.nan
     metric = next((name for name in task.available_metrics if name in scores), "loss")
     if worse := before and _got_worse(record, task, metric, scores, before):
         finding = f"The model has got worse: {worse}."
