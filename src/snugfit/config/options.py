@@ -258,7 +258,8 @@ class RecipeOptions(RowOptions):
     """A model's family may replace these defaults. Read the values in force from a Recipe."""
 
     valid_size: Annotated[float | None, VALIDATION] = None
-    """The fraction or number of rows to hold out, or 0 for none. Default: 10%, at most 5,000."""
+    """The fraction or number of rows to hold out, or 0 for none. Default: 10%, at most 5,000, or
+    none if a new head has very few rows to learn from."""
     group: Annotated[str | None, VALIDATION] = None
     """A column, such as the author's. Rows that share its value stay on one side of a split or a
     fold, as rows that share an input always do."""
@@ -283,7 +284,7 @@ class RecipeOptions(RowOptions):
     batch_size: Annotated[int, RECIPE] = 32
     """The number of rows in one update. It does not affect memory. Default: 32."""
     epochs: Annotated[float | None, RECIPE] = None
-    """Default: 3."""
+    """Default: 3, or up to 10 if a new head has few rows to learn from."""
     max_steps: Annotated[int | None, RECIPE] = None
     """Train for this many steps, or fewer if --epochs is given and ends first."""
     lr: Annotated[float, RECIPE] = 3e-5
@@ -323,6 +324,9 @@ class RecipeOptions(RowOptions):
     from --corpus or else from the training rows."""
     teacher: Annotated[str | None, RECIPE] = None
     """A trained model whose outputs to learn from. Rows then need no labels."""
+    fit_head: Annotated[bool, RECIPE, cyclopts.Parameter(negative="--no-fit-head")] = False
+    """Before step 1, fit a new head for labels or scores to the frozen model's vectors. Default:
+    if there are few rows."""
     layer_decay: Annotated[float, RECIPE] = 1.0
     """Each layer's learning rate is this times that of the layer above. Default: 1."""
     freeze: Annotated[str | None, RECIPE] = None

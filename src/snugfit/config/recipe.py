@@ -25,6 +25,10 @@ class Recipe(RecipeOptions):
     """The fraction by which one-cycle lowers Adam's first beta while the rate is at its peak."""
     least_lr: float = 0.0
     """A plateau schedule ends the run when the rate falls below this."""
+    mean_pooling: bool = False
+    """With `fit_head`: the head reads the mean of a row's tokens, and not the family's token."""
+    keeps_hidden_layer: bool = False
+    """With `fit_head`: the model is a classifier of other labels, so only its last layer is new."""
 
     @property
     def couples_decay(self) -> bool:

@@ -87,6 +87,29 @@ class BlockMajor(ABC):
     def sizes(self) -> BlockSizes: ...
 
 
+class LinearHead(ABC):
+    """A new head for labels or scores, seen as a linear model of one vector for each row."""
+
+    width: int
+    outputs: int
+    has_bias: bool
+
+    @abstractmethod
+    def giving_vectors(self) -> AbstractContextManager[None]:
+        """In this context, the network's outputs are the head's inputs."""
+
+    @abstractmethod
+    def pass_on(self, vectors: torch.Tensor, deviations: torch.Tensor) -> torch.Tensor:
+        """Set any hidden layer to standardise such vectors, and return the last layer's inputs.
+
+        They are a new tensor.
+        """
+
+    @abstractmethod
+    def assign(self, weight: torch.Tensor, bias: torch.Tensor) -> None:
+        """Set the last layer."""
+
+
 class Network(ABC):
     """A step calls `begin_batch`, the network on each micro-batch, the update, and `commit`."""
 
@@ -99,6 +122,8 @@ class Network(ABC):
     knows_task = False
     """Whether it was loaded with a trained value for every weight that its outputs depend on."""
     lm_head: ChunkedLMHead | None = None
+    linear_head: LinearHead | None = None
+    """If its recipe has `fit_head`."""
     block_major: BlockMajor | None = None
     routers: Routers | None = None
     """If it is a mixture of experts whose config asks for their load-balancing loss."""

@@ -131,6 +131,14 @@ class BaseModel(ABC):
     @abstractmethod
     def default_recipe(self, head: Head) -> Recipe: ...
 
+    def why_no_head_fit(self, head: Head) -> str | None:
+        """What follows "--fit-head does not apply", or None if it does."""
+        return f"to {self.family} models"
+
+    def with_head_fit(self, recipe: Recipe) -> Recipe:
+        """With `fit_head`, and with the way that this model's vectors are best read."""
+        raise NotImplementedError
+
     def check_recipe(self, recipe: Recipe) -> None:
         """Raise InputError if the recipe contradicts the saved model."""
 

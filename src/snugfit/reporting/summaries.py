@@ -104,6 +104,11 @@ def start_summary(start: Started) -> str:
     for name in _SHOWN_IF_SET:
         if getattr(recipe, name) != getattr(defaults, name):
             lines["Recipe"] += f", {name.replace('_', ' ')} {getattr(recipe, name)}"
+    if recipe.fit_head:
+        pooled = ", pooled by their mean" * recipe.mean_pooling
+        lines["Head"] = f"new, and fitted before step 1 to the frozen model's vectors{pooled}"
+        if not rows["valid"]:
+            lines["Rows"] += " (for scores, add --folds 5 or --valid-size 0.2)"
     if not start.keeps_best:
         lines["Keeps"] = _LAST_WEIGHTS
     if forecast.fits:

@@ -34,6 +34,7 @@ class Classify(Task):
     name = kind = "classify"
     schema, head, title = LABELLED_TEXTS, SINGLE_LABEL, "classifier"
     options = ("class_weights", "label_smoothing", "weight", "calibrate", "min_score")
+    can_fit_head = True
     metrics = ("macro_f1", "accuracy", "micro_f1", "weighted_f1", "mcc", "roc_auc", "ece", "loss")
     error_metrics = ("ece",)
     prediction_keys = ("label", "score", "scores")

@@ -78,6 +78,7 @@ class MultiLabel(Task):
     name, kind, several_labels = "classify", "multi-label", True
     schema, head = LABELLED_TEXTS, MULTI_LABEL
     options = ("class_weights", "label_smoothing", "threshold", "weight", "calibrate")
+    can_fit_head = True
     title, pipeline_arguments = "multi-label classifier", '"some text", top_k=None'
     metrics = ("micro_f1", "macro_f1", "weighted_f1", "accuracy", "roc_auc", "ece", "loss")
     error_metrics = ("ece",)

@@ -42,6 +42,7 @@ class Regress(Task):
     error_metrics, mistake_measure = ("mae",), "error"
     metrics = ("pearson", "spearman", "mae", "loss")
     prediction_keys = ("value",)
+    can_fit_head = True
 
     @property
     def memory(self) -> ScoringMemory:

@@ -85,6 +85,8 @@ class Task(ABC):
     options: ClassVar[Sequence[str]] = ()
     """Which of the options that only some tasks have it accepts, such as class_weights."""
     several_labels: ClassVar[bool] = False
+    can_fit_head: ClassVar[bool] = False
+    """Whether `--fit-head` applies. It needs one vector and one term of the loss for each row."""
     cuts_rows: ClassVar[bool] = True
     """Whether a row longer than `--max-length` loses tokens by default."""
     generates: ClassVar[bool] = False

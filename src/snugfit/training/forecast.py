@@ -19,6 +19,7 @@ from snugfit.models.model_files import lacks_weights
 from snugfit.records.events import Listener, Notice
 from snugfit.records.results import Forecast
 from snugfit.training import setup
+from snugfit.training.head_fit import fitted_rows
 from snugfit.training.learner import Learner
 from snugfit.training.memory_needs import training_refusal
 from snugfit.training.signals import StopRequest
@@ -110,6 +111,8 @@ def _seconds(learner: Learner) -> float:
     if task.needs_reference:
         # A forward pass over each row that is used, at a third of a step's arithmetic.
         seconds += min(job.steps, order.steps_per_epoch) * backward / 3
+    if recipe.fit_head:
+        seconds += fitted_rows(job) / recipe.batch_size * backward / 3
     if valid:
         rows = first_rows(valid, np.arange(min(len(valid), task.memory.rows_at_once)), tokens)
         if rows:

@@ -30,7 +30,7 @@ from snugfit.tasks.customised import customised
 from snugfit.tasks.registry import default_task_name, find_task, schema_of, search_task_name
 from snugfit.tasks.search import CorpusSearch
 from snugfit.tasks.task import Task, TaskContext
-from snugfit.training import dataset, defaults, holdout
+from snugfit.training import dataset, defaults, holdout, little_data
 from snugfit.training.head_choice import choose_head
 from snugfit.training.mining import Mining, recipe_for_mining, with_negatives
 from snugfit.training.teacher import Teacher
@@ -164,6 +164,8 @@ def prepare_job(
 
     # Only the rows show whether a classifier has several labels a row.
     task_class = find_task(task_class.name, base, several_labels=stores[0].several_labels)
+    if not stored:
+        recipe = little_data.adapted(recipe, options, base, task_class, stores, readers, code)
     held_out = holdout.held_out_rows(
         stores, recipe, reader.valid_column, warn, streamed=encoder.streamed
     )

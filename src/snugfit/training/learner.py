@@ -52,7 +52,7 @@ class Learner:
     ) -> None:
         """`before_micro_batch` may raise, to abandon the step."""
         self.job, self.network, self.store, self.runner = job, network, store, runner
-        self.group, self._before_micro_batch = ProcessGroup(), before_micro_batch
+        self.group, self.before_micro_batch = ProcessGroup(), before_micro_batch
         self._generator, trained = generator, network.weights.trained
         self._optimizer = Optimizer(store, after_update=network.weights.after_update)
         self._unfreezing_steps = schedule.unfreezing_steps(job.recipe, job.steps, trained)
@@ -200,7 +200,7 @@ class Learner:
         return self.job.task.dummy_batches()[0](self.network.dummy_rows([tokens // 2] * 2))
 
     def predict(self, batch: Batch, task: Task | None = None) -> np.ndarray:
-        task, check = task or self.job.task, self._before_micro_batch
+        task, check = task or self.job.task, self.before_micro_batch
         batch = task.with_targets(batch, None)
         return predict_batch(self.network, self.runner, task, batch, check, self.group)
 
@@ -210,7 +210,7 @@ class Learner:
             return batch
         recipe = self.job.recipe
         decoding = Decoding(max_tokens or recipe.max_target_length or 1, beams=recipe.beams or 1)
-        how = {"before_micro_batch": self._before_micro_batch, "group": self.group}
+        how = {"before_micro_batch": self.before_micro_batch, "group": self.group}
         return batch.with_extras(generated=self._generator.each_once(prompts, decoding, **how))
 
     def check_weights(self, step: int) -> None:

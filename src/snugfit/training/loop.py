@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from snugfit.data.splits import Split
 from snugfit.errors import DivergedError
 from snugfit.models.network import EpochPosition
-from snugfit.records.events import ScoredBefore, Stepped, Validated
+from snugfit.records.events import Reading, ScoredBefore, Stepped, Validated
+from snugfit.training.head_fit import fit_head
 from snugfit.training.learner import Learner
 from snugfit.training.progress import Progress
 from snugfit.training.schedule import learning_rate
@@ -19,7 +20,7 @@ def train_steps(
     *,
     validate: bool = True,
     lr_at: Callable[[int], float] | None = None,
-) -> Iterator[ScoredBefore | Stepped | Validated]:
+) -> Iterator[Reading | ScoredBefore | Stepped | Validated]:
     """Resume from `progress`. At every yield, the progress and the weights can be checkpointed."""
     job, budget = learner.job, learner.runner.budget
     recipe, train, steps = job.recipe, job.train, job.steps
@@ -31,6 +32,9 @@ def train_steps(
         progress.seconds = time.perf_counter() - began
         if progress.scores_before:
             yield ScoredBefore(progress.scores_before)
+    if recipe.fit_head and progress.step == 0:
+        yield from fit_head(learner)
+        budget.release()
     while True:
         step = progress.step
         due = step % valid_every == 0 or step >= steps or progress.ended_by_callback

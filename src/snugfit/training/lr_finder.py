@@ -34,6 +34,8 @@ def find_lr(
     steps = options.max_steps or _STEPS
     plain: dict[str, Any] = dict.fromkeys(("epochs", "patience", "valid_every"))
     plain |= {"max_steps": steps, "schedule": "constant", "unfreeze_every": 0}
+    # A fitted head starts at so low a loss that no rate would lower it within a few steps.
+    plain["fit_head"] = False
     done: list[Stepped] = []
     with ExitStack() as stack:
         prepared = setup.prepare(data, options.updated(**plain), stack, listener, None, group, code)

@@ -20,6 +20,7 @@ from snugfit.models.network import Network
 from snugfit.tasks.customised import UserLoss
 from snugfit.tasks.scoring_memory import TOKEN_BYTES
 from snugfit.training.calibration import calibration_bytes
+from snugfit.training.head_fit import head_fit_bytes
 from snugfit.training.job import Job
 from snugfit.training.objective import Objective
 from snugfit.training.schedule import update_rule
@@ -94,6 +95,7 @@ def training_needs(job: Job, network: Network, budget: Budget, processes: int) -
     batch_bytes += calibration_bytes(job, network)
     if job.mining:
         batch_bytes = job.mining.held_bytes + max(batch_bytes, job.mining.search_bytes)
+    batch_bytes = max(batch_bytes, head_fit_bytes(job, network))
     state_arrays = update_rule(recipe).state_arrays
     store = store_bytes(network.weights.trained, state_arrays, budget.device.slice_numel, processes)
     return MemoryNeeds(

@@ -155,7 +155,7 @@ def _run_to_the_end(
             if job.mining:
                 _mine(job.mining, learner, progress, folder, listener, stop)
             for event in train_steps(learner, progress):
-                if isinstance(event, ScoredBefore):
+                if isinstance(event, Reading | ScoredBefore):
                     listener(event)
                     continue
                 if checkpointer:

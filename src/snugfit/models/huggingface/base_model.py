@@ -17,7 +17,12 @@ from snugfit.data.encoders.tokenizer import Tokenizer
 from snugfit.errors import InputError
 from snugfit.models import head as heads
 from snugfit.models.head import Head
-from snugfit.models.huggingface import cross_encoder, generation_settings, template_files
+from snugfit.models.huggingface import (
+    cross_encoder,
+    generation_settings,
+    mean_pooling,
+    template_files,
+)
 from snugfit.models.huggingface.adapter import Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.configs import length_limit, set_dropout
@@ -30,12 +35,14 @@ from snugfit.models.huggingface.heads import (
     with_labels,
 )
 from snugfit.models.huggingface.hub import load_tokenizer, loading_from, truncation_side
+from snugfit.models.huggingface.new_head import FITTED_MARK, last_layer
 from snugfit.models.huggingface.new_tokens import NewTokens, config_with_rows, find_new_tokens
 from snugfit.models.huggingface.quantized.encoding import Quantization
 from snugfit.models.huggingface.quantized.methods import take_quantization
 from snugfit.models.huggingface.sentence_files import (
     files_of,
     makes_vectors,
+    pools_by_mean,
     read_modules,
     read_settings,
     transformer_folder,
@@ -151,6 +158,9 @@ class HuggingFaceModel(BaseModel):
     def config_for(self, head: Head) -> Any:
         """A copy. An embedding model's own files may change some of its settings."""
         config = copy.deepcopy(self.config)
+        if head.type != "SequenceClassification":
+            mean_pooling.remove_layer(config)
+            vars(config).pop(FITTED_MARK, None)
         if head == heads.EMBEDDING:
             config.update(dict(self.sentence_settings.config_arguments))
         return config
@@ -161,6 +171,29 @@ class HuggingFaceModel(BaseModel):
         named = labels != ("LABEL_0", "LABEL_1")
         has_head = architecture.endswith("Classification") or (named and not architecture)
         return labels if has_head else ()
+
+    @property
+    def _head_in_files(self) -> Head | None:
+        """None if the files are known to hold no head for labels."""
+        architecture = architecture_of(self.config)
+        is_other = not architecture.endswith(("Classification", "MultipleChoice"))
+        return None if is_other and hasattr(transformers, architecture) else self.saved_head
+
+    def why_no_head_fit(self, head: Head) -> str | None:
+        saved = self._head_in_files
+        if saved and head.can_start_from(saved) and head.rows_from(saved.labels):
+            return f"to {self.name}, which keeps its trained head"
+        config = with_labels(self._padded_config(head, 0), head.labels, head.problem_type)
+        return None if last_layer(meta_model(head, config)) else super().why_no_head_fit(head)
+
+    def with_head_fit(self, recipe: Recipe) -> Recipe:
+        saved = self.saved_head
+        if saved.type == "SequenceClassification" and self.learnt_labels(saved):
+            return replace(recipe, fit_head=True, keeps_hidden_layer=True)
+        # A model that was not trained to pool says most in its mean too.
+        by_mean = saved != heads.EMBEDDING or pools_by_mean(self.sentences_from)
+        by_mean &= mean_pooling.is_possible(self.config, lora=bool(recipe.lora))
+        return replace(recipe, fit_head=True, mean_pooling=by_mean)
 
     def default_recipe(self, head: Head) -> Recipe:
         recipe = family_of(self.family).recipe
@@ -340,10 +373,10 @@ class HuggingFaceModel(BaseModel):
                 config = with_labels(config, ("start", "end"))
             if training.recipe.dropout is not None:
                 set_dropout(config, training.recipe.dropout)
-        architecture = architecture_of(config)
-        headless = hasattr(transformers, architecture) and not architecture.endswith(
-            ("Classification", "MultipleChoice")
-        )
+            if training.recipe.fit_head:
+                setattr(config, FITTED_MARK, True)
+            if training.recipe.mean_pooling:
+                mean_pooling.switch_on(config)
         quantize = bool(training and training.recipe.quantize)
         frozen_format = FrozenFormat.expected(config.dtype, self.quantization, quantize=quantize)
         resumed = Adapter.open(self.adapters_from / ADAPTER_FOLDER) if self.adapters_from else None
@@ -356,7 +389,8 @@ class HuggingFaceModel(BaseModel):
             training=training,
             config=config,
             generation_config=generation_config,
-            saved_head=None if headless else self.saved_head,
+            saved_head=self._head_in_files,
+            pooling_in_files=mean_pooling.has_layer(self.config),
             sample=tokenizer.sample,
             max_length=tokenizer.max_length,
             files=files,

@@ -21,6 +21,7 @@ from snugfit.models.experts import matrices_in, swap_experts
 from snugfit.models.head import CAUSAL_LM, SEQ2SEQ_LM, Head
 from snugfit.models.huggingface.families import family_of
 from snugfit.models.huggingface.loss_trial import LossForm, own_loss_refusal
+from snugfit.models.huggingface.new_head import TransformerHead
 from snugfit.models.huggingface.packed.block_major import PackedBlockMajor
 from snugfit.models.huggingface.packed.forward import PackedForward
 from snugfit.models.huggingface.packed.long_prompts import reading_prompt
@@ -80,6 +81,9 @@ class TransformerNetwork(Network):
         layers.swap_layers(model)
         if training:
             check_vocabulary(model, training.active_ids)
+        if training and training.recipe.fit_head:
+            keeps = training.recipe.keeps_hidden_layer
+            self.linear_head = TransformerHead(model, keeps_hidden_layer=keeps)
         self._stock, self._prompt_padding = StockForward(model, head), Padding.RIGHT
         self._trials = Trials(self._stock, model, head, sample)
         form = LossForm(NO_CAPPING)

@@ -125,6 +125,18 @@ def makes_vectors(modules: Any) -> bool:
     return "Pooling" in _kinds(modules)
 
 
+def pools_by_mean(model: str) -> bool:
+    """Of a model that `makes_vectors`. Settings that only `--task embed` needs are not checked."""
+    modules = read_modules(model)
+    pooling = read_json(model, _inside(modules[_kinds(modules).index("Pooling")], "config.json"))
+    return any("mean" in mode for mode in _pooling_modes(pooling or {}))
+
+
+def _pooling_modes(pooling: Mapping[str, Any]) -> tuple[str, ...]:
+    modes = pooling.get("pooling_mode") or [m for m, k in _POOLING_KEYS.items() if pooling.get(k)]
+    return tuple([modes] if isinstance(modes, str) else modes or ["mean"])
+
+
 def transformer_folder(model: str, modules: Any) -> str:
     """Where the config, the weights and the tokenizer are. The first releases used a subfolder."""
     if _kinds(modules)[:1] != ["Transformer"] or (path := _inside(modules[0], "")) == ".":
@@ -161,8 +173,7 @@ def read_settings(model: str, config: Any) -> SentenceSettings:
         _read(model, _inside(modules[-1], "config.json"), _OF_NORMALIZE)
     if not (pooling := _read(model, name := _inside(modules[1], "config.json"), _OF_POOLING)):
         raise InputError(f"{model} lacks {name}, which says how to pool.")
-    modes = pooling.get("pooling_mode") or [m for m, k in _POOLING_KEYS.items() if pooling.get(k)]
-    modes = tuple([modes] if isinstance(modes, str) else modes or ["mean"])
+    modes = _pooling_modes(pooling)
     if unknown := set(modes) - _POOLING_KEYS.keys():
         raise InputError(f"{model} pools by {listing(unknown)}, which snugfit does not know.")
     about = _read(model, _MODEL, _OF_MODEL)

@@ -17,7 +17,7 @@ from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError
 from snugfit.models.experts import matrices_in
 from snugfit.models.head import CAUSAL_LM, EMBEDDING, Head
-from snugfit.models.huggingface import lora
+from snugfit.models.huggingface import lora, mean_pooling
 from snugfit.models.huggingface.adapter import MERGE_IT, Adapter
 from snugfit.models.huggingface.added_tokens import AddedTokens
 from snugfit.models.huggingface.dropped_weights import keys_to_carry, refuse_misread
@@ -34,6 +34,7 @@ from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.layout import Checkpoint, Layout
 from snugfit.models.huggingface.matrices import find_matrices
 from snugfit.models.huggingface.network import TransformerNetwork
+from snugfit.models.huggingface.new_head import FITTED_MARK, hidden_layer, switch_off_dropout
 from snugfit.models.huggingface.new_tokens import NewTokens
 from snugfit.models.huggingface.pretrained import (
     Pretrained,
@@ -114,6 +115,8 @@ class HuggingFaceSpec(ModelSpec):
     """None unless the head generates text."""
     saved_head: Head | None
     """None if the files are known to hold no head for labels."""
+    pooling_in_files: bool = False
+    """Whether they hold a layer that pools. The config says whether this model has one."""
     sample: np.ndarray
     """The token ids of some text, with its special tokens."""
     max_length: int
@@ -188,6 +191,8 @@ class HuggingFaceSpec(ModelSpec):
 
     def _open(self, files: list[Path]) -> dict[str, SavedTensor]:
         tensors = decoded(open_tensors(files), self.frozen_format.quantization)
+        if mean_pooling.has_layer(self.config) != self.pooling_in_files:
+            tensors = mean_pooling.tensors_for(self.config, tensors)
         new = self.new_tokens
         # An adapter may have rows for tokens that its base model lacks.
         if new or (self.adapter and self.adapter.settings.get("trainable_token_indices")):
@@ -337,13 +342,20 @@ class HuggingFaceSpec(ModelSpec):
             keep_outputs_in_fp32(model)
         if recipe:
             freeze(depths_of(model), recipe.freeze)
+            if getattr(model.config, FITTED_MARK, False):
+                switch_off_dropout(model)
             # Some heads have a dropout rate that their config does not name.
             for module in model.modules() if recipe.dropout is not None else ():
                 if isinstance(module, torch.nn.Dropout):
                     module.p = float(recipe.dropout or 0)
+            mean_pooling.freeze_layer(model)
         if self.adapter or (recipe and recipe.lora):
             saved = self.resumed_adapter or self.adapter
             with loading_from(self.name):
                 lora.add_adapters(model, self.head, self._weights_from, recipe, saved)
                 add_token_rows(model, self.untrained_tokens, saved)
             lora.check_token_rows(model)
+        is_new = recipe and recipe.fit_head and not recipe.keeps_hidden_layer
+        if is_new and (hidden := hidden_layer(model)):
+            # It only standardises. Adam's steps on its zeros would soon undo that.
+            hidden.requires_grad_(False)

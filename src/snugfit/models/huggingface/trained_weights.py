@@ -12,6 +12,7 @@ from snugfit.engine.slices import TrainedWeight
 from snugfit.errors import InputError
 from snugfit.models import layers
 from snugfit.models.head import Head
+from snugfit.models.huggingface import mean_pooling
 from snugfit.models.lm_head import ChunkedLogits
 from snugfit.models.spec import TrainingSetup
 from snugfit.models.token_rows import TokenRows
@@ -19,7 +20,7 @@ from snugfit.models.token_rows import TokenRows
 
 def depths_of(model: Any) -> dict[torch.nn.Parameter, int]:
     """0 for the head, 1 for the top layer, and so on down to the embeddings."""
-    blocks = layers_of(model.base_model)
+    blocks = layers_of(model.base_model)[: -1 if mean_pooling.has_layer(model.config) else None]
     inside = {p: len(blocks) - n for n, block in enumerate(blocks) for p in block.parameters()}
     tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     depths, depth = dict.fromkeys(model.parameters(), 0), len(blocks) + 1
