@@ -26,6 +26,7 @@ _STEPS = re.compile(r"^    (snugfit .*)$|^```python\n((?s:.*?))^```", re.MULTILI
 _MODELS = {
     "distilbert/distilroberta-base": ("roberta", "masked"),
     "sentence-transformers/all-MiniLM-L6-v2": ("bert", "masked"),
+    "cross-encoder/ms-marco-MiniLM-L6-v2": ("bert", "regress"),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", "causal"),
     "HuggingFaceTB/SmolLM2-135M": ("llama", "causal"),
     "google-t5/t5-small": ("t5", "seq2seq"),

@@ -11,11 +11,11 @@ from snugfit.data.row import Row
 from snugfit.data.table import Cells
 from snugfit.errors import InputError, listing
 
-_MORE_PAIR_NAMES = tuple(
-    (query, passage)
-    for query in ("query", "question")
-    for passage in ("passages", "documents", "doc", "docs", "candidate", "candidates", "text")
-) + (("text", "text_pair"),)
+_PASSAGE_NAMES = ("passages", "documents", "doc", "docs", "candidate", "candidates", "text")
+_MORE_PAIR_NAMES = (
+    *((query, passage) for query in ("query", "question") for passage in _PASSAGE_NAMES),
+    ("text", "text_pair"),
+)
 
 
 class RelevanceRoles(MatchRoles):
