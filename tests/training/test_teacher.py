@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from itertools import permutations
 
 import pytest
@@ -359,6 +360,22 @@ def test_the_cache_follows_the_teacher_and_the_texts_but_not_the_student(
     for file in stores_folder().glob("teacher-*/*"):
         file.write_bytes(file.read_bytes()[:50])
     assert rows_answered(texts()) == 24
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Gloo")
+def test_two_processes_share_one_pass_of_the_teacher(
+    model_folder, teacher, tmp_path, write_csv, answered, caplog
+):
+    caplog.set_level("INFO")
+    student, data = model_folder(), write_csv(texts())
+    job = oracle.RECIPE | {"model": student, "teacher": teacher}
+    snugfit.train(data, out=tmp_path / "two", **job | {"device": "cpu,cpu"})
+    assert caplog.text.count("The teacher answers 24 rows") == 1
+    snugfit.train(data, out=tmp_path / "one", **job)
+    assert not answered and len(list(stores_folder().glob("teacher-*"))) == 1
+    weights = map(tiny.weights, (tmp_path / "two", tmp_path / "one", student))
+    assert tiny.update_error(*weights) < 2e-3
 
 
 def test_plan_only_times_the_teacher(model_folder, teacher, answered):

@@ -106,12 +106,13 @@ class TeacherPass:
         self._encoder: Encoder = model.task.encoder(
             model.tokenizer, model.base, model.recipe, has_answers=False
         )
-        self._locate()
+        self._locate(self._identity())
 
-    def _locate(self) -> None:
-        model = self._model
-        # The encoder's identity covers the tokenizer, the length limit and any prompt.
-        identity = repr((checksums(self._name), self._encoder.identity(), model.precision))
+    def _identity(self) -> str:
+        """The encoder's covers the tokenizer, the length limit and any prompt."""
+        return repr((checksums(self._name), self._encoder.identity(), self._model.precision))
+
+    def _locate(self, identity: str) -> None:
         for _, outputs in self._files:
             outputs.locate(identity)
 
@@ -147,21 +148,18 @@ class TeacherPass:
             with closing(self._compute()) as events:
                 for event in events:
                     self._listener(event)
-                    # This shows the waiting processes that it is alive, so they never time out.
-                    group.sum(1)
                     if stop.due and event.fraction != 1:
                         raise Interrupted(
                             f"Stopped after the teacher had answered {event.rows:,} rows. The "
                             "same command goes on from there."
                         )
-        while group.sum(0):
-            pass
-        self._locate()
+        # Another device may have chosen another precision for the teacher.
+        self._locate(group.all_gather(self._identity())[group.rank - launch.local_rank()])
 
     def _compute(self) -> Generator[Reading, None, None]:
         self._model.load()
         # Only now has a teacher on the Hub been downloaded.
-        self._locate()
+        self._locate(self._identity())
         total = sum(len(outputs) for _, outputs in self._files)
         self._listener(Notice(f"The teacher answers {total:,} rows first. Its outputs are cached."))
         before = 0
