@@ -15,6 +15,7 @@ from sentence_transformers.sentence_transformer import modules
 import snugfit
 from snugfit.errors import InputError, Interrupted
 from snugfit.system.disk import stores_folder
+from snugfit.tasks.distilling import TargetStudent
 from snugfit.training import teaching
 from tests import oracle, tiny
 from tests.sampling import exhaustive
@@ -156,6 +157,29 @@ def test_a_reranker_learns_the_teachers_logits(model_folder, tmp_path, force_set
     assert_same_update(student, teacher, rows, "regress", loss, tmp_path, task="rerank")
 
 
+@pytest.mark.exhaustive
+def test_the_teacher_grades_a_rerankers_mined_passages(model_folder, tmp_path, monkeypatch):
+    teacher = save(tmp_path / "teacher", "bert", "regress", ["LABEL_0"])
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(teacher)
+    with_targets, seen = TargetStudent.with_targets, []
+
+    def recording(self, batch, step):
+        inputs = with_targets(self, batch, step)
+        if step is not None:
+            seen.extend(zip(inputs.ids, inputs.targets, batch.targets, strict=True))
+        return inputs
+
+    monkeypatch.setattr(TargetStudent, "with_targets", recording)
+    job = QUICK | {"task": "rerank", "hard_negatives": 2, "valid_size": 2, "batch_size": 30}
+    rows = tiny.rows_for("embed", 12, longest=5)
+    snugfit.train(rows, model=model_folder(), teacher=teacher, out=tmp_path / "out", **job)
+    assert sum(len(grade) for *_, grade in seen[-30:]) == 10
+    for ids, target, grade in seen:
+        taught = stock(torch.tensor(ids).long()[None]).logits.sigmoid().item()
+        expected = (taught + 1) / 2 if len(grade) else taught
+        assert torch.tensor(target).sigmoid().item() == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     """It has another width, tokenizer, pooling and similarity than its student."""
@@ -271,6 +295,20 @@ def test_rows_that_a_teacher_let_through_are_not_reused_without_one(
     snugfit.train(data, teacher=teacher, out=tmp_path / "taught", **job)
     with pytest.raises(InputError, match="has no label"):
         snugfit.train(data, out=tmp_path / "alone", **job)
+
+
+@pytest.mark.exhaustive
+def test_a_new_head_is_first_fitted_to_the_teachers_answers(model_folder, teacher, tmp_path):
+    rows, errors = texts(60), []
+    auto = transformers.AutoModelForSequenceClassification
+    taught = stock_logits(auto.from_pretrained(teacher), rows).detach().softmax(1)
+    for name, option in (("fitted", {}), ("random", {"fit_head": False})):
+        job = QUICK | {"model": model_folder(kind="masked"), "lr": 1e-6} | option
+        run = snugfit.train(rows, teacher=teacher, out=tmp_path / name, **job)
+        logits = stock_logits(auto.from_pretrained(run.out), rows).detach()
+        errors.append(F.kl_div(logits.log_softmax(1), taught, reduction="batchmean"))
+    best_constant = F.kl_div(taught.mean(0).log().expand_as(taught), taught, reduction="batchmean")
+    assert errors[0] < best_constant < errors[1]
 
 
 @pytest.mark.checks_folder
@@ -393,6 +431,10 @@ def test_check_reads_rows_without_labels(teacher, tmp_path, write_csv, command):
     assert (findings.rows, findings.labels) == (24, dict.fromkeys(tiny.LABELS, 2))
     (lines := tmp_path / "lines.txt").write_text("\n".join(row["text"] for row in rows))
     assert snugfit.check(lines, teacher=teacher).rows == 24
+    tagger = save(tmp_path / "tagger", "bert", "tag", tiny.TAGS)
+    assert snugfit.check(lines, teacher=tagger).rows == 24
+    (words := tmp_path / "words.txt").write_text("w1 B-X\nw2 O\n\nw3 O\n")
+    assert snugfit.check(words, teacher=tagger).rows == 2
 
 
 @pytest.mark.parametrize(
@@ -406,6 +448,7 @@ def test_check_reads_rows_without_labels(teacher, tmp_path, write_csv, command):
         ({"label": ["cat", "dog"]}, "has lists of labels"),
         ({"labels": ["cat", "dog"]}, "differs in 'bird'"),
         ({"class_weights": "balanced"}, "--class-weights does not go with --teacher"),
+        ({"task": "rerank"}, "is a model for --task classify, not rerank"),
         ({"folds": 2}, "every row needs one"),
         ({"out": "teacher", "overwrite": True}, "--teacher .* is the model in --out"),
     ],

@@ -135,12 +135,14 @@ class NegativePool:
             self._starts[query] + (places % count if may_repeat else places[places < count])
         ]
 
-    def graded_rows(self, rows: Iterable[Row], mined: np.ndarray) -> Iterator[Row]:
-        """For a reranker: the rows again, each followed by its negatives as rows of grade 0."""
+    def graded_rows(
+        self, rows: Iterable[Row], mined: np.ndarray, grade: float | None = 0.0
+    ) -> Iterator[Row]:
+        """For a reranker: the rows again, each followed by its negatives as rows of that grade."""
         for number, row in enumerate(rows):
             yield row
             for passage in self.of_row(number, mined, may_repeat=False):
-                yield replace(row, pair=self.passage(passage), value=0.0)
+                yield replace(row, pair=self.passage(passage), value=grade)
 
 
 def _key(text: str) -> int:

@@ -82,7 +82,7 @@ class Reader:
         self.mix_sources = mix_sources(self.paths, len(shares)) if shares else []
         """With `shares`, the number of each file's source."""
         self.one_label, self.resuming, self._on_long_row = one_label, resuming, on_long_row
-        self.account, self._known_tags = Account(), known_tags
+        self.account, self._known_tags = Account(), known_tags or teacher_labels or None
         self._data, self._purpose, self._keep = data, purpose, keep
         self.trained_on: dict[str, Any] = {"columns": {}} | (trained_on or {})
         self._ignored = [*(options.ignore or ()), *self.trained_on.get("ignored", ())]

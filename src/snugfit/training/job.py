@@ -203,7 +203,7 @@ def prepare_job(
     if teacher:
         task = student = teacher.student_of(task, train, valid, recipe, code, warn)
         to_agree_on = [(readers[-1], valid)] if valid and not student.validates_on_labels else []
-        teaching = Teaching(teacher, [(reader, train), *to_agree_on])
+        teaching = Teaching(teacher, [(mining.rows if mining else reader, train), *to_agree_on])
     task = customised(task, code)
     defaults.refuse_unused_with_rows(recipe, task, code, base, has_answers=has_answers)
     search, judged, first_stage = None, "", None

@@ -38,19 +38,22 @@ def adapted(
 ) -> Recipe:
     """A new run's recipe. It is judged by all the rows, so that every fold gets the same one."""
     given, rows = options.given(), len(stores[0])
-    labels = len(options.labels or stores[0].label_places)
-    is_few = rows < max(_FEW_ROWS, _FEW_ROWS_PER_LABEL * labels)
+    taught = readers[0].teacher_labels or ()
+    labels = len(options.labels or taught or stores[0].label_places)
+    # A student is small, and so learns a random head slowly from any number of rows.
+    is_few = bool(recipe.teacher) or rows < max(_FEW_ROWS, _FEW_ROWS_PER_LABEL * labels)
     # The pass over the rows would take longer than a trial of a few steps.
     is_trial = rows > max(_QUICK_TO_READ, (recipe.max_steps or math.inf) * recipe.batch_size)
     if not given.get("fit_head", is_few and not is_trial):
         return recipe
     if not task.can_fit_head:
         obstacle: str | None = f"to --task {task.name}"
-    elif code.loss_fn or recipe.teacher:
-        obstacle = "with a loss_fn" if code.loss_fn else "with --teacher"
+    elif code.loss_fn:
+        obstacle = "with a loss_fn"
     else:
         arguments = task, base, stores, readers, np.ones(rows, bool), options.labels
-        obstacle = base.why_no_head_fit(choose_head(*arguments, _ignore, resumed=False).head)
+        choice = choose_head(*arguments, _ignore, resumed=False, taught=[*taught])
+        obstacle = base.why_no_head_fit(choice.head)
     if obstacle and recipe.fit_head:
         raise InputError(f"--fit-head does not apply {obstacle}. Leave it out.")
     if obstacle:

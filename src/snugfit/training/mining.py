@@ -49,13 +49,16 @@ def recipe_for_mining(readers: list[Reader], recipe: Recipe, *, is_new: bool) ->
     reader, is_reranker = readers[0], readers[0].schema.target is Target.RELEVANCE
     if is_new and is_reranker and reader.qrels and recipe.hard_negatives is None:
         # BEIR's qrels list only the relevant passages.
-        lacks_negatives = not recipe.teacher and all(row.value for row in reader.before_sampling())
+        lacks_negatives = all(row.value for row in reader.before_sampling())
         recipe = replace(recipe, hard_negatives=_RERANKER_DEFAULT) if lacks_negatives else recipe
     if not recipe.hard_negatives:
         reader.refuse_unused_corpus()
         return recipe
-    if recipe.teacher:
-        raise InputError("--hard-negatives does not go with --teacher. Leave one out.")
+    if recipe.teacher and not is_reranker:
+        raise InputError(
+            "--hard-negatives does not go with --teacher for --task embed, since the student mines "
+            "them after the teacher has run. Give the rows negatives, or leave one option out."
+        )
     if not is_reranker and ("label" in reader.roles or "text-pair" not in reader.roles):
         kind = "pairs with scores" if "text-pair" in reader.roles else "texts with labels"
         raise InputError(f"--hard-negatives needs queries with their positives, not {kind}.")
@@ -73,6 +76,8 @@ class Mining:
     was_stored: bool
     """Whether this is a resumed run, whose file had the training rows' negatives."""
     search: "_Search | None"
+    rows: Reader
+    """Row n of the training split's store is its row n. Only a teacher may read it."""
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -151,14 +156,19 @@ def with_negatives(
             stored[pool.digest] = saved[pool.digest]
         return pool
 
-    def graded(pool: NegativePool, reader: Reader, split: Split) -> Split:
+    def graded_rows(
+        pool: NegativePool, reader: Reader, split: Split, grade: float | None = 0.0
+    ) -> Reader:
         if pool.digest not in stored:
             # Cached, so that the other processes need not search too.
             folder = stores_folder() / f"negatives-{FORMAT_VERSION}-{pool.digest}-{recipe.seed}"
             draw = functools.partial(pool.drawn_from, pool.bm25_rankings(), recipe.seed)
             build_once(folder, lambda draft: _save(draft, {pool.digest: draw()}))
             stored.update(_load(folder))
-        rows = DerivedRows(pool.graded_rows(_rows_of(reader, split), stored[pool.digest]), reader)
+        rows = pool.graded_rows(_rows_of(reader, split), stored[pool.digest], grade)
+        return DerivedRows(rows, reader)
+
+    def split_of(rows: Reader, split: Split) -> Split:
         store = stack.enter_context(open_store(rows, encoder, on_progress))
         return Split(store, np.arange(len(store)), (), shares=split.shares)
 
@@ -175,9 +185,13 @@ def with_negatives(
         if valid and not last.qrels and all(row.value for row in _rows_of(last, valid)):
             # Otherwise validation would have nothing to rank.
             both = itertools.chain(_rows_of(first, train), _rows_of(last, valid))
-            valid = graded(pool_for(last, valid, both), last, valid)
-        train = graded(pool, first, train)
-    return train, valid, Mining(pool, stored, pool.digest in saved, search)
+            valid = split_of(graded_rows(pool_for(last, valid, both), last, valid), valid)
+        # A teacher grades the mined passages itself, since some of them are relevant.
+        first = graded_rows(pool, first, train, None if recipe.teacher else 0.0)
+        if recipe.teacher:
+            first.read_ahead()
+        train = split_of(first, train)
+    return train, valid, Mining(pool, stored, pool.digest in saved, search, first)
 
 
 def _rows_of(reader: Reader, split: Split) -> Iterator[Row]:
