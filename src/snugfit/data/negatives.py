@@ -50,7 +50,9 @@ class NegativePool:
         No two texts that share one of `all_rows` are paired again.
         """
         self._corpus = passages if isinstance(passages, TextCollection) else None
-        digest, row_queries, row_turns, positives = hashlib.sha256(), *map(array, "iii")
+        # For each row: its query, or -1 if it is no positive, and which of that query's rows it is.
+        row_queries, row_turns = array("i"), array("i")
+        digest, positives = hashlib.sha256(), array("i")
 
         def fill(database: sqlite3.Connection) -> None:
             database.executescript(_TABLES)

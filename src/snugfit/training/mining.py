@@ -218,7 +218,8 @@ def _load(folder: Path | None) -> dict[str, np.ndarray]:
     with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
         if folder:
             with np.load(folder / MINED_NEGATIVES) as file:
-                return dict(file) if file["format_version"] == FORMAT_VERSION else {}
+                arrays = dict(file)
+            return arrays if arrays.pop("format_version") == FORMAT_VERSION else {}
     return {}
 
 
@@ -226,7 +227,7 @@ def _save(folder: Path, arrays: dict[str, Any]) -> None:
     with writing_to(folder):
         folder.mkdir(exist_ok=True)
         with replacing(folder / MINED_NEGATIVES) as draft, draft.open("wb") as file:
-            np.savez(file, **arrays | {"format_version": FORMAT_VERSION})
+            np.savez(file, format_version=FORMAT_VERSION, **arrays)
 
 
 class _Vectors:
