@@ -298,8 +298,10 @@ class Predictor:
             if report:
                 summary = with_texts(review.summary(), splits[0])
                 names = self._first.base.name, reader.name
-                about = type(task), task.labels, first_stage
-                write_report(report, evaluation_page(*names, scores, summary, *about))
+                page = evaluation_page(
+                    *names, scores, summary, type(task), task.labels, first_stage
+                )
+                write_report(report, page)
         report_overruns(self._budget, self._listener)
         return scores
 
