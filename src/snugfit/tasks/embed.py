@@ -99,7 +99,7 @@ class Embed(Task):
         return cls(loss, form, settings, length, partners, texts, fullest, context.has_qrels)
 
     @property
-    def available_metrics(self) -> tuple[str, ...]:
+    def available_metrics(self) -> Sequence[str]:
         if self.has_qrels:
             return (*SEARCH_METRICS, "loss")
         scored = self.form is Form.SCORED_PAIRS
