@@ -40,9 +40,11 @@ def job(model_folder, write_csv, tmp_path):
     return RECIPE | {"data": data, "model": model_folder(), "out": tmp_path / "out"}
 
 
-def command_for(job, name="train"):
-    options = {key: value for key, value in job.items() if key != "data"}
-    return list(map(str, [*SNUGFIT, name, job["data"], *flags(options)]))
+def command_for(job):
+    options = {key: value for key, value in job.items() if key not in ("data", "betas")}
+    return list(
+        map(str, [*SNUGFIT, "train", job["data"], *flags(options), "--betas", *job["betas"]])
+    )
 
 
 def wait_for_step(process, out, step):
@@ -263,6 +265,6 @@ def test_a_notebook_trains_on_two_devices_under_a_real_kernel(job):
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     nbclient.NotebookClient(notebook, timeout=300).execute()
-    assert "text/html" in notebook.cells[4].outputs[0]["data"]
+    assert any("text/html" in output.get("data", ()) for output in notebook.cells[4].outputs)
     assert notebook.cells[-1].outputs[-1]["text"] == "[1, 2, 3, 4, 5, 6] 40\n"
     assert_as_if_alone(job)
