@@ -14,7 +14,8 @@ import snugfit
 
 # The training file, the test file and the label's column.
 SETS = {
-    "banking77": ("banking77/eight_each.csv", "banking77/test.csv", "category"),
+    "banking77": ("banking77/train.csv", "banking77/test.csv", "category"),
+    "eight_each": ("banking77/eight_each.csv", "banking77/test.csv", "category"),
     "tweet_emotion": ("tweet_emotion/train.csv", "tweet_emotion/test.csv", "label"),
 }
 FP32 = {"device": "cpu", "precision": "fp32"}
@@ -32,7 +33,7 @@ def stock_probabilities(folder: Path, texts: list[str], labels: list[str]) -> np
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the data sets")
-    parser.add_argument("--set", choices=SETS, default="banking77")
+    parser.add_argument("--set", choices=SETS, default="eight_each")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--lr", type=float)
     parser.add_argument("--keep", type=Path, help="a folder for the two runs")
