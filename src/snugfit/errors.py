@@ -84,11 +84,6 @@ class LostProcessError(SnugfitError):
         super().__init__(f"{cause.rstrip('.')}.")
 
 
-def largest_refusal(refusals: Iterable[BudgetError]) -> BudgetError:
-    """Of those of several processes, the one whose least budget is likeliest to do for all."""
-    return max(refusals, key=lambda error: (error.min_vram_bytes or 0, error.min_ram_bytes or 0))
-
-
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

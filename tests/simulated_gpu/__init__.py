@@ -26,7 +26,9 @@ Its `device.type` is "simulated", since torch keeps "cuda" for itself. So a test
 `find_device("cuda").torch`, not as "cuda", and code that compares the type with "cuda" takes its
 other branch. `Tensor.is_cuda` is true.
 
-It does not model speed, several GPUs, the rounding of CUDA's kernels, workspaces other than packed
+For several GPUs, `two_cards.py` gives each of snugfit's processes one of its own.
+
+It does not model speed, NCCL, the rounding of CUDA's kernels, workspaces other than packed
 attention's, or `expandable_segments`, which Windows ignores too. Its memory is the process's own,
 and so counts as RAM as well.
 """

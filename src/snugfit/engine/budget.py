@@ -1,6 +1,7 @@
 """What the user allows of each kind of memory, and how much of it is in use."""
 
 import gc
+import weakref
 from collections.abc import Iterator
 
 from snugfit.engine import host
@@ -32,6 +33,8 @@ class MemoryPool:
         self.peak = 0
         self.in_driver = 0
         """What the GPU's driver holds for CUDA graphs, which torch's allocator does not see."""
+        self.paid_by_others = 0
+        """Of the pages that this process shares with others, the part in their budgets."""
         asked = [
             parse_size(size, total=device.total(), option=option)
             for option, size in sizes.items()
@@ -72,7 +75,7 @@ class MemoryPool:
         return f"{whole} ({show_size(max(self.limit, 0))} for each of {self._parts} processes)"
 
     def used(self) -> int:
-        used = self.device.used() + self._in_children + self.in_driver
+        used = self.device.used() + self._in_children + self.in_driver - self.paid_by_others
         self.peak = max(self.peak, used)
         return used
 
@@ -96,7 +99,7 @@ class Budget:
         self.device, self.shares_ram = device, shares_ram
         self.peak_of_others = 0
         """The other processes' peaks of RAM, added up, as they last reported them."""
-        self._peak_before = host.lifetime_peak()
+        self._peak_before, self._most_paid_by_others = host.lifetime_peak(), 0
         # Free what an earlier job in this process left behind, or it would count against us.
         gc.collect()
         host.trim()
@@ -117,6 +120,18 @@ class Budget:
         gc.collect()
         for pool in self.pools:
             pool.device.release()
+
+    def leave_out(self, size: int, *, while_alive: object) -> None:
+        """Other processes pay for `size` of the shared bytes that this one is about to read."""
+        ram = self.ram
+        ram.peak = self.peak_ram()
+        ram.paid_by_others += size
+        self._most_paid_by_others = max(self._most_paid_by_others, ram.paid_by_others)
+
+        def count_again() -> None:
+            ram.paid_by_others -= size
+
+        weakref.finalize(while_alive, count_again)
 
     def require(self, size: int, use: str, *, total: int = 0) -> None:
         """Refuse before `size` bytes of RAM are taken for something that no plan could foresee.
@@ -147,7 +162,9 @@ class Budget:
     def peak_ram(self) -> int:
         # The system's high-water mark misses no spike, but may date from before this job.
         mark = host.lifetime_peak()
-        return max(self.ram.peak, mark if mark > self._peak_before else 0)
+        return max(
+            self.ram.peak, mark - self._most_paid_by_others if mark > self._peak_before else 0
+        )
 
     def peak_ram_in_all(self) -> int:
         """The figure that compares with `--ram`."""

@@ -158,8 +158,8 @@ class Cuda(Device):
     max_micro_batch_tokens = 65536
     # A segment goes back to the driver only when all of its blocks are free.
     min_slack = 1.25
-    _LARGEST_CONTEXT = 768 * MIB
-    _context = _LARGEST_CONTEXT
+    largest_context = _context = 768 * MIB
+    """What is in use outside torch's allocator counts as this process's own, up to this much."""
     _limited = False
 
     def best_precision(self) -> str:
@@ -173,19 +173,19 @@ class Cuda(Device):
         return torch.cuda.memory_reserved(self.torch) + self._context
 
     def available(self) -> int:
-        free, total = torch.cuda.mem_get_info(self.torch)
         # The driver does not say which process holds the memory outside torch's allocator. If we
         # are alone on the GPU, all of it is our CUDA context.
-        outside = total - free - torch.cuda.memory_reserved(self.torch)
         if not self._limited:
-            self._context = min(max(outside, 0), self._LARGEST_CONTEXT)
-        return free
+            self._context = min(max(outside_the_allocator(self.torch), 0), self.largest_context)
+        return torch.cuda.mem_get_info(self.torch)[0]
 
     def total(self) -> int:
         return torch.cuda.mem_get_info(self.torch)[1]
 
     def release(self) -> None:
-        torch.cuda.empty_cache()
+        # It may make a CUDA context on the current GPU, which could be another process's.
+        with torch.cuda.device(self.torch):
+            torch.cuda.empty_cache()
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
@@ -216,6 +216,11 @@ class Cuda(Device):
         finally:
             self._limited = False
             torch.cuda.set_per_process_memory_fraction(before, self.torch)
+
+
+def outside_the_allocator(gpu: torch.device) -> int:
+    free, total = torch.cuda.mem_get_info(gpu)
+    return total - free - torch.cuda.memory_reserved(gpu)
 
 
 class Mps(Device):

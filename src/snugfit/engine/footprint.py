@@ -37,6 +37,8 @@ class Footprint:
         self.longest = needs.layout.in_memory(needs.longest)
         self.most_batch_tokens = max(int(batch.sum()) for batch in needs.batches)
         self.offloading = Offloading(needs.offloadable)
+        self.shared_in_ram: range | None = None
+        """The frozen matrices that the machine holds there. None if just this process's own."""
         self._worst_activations = functools.cache(self._largest_micro_batch)
 
     def fits(self, settings: MemorySettings, slack: float, margin: int = 0) -> bool:
@@ -56,7 +58,7 @@ class Footprint:
                 on_device += max(0, untiled - activations)
             loading = lasting["process"] + lasting["weights"] + needs.loading
             return {budget.ram: max(on_device, loading, needs.peak_so_far)}
-        ram = self.process[budget.ram] + untiled + self.offloaded_bytes(settings)["ram"]
+        ram = self.process[budget.ram] + untiled + self._offloaded_in_ram(settings)
         # Tiles pass through RAM as they are loaded and saved, and at every step if from disk.
         tiles = needs.streaming_buffers * (bool(settings.offloaded) + bool(settings.on_disk))
         staging = needs.staging + tiles
@@ -90,6 +92,14 @@ class Footprint:
             for count in (settings.offloaded, settings.on_disk)
         )
         return {"ram": total - on_disk, "disk": on_disk}
+
+    def _offloaded_in_ram(self, settings: MemorySettings) -> int:
+        """With this process's part of the shared matrices, whether it streams them or not."""
+        own, bytes_of = self.offloading.frozen_in_ram(settings), self.offloading.bytes_of
+        shared = own if self.shared_in_ram is None else self.shared_in_ram
+        both = range(max(own.start, shared.start), min(own.stop, shared.stop))
+        unshared = self.offloaded_bytes(settings)["ram"] - bytes_of(both)
+        return unshared + bytes_of(shared) // self.needs.sharers
 
     def stored_bytes(self, settings: MemorySettings) -> dict[str, int]:
         total = 0

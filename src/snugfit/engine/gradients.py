@@ -97,3 +97,5 @@ class Gradients:
                 ) as bucket:
                     for part in chunks(slice(0, bucket.numel()), layout.slice_numel):
                         collective(bucket.view(-1)[part])
+            # If a process is lost now, this waits where the heartbeat can still end it.
+            self._device.synchronize()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from snugfit.engine.budget import Budget
+from snugfit.engine.devices import outside_the_allocator
 from snugfit.engine.slices import TrainedWeight
 from snugfit.engine.transfer import DeviceInputs, move, signature
 from snugfit.system import internals
@@ -114,11 +115,6 @@ class Recorder:
             self._warn(f"CUDA graphs are off, so steps are slower but the same. Cause: {cause}.")
 
 
-def _outside_the_allocator(device: torch.device) -> int:
-    free, total = torch.cuda.mem_get_info(device)
-    return total - free - torch.cuda.memory_reserved(device)
-
-
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: DeviceInputs[Any]
@@ -215,14 +211,14 @@ class BucketGraphs:
             return
         if not self._graphs:
             self._pool = torch.cuda.graph_pool_handle()
-        outside = _outside_the_allocator(recorder.device)
+        outside = outside_the_allocator(recorder.device)
         recorded = work if self._graphs else work_in_a_new_pool
         graph = recorder.capture(recorded, self._pool, self._stream)
         replayed = self._result_of(graph.replay)
         check_replay(replayed[:1], eager[:1])
         check_replay(replayed[1:], eager[1:])
         self._graphs[key] = _Graph(graph, inputs)
-        taken = _outside_the_allocator(recorder.device) - outside
+        taken = outside_the_allocator(recorder.device) - outside
         recorder.budget.compute.in_driver += min(max(taken, 0), _MOST_DRIVER_BYTES_A_GRAPH)
 
     def _result_of(self, run: Callable[[], None]) -> torch.Tensor:

@@ -50,6 +50,12 @@ class Offloading:
             for n, matrix in enumerate(self.matrices)
         }
 
+    def frozen_in_ram(self, settings: MemorySettings) -> range:
+        return range(settings.on_disk, min(settings.offloaded, self.frozen))
+
+    def bytes_of(self, matrices: range) -> int:
+        return self.values[matrices.stop] - self.values[matrices.start] if matrices else 0
+
     def traffic(self, count: int, micro_batches: Sequence[MicroBatch], passes: int) -> Traffic:
         """The bytes that one step reads and writes for the first `count` matrices.
 

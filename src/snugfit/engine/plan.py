@@ -1,6 +1,6 @@
 """What the planner is told about a job, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,7 @@ from snugfit.engine.devices import Device
 from snugfit.engine.microbatch import MemorySettings, MicroBatch
 from snugfit.engine.profile import HalfPrecision, LogitChunks, Offloadable, RowLayout
 from snugfit.errors import BudgetError
+from snugfit.system import launch
 from snugfit.system.units import MIB, show_size
 
 
@@ -56,6 +57,8 @@ class MemoryNeeds:
     """Those of the weights that can leave the device, in the order in which they should."""
     streaming_buffers: int = 0
     """What the device needs to stream them."""
+    sharers: int = 1
+    """How many processes hold one copy of the frozen ones that are off the device."""
     passes: int = 2
     """How often a micro-batch reads each matrix, for as much arithmetic as training does."""
     validation: int = 0
@@ -113,28 +116,35 @@ class Plan:
     stored: dict[str, int]
     """The bytes of a block-major step's activation store in each place."""
     cache_bytes: int
-    """The disk space for temporary files."""
+    """The disk space for temporary files. With several processes, those of the whole machine."""
     written_per_step: int
     ram_without_writes: int
     """The least RAM budget in which a step writes nothing to disk."""
+    causes_of_all: Mapping[str, str] = field(default_factory=dict)
+    """With several processes, the `causes` of those that do not fit."""
 
-    def refusal(self, advice: str) -> BudgetError:
-        lines = []
-        minimums = {pool: pool.least(size) for pool, size in self.minimums.items()}
-        for pool, least in minimums.items():
+    def causes(self) -> dict[str, str]:
+        """Why it does not fit: a line for each option that is too small, and one of the uses."""
+        lines = {}
+        for pool, size in self.minimums.items():
             if self.peaks[pool] <= pool.limit:
                 continue
-            option = pool.device.option
+            option, is_card = pool.device.option, pool.device.separate_memory
+            where = f" on {pool.device.torch}" if is_card and launch.processes() > 1 else ""
             free = " (all that is free)" if pool.limit >= 0.94 * pool.attainable else ""
-            lines.append(
-                f"This job does not fit in {pool.stated}{free}. The least "
-                f"that works is {option} {least // MIB}MiB, counting the "
+            lines[option] = (
+                f"This job does not fit in {pool.stated}{free}{where}. The least "
+                f"that works is {option} {pool.least(size) // MIB}MiB, counting the "
                 f"{show_size(pool.held_at_start)} that the process held at the start."
             )
         uses = ", ".join(f"{use} {show_size(size)}" for use, size in self.memory.items() if size)
-        ram, *vram = minimums.values()
+        return lines | {"uses": f"Where it goes: {uses}."}
+
+    def refusal(self, advice: str) -> BudgetError:
+        causes = self.causes_of_all or self.causes()
+        ram, *vram = (pool.least(size) for pool, size in self.minimums.items())
         return BudgetError(
-            "\n".join([*lines, f"Where it goes: {uses}.", advice]),
+            "\n".join([*map(causes.__getitem__, sorted(causes)), advice]),
             min_ram_bytes=ram,
             min_vram_bytes=vram[0] if vram else None,
         )

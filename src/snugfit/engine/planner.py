@@ -73,6 +73,23 @@ class Planner:
             ram_without_writes=self._ram_without_writes(candidates),
         )
 
+    def frozen_in_ram(self, settings: MemorySettings) -> range:
+        return self._job.offloading.frozen_in_ram(settings)
+
+    def affords(self, settings: MemorySettings, shared_in_ram: range) -> bool:
+        return self._job.fits(self._sharing(settings, shared_in_ram), self.device.min_slack)
+
+    def plan_sharing(self, settings: MemorySettings, shared_in_ram: range) -> Plan:
+        """A plan's `settings` are kept if they can afford it."""
+        return self.plan(replace(self._sharing(settings, shared_in_ram), head_tokens=0))
+
+    def _sharing(self, settings: MemorySettings, in_ram: range) -> MemorySettings:
+        """From now on, the machine holds these frozen matrices in RAM and earlier ones on disk."""
+        self._job.shared_in_ram = in_ram
+        if settings.on_disk > self._job.offloading.frozen:
+            return settings
+        return self._offloading_of(settings, settings.offloaded, in_ram.start)
+
     def _offloading_of(self, settings: MemorySettings, count: int, on_disk: int) -> MemorySettings:
         """Without a GPU, the only place off the device is the disk."""
         count = min(count, self._job.offloading.count)

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from snugfit.engine import heartbeat
+from snugfit.engine import heartbeat, nccl
+from snugfit.engine.devices import Cuda, Device
 from snugfit.engine.shards import equal_parts, length
 from snugfit.errors import InputError, Interrupted, LostProcessError, RecoveryFailedError
 from snugfit.system import launch
@@ -42,6 +43,15 @@ def _group(backend: str, timeout: datetime.timedelta = _TIMEOUT) -> Any:
     return dist.new_group(backend=backend, timeout=timeout)
 
 
+def owners_of(lengths: np.ndarray, processes: int) -> np.ndarray:
+    """Each row's process. Longest first, a row goes to the one that has the fewest tokens."""
+    loads, owners = [0] * processes, np.zeros(len(lengths), dtype=np.int64)
+    for row in np.argsort(-lengths, kind="stable").tolist() if processes > 1 else ():
+        owners[row] = owner = loads.index(min(loads))
+        loads[owner] += int(lengths[row])
+    return owners
+
+
 class _Message(NamedTuple):
     """What a process says at an all-reduce. The sum of all their messages is one too."""
 
@@ -60,6 +70,7 @@ class ProcessGroup:
         self.size, self.rank, self.is_main = size, rank, rank == 0
         self._stopping = self._disconnected = False
         self._read: Callable[[slice], torch.Tensor] | None = None
+        self._nccl: Any = None
         # Small messages use Gloo even between GPUs, since NCCL would not notice a killed process.
         with self._noticing_disconnection():
             self._gloo = _group("gloo") if size > 1 else None
@@ -68,15 +79,18 @@ class ProcessGroup:
     def launched(cls) -> "ProcessGroup":
         return cls(launch.processes(), launch.rank())
 
+    def connect(self, device: Device) -> None:
+        """From now on, gradients go over NCCL if every process has it. It takes memory at once."""
+        has_nccl = device.torch.type == "cuda" and dist.is_nccl_available()
+        if self.size > 1 and all(self.all_gather(has_nccl)):
+            assert isinstance(device, Cuda)
+            with self.exchanging():
+                self._nccl = _group("nccl")
+                device.largest_context += nccl.connect(self._nccl, device.torch)
+
     def shard(self, lengths: np.ndarray) -> np.ndarray:
-        """This process's rows. Longest first, each row goes to the process with fewest tokens."""
-        if self.size == 1:
-            return np.arange(len(lengths))
-        loads, owners = [0] * self.size, np.empty(len(lengths), dtype=np.int64)
-        for row in np.argsort(-lengths, kind="stable").tolist():
-            owners[row] = owner = loads.index(min(loads))
-            loads[owner] += int(lengths[row])
-        return np.flatnonzero(owners == self.rank)
+        """This process's rows."""
+        return np.flatnonzero(owners_of(lengths, self.size) == self.rank)
 
     def sum(self, number: float = 0.0) -> float:
         """All-reduce a number. Raises Interrupted if another process has stopped."""
@@ -133,23 +147,30 @@ class ProcessGroup:
             self._disconnected = True
             raise
 
-    def _collective(
-        self, function: Callable[..., object], *tensors: torch.Tensor, **how: Any
+    def _through_ram(
+        self, collective: Callable[..., object], *tensors: torch.Tensor, **how: Any
     ) -> None:
-        """It changes the first tensor. Without NCCL, a GPU's tensors pass through RAM."""
-        nccl = tensors[0].is_cuda and dist.is_nccl_available()
-        staged = tensors if nccl else [tensor.cpu() for tensor in tensors]
+        """Over Gloo. It changes the first tensor."""
+        staged = [tensor.cpu() for tensor in tensors]
         with self._noticing_disconnection():
-            function(*staged, group=_group("nccl") if nccl else self._gloo, **how)
+            collective(*staged, group=self._gloo, **how)
         if staged[0] is not tensors[0]:
             tensors[0].copy_(staged[0])
 
+    def _all_to_all(self, out: torch.Tensor, sent: torch.Tensor, **splits: list[int]) -> None:
+        """The one use of NCCL, since each kind of collective would allocate more at its first."""
+        if self._nccl is None:
+            self._through_ram(dist.all_to_all_single, out, sent, **splits)
+            return
+        with self._noticing_disconnection():
+            dist.all_to_all_single(out, sent, group=self._nccl, **splits)  # type: ignore[arg-type]
+
     def all_reduce(self, tensors: Iterable[torch.Tensor]) -> None:
-        """In place. Every process must give as many tensors."""
+        """In place, for small tensors. Every process must give as many."""
         if self.size > 1 and (tensors := list(tensors)):
             with self.exchanging():
                 for tensor in tensors:
-                    self._collective(dist.all_reduce, tensor)
+                    self._through_ram(dist.all_reduce, tensor)
 
     # torch's own reduce-scatter needs equal parts, and over Gloo it is an all-reduce of a copy. An
     # all-to-all sends only what is needed. These two take a flat tensor, and a longer buffer.
@@ -158,14 +179,14 @@ class ProcessGroup:
         """This process's part of the tensor becomes the sum of that part over all processes."""
         sizes, own, received = self._parts(tensor, buffer)
         splits = {"input_split_sizes": sizes, "output_split_sizes": [len(own)] * self.size}
-        self._collective(dist.all_to_all_single, received.view(-1), tensor, **splits)
+        self._all_to_all(received.view(-1), tensor, **splits)
         torch.sum(received, 0, out=own)
 
     def gather_parts(self, tensor: torch.Tensor, buffer: torch.Tensor) -> None:
         """Each part of the tensor becomes that of the process that owns it."""
         sizes, own, sent = self._parts(tensor, buffer)
         splits = {"input_split_sizes": [len(own)] * self.size, "output_split_sizes": sizes}
-        self._collective(dist.all_to_all_single, tensor, sent.copy_(own).view(-1), **splits)
+        self._all_to_all(tensor, sent.copy_(own).view(-1), **splits)
 
     def _parts(
         self, tensor: torch.Tensor, buffer: torch.Tensor

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import torch
 
@@ -34,6 +34,10 @@ def offsets_of(sizes: Iterable[int], alignment: int) -> list[int]:
     return list(itertools.accumulate(padded, initial=0))
 
 
+def page_offsets(sizes: Iterable[int]) -> list[int]:
+    return offsets_of(sizes, _ALIGNMENT)
+
+
 class File(Protocol):
     def read(self, offset: int, out: torch.Tensor) -> None: ...
 
@@ -43,12 +47,19 @@ class File(Protocol):
 class OpenFile:
     """Read and written at any offset, from any thread. Unlike a map's pages, that takes no RAM."""
 
-    def __init__(self, path: Path | None = None, *, create: bool = False) -> None:
-        """Without a path it is a new, nameless file, so a killed run leaves nothing behind."""
+    def __init__(
+        self, path: Path | None = None, *, create: bool = False, opened: BinaryIO | None = None
+    ) -> None:
+        """Without a path it is a nameless file in the cache, so a killed run leaves nothing behind.
+
+        That is a new one, unless it is `opened` already.
+        """
         self._path, self._lock = path or cache_folder(), threading.Lock()
         self._version: tuple[int, int] | None = None
-        if path and not create:
-            self._file: Any = path.open("rb")
+        if opened:
+            self._file: Any = opened
+        elif path and not create:
+            self._file = path.open("rb")
             self._version = self._read_version()
         else:
             with writing_to(self._path):
@@ -128,12 +139,15 @@ def new_regions(place: str, sizes: list[int], device: torch.device) -> list[Regi
     """Regions in RAM share one pinned block, and those on disk one temporary file."""
     if place == "device" or not sizes:
         return [MemoryRegion(allocate([size], device, torch.uint8)) for size in sizes]
-    starts = offsets_of(sizes, _ALIGNMENT)
     if place == "disk":
-        file = OpenFile()
-        return [FileRegion(file, start) for start in starts[:-1]]
-    block = PinnedMemory(starts[-1], device)
+        return regions_in(OpenFile(), sizes)
+    return regions_in(PinnedMemory(page_offsets(sizes)[-1], device), sizes)
+
+
+def regions_in(block: OpenFile | PinnedMemory, sizes: list[int]) -> list[Region]:
     return [
-        MemoryRegion(block.data[start : start + size], block)
-        for start, size in zip(starts, sizes, strict=False)
+        FileRegion(block, start)
+        if isinstance(block, OpenFile)
+        else MemoryRegion(block.data[start : start + size], block)
+        for start, size in zip(page_offsets(sizes), sizes, strict=False)
     ]

@@ -42,23 +42,27 @@ def reserve(device: torch.device, sizes: Iterable[int]) -> None:
     before it asks for a new segment, so one block of the total size is allocated and freed.
     """
     if device_of(device).separate_memory:
-        torch.cuda.empty_cache()
+        device_of(device).release()
         # Tensors of up to 1 MiB come from another pool.
         total = sum(-(-size // 512) * 512 for size in sizes if size > MIB)
         torch.empty(total, dtype=torch.uint8, device=device)
 
 
 class PinnedMemory:
-    """Zeroed bytes in RAM that a GPU can copy without blocking, for as long as this object lives.
+    """Bytes in RAM that a GPU can copy without blocking, for as long as this object lives.
 
     `pin_memory()` would round the size up to a power of two.
     """
 
-    def __init__(self, nbytes: int, device: torch.device) -> None:
-        self.data = torch.zeros(nbytes, dtype=torch.uint8)
+    def __init__(self, data: torch.Tensor | int, device: torch.device) -> None:
+        """`data` is the bytes, or a number of zeros."""
+        self.data = torch.zeros(data, dtype=torch.uint8) if isinstance(data, int) else data
         cudart: Any = torch.cuda.cudart()
-        marker = torch.empty(1, device=device)
-        pinned = nbytes > 0 and not int(cudart.cudaHostRegister(self.data.data_ptr(), nbytes, 0))
+        marker, nbytes = torch.empty(1, device=device), len(self.data)
+        with torch.cuda.device(device):
+            pinned = nbytes > 0 and not int(
+                cudart.cudaHostRegister(self.data.data_ptr(), nbytes, 0)
+            )
         if nbytes and not pinned:
             # The failure stays pending until a kernel launch reports it, and torch has no other way
             # to clear it. Copies from memory that is not pinned still work, only slower.
@@ -72,4 +76,6 @@ def _unpin(data: torch.Tensor, device: torch.device, pinned: bool) -> None:
     torch.cuda.synchronize(device)
     if pinned:
         cudart: Any = torch.cuda.cudart()
-        cudart.cudaHostUnregister(data.data_ptr())
+        # A finalizer may run in any thread, and a thread's current GPU is at first cuda:0.
+        with torch.cuda.device(device):
+            cudart.cudaHostUnregister(data.data_ptr())

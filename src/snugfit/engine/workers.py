@@ -25,7 +25,7 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import get_sub
 
 from snugfit.engine import host, worker
 from snugfit.engine.worker import Call, Failed, Finished, HandlerError
-from snugfit.errors import BudgetError, InputError, LostProcessError, largest_refusal
+from snugfit.errors import BudgetError, InputError, LostProcessError
 from snugfit.system import launch
 from snugfit.system.disk import new_draft, writing_to
 from snugfit.system.units import MIB
@@ -217,7 +217,7 @@ def _cause(errors: list[BaseException], *, was_stopped: bool) -> BaseException:
     followers = LostProcessError | KeyboardInterrupt | HandlerError
     causes = [error for error in errors if not isinstance(error, followers)]
     if refusals := [error for error in causes if isinstance(error, BudgetError)]:
-        return largest_refusal(refusals)
+        return max(refusals, key=lambda refusal: refusal.min_ram_bytes or 0)
     if causes:
         return causes[0]
     if was_stopped:

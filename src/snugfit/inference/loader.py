@@ -3,7 +3,7 @@
 import functools
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,13 @@ from snugfit.engine.devices import (
     unusable_gpu_warning,
 )
 from snugfit.engine.gradients import Gradients
+from snugfit.engine.joint_plan import plan_jointly
 from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.monitor import is_out_of_memory
 from snugfit.engine.plan import MemoryNeeds, Plan
-from snugfit.engine.planner import Planner
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.profile import LogitChunks
+from snugfit.engine.shared_weights import Machine
 from snugfit.engine.tensors import allocate, reserve
 from snugfit.errors import BudgetError, DiskError, InputError, RecoveryFailedError
 from snugfit.inference.forward import predict_rows
@@ -44,9 +45,13 @@ _ALL_FAST_PATHS = FastPaths()
 _MASK_BYTES = 8
 
 
-def open_budget(options: BudgetOptions, listener: Listener) -> Budget:
-    """Memory is measured from this call on."""
+def open_budget(
+    options: BudgetOptions, listener: Listener, group: ProcessGroup | None = None
+) -> Budget:
+    """Memory is measured from this call on. `group` is one that will exchange gradients."""
     device = find_device(options.device)
+    if group:
+        group.connect(device)
     if options.device is None and (warning := unusable_gpu_warning()):
         listener(Notice(warning))
     if hint := idle_gpus_hint(options.device, device):
@@ -238,26 +243,34 @@ def plan_and_load(
         {cache_folder(): plan.cache_bytes}
     ),
     load: bool = True,
+    group: ProcessGroup | None = None,
 ) -> PlannedModel:
-    """`measure` is given a network without weights. `stored` are a resumed run's settings."""
-    device, dtype = budget.device.torch, DTYPES[precision]
+    """`measure` is given a network without weights. `stored` are a resumed run's settings.
+
+    Every process of a `group` must call it, and either all get a network or none does.
+    """
+    device, dtype, group = budget.device.torch, DTYPES[precision], group or ProcessGroup()
     while True:
-        with explaining_oom(f"loading {spec.name}"):
+        with explaining_oom(f"loading {spec.name}"), ExitStack() as files:
             network = spec.build_without_weights(device, dtype, fast_paths)
             fast_paths, needs = network.fast_paths, measure(network)
             del network
-            plan = Planner(needs, budget).plan(stored)
+            machine = Machine(group, needs.offloadable, budget, files)
+            plan, to_share = plan_jointly(needs, budget, stored, machine)
             if not (plan.fits and load):
                 return PlannedModel(plan, None)
-            if (checked := spec.with_files()) is not spec:
-                spec = checked
+            assumed, spec = spec, spec.with_files()
+            if group.sum(spec is not assumed):
                 continue
             check_disk(plan)
             # The seed decides the weights of a new head.
             budget.device.seed(spec.training.recipe.seed if spec.training else 0)
-            placed = spec.with_places(plan.places, half_copies=plan.settings.half_copies)
-            network = placed.build(device, dtype, fast_paths)
-            if network.fast_paths == fast_paths:
+            network = spec.with_places(
+                plan.places,
+                half_copies=plan.settings.half_copies,
+                shared=machine.share(to_share),
+            ).build(device, dtype, fast_paths)
+            if not group.sum(network.fast_paths != fast_paths):
                 if network.lm_head and plan.settings.head_tokens:
                     network.lm_head.resize(plan.settings.head_tokens)
                 if plan.settings.half_copies:

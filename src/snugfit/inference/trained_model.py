@@ -195,7 +195,7 @@ class TrainedModel:
         needs = functools.partial(self._needs, spec, spare)
         with budget.device.computing():
             return loader.plan_and_load(
-                spec, budget, self.precision, needs, self._listener, load=load
+                spec, budget, self.precision, needs, self._listener, load=load, group=self._group
             )
 
     def _load(self, base: BaseModel, *, spare: int = 0) -> "_Loaded":

@@ -15,6 +15,7 @@ import torch
 
 from snugfit.config.recipe import Recipe
 from snugfit.data.encoders.tokenizer import Tokenizer
+from snugfit.engine.shared_weights import UNSHARED, SharedWeights
 from snugfit.errors import InputError
 from snugfit.models.head import Head
 from snugfit.models.network import FastPaths, Network
@@ -56,7 +57,9 @@ class ModelSpec(ABC):
         """Download the weights. Returns another spec if they differ from what was assumed."""
         return self
 
-    def with_places(self, places: Mapping[str, str], *, half_copies: bool) -> Self:
+    def with_places(
+        self, places: Mapping[str, str], *, half_copies: bool, shared: SharedWeights = UNSHARED
+    ) -> Self:
         """A spec that builds each of the network's `offloadable` matrices in the planned place."""
         return self
 

@@ -82,7 +82,8 @@ class Forecast:
     """With `--mix`, each `source` with its `share`, its training `rows` and `passes` over them."""
     by_device: list["Forecast"] = field(default_factory=list)
     """With several processes, each one's own plan and share of the RAM. The fields above then give
-    the first one's settings, the RAM of them all, and the largest VRAM figures."""
+    the first one's settings, the RAM of them all, and the largest VRAM figures. Each has the
+    same `fits` and least budgets, which hold for all of them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -141,28 +141,40 @@ def _settings_line(forecast: Forecast) -> str:
     return ", ".join(filter(None, settings))
 
 
-def _plan_lines(forecast: Forecast) -> dict[str, str]:
-    plans = {"Plan": _settings_line(forecast)}
-    if len({_settings_line(replace(one, device="")) for one in forecast.by_device}) > 1:
-        plans = {f"Plan {n}": _settings_line(one) for n, one in enumerate(forecast.by_device)}
-    peaks = f"{show_size(forecast.peak_ram_bytes)} of {show_size(forecast.ram_bytes)} RAM"
-    minimum = f"--ram {show_size(forecast.min_ram_bytes)}"
-    if forecast.vram_bytes and forecast.peak_vram_bytes and forecast.min_vram_bytes:
-        peaks += f", {show_size(forecast.peak_vram_bytes)} of {show_size(forecast.vram_bytes)} VRAM"
-        minimum += f" --vram {show_size(forecast.min_vram_bytes)}"
-    lines = plans | {
-        "Memory": f"about {peaks} (the least that works is {minimum})",
-        "": ", ".join(f"{use} {show_size(size)}" for use, size in forecast.memory.items()),
-    }
+def _streamed_line(forecast: Forecast) -> str:
     streamed = []
     kinds = {"weights and gradients": forecast.offloaded, "activations": forecast.saved_activations}
     for kind, by_place in kinds.items():
         places = ((name, by_place.get(name.lower())) for name in ("RAM", "disk"))
         if sizes := [f"{show_size(size)} from {name}" for name, size in places if size]:
             streamed.append(f"{kind}: {', '.join(sizes)}")
-    if streamed:
-        lines["Streamed"] = "; ".join(streamed)
-    if forecast.disk_bytes and (streamed or forecast.moments == "disk" or forecast.seconds):
+    return "; ".join(streamed)
+
+
+def _with_vram(line: str, forecast: Forecast) -> str:
+    if not (forecast.vram_bytes and forecast.peak_vram_bytes):
+        return line
+    return f"{line}, {show_size(forecast.peak_vram_bytes)} of {show_size(forecast.vram_bytes)} VRAM"
+
+
+def _plan_lines(forecast: Forecast) -> dict[str, str]:
+    peaks = f"{show_size(forecast.peak_ram_bytes)} of {show_size(forecast.ram_bytes)} RAM"
+    minimum = f"--ram {show_size(forecast.min_ram_bytes)}"
+    if forecast.min_vram_bytes:
+        minimum += f" --vram {show_size(forecast.min_vram_bytes)}"
+    each = forecast.by_device
+    if len({(_settings_line(replace(one, device="")), _streamed_line(one)) for one in each}) > 1:
+        lines = {f"Plan {n}": _with_vram(_settings_line(one), one) for n, one in enumerate(each)}
+        streamed = {f"Streamed {n}": _streamed_line(one) for n, one in enumerate(each)}
+    else:
+        lines, peaks = {"Plan": _settings_line(forecast)}, _with_vram(peaks, forecast)
+        streamed = {"Streamed": _streamed_line(forecast)}
+    streamed = {name: line for name, line in streamed.items() if line}
+    lines["Memory"] = f"about {peaks} (the least that works is {minimum})"
+    lines[""] = ", ".join(f"{use} {show_size(size)}" for use, size in forecast.memory.items())
+    lines |= streamed
+    state_on_disk = any(one.moments == "disk" for one in (forecast, *each))
+    if forecast.disk_bytes and (streamed or state_on_disk or forecast.seconds):
         space, written = show_size(forecast.disk_bytes), show_size(forecast.written_bytes)
         lines["Disk"] = f"needs up to {space}, and writes about {written} in all"
     if forecast.seconds is not None:

@@ -13,7 +13,6 @@ from snugfit.config.user_code import UserCode
 from snugfit.data.batch import Batch
 from snugfit.data.splits import Split
 from snugfit.engine.processes import ProcessGroup
-from snugfit.errors import largest_refusal
 from snugfit.inference.loader import report_overruns
 from snugfit.models.model_files import lacks_weights
 from snugfit.records.events import Listener, Notice
@@ -40,9 +39,8 @@ def plan(
         prepared = setup.prepare(data, options, stack, listener, group=group, code=code)
         name = prepared.job.base.name
         planned = setup.plan_and_load(prepared, listener, load=not lacks_weights(name))
-        own = None if planned.plan.fits else training_refusal(planned.job, planned.plan)
-        if refusals := [*filter(None, group.all_gather(own))]:
-            started = planned.started(refusal=str(largest_refusal(refusals)))
+        if not planned.plan.fits:
+            started = planned.started(refusal=str(training_refusal(planned.job, planned.plan)))
         elif planned.network is None:
             listener(
                 Notice(f"{name} has no weights, so this plan is from its config, and untimed.")

@@ -12,6 +12,7 @@ from snugfit.engine.budget import Budget
 from snugfit.engine.cost import Cost
 from snugfit.engine.parameters import store_bytes
 from snugfit.engine.plan import MemoryNeeds, Plan
+from snugfit.engine.processes import owners_of
 from snugfit.engine.transfer import move
 from snugfit.errors import BudgetError, InputError
 from snugfit.inference.generation import generation_cost
@@ -68,6 +69,7 @@ def training_needs(job: Job, network: Network, budget: Budget, processes: int) -
 
     steps = range(min(job.steps, _BATCHES_PLANNED, max(1, 20_000 // recipe.batch_size)))
     batches = [task.input_lengths(train.lengths[order.indices(step)]) for step in steps]
+    batches = [_largest_share(lengths, processes) for lengths in batches]
     validation, generation, blocks, scored = 0, None, None, np.zeros(0, np.int64)
     if network.block_major and checkpointed and not task.loss.couples_rows:
         blocks = BlockMajorNeeds.of(network.block_major.sizes(), checkpointed)
@@ -103,7 +105,8 @@ def training_needs(job: Job, network: Network, budget: Budget, processes: int) -
         **store,
         training=True,
         batches=batches,
-        longest=longest_inputs,
+        # Padding may make a process's rows as large as the whole batch's.
+        longest=_most_of_one_process(longest_inputs, 1 if layout.padded else processes),
         cost=cost,
         checkpointed_cost=checkpointed,
         inference_cost=inference,
@@ -120,6 +123,18 @@ def training_needs(job: Job, network: Network, budget: Budget, processes: int) -
         bookkeeping=(12 if recipe.mix else 8) * len(train) + int(batch_bytes),
         staging=store["optimizer_scratch"] + network.embedding_bytes,
     )
+
+
+def _largest_share(lengths: np.ndarray, processes: int) -> np.ndarray:
+    """The rows of the process that gets the most tokens, and so sets the pace."""
+    owners = owners_of(lengths, processes)
+    return lengths[owners == np.bincount(owners, lengths).argmax()]
+
+
+def _most_of_one_process(longest_first: np.ndarray, processes: int) -> np.ndarray:
+    """A process gets its last row while it has no more than an equal part of the tokens."""
+    before = longest_first.cumsum() - longest_first
+    return longest_first[before < longest_first.sum() / processes + longest_first[0]]
 
 
 def _retained_bytes(cost: Cost, network: Network, batches: list[np.ndarray]) -> int:

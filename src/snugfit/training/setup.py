@@ -16,6 +16,7 @@ from snugfit.data.sources import training_files
 from snugfit.engine import host
 from snugfit.engine.budget import Budget
 from snugfit.engine.graphs import driver_bytes
+from snugfit.engine.joint_plan import with_one_verdict
 from snugfit.engine.parameters import ParameterStore
 from snugfit.engine.plan import MemoryNeeds, Plan
 from snugfit.engine.processes import ProcessGroup
@@ -67,17 +68,16 @@ class Planned(Prepared):
         own, ram, each = self.own_forecast(**more), self.budget.ram, self.by_device
         if not each:
             return own
-        together: dict[str, Any] = {"fits": all(one.fits for one in each), "by_device": [*each]}
+        together: dict[str, Any] = {"by_device": [*each]}
         if self.budget.shares_ram:
             together |= {
                 "device": ",".join(one.device for one in each),
                 "ram_bytes": ram.in_all(ram.limit),
                 "peak_ram_bytes": ram.set_aside + sum(one.peak_ram_bytes for one in each),
             }
-        for name in ("vram_bytes", "peak_vram_bytes", "min_vram_bytes"):
+        for name in ("vram_bytes", "peak_vram_bytes"):
             together[name] = max(getattr(one, name) or 0 for one in each) or None
-        least = ram.least(max(one.min_ram_bytes for one in each))
-        return replace(own, **together, min_ram_bytes=least)
+        return replace(own, **together, min_ram_bytes=ram.least(own.min_ram_bytes))
 
     def own_forecast(self, **more: Any) -> Forecast:
         ram, vram, plan, settings = self.budget.ram, self.budget.vram, self.plan, self.plan.settings
@@ -133,7 +133,7 @@ def prepare(
     # Before the model is fetched, so that a mistyped name fails at once.
     data, valid = training_files(data, options.valid)
     options = options.updated(valid=valid)
-    budget = loader.open_budget(options, listener)
+    budget = loader.open_budget(options, listener, group)
     base = stored.open_model(options) if stored else open_model(str(options.model))
     # A resumed run keeps its task, even if a later release would guess another.
     task = stored.record["task"] if stored else options.task
@@ -169,8 +169,7 @@ def plan_and_load(
         planned = _teach_then_load(prepared, teaching, listener, stored, out, load=load, stop=stop)
     else:
         planned = _plan_and_load(prepared, listener, stored, out, load=load)
-    # A run that does not fit is about to say so, while the others may still be teaching.
-    if prepared.group.size == 1 or (stop and not planned.plan.fits):
+    if prepared.group.size == 1:
         return planned
     return replace(planned, by_device=prepared.group.all_gather(planned.own_forecast()))
 
@@ -185,17 +184,17 @@ def _teach_then_load(
     load: bool,
     stop: StopRequest | None,
 ) -> Planned:
-    budget = prepared.budget
+    budget, group = prepared.budget, prepared.group
     teacher, both, seconds = teaching.open(budget, prepared.precision, listener), None, 0.0
-    if not teacher.is_done:
+    if group.sum(not teacher.is_done):
         # A teacher may take hours, so a student that will not fit is refused before it starts.
         planned = _plan_and_load(prepared, listener, stored, out, load=False)
-        both = teacher.plan_before(planned.plan)
+        both = with_one_verdict(teacher.plan_before(planned.plan), group)
         if not (both.fits and load):
             return replace(planned, plan=both)
         seconds = 0.0 if stop else teacher.seconds()
     if stop:
-        teacher.run(stop, prepared.group)
+        teacher.run(stop, group)
     del teacher
     budget.release()
     teaching.hand_over(stand_ins=not stop)
@@ -234,6 +233,7 @@ def _plan_and_load(
         fast_paths=FastPaths(chunked_logits=not job.task.loss.needs_whole_logits),
         check_disk=lambda plan: disk_use(plan).require_space(out),
         load=load,
+        group=prepared.group,
     )
     disk = disk_use(planned.plan)
     if planned.plan.fits and not with_teacher and (warning := disk.wear_warning()):

@@ -13,6 +13,7 @@ import transformers
 
 from snugfit.engine import host
 from snugfit.engine.monitor import between_layers
+from snugfit.engine.shared_weights import UNSHARED, SharedWeights
 from snugfit.engine.weight import weight_of
 from snugfit.errors import InputError
 from snugfit.models.experts import matrices_in
@@ -139,6 +140,7 @@ class HuggingFaceSpec(ModelSpec):
     """The matrices that the config wrongly calls tied, if the files contradict the usual guess."""
     places: Mapping[str, str] = field(default_factory=dict)
     half_copies: bool = False
+    shared: SharedWeights = field(default_factory=SharedWeights)
 
     @property
     def _weights_from(self) -> str:
@@ -200,8 +202,10 @@ class HuggingFaceSpec(ModelSpec):
             tensors = with_new_rows(model, tensors, new.spellings if new else {})
         return tensors
 
-    def with_places(self, places: Mapping[str, str], *, half_copies: bool) -> Self:
-        return replace(self, places=places, half_copies=half_copies)
+    def with_places(
+        self, places: Mapping[str, str], *, half_copies: bool, shared: SharedWeights = UNSHARED
+    ) -> Self:
+        return replace(self, places=places, half_copies=half_copies, shared=shared)
 
     def loading_bytes(self, weight_bytes: int) -> int:
         return self.whole_file_bytes + min(weight_bytes, _LOADING_BYTES)
@@ -238,7 +242,7 @@ class HuggingFaceSpec(ModelSpec):
         streamable = [matrix for matrix in matrices if matrix.name in self.places]
         weights = TransformerWeights(model, device, self.frozen_format, streamable)
         upcast = self.half_copies and dtype == torch.float32 and not self.training
-        weights.load(sources, self.places, upcast=upcast)
+        weights.load(sources, self.places, self.shared, upcast=upcast)
         if adapter := self.resumed_adapter or self.adapter:
             with loading_from(str(adapter.folder)):
                 lora.restore(model, adapter, heads=adapter is self.resumed_adapter)

@@ -12,6 +12,7 @@ from snugfit.engine.activation_checkpointing import layers_of
 from snugfit.engine.devices import device_of
 from snugfit.engine.profile import HalfPrecision, Offloadable
 from snugfit.engine.regions import Region, new_regions
+from snugfit.engine.shared_weights import SharedWeights
 from snugfit.engine.stored import StoredWeight
 from snugfit.engine.streamer import Streamer, row_tiles
 from snugfit.engine.tensors import reserve
@@ -212,7 +213,9 @@ class TransformerWeights(NetworkWeights):
 
     # Moving the weights.
 
-    def load(self, sources: Sources, places: Mapping[str, str], *, upcast: bool) -> None:
+    def load(
+        self, sources: Sources, places: Mapping[str, str], shared: SharedWeights, *, upcast: bool
+    ) -> None:
         """Read every weight into its place. With `upcast`, those on the device become fp32."""
         copied: dict[str, list[Matrix]] = defaultdict(list)
         plain = dict.fromkeys(self._module.parameters())
@@ -223,6 +226,8 @@ class TransformerWeights(NetworkWeights):
                 continue
             del plain[matrix.parameter]
             stays = place == "disk" and matrix.read_from_checkpoint
+            if matrix.name in shared.regions:
+                continue
             if stays and matrix.encoding:
                 in_files = _encoded(saved).region(self._device)
                 self._new_weight(matrix, in_files, place).attach(matrix.parameter)
@@ -242,7 +247,21 @@ class TransformerWeights(NetworkWeights):
         for place, matrices in copied.items():
             for matrix, region in self._with_regions(matrices, place):
                 self._store(matrix, region, place, sources)
+        self._load_shared(sources, places, shared)
         self._module.to(self._device)
+
+    def _load_shared(
+        self, sources: Sources, places: Mapping[str, str], shared: SharedWeights
+    ) -> None:
+        self._shared, matrices = shared, {matrix.name: matrix for matrix in self.matrices}
+        for name, region in shared.regions.items():
+            matrix, place = matrices[name], places[name]
+            if name in shared.written_by_others:
+                sources.pop(matrix.parameter, None)
+                self._new_weight(matrix, region, place).attach(matrix.parameter)
+            else:
+                self._store(matrix, region, place, sources)
+        shared.wait_for_writers()
 
     def _on_device(self) -> list[Matrix]:
         return [m for m in self.matrices if weight_of(m.parameter).place == "device"]
