@@ -39,12 +39,13 @@ def scores_line(scores: dict[str, Any]) -> str:
 
 def scores_beside(record: dict[str, Any]) -> dict[str, dict[str, float | None]]:
     """What a run's scores can be compared with, by heading."""
-    keys = {
-        "baseline": "baseline",
-        "before training": "scores_before",
-        "uncalibrated": "scores_uncalibrated",
+    uncalibrated = (record.get("scores_uncalibrated") or {}).items()
+    beside = {
+        "baseline": record.get("baseline"),
+        "before training": record.get("scores_before"),
+        "uncalibrated": {k: was for k, was in uncalibrated if was != record["scores"].get(k)},
     }
-    return {heading: record[key] for heading, key in keys.items() if record.get(key)}
+    return {heading: scores for heading, scores in beside.items() if scores}
 
 
 def effective_recipe(record: dict[str, Any], task: type[TaskInfo]) -> dict[str, Any]:
