@@ -299,7 +299,8 @@ class HuggingFaceSpec(ModelSpec):
                 self._take_from_adapter(loaded, self.adapter)
         # Under LoRA a language model's head is frozen, so it cannot be new.
         new_head = bool(training and not (training.recipe.lora and head.is_lm))
-        _refuse_missing(loaded, self.name, new_head=new_head)
+        # An embedding model never runs its pooler, which many checkpoints lack.
+        _refuse_missing(loaded, self.name, new_head=new_head or head == EMBEDDING)
         model, sources, missing, unexpected = loaded
         if training and not self.resumed_adapter:
             refuse_misread(model, unexpected, name)
