@@ -10,7 +10,7 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	$(BIN)/snugfit train examples/tickets.csv --model sentence-transformers/all-MiniLM-L6-v2 \
-		--out demo-model --ram 1GiB --batch-size 8 --epochs 8 --lr 1e-4 --overwrite
+		--out demo-model --ram 1GiB --overwrite
 	$(BIN)/snugfit predict demo-model examples/new_tickets.csv --keep text
 
 # The tests start over a hundred processes, and Python may have been told to save no bytecode.

@@ -15,14 +15,13 @@ from benchmarks.workloads import MINILM, WORKLOADS, snugfit_arguments
 
 MIB = 2**20
 DEMO = [Path(__file__).parents[1] / "examples/tickets.csv", "--model", MINILM]
-DEMO += ["--batch-size", 8, "--epochs", 8, "--lr", 1e-4]
 DOES_NOT_FIT = 3
 """snugfit's exit status for a budget that is too small."""
 
 
 def job_arguments(name: str, args: argparse.Namespace) -> list:
     if name == "demo":
-        return [*DEMO, "--max-steps", args.steps]
+        return [*DEMO, "--epochs", 10, "--max-steps", args.steps]
     workload = WORKLOADS[name].with_model_in(args.data)
     valid_size = args.valid_size or 4 * workload.batch_size
     job = snugfit_arguments(workload, args.data / workload.file)
@@ -55,7 +54,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the folder of data sets")
     parser.add_argument("--precision", nargs="+", default=["fp32", "bf16"])
     parser.add_argument("--ram", nargs="+", default=["least", "none"], help="or sizes")
-    parser.add_argument("--steps", type=positive, default=150, help="the demo has at most 56")
+    parser.add_argument("--steps", type=positive, default=150, help="the demo has at most 20")
     parser.add_argument("--valid-size", type=positive, help="in rows; default: four batches")
     args = parser.parse_args()
     if not args.data and set(args.workloads) != {"demo"}:

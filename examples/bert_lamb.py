@@ -17,5 +17,5 @@ bert = "google-bert/bert-base-multilingual-uncased"
 lm = snugfit.train(data, task="lm", model=bert, optimizer="lamb", out="runs/bert-lm", **shared)
 print(f"Perplexity {lm.scores['perplexity']:.1f}")
 
-run = snugfit.train(data, model=lm.out, out="runs/bert", **shared)
+run = snugfit.train(data, model=lm.out, out="runs/bert", valid_size=0.1, **shared)
 print(f"Accuracy {run.scores['accuracy']:.2f}, in {run.peak_ram_bytes >> 20} MiB")

@@ -213,3 +213,15 @@ def test_two_processes_mine_the_negatives_that_one_does(launch_two, model_folder
     assert launch_two(jobs)[0] == [0, 0]
     for own in jobs:
         assert_as_if_alone(own)
+
+
+@pytest.mark.exhaustive
+def test_two_processes_fit_the_head_that_one_does(launch, model_folder, tmp_path):
+    job = RECIPE | {"data": tiny.records(40), "model": model_folder("bert", "masked")}
+    assert launch([job | {"out": tmp_path / "two"}])[0] == [0, 0]
+    snugfit.train(**job, out=tmp_path / "one")
+    found, expected = (tiny.weights(tmp_path / name) for name in ("two", "one"))
+    assert "bert.encoder.layer.2.output.dense.weight" in found
+    for name in ("classifier.weight", "bert.pooler.dense.weight"):
+        assert tiny.relative_error({name: found[name]}, {name: expected[name]}) < 0.02
+    assert tiny.relative_error(found, expected) < 1e-3

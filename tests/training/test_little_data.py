@@ -14,6 +14,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 import snugfit
 from snugfit.config.options import TrainOptions
 from snugfit.engine.microbatch import MemorySettings
+from snugfit.models.recurrent.embeddings.transformer import TransformerEmbedding
 from snugfit.records.run_files import stored_recipe
 from snugfit.tasks.crossentropy import CrossEntropy
 from snugfit.tasks.multilabel import BinaryCrossEntropy
@@ -163,8 +164,8 @@ def test_a_sample_keeps_rare_labels_and_weighs_the_common_ones(prepared, model_f
     ("family", "kind"),
     [
         ("bert", "classify"),
-        ("distilbert", "regress"),
         *exhaustive(
+            ("distilbert", "regress"),
             *(("roberta", "multi-label"), ("xlm-roberta", "classify"), ("camembert", "classify")),
             *(("electra", "classify"), ("deberta-v2", "classify"), ("mpnet", "classify")),
         ),
@@ -232,8 +233,8 @@ def test_the_budget_does_not_change_the_fit(
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0)
 
 
-@pytest.mark.checks_folder
-@pytest.mark.parametrize("family", ["bert", *exhaustive(["roberta"], ["distilbert"])])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
 def test_an_adapter_holds_the_whole_fitted_head(fitted, model_folder, family):
     import peft
 
@@ -261,9 +262,15 @@ def test_freezing_counts_only_the_models_own_layers(fitted, model_folder, freeze
 def test_another_run_keeps_the_head_and_a_tagger_drops_the_pooling(fitted, model_folder):
     first = fitted(base := model_folder("bert", "masked"), out="first")
     assert tiny.same_bits(tiny.weights(fitted(first, out="again")), tiny.weights(first))
+    with pytest.raises(snugfit.InputError, match="an adapter cannot take it away"):
+        fitted(first, "tag", out="adapter", lora=2)
     tagger = fitted(first, "tag", out="tagger")
     torch.testing.assert_close(stock(tagger)[0], stock(base)[0])
     assert not any("layer.2." in key for key in tiny.weights(tagger))
+    assert (
+        TransformerEmbedding(str(first)).weight_bytes
+        == TransformerEmbedding(str(base)).weight_bytes
+    )
     # For other targets, only the last layer is new.
     before, after = tiny.weights(first), tiny.weights(fitted(first, "regress"))
     assert all(after[key].equal(before[key]) for key in before if "classifier" not in key)
@@ -283,3 +290,26 @@ def test_a_fold_fits_its_head_without_its_own_rows(model_folder, tmp_path, monke
     options = {"model": model_folder("bert", "masked"), "folds": 3, "max_steps": 1} | FP32
     run = snugfit.train(tiny.records(), out=tmp_path / "out", **options)
     assert seen == [32, 32, 32] and run.scores["accuracy"] > 0.5
+
+
+@pytest.mark.exhaustive
+def test_the_later_folds_of_an_earlier_release_get_its_recipe(model_folder, tmp_path):
+    options = {"model": model_folder("bert", "masked"), "folds": 2, "max_steps": 2} | FP32
+    earlier = {"fit_head": False, "split_by_row": True, "time_limit": "0.001s"}
+    assert not snugfit.train(tiny.records(), out=tmp_path, **options, **earlier).finished
+    summary = json.loads((tmp_path / "folds.json").read_text()) | {"format_version": 1}
+    del summary["options"]["fit_head"]
+    (tmp_path / "folds.json").write_text(json.dumps(summary))
+    assert snugfit.train(tiny.records(), out=tmp_path).finished
+    assert not json.loads((tmp_path / "fold-2/run.json").read_text())["recipe"]["fit_head"]
+
+
+@pytest.mark.exhaustive
+def test_int8_leaves_the_pooling_and_the_standardising_exact(fitted, model_folder, tmp_path):
+    import onnx
+
+    snugfit.export(fitted(model_folder("bert", "masked")), tmp_path / "onnx", int8=True)
+    graph = onnx.load(tmp_path / "onnx/model.onnx").graph
+    floats = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
+    exact = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in floats]
+    assert len(exact) == 3 and any(node.op_type == "MatMulInteger" for node in graph.node)

@@ -85,7 +85,8 @@ def test_a_new_head_has_no_scores_before_and_a_trained_one_keeps_them_on_resumin
     model_folder, tmp_path
 ):
     rows = tiny.records(40, longest=12)
-    new = snugfit.train(rows, model=model_folder("bert", "masked"), out=tmp_path / "a", **QUICK)
+    base = model_folder("bert", "masked")
+    new = snugfit.train(rows, model=base, out=tmp_path / "a", valid_size=4, **QUICK)
     assert new.scores_before is None
     stopped = snugfit.train(rows, model=new.out, out=tmp_path / "b", time_limit="0.001s", **QUICK)
     assert not stopped.finished and stopped.scores_before == pytest.approx(new.scores)

@@ -236,11 +236,26 @@ def _quantise(source: Path, target: Path, *, is_large: bool) -> None:
         # Without VNNI, an x86 CPU's 8-bit products saturate unless the weights keep to 7 bits.
         quantize_dynamic(
             *(graph, target),
+            nodes_to_exclude=_diagonal_products(graph),
             per_channel=True,
             reduce_range=True,
             weight_type=QuantType.QInt8,
             use_external_data_format=is_large,
         )
+
+
+def _diagonal_products(model: Any) -> list[str]:
+    """A fitted head and its pooling pass on differences between vectors that 8 bits would lose."""
+    from onnx.numpy_helper import to_array
+
+    def is_diagonal(matrix: np.ndarray) -> bool:
+        return bool(np.count_nonzero(matrix) == np.count_nonzero(matrix.diagonal()) == len(matrix))
+
+    squares = (t for t in model.graph.initializer if len(t.dims) == 2 and t.dims[0] == t.dims[1])
+    names = {tensor.name for tensor in squares if is_diagonal(to_array(tensor))}
+    nodes = [node.name for node in model.graph.node if names.intersection(node.input)]
+    # The quantiser first turns each Gemm into a MatMul, and renames it.
+    return nodes + [f"{name}_MatMul" for name in nodes]
 
 
 def _checked_error(model: Exportable, tokens: HubTokenizer, path: Path, tolerance: float) -> float:

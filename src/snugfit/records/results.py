@@ -80,6 +80,11 @@ class Forecast:
     """About how much the whole run writes to disk."""
     mix: list[dict[str, Any]] = field(default_factory=list)
     """With `--mix`, each `source` with its `share`, its training `rows` and `passes` over them."""
+    fit_head: bool = False
+    """Whether a new head is fitted to the frozen model's vectors before step 1."""
+    mean_pooling: bool = False
+    """Whether that head is given the mean of a row's tokens."""
+    valid_rows: int = 0
     by_device: list["Forecast"] = field(default_factory=list)
     """With several processes, each one's own plan and share of the RAM. The fields above then give
     the first one's settings, the RAM of them all, and the largest VRAM figures. Each has the

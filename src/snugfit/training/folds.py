@@ -67,8 +67,8 @@ def train(
         if stored := stored_summary():
             given = TrainOptions.of(stored["options"]).given() | options.given()
             if stored["format_version"] == 1:
-                # The folds that have yet to start must be those that the finished ones assumed.
-                given["split_by_row"] = True
+                # The folds that have yet to start must have the finished ones' split and recipe.
+                given |= {"split_by_row": True, "fit_head": False}
             options = on_this_machine(options.updated(**given), options)
             data = stored_data(stored) if data is None else data
         elif not options.overwrite and (content := group.from_main(folder.content)):

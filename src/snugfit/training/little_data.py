@@ -61,8 +61,9 @@ def adapted(
     epochs = min(math.ceil(_ENOUGH_STEPS / recipe.steps_per_epoch(rows)), _MOST_EPOCHS)
     recipe = replace(base.with_head_fit(recipe), usual_epochs=max(recipe.usual_epochs, epochs))
     can_spare = rows >= max(_ROWS_TO_SPARE, _ROWS_PER_LABEL_TO_SPARE * labels)
-    fits_to_validation = recipe.schedule == "plateau" or recipe.threshold == "auto"
-    if can_spare or fits_to_validation or code.metrics or given.keys() & _ABOUT_VALIDATION:
+    is_asked_for = any(given.get(name, False) is not False for name in _ABOUT_VALIDATION)
+    is_needed = recipe.schedule == "plateau" or recipe.threshold == "auto" or code.metrics
+    if can_spare or is_asked_for or is_needed:
         return recipe
     return replace(recipe, valid_size=0)
 

@@ -108,6 +108,9 @@ class Planned(Prepared):
             written_bytes=self.disk.written,
             steps=self.job.steps,
             mix=self.job.rows["mix"],
+            fit_head=self.job.recipe.fit_head,
+            mean_pooling=self.job.recipe.mean_pooling,
+            valid_rows=self.job.rows["valid"],
             **more,
         )
 

@@ -333,6 +333,17 @@ class HuggingFaceModel(BaseModel):
             padding = part.pad_token_id
         return config
 
+    def _prepare_pooling(self, config: Any, recipe: Recipe) -> None:
+        if recipe.lora and mean_pooling.has_layer(self.config) > mean_pooling.has_layer(config):
+            raise InputError(
+                f"The last layer of {self.name} pools a row's tokens, and an adapter cannot take "
+                "it away. Leave --lora out, or start from the model that it was trained from."
+            )
+        if recipe.fit_head:
+            setattr(config, FITTED_MARK, True)
+        if recipe.fit_head and not (recipe.lora or recipe.keeps_hidden_layer):
+            mean_pooling.set_pooling(config, by_mean=recipe.mean_pooling)
+
     def spec(
         self, head: Head, tokenizer: Tokenizer, training: TrainingSetup | None
     ) -> HuggingFaceSpec:
@@ -373,10 +384,7 @@ class HuggingFaceModel(BaseModel):
                 config = with_labels(config, ("start", "end"))
             if training.recipe.dropout is not None:
                 set_dropout(config, training.recipe.dropout)
-            if training.recipe.fit_head:
-                setattr(config, FITTED_MARK, True)
-            if training.recipe.mean_pooling:
-                mean_pooling.switch_on(config)
+            self._prepare_pooling(config, training.recipe)
         quantize = bool(training and training.recipe.quantize)
         frozen_format = FrozenFormat.expected(config.dtype, self.quantization, quantize=quantize)
         resumed = Adapter.open(self.adapters_from / ADAPTER_FOLDER) if self.adapters_from else None

@@ -40,11 +40,12 @@ def has_layer(config: Any) -> bool:
     return bool(getattr(config, _MARK, False))
 
 
-def switch_on(config: Any) -> None:
-    if config.model_type not in _VALUE_AND_OUTPUT:
+def set_pooling(config: Any, *, by_mean: bool) -> None:
+    """Otherwise the head reads the family's own token."""
+    if hasattr(config, "classifier_pooling") and config.model_type not in _VALUE_AND_OUTPUT:
         # ModernBERT has a setting for it.
-        config.classifier_pooling = "mean"
-    elif not has_layer(config):
+        config.classifier_pooling = "mean" if by_mean else "cls"
+    elif by_mean and not has_layer(config):
         config.num_hidden_layers += 1
         setattr(config, _MARK, True)
 

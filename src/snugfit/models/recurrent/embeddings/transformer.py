@@ -15,7 +15,7 @@ from snugfit.engine.devices import Cpu
 from snugfit.engine.microbatch import MemorySettings, split
 from snugfit.engine.profile import RowLayout
 from snugfit.errors import InputError
-from snugfit.models.head import EMBEDDING
+from snugfit.models.head import EMBEDDING, TOKEN_LABELS
 from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.hub import loading_from, quiet
 from snugfit.models.huggingface.spec import load_without_head
@@ -40,8 +40,9 @@ class TransformerEmbedding(FrozenEmbedding):
         self._tokens = tokens = tokens.limited_to(min(tokens.max_length, _MAX_TOKENS))
         self._encoder = WordEncoder(tokens)
         self._windows = Windows(tokens.max_length, len(tokens.before), len(tokens.after))
+        config = source.config_for(TOKEN_LABELS)
         with loading_from(name), torch.device("meta"):
-            meta_model = transformers.AutoModel.from_config(source.config, trust_remote_code=False)
+            meta_model = transformers.AutoModel.from_config(config, trust_remote_code=False)
         self._meta_model, self.width = meta_model, source.config.get_text_config().hidden_size
         self.weight_bytes = 4 * meta_model.num_parameters()
         scores = getattr(source.config, "num_attention_heads", 1) * _MAX_TOKENS
