@@ -170,18 +170,6 @@ def test_forward_gives_the_logits_in_order(kind):
     assert torch.allclose(found[real], expected[real], atol=1e-4)
 
 
-def test_a_model_under_ddp_is_refused_by_name():
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    try:
-        wrapped = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        with pytest.raises(snugfit.InputError, match="DDP"):
-            snugfit.Guard(wrapped)
-    finally:
-        torch.distributed.destroy_process_group()
-
-
 def test_without_a_mask_a_batch_is_split_by_rows_and_planned_once(monkeypatch):
     model, sizes, plans = torch.nn.Linear(4, 1), [], []
     plan = Planner.plan

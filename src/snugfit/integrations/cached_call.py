@@ -14,7 +14,7 @@ from snugfit.integrations import user_model
 from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.joined_outputs import COPIES_IN_A_LOSS, LARGE_BYTES, JoinedOutputs
 from snugfit.integrations.model_call import loss_of
-from snugfit.integrations.step_gradients import Restart
+from snugfit.integrations.replicas import Restart
 from snugfit.integrations.user_batch import UserBatch
 from snugfit.integrations.work_planner import Work
 from snugfit.system import internals
@@ -163,7 +163,8 @@ class WholeCall:
     @contextmanager
     def in_backward(self) -> Iterator[None]:
         for attempt in self._runner.revisit(self._micro_batches):
-            with attempt:
+            # The loss's backward pass is in here too, and its collectives run once.
+            with attempt, self._guarded.replicas.meeting_before_collectives():
                 yield
         if attempt.ran_out_of_memory:
             raise Restart

@@ -1,23 +1,25 @@
 """`snugfit.Guard`."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from snugfit.engine.runner import Attempt
 from snugfit.errors import InputError
-from snugfit.integrations import proofs, stock_code, user_model
+from snugfit.integrations import proofs, stock_code, user_model, wrappers
 from snugfit.integrations.accumulation import UserLoss, accumulate
 from snugfit.integrations.cached_call import CachedCall, PaddingUsed
 from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.joined_outputs import WholeBatchNeeded
 from snugfit.integrations.model_call import ITEMS
+from snugfit.integrations.model_contexts import warn
 from snugfit.integrations.model_loss import ModelLoss
+from snugfit.integrations.replicas import Replicas, Restart
 from snugfit.integrations.splitting import Splitting
-from snugfit.integrations.step_gradients import Restart
 from snugfit.integrations.user_batch import UserBatch, WholeBatch
 from snugfit.integrations.work_planner import Work
 from snugfit.system import internals
@@ -40,8 +42,21 @@ class Guard:
         ram: str | int | None = None,
         vram: str | int | None = None,
     ) -> None:
-        self._guarded = GuardedModel(model, ram, vram)
-        self._guarded.memory.use_optimizer(optimizer)
+        self._ddp = model if isinstance(model, DistributedDataParallel) else None
+        self._replicas = replicas = Replicas(distributed=self._ddp is not None)
+        with replicas.together():
+            self._guarded = GuardedModel(model, ram, vram, replicas)
+            self._guarded.memory.use_optimizer(wrappers.plain_optimizer(optimizer))
+            # DDP has given the model process 0's weights, but not what trains beside it.
+            in_model = set(model.parameters())
+            trained = user_model.trained_parameters(model, optimizer)
+            replicas.copy_from_first([weight for weight in trained if weight not in in_model])
+        if optimizer is not None and self._ddp is None and _other_processes_exist():
+            warn(
+                "Guard has a model that DistributedDataParallel does not wrap, so each process "
+                "keeps its own gradients. To train together, give it the wrapped model."
+            )
+        self._optimizer, self._step_was_skipped = optimizer, False
         self._model_loss = ModelLoss(self._guarded)
         self._padding = proofs.PaddingTrials(self._guarded)
         model = self._guarded.model
@@ -68,20 +83,45 @@ class Guard:
         than once for a row. For a loss that couples rows, `encode(model, micro_batch)` gives a
         tensor or tuple with a row for each row, and `loss_fn(encodings, batch)` the whole batch's
         loss. `accumulate` adds to the gradients that are there.
+
+        Under DistributedDataParallel, the batches of all the processes count as one. With
+        `encode`, their losses are averaged.
         """
-        scale = user_model.loss_scale(scaler, self._guarded.device)
-        if encode and not loss_fn:
+        guarded, ddp = self._guarded, self._ddp
+        scale = user_model.loss_scale(scaler or wrappers.scaler_of(self._optimizer), guarded.device)
+        if encode and loss_fn:
+            attempt = functools.partial(self._backward_cached, batch, encode, loss_fn, scale)
+        elif loss_fn:
+            attempt = functools.partial(self._backward_summed, batch, loss_fn, scale)
+        elif encode:
             raise InputError("encode= needs loss_fn(encodings, batch), the whole batch's loss.")
-        gradients = self._guarded.gradients
-        with gradients.step(accumulate=accumulate), self._guarded.contexts.running():
-            while True:
-                gradients.start()
-                with suppress(Restart):
-                    if encode and loss_fn:
-                        return self._backward_cached(batch, encode, loss_fn, scale)
-                    if loss_fn:
-                        return self._backward_summed(batch, loss_fn, scale)
-                    return self._backward_model_loss(batch, scale)
+        else:
+            attempt = functools.partial(self._backward_model_loss, batch, scale)
+        if self._step_was_skipped and not accumulate:
+            raise InputError(
+                "accelerate skipped the last step to accumulate gradients, which this call would "
+                "drop. Set gradient_accumulation_steps to 1 and give Guard the whole batch."
+            )
+        if ddp is not None and internals.is_joining(ddp):
+            raise InputError("snugfit refuses DDP's join(). Give each process as many batches.")
+        self._step_was_skipped = wrappers.will_skip_step(self._optimizer)
+        with self._replicas.together(), self._running():
+            reduce = ddp is None or ddp.require_backward_grad_sync
+            loss = guarded.gradients.compute(attempt, accumulate=accumulate, reduce=reduce)
+            if self._replicas.size == 1:
+                return loss
+            losses = self._replicas.gather("the end of a step", loss.item())
+            return torch.full_like(loss, sum(losses) / len(losses))
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """The user's `loss_fn` may call the DDP wrapper, which would reduce in every backward."""
+        guarded, ddp = self._guarded, self._ddp
+        with (
+            nullcontext() if ddp is None else user_model.replaced(ddp, "forward", guarded.model),
+            guarded.contexts.running(),
+        ):
+            yield
 
     def forward(self, batch: Any) -> torch.Tensor:
         """The model's logits for the batch, without gradients, on the batch's device.
@@ -157,8 +197,10 @@ class Guard:
             self._proved_losses |= {kind} if adds_up else set()
         # The batch's count is not known yet. Dividing by its rows keeps fp16 in range.
         summed, count = accumulate(self._guarded, loss, scale / rows.count)
-        self._guarded.gradients.factor = rows.count / (count or 1)
-        return summed / (count or 1)
+        counts = self._replicas.gather("the batch's size", count)
+        count = sum(counts) / len(counts) or 1
+        self._guarded.gradients.factor = rows.count / count
+        return summed / count
 
     def _backward_cached(
         self,
@@ -190,6 +232,15 @@ class Guard:
             self._loss_reads_padding = True
             raise Restart from None
         return loss.detach()
+
+
+def _other_processes_exist() -> bool:
+    distributed = torch.distributed
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    )
 
 
 def _identity(function: Any) -> Hashable:

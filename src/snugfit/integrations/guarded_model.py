@@ -5,18 +5,24 @@ import torch
 from snugfit.engine.budget import Budget
 from snugfit.engine.devices import find_device
 from snugfit.errors import InputError
-from snugfit.integrations import user_model
+from snugfit.integrations import user_model, wrappers
 from snugfit.integrations.model_contexts import ModelContexts
 from snugfit.integrations.model_memory import ModelMemory
+from snugfit.integrations.replicas import Replicas
 from snugfit.integrations.step_gradients import StepGradients
 from snugfit.integrations.work_planner import WorkPlanner
 
 
 class GuardedModel:
     def __init__(
-        self, model: torch.nn.Module, ram: str | int | None, vram: str | int | None
+        self,
+        model: torch.nn.Module,
+        ram: str | int | None,
+        vram: str | int | None,
+        replicas: Replicas,
     ) -> None:
-        self.model = model = user_model.unwrapped(model)
+        self.model = model = wrappers.plain_model(model)
+        self.replicas = replicas
         user_model.refuse_sparse_attention(model)
         devices = {str(parameter.device) for parameter in model.parameters()}
         if len(devices) != 1:
@@ -24,6 +30,6 @@ class GuardedModel:
         self.budget = budget = Budget(find_device(devices.pop()), ram=ram, vram=vram)
         self.device = budget.device.torch
         self.memory = ModelMemory(model, budget)
-        self.contexts = ModelContexts(model, budget, self.memory)
-        self.gradients = StepGradients(model, budget, self.memory)
+        self.contexts = ModelContexts(model, budget, self.memory, replicas)
+        self.gradients = StepGradients(model, budget, self.memory, replicas)
         self.planner = WorkPlanner(model, budget, self.memory, self.contexts, self.gradients)

@@ -14,6 +14,7 @@ from snugfit.engine.budget import Budget
 from snugfit.engine.monitor import MemoryMonitor, between_layers
 from snugfit.integrations import stock_code, user_model
 from snugfit.integrations.model_memory import ModelMemory
+from snugfit.integrations.replicas import Replicas
 from snugfit.integrations.user_products import UserProducts
 from snugfit.models.network import Network
 
@@ -32,7 +33,10 @@ class _WithoutDropout(torch.overrides.TorchFunctionMode):
 
 
 class ModelContexts:
-    def __init__(self, model: torch.nn.Module, budget: Budget, memory: ModelMemory) -> None:
+    def __init__(
+        self, model: torch.nn.Module, budget: Budget, memory: ModelMemory, replicas: Replicas
+    ) -> None:
+        self._replicas = replicas
         self._model, self._budget, self._memory = model, budget, memory
         self.layers = layers_of(model) if stock_code.code_of(model).layers_are_stateless else []
         """Those that activation checkpointing may run again."""
@@ -57,6 +61,7 @@ class ModelContexts:
     def micro_batches(self, network: Network | None, *, probing: bool = False) -> Iterator[None]:
         """They run through `network`, or without one through the model's forward."""
         with ExitStack() as stack:
+            stack.enter_context(self._replicas.refusing_collectives())
             if self._memory.streaming_bytes:
                 stack.callback(mapped.evict)
                 stack.enter_context(between_layers(self._model, mapped.evict))

@@ -14,8 +14,8 @@ from snugfit.integrations.cached_call import CachedCall, PaddingUsed, WholeCall
 from snugfit.integrations.guarded_model import GuardedModel
 from snugfit.integrations.joined_outputs import OutputNeeded, WholeBatchNeeded
 from snugfit.integrations.model_call import ITEMS, ItemCount
+from snugfit.integrations.replicas import Restart
 from snugfit.integrations.splitting import Splitting
-from snugfit.integrations.step_gradients import Restart
 
 
 class PatchedModel:
@@ -34,8 +34,11 @@ class PatchedModel:
         self._needs_whole: set[bool] = set()
         """The same, for an output that cannot be joined."""
         self._was_called = False
-        self.accumulated_batches = 1
-        """With more, a model's mean loss is weighted by its batch's share of their labels."""
+        self.batches_in_items = 0
+        """How many batches `num_items_in_batch` counts the labels of.
+
+        If set, a model's mean loss is weighted by its batch's share of those labels.
+        """
         self.items_divisor = 1
         """The model gets `num_items_in_batch` divided by this."""
 
@@ -153,12 +156,12 @@ class PatchedModel:
             is_plain_mean = not ItemCount.was_read and not user_model.is_causal_lm(guarded.model)
             if (
                 items
-                and self.accumulated_batches > 1
+                and self.batches_in_items
                 and "loss" in sums
                 and is_plain_mean
                 and self._splitting.is_mean_over_labels(rows, code, items)
             ):
-                sums["loss"] = sums["loss"] * (call.counts.sum() * self.accumulated_batches / items)
+                sums["loss"] = sums["loss"] * (call.counts.sum() * self.batches_in_items / items)
             outputs = call.completed(running.outputs)
         ItemCount.was_read |= was_read
         self._calls += [running] if has_gradients else []

@@ -98,6 +98,13 @@ class Splitting:
     def is_mean_over_labels(self, rows: UserBatch, code: ModelCode, items: float | None) -> bool:
         return self._trials_for(rows, code, items).denominators[:1] == [Denominator("labels")]
 
+    def totals(
+        self, rows: UserBatch, code: ModelCode, items: float | None
+    ) -> tuple[dict[Denominator, float], bool]:
+        """The batch's count by each denominator that its loss may have, and if they were tried."""
+        trials = self._trials_for(rows, code, items)
+        return {d: float(d.counts(rows).sum()) for d in trials.denominators}, trials.is_tried
+
     def _trials_for(self, rows: UserBatch, code: ModelCode, items: float | None) -> RowTrials:
         kind = self._kind(rows.values, code, items), frozenset(rows.by_row)
         if kind not in self._trials:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +94,29 @@ def code_of(model: torch.nn.Module) -> ModelCode:
 
 def is_library_code(function: Any) -> bool:
     return all(_package(layer) in _LIBRARIES for layer in _layers(function))
+
+
+def names_read_by(instance: Any, methods: Iterable[str]) -> set[str]:
+    """The globals and attributes that the user's code reads in these methods and their helpers."""
+
+    def definitions(name: str) -> list[Any]:
+        return [vars(owner).get(name) for owner in (instance, *type(instance).__mro__)]
+
+    names: set[str] = set()
+    seen = set()
+    pending = [function for method in methods for function in definitions(method)]
+    while pending:
+        if not (
+            inspect.isroutine(function := pending.pop()) or type(function) is functools.partial
+        ):
+            continue
+        for layer in filter(inspect.isfunction, _layers(function)):
+            if layer not in seen and _package(layer) not in {*_LIBRARIES, "snugfit"}:
+                seen.add(layer)
+                names.update(layer.__code__.co_names)
+                for name in layer.__code__.co_names:
+                    pending += [layer.__globals__.get(name), *definitions(name)]
+    return names
 
 
 def is_method_of(cls: type, method: Any) -> bool:

@@ -8,29 +8,51 @@ import torch
 
 from snugfit.engine import mapped
 from snugfit.integrations.joined_outputs import LARGE_BYTES
+from snugfit.integrations.replicas import BUCKET_BYTES, Replicas
 from snugfit.integrations.user_batch import IGNORED
 from snugfit.system import internals
 from snugfit.system.disk import cache_folder, writing_to
 
 
 class StoredPredictions:
-    def __init__(self) -> None:
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
         with writing_to(folder := cache_folder()):
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._batches: list[list[tuple[torch.Size, torch.dtype]]] = []
         self._joined: Any = None
 
-    def add(self, outputs: Any) -> None:
-        """A tensor, or tensors in tuples, lists and dicts."""
+    def add(self, outputs: Any, rows: int, real: int) -> None:
+        """A tensor, or tensors in tuples, lists and dicts. Every process gets those of all.
+
+        Each process's batch has `rows`. Of all those, the first `real` count: accelerate fills up
+        the last batches with repeated rows.
+        """
         leaves, self._structure = internals.tree_flatten(outputs)
-        self._batches.append([])
-        with writing_to(cache_folder()):
-            for leaf in map(torch.atleast_1d, leaves):
-                # numpy has no bf16.
-                dtype = torch.float32 if leaf.dtype == torch.bfloat16 else leaf.dtype
-                self._batches[-1].append((leaf.shape, dtype))
-                for row in leaf.split(1) if leaf.nbytes >= LARGE_BYTES else [leaf]:
-                    self._file.write(row.to("cpu", dtype).contiguous().numpy().data)
+        leaves = [torch.atleast_1d(leaf) for leaf in leaves]
+        gathered = self._replicas.gather("the predictions", [leaf.shape for leaf in leaves])
+        for rank, shapes in enumerate(gathered):
+            self._batches.append([])
+            kept = min(max(real - rank * rows, 0), rows)
+            for leaf, (length, *others) in zip(leaves, shapes, strict=True):
+                # `generate` may give several sequences for each row.
+                self._write(leaf, torch.Size([-(-length * kept // rows), *others]), rank)
+
+    def _write(self, leaf: torch.Tensor, shape: torch.Size, rank: int) -> None:
+        """The values are that process's, and pass through RAM a few rows at a time."""
+        # numpy has no bf16.
+        dtype = torch.float32 if leaf.dtype == torch.bfloat16 else leaf.dtype
+        self._batches[-1].append((shape, dtype))
+        step = max(BUCKET_BYTES // max(shape[1:].numel() * dtype.itemsize, 1), 1)
+        for start in range(0, shape[0] if shape.numel() else 0, step):
+            count = min(step, shape[0] - start)
+            if rank == self._replicas.rank:
+                rows = leaf[start : start + count].to("cpu", dtype).contiguous()
+            else:
+                rows = torch.empty(count, *shape[1:], dtype=dtype)
+            self._replicas.broadcast(rows, rank)
+            with writing_to(cache_folder()):
+                self._file.write(rows.numpy().data)
 
     def joined(self) -> Any:
         """As the Trainer joins them: arrays, padded with -100. A large one stays on disk."""
@@ -47,7 +69,7 @@ class StoredPredictions:
         return self._joined
 
     def _read(self, whole: np.ndarray, shape: torch.Size) -> None:
-        if whole.shape == shape:
+        if whole.shape == shape and whole.size:
             self._file.readinto(whole.data)
             return
         for row in whole:

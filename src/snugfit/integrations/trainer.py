@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.trainer_pt_utils import find_batch_size
 
 from snugfit.engine import mapped
 from snugfit.errors import InputError
-from snugfit.integrations import stock_code, user_model
-from snugfit.integrations.step_gradients import Restart
+from snugfit.integrations import stock_code, user_model, wrappers
+from snugfit.integrations.replicas import Replicas, Restart
 from snugfit.integrations.stored_predictions import StoredPredictions
 from snugfit.integrations.trainer_update import TrainerUpdate
 from snugfit.system.units import MIB, parse_size
@@ -30,6 +31,8 @@ _ROOM_FOR_ACTIVATIONS = 256 * MIB
 
 class TrainerMixin(_Base):  # type: ignore[misc]
     """List it first: `class Trainer(snugfit.TrainerMixin, Seq2SeqTrainer): pass`."""
+
+    gather_function: Callable[..., Any]
 
     def __init__(
         self, *args: Any, ram: str | int | None = None, vram: str | int | None = None, **kwargs: Any
@@ -56,19 +59,52 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """Made late, since `model_init` and `train` may replace the model and the optimizer."""
         if not self._snugfit_engine or self._snugfit_engine.guarded.model is not self.model:
             self._snugfit_engine = None
-            self._snugfit_engine = TrainerUpdate(self.model, **self._snugfit_budget)
-        self._snugfit_engine.guarded.memory.use_optimizer(
-            getattr(self.optimizer, "optimizer", self.optimizer)
-        )
+            self._snugfit_engine = TrainerUpdate(
+                self.model, replicas=self._snugfit_replicas, **self._snugfit_budget
+            )
+        self._snugfit_engine.guarded.memory.use_optimizer(wrappers.plain_optimizer(self.optimizer))
         return self._snugfit_engine
+
+    @functools.cached_property
+    def _snugfit_replicas(self) -> Replicas:
+        return Replicas(distributed=self.args.world_size > 1, timeout=self.args.ddp_timeout)
+
+    @contextmanager
+    def _snugfit_together(self, work: str) -> Iterator[None]:
+        with self._snugfit_replicas.together():
+            yield
+            # A process that fails after the Trainer's last collective is heard here.
+            self._snugfit_replicas.gather(f"the end of {work}", None)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._snugfit_batches = []
         return super().get_batch_samples(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with self._snugfit_around("training_step", self._snugfit_step):
+        prepare = functools.partial(self._snugfit_prepare, self.accelerator.prepare_model)
+        with (
+            self._snugfit_together("training"),
+            user_model.replaced(self.accelerator, "prepare_model", prepare),
+            self._snugfit_around("training_step", self._snugfit_step),
+        ):
             return super().train(*args, **kwargs)
+
+    def _snugfit_prepare(
+        self,
+        prepare: Callable[..., Any],
+        model: Any,
+        device_placement: bool | None = None,
+        evaluation_mode: bool = False,
+    ) -> Any:
+        """Without DDP, whose buckets would be an idle second copy of the gradients."""
+        if model is not self.model or evaluation_mode or self.args.world_size == 1:
+            return prepare(model, device_placement, evaluation_mode)
+        prepare(model, device_placement, evaluation_mode=True)
+        buffers = [] if self.args.ddp_broadcast_buffers is False else model.buffers()
+        trained = user_model.trained_parameters(model, self.optimizer)
+        tensors = list(dict.fromkeys([*model.parameters(), *trained, *buffers]))
+        self._snugfit.guarded.replicas.copy_from_first(tensors)
+        return model
 
     def _snugfit_around(self, name: str, wrapper: Callable[..., Any]) -> Any:
         """A subclass's or an instance's method comes before the mixin's, and may never call it."""
@@ -110,19 +146,28 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             "needs_outputs": not (prediction_loss_only or generates),
             "trims_padding": all(map(stock_code.is_library_code, (step, self.compute_loss))),
         }
-        with torch.no_grad(), engine.guarded.contexts.running():
+        with torch.no_grad(), engine.guarded.contexts.running(), engine.evaluating(self):
             while True:
-                with suppress(Restart), engine.patched_model.patched(**how):
+                with (
+                    suppress(Restart),
+                    engine.guarded.replicas.attempt(),
+                    engine.patched_model.patched(**how),
+                ):
                     return step(model, copy.copy(inputs), prediction_loss_only, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self.args.world_size > 1 and self.gather_function == self.accelerator.gather:
+            # Seq2SeqTrainer's choice keeps the repeated rows that fill the processes' last batches.
+            self.gather_function = self.accelerator.gather_for_metrics
         with (
+            self._snugfit_together("an evaluation"),
             mapped.evicting(),
-            closing(StoredPredictions()) as stored,
+            closing(StoredPredictions(self._snugfit_replicas)) as stored,
             self._snugfit_around("prediction_step", self._snugfit_predict),
         ):
-            # In these two modes the user has chosen how predictions are kept.
-            if self.args.batch_eval_metrics or not self.args.eval_do_concat_batches:
+            # In these modes the user has chosen how predictions are kept.
+            as_objects = self.args.eval_use_gather_object and self.args.world_size > 1
+            if self.args.batch_eval_metrics or not self.args.eval_do_concat_batches or as_objects:
                 return super().evaluation_loop(*args, **kwargs)
             with self._snugfit_storing(stored):
                 output = super().evaluation_loop(*args, **kwargs)
@@ -130,12 +175,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     @contextmanager
     def _snugfit_storing(self, stored: StoredPredictions) -> Iterator[None]:
-        """The Trainer's loop then collects only a placeholder for each batch's logits."""
+        """The Trainer's loop then pads, gathers and keeps only a placeholder for the logits."""
         preprocess, compute_metrics = self.preprocess_logits_for_metrics, self.compute_metrics
+        step, device = self.prediction_step, self.accelerator.device
 
-        def store(logits: Any, labels: Any) -> torch.Tensor:
-            stored.add(preprocess(logits, labels) if preprocess else logits)
-            return torch.zeros(1)
+        def storing_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            rows = real = find_batch_size(inputs) or self.args.eval_batch_size
+            loss, logits, labels = step(model, inputs, *args, **kwargs)
+            if logits is None:
+                return loss, None, labels
+            if self.args.world_size > 1:
+                real = len(self.gather_function(torch.zeros(rows, device=device)))
+            stored.add(preprocess(logits, labels) if preprocess else logits, rows, real)
+            return loss, torch.zeros(1, device=device), labels
 
         def with_predictions(found: Any) -> Any:
             others = {"inputs": found.inputs, "losses": found.losses}
@@ -144,7 +196,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             )
 
         with (
-            user_model.replaced(self, "preprocess_logits_for_metrics", store),
+            user_model.replaced(self, "prediction_step", storing_step),
+            user_model.replaced(self, "preprocess_logits_for_metrics", None),
             user_model.replaced(self, "compute_metrics", compute_metrics and with_predictions),
         ):
             yield
@@ -174,13 +227,29 @@ class Trainer(TrainerMixin, transformers.Trainer):
 def _refuse_unsupported(trainer: Any) -> None:
     args, optimizer = trainer.args, str(getattr(trainer.args.optim, "value", trainer.args.optim))
     in_backward = "updates or reduces gradients inside backward, which cannot be done again"
+    kind = trainer.accelerator.distributed_type.value
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    is_wrapped = wrappers.plain_model(trainer.model) is not trainer.model
     reasons = {
         "deepspeed": args.deepspeed and in_backward,
         "fsdp": args.fsdp and in_backward,
-        "Training in several processes": args.world_size > 1 and in_backward,
+        f"accelerate's {kind}": kind not in ("NO", "MULTI_CPU", "MULTI_GPU")
+        and "is not plain data parallelism on CPUs or NVIDIA GPUs",
+        "parallelism_config": parallelism
+        and parallelism.total_size > parallelism.dp_replicate_size
+        and "divides the model or its rows among processes",
+        "auto_find_batch_size": args.auto_find_batch_size
+        and args.world_size > 1
+        and "would start one process's run again without the others",
+        "A model with weights that DDP ignores": args.world_size > 1
+        and wrappers.ignored_weights(trainer.model)
+        and "would have them averaged",
+        f"A model in {type(trainer.model).__name__}": is_wrapped
+        and "would be saved with its wrapper. Give the Trainer the plain model",
         f"optim={optimizer}": ("lomo" in optimizer or "layerwise" in optimizer) and in_backward,
-        "Training on several GPUs": args.n_gpu > 1
-        and "uses DataParallel. Choose one GPU with CUDA_VISIBLE_DEVICES=0",
+        "Training on several GPUs in one process": args.n_gpu > 1
+        and "uses DataParallel. Start the script with torchrun, or choose one GPU with "
+        "CUDA_VISIBLE_DEVICES=0",
         "torch_compile": args.torch_compile and "hides the layers, between which memory is checked",
     }
     for name, reason in reasons.items():

@@ -13,23 +13,6 @@ from snugfit.system import internals
 _CHECKPOINTING = "gradient_checkpointing"
 # Reading a larger buffer would take too much memory.
 _LARGEST_STATISTIC = 2**20
-# These reduce gradients inside backward, so one process that retries would strand the others.
-_DISTRIBUTED = {
-    "DistributedDataParallel": "DistributedDataParallel (DDP)",
-    "FullyShardedDataParallel": "FSDP",
-    "FSDPModule": "FSDP",
-    "DeepSpeedEngine": "DeepSpeed",
-}
-
-
-def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    for module in model.modules():
-        for kind in type(module).__mro__:
-            if name := _DISTRIBUTED.get(kind.__name__):
-                raise InputError(
-                    f"snugfit cannot run a model under {name}. Give it the plain model."
-                )
-    return model.module if isinstance(model, torch.nn.DataParallel) else model
 
 
 def refuse_sparse_attention(model: torch.nn.Module) -> None:

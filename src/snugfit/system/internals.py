@@ -159,6 +159,19 @@ def without_gradient_hooks(tensors: Tensors) -> Iterator[None]:
             hooks.update(entries)
 
 
+def has_communication_hook(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks)
+
+
+def ignored_by_ddp(model: Any) -> set[str]:
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def is_joining(ddp: Any) -> bool:
+    """Whether it is inside `join()`, where processes that have no batch left imitate the others."""
+    return bool(ddp._join_config.enable)
+
+
 # transformers, and accelerate under its Trainer.
 
 
