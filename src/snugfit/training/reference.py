@@ -84,4 +84,4 @@ class ReferenceOutputs:
         with writing_to(self._path.parent):
             self._path.parent.mkdir(exist_ok=True)
             with replacing(self._path) as draft, draft.open("wb") as file:
-                np.savez(file, format_version=FORMAT_VERSION, parts_done=self._done, **arrays)  # type: ignore[arg-type]
+                np.savez(file, format_version=FORMAT_VERSION, parts_done=self._done, **arrays)
