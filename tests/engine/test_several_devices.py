@@ -7,15 +7,22 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import closing
 
 import psutil
 import pytest
+import torch
 
 import snugfit
 from benchmarks.outside import SNUGFIT, measure
 from benchmarks.workloads import flags
 from snugfit.engine.devices import device_names, find_device
+from snugfit.engine.processes import ProcessGroup
+from snugfit.engine.workers import Workers
+from snugfit.errors import Interrupted
+from snugfit.system import launch
 from snugfit.system.units import MIB
 from tests import tiny
 from tests.engine.test_processes import RECIPE, assert_as_if_alone
@@ -166,6 +173,65 @@ def test_an_error_in_one_process_is_raised_with_its_traceback(job):
     with pytest.raises(ZeroDivisionError) as caught:
         snugfit.train(**job | TWO, loss_fn=loss_fn)
     assert "In process 1" in caught.value.__notes__[0] and "loss_fn" in caught.value.__notes__[0]
+
+
+@pytest.mark.exhaustive
+def test_a_metric_that_differs_between_the_processes_leaves_them_in_step(job):
+    def rises_in_process_1(predictions, targets):
+        return launch.rank() * time.monotonic()
+
+    job |= {"metrics": {"mine": rises_in_process_1}, "metric": "mine", "valid_every": 1}
+    job |= {"schedule": "plateau", "max_steps": 10, "patience": 7}
+    assert snugfit.train(**job | TWO).step == 8
+    assert_as_if_alone(job)
+
+
+@pytest.mark.exhaustive
+def test_another_processs_warnings_and_lack_of_memory_are_reported(job, caplog):
+    calls = []
+
+    def loss_fn(outputs, targets):
+        if launch.rank() and (job["out"] / "metrics.jsonl").exists():
+            calls.append(None)
+            if len(calls) == 1:
+                torch.ones(768 * MIB, dtype=torch.uint8)
+            if len(calls) > 2:
+                raise MemoryError
+        return torch.nn.functional.cross_entropy(outputs, targets, reduction="none")
+
+    ram = psutil.Process().memory_info().rss + 1800 * MIB
+    with pytest.raises(snugfit.BudgetError, match="Memory ran out"):
+        snugfit.train(**job | TWO, loss_fn=loss_fn, ram=ram)
+    assert "Process 1: The process crossed its budget" in caplog.text
+    assert "Process 0:" not in caplog.text and stored(job["out"])["step"] >= 2
+
+
+@pytest.mark.exhaustive
+def test_the_processes_divide_the_threads_and_the_ram_that_the_data_leaves(monkeypatch, tmp_path):
+    def facts(supervisor, rows):
+        return os.environ["OMP_NUM_THREADS"], launch.supervisor_ram()
+
+    def stop_rank_0(supervisor):
+        try:
+            with (group := ProcessGroup.launched()).exiting_together():
+                if group.is_main:
+                    raise Interrupted("The reason.")
+                group.sum()
+        finally:
+            # The other process reports first.
+            time.sleep(0.5 * (launch.rank() == 0))
+
+    # Too long for the path of a Unix socket.
+    (folder := tmp_path / ("t" * 110)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    rows = [f"{number} {'я' * 10_000}" for number in range(5000)]
+    with closing(Workers(["cpu", "cpu"])) as workers:
+        threads, set_aside = workers.run(facts, rows, handlers=[])
+        assert threads == "2" and set_aside > psutil.Process().memory_info().rss
+        with pytest.raises(Interrupted, match="The reason"):
+            workers.run(stop_rank_0, handlers=[])
 
 
 @pytest.mark.exhaustive

@@ -52,6 +52,10 @@ def owners_of(lengths: np.ndarray, processes: int) -> np.ndarray:
     return owners
 
 
+class OtherProcessStopped(Interrupted):
+    """That process has the error that says why."""
+
+
 class _Message(NamedTuple):
     """What a process says at an all-reduce. The sum of all their messages is one too."""
 
@@ -99,7 +103,7 @@ class ProcessGroup:
         total = self._meet(_Message(number))
         if total.stopped:
             self._stopping = True
-            raise Interrupted("Another process of this run has stopped.")
+            raise OtherProcessStopped("Another process of this run has stopped.")
         return total.number
 
     def _meet(self, message: _Message, failure: str = "") -> _Message:

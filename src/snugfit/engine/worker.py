@@ -18,6 +18,7 @@ import cloudpickle
 
 from snugfit.engine import host
 from snugfit.errors import SnugfitError
+from snugfit.system import launch
 
 ADDRESS, KEY = "SNUGFIT_SUPERVISOR", "SNUGFIT_SUPERVISOR_KEY"
 # Time enough to save a checkpoint.
@@ -26,6 +27,12 @@ _SECONDS_AS_ORPHAN = 50
 
 class Stop:
     """The supervisor's message that stands for SIGTERM, which on Windows cannot be caught."""
+
+
+class Job(NamedTuple):
+    path: Path
+    """Of the file that holds the function and its arguments."""
+    supervisor_ram: int
 
 
 class Call(NamedTuple):
@@ -98,13 +105,14 @@ def _portable(error: BaseException) -> BaseException:
     return error
 
 
-def _run(supervisor: Supervisor, job: Path) -> Finished | Failed:
+def _run(supervisor: Supervisor, job: Job) -> Finished | Failed:
     try:
         try:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             if supervisor.has_stopped_us:
                 raise KeyboardInterrupt
-            with job.open("rb") as file:
+            os.environ[launch.SUPERVISOR_RAM] = str(job.supervisor_ram)
+            with job.path.open("rb") as file:
                 # The supervisor may have changed both since this process started.
                 folder, sys.path[:] = pickle.load(file)
                 os.chdir(folder)
@@ -124,7 +132,7 @@ def main() -> NoReturn:
     key = bytes.fromhex(os.environ.pop(KEY))
     supervisor = Supervisor(Client(os.environ[ADDRESS], authkey=key))
     supervisor.send(int(os.environ["RANK"]))
-    while isinstance(job := supervisor.receive(), Path):
+    while isinstance(job := supervisor.receive(), Job):
         supervisor.send(outcome := _run(supervisor, job))
         if isinstance(outcome, Failed):
             break

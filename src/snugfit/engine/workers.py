@@ -1,5 +1,6 @@
 """Starting a process for each of this machine's devices, and seeing that none is left behind."""
 
+import functools
 import math
 import os
 import pickle
@@ -9,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +26,8 @@ import torch
 from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
 
 from snugfit.engine import host, worker
-from snugfit.engine.worker import Call, Failed, Finished, HandlerError
+from snugfit.engine.processes import OtherProcessStopped
+from snugfit.engine.worker import Call, Failed, Finished, HandlerError, Job
 from snugfit.errors import BudgetError, InputError, LostProcessError
 from snugfit.system import launch
 from snugfit.system.disk import new_draft, writing_to
@@ -37,6 +40,10 @@ _POLL_SECONDS, _SECONDS_TO_EXIT = 0.1, 5
 _SECONDS_TO_REPORT = 10
 # What this process may yet take, to show progress and to hold the result.
 _GROWTH = 32 * MIB
+# A Unix socket's whole path can have about 100 bytes.
+_LONGEST_TEMPORARY_FOLDER = 64
+# The errors that one process's failure sets off in the others.
+_FOLLOWERS = LostProcessError | OtherProcessStopped | KeyboardInterrupt | HandlerError
 
 
 class _KilledError(LostProcessError):
@@ -54,7 +61,7 @@ class Workers:
         self._devices, self._connections = devices, dict[int, Connection]()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._busy: set[int] = set()
-        self._folder = new_draft()
+        self._folder, self._held_by_children = new_draft(), host.resident_in_children()
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._start()
@@ -71,8 +78,7 @@ class Workers:
                     connection = listener.accept()
                     accepted.put((connection.recv(), connection))
 
-        # This is a Unix socket in a private folder, or a named pipe on Windows.
-        with Listener(authkey=key, backlog=count) as listener:
+        with _address() as address, Listener(address, authkey=key, backlog=count) as listener:
             shared = self._environment() | {worker.ADDRESS: listener.address, worker.KEY: key.hex()}
             for rank in range(count):
                 env = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
@@ -95,18 +101,23 @@ class Workers:
             for name, addresses in psutil.net_if_addrs().items()
             if any(address.address == "127.0.0.1" for address in addresses)
         )
-        threads = os.environ.get("OMP_NUM_THREADS") or max(torch.get_num_threads() // count, 1)
-        host.trim()
+        threads = str(max(torch.get_num_threads() // count, 1))
         return {
             "WORLD_SIZE": str(count),
             "LOCAL_WORLD_SIZE": str(count),
             launch.STORE: str(self._folder / "store"),
-            launch.SUPERVISOR_RAM: str(host.resident() + host.resident_in_children() + _GROWTH),
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
             "PYTHONPATH": os.pathsep.join(path or "." for path in map(str, sys.path)),
-            "OMP_NUM_THREADS": str(threads),
+            "OMP_NUM_THREADS": threads,
+            "MKL_NUM_THREADS": threads,
         }
+
+    @functools.cached_property
+    def _ram_to_set_aside(self) -> int:
+        """Read it once the data is pickled: a text that is not ASCII then keeps a UTF-8 copy."""
+        host.trim()
+        return host.resident() + self._held_by_children + _GROWTH
 
     @property
     def are_open(self) -> bool:
@@ -128,11 +139,13 @@ class Workers:
             _dump([(Path.cwd(), sys.path), (function, *arguments)], job := self._folder / "job")
             self._busy = set(self._connections)
             for rank in self._busy:
-                self._send(rank, job)
+                self._send(rank, Job(job, self._ram_to_set_aside))
             outcomes = self._supervise(handlers, is_stopping)
             errors = [outcome.error for outcome in outcomes.values() if isinstance(outcome, Failed)]
-            # Once rank 0 has finished, the work is whole whatever has become of the others.
-            if None in outcomes or not isinstance(first := outcomes.get(0), Finished):
+            # A process that is lost after rank 0 has finished does no harm. But one that ran out of
+            # memory has made rank 0 save the run and return, and only it knows why.
+            has_cause = not all(isinstance(error, _FOLLOWERS) for error in errors)
+            if has_cause or None in outcomes or not isinstance(first := outcomes.get(0), Finished):
                 raise _cause(errors, was_stopped=is_stopping())
             if not errors:
                 on_failure.pop_all()
@@ -212,10 +225,20 @@ class Workers:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
+@contextmanager
+def _address() -> Iterator[str | None]:
+    """That of a Unix socket in a private folder. With None, Windows gets a named pipe."""
+    if sys.platform == "win32":
+        yield None
+        return
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+    with tempfile.TemporaryDirectory(prefix="snugfit-", dir=None if is_short else "/tmp") as folder:
+        yield f"{folder}/socket"
+
+
 def _cause(errors: list[BaseException], *, was_stopped: bool) -> BaseException:
     """One failure sets off others. This is the one that explains them."""
-    followers = LostProcessError | KeyboardInterrupt | HandlerError
-    causes = [error for error in errors if not isinstance(error, followers)]
+    causes = [error for error in errors if not isinstance(error, _FOLLOWERS)]
     if refusals := [error for error in causes if isinstance(error, BudgetError)]:
         return max(refusals, key=lambda refusal: refusal.min_ram_bytes or 0)
     if causes:

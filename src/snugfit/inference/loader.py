@@ -37,6 +37,7 @@ from snugfit.models.network import FastPaths, Network
 from snugfit.models.spec import BaseModel, ModelSpec
 from snugfit.records.events import Listener, Notice
 from snugfit.records.run_files import read_record
+from snugfit.system import launch
 from snugfit.system.disk import cache_folder, require_space
 from snugfit.tasks.task import Task
 
@@ -63,9 +64,17 @@ def open_budget(
     return budget
 
 
+def warn_of_device(listener: Listener, message: str) -> None:
+    """For what happens on this process's device, and may not on another's."""
+    if launch.processes() == 1:
+        listener(Notice(message))
+    else:
+        listener(Notice(f"Process {launch.rank()}: {message}", launch.rank()))
+
+
 def report_overruns(budget: Budget, listener: Listener) -> None:
     for warning in budget.overruns():
-        listener(Notice(warning))
+        warn_of_device(listener, warning)
 
 
 def choose_precision(

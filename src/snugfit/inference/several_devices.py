@@ -18,7 +18,7 @@ from snugfit.engine.devices import device_names
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.worker import Supervisor
 from snugfit.errors import LostProcessError
-from snugfit.records.events import Listener
+from snugfit.records.events import Listener, listener_for_rank
 from snugfit.records.results import Prediction, Scores
 from snugfit.reporting.prediction_file import Identity
 from snugfit.system import launch
@@ -120,7 +120,7 @@ def _open(supervisor: Supervisor, folder: str, options: UseOptions, cwd: Path) -
     from snugfit.inference.predictor import Predictor
 
     group = ProcessGroup.launched()
-    listener = functools.partial(supervisor.call, _EVENT) if group.is_main else lambda event: None
+    listener = listener_for_rank(group.rank, functools.partial(supervisor.call, _EVENT))
     with contextlib.chdir(cwd):
         predictor = Predictor(folder, options, listener, group)
     supervisor.kept.update(predictor=predictor, streams={})

@@ -210,7 +210,7 @@ class TrainedModel:
             "offload_weights": functools.partial(
                 loader.offload_weights, network, budget, planned.plan
             ),
-            "warn": lambda message: self._listener(Notice(message)),
+            "warn": lambda message: loader.warn_of_device(self._listener, message),
         }
         runner = Runner(network.module, budget, planned.plan, context=network.running, **recovery)
         generator = Generator(network, budget, planned.plan, **recovery)

@@ -11,6 +11,8 @@ from snugfit.records.results import Forecast
 @dataclass(frozen=True)
 class Notice:
     message: str
+    rank: int | None = None
+    """Set if it is about only one of several processes."""
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,13 @@ def log_line(event: Stepped | Validated) -> dict[str, Any]:
 
 Event = Notice | Reading | Started | ScoredBefore | Stepped | Validated
 Listener = Callable[[Event], None]
+
+
+def listener_for_rank(rank: int, listener: Listener) -> Listener:
+    """Rank 0 reports for all the processes. Another adds only the warnings about itself."""
+
+    def warn(event: Event) -> None:
+        if isinstance(event, Notice) and event.rank == rank:
+            listener(event)
+
+    return warn if rank else listener

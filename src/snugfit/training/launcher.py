@@ -19,7 +19,7 @@ from snugfit.engine.devices import device_names
 from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.worker import Supervisor
 from snugfit.errors import InputError, LostProcessError
-from snugfit.records.events import Event, Listener
+from snugfit.records.events import Event, Listener, listener_for_rank
 from snugfit.records.results import Forecast, Run, Sweep
 from snugfit.records.run_files import FOLDS, read_record
 from snugfit.system import launch
@@ -136,7 +136,5 @@ def _run_here(
 ) -> Any:
     # Imported late, since a supervisor would only waste the budget on transformers.
     function = pkgutil.resolve_name(f"snugfit.training.{job}")
-    # Only rank 0 prints, and only it touches the folder.
-    listener = listener if group.is_main else lambda event: None
     with group.exiting_together():
-        return function(data, options, listener, stop, code, group)
+        return function(data, options, listener_for_rank(group.rank, listener), stop, code, group)

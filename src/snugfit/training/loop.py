@@ -75,8 +75,10 @@ def _scores_before(learner: Learner, valid: Split) -> dict[str, float | None] | 
 def _validate(learner: Learner, valid: Split, progress: Progress) -> Validated:
     """The best weights are chosen without a temperature, so `--calibrate` keeps the same ones."""
     job, found = learner.job, Validation(learner, valid, progress.step)
-    best = progress.record(found.scores, found.review, job.recipe, job.task.error_metrics)
+    # Scores decide the rate and when to stop, and a user's metric may differ between processes.
+    scores = learner.group.from_main(lambda: found.scores)
+    best = progress.record(scores, found.review, job.recipe, job.task.error_metrics)
     if best and job.recipe.calibrate:
         progress.temperature, calibrated = found.calibrated()
         progress.calibrated_scores, progress.best_review = calibrated
-    return Validated(progress.step, found.scores, best)
+    return Validated(progress.step, scores, best)

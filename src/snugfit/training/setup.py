@@ -284,7 +284,7 @@ def start_learner(
     recovery: dict[str, Any] = {
         "offload_weights": lambda: loader.offload_weights(network, budget, plan, store.gradients),
         "sleep": stop.sleep,
-        "warn": lambda message: listener(Notice(message)),
+        "warn": lambda message: loader.warn_of_device(listener, message),
     }
     runner = Runner(
         *(network.module, budget, plan),
