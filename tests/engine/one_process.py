@@ -58,6 +58,13 @@ def bytes_sent():
     return total
 
 
+def nameless_files():
+    """The bytes on disk of each file that this process has open in the cache, by its inode."""
+    cache, links = os.environ["SNUGFIT_CACHE"], Path("/proc/self/fd").iterdir()
+    found = [link.stat() for link in links if Path(os.path.realpath(link)).parent == Path(cache)]
+    return {status.st_ino: 512 * status.st_blocks for status in found}
+
+
 def main():
     step, facts = Learner.step, {}
     for job in json.loads(Path(sys.argv[1]).read_text()):
@@ -74,7 +81,7 @@ def main():
                 result = step(self, batch, lr, progress, position)
             self.group.sum()
             state = self.store.state._arrays._values.untyped_storage().nbytes()
-            facts.update(sent=bytes_sent() - before, state=state)
+            facts.update(sent=bytes_sent() - before, state=state, files=nameless_files())
             return result
 
         Learner.step = faulty

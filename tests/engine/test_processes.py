@@ -126,6 +126,20 @@ def test_the_bytes_sent_in_a_step_follow_the_documented_formula(
 
 
 @pytest.mark.exhaustive
+def test_a_machines_processes_read_one_quantised_copy_on_disk(launch, model_folder, tmp_path):
+    model = model_folder("llama", "causal", hidden_size=256, intermediate_size=1024)
+    job = RECIPE | chats_with_lora(tmp_path) | {"model": model, "task": "lm", "quantize": "nf4"}
+    job |= {"max_steps": 3, "out": tmp_path / "out", "offloaded": [4, 99, 9]}
+    _, ((first,), (second,), (third,)) = launch([job], 3)
+    assert first["files"] == second["files"] == third["files"]
+    # Half a byte for each number, and the blocks' scales.
+    numel = sum(w.numel() for name, w in tiny.weights(model).items() if "_proj" in name)
+    (size,) = first["files"].values()
+    assert 0.5 * numel < size < 0.65 * numel
+    assert_as_if_alone(job)
+
+
+@pytest.mark.exhaustive
 def test_two_processes_mix_and_weigh_rows_as_one_does(launch, model_folder, write_csv, tmp_path):
     rows = [row | {"w": 1 + n % 4} for n, row in enumerate(tiny.records(40))]
     files = [write_csv(rows[:8], "few.csv"), write_csv(rows[8:], "many.csv")]

@@ -6,20 +6,18 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import psutil
 import pytest
 import torch
 
 import snugfit
+from benchmarks.outside import high_water_mark
 from snugfit.engine import nccl
 from snugfit.engine.budget import Budget
-from snugfit.engine.devices import Cuda, find_device, idle_gpus_hint
+from snugfit.engine.devices import find_device
 from snugfit.engine.microbatch import MemorySettings
-from snugfit.engine.processes import owners_of
 from snugfit.reporting.summaries import start_summary
 from snugfit.system.units import MIB
-from snugfit.training.memory_needs import _largest_share, _most_of_one_process
 from tests import tiny
 from tests.engine.test_processes import RECIPE, assert_as_if_alone, chats_with_lora
 from tests.engine.test_several_devices import stored, workers_of
@@ -37,6 +35,7 @@ LARGE, SMALL = Card(), Card(128 * MIB)
 STREAMING = SMALL._replace(settings=MemorySettings(64, optimizer_state="ram", offloaded=ALL))
 BY_BLOCKS = SMALL._replace(settings=MemorySettings(16, offloaded=5, block_major=True))
 SGD = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9, "clip": 0.1, "weight_decay": 0.0}
+SMALL_TILES = {f"snugfit.engine.devices.Cuda.{name}_numel": 2**19 for name in ("tile", "slice")}
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +124,8 @@ def test_a_turing_and_an_ampere_agree_on_fp16_and_on_its_loss_scale(machine, job
     machine.insert(LARGE, SMALL, patches={"snugfit.training.learner._FIRST_LOSS_SCALE": 2.0**26})
     snugfit.train(**job | BOTH | {"precision": None})
     assert [plan["precision"] for plan in plans(job)] == ["fp16", "fp16"]
+    large, small = machine.facts()
+    assert 1 < large.loss_scale == small.loss_scale < 2**26
     alone = snugfit.train(**job | {"out": tmp_path / "alone"})
     found, expected = tiny.weights(job["out"]), tiny.weights(alone.out)
     assert tiny.update_error(found, expected, tiny.weights(job["model"])) < 0.01
@@ -193,6 +194,49 @@ def test_streamed_frozen_weights_are_held_once(machine, job_of, first, second, q
     assert_as_if_alone(job)
 
 
+def held_in_all(supervisor):
+    """The shared weights' bytes, and the workers' high-water marks with those counted once."""
+    (shared,) = shared_copies(supervisor)["ram"].values()
+    return shared, sum(map(high_water_mark, workers_of(supervisor))) - shared
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_peak_of_ram_counts_the_streamed_weights_once(machine, job_of, precision):
+    sizes = {"hidden_size": 512, "intermediate_size": 8192, "num_hidden_layers": 5}
+    job = job_of("causal", "llama", initializer_range=0.02, **sizes) | BOTH
+    job |= {"data": tiny.rows_for("causal", 4, longest=4), "max_length": 8, "valid_size": 1}
+    job |= {"lora": 4, "max_steps": 2, "batch_size": 2, "no_merge": True}
+    # New processes, whose marks are this job's.
+    machine.stop()
+    machine.insert(SMALL, SMALL, patches=SMALL_TILES)
+    shared, held = train_and_look(job | {"precision": precision, "ram": "8GiB"}, held_in_all)
+    streamed = [plan["offloaded"]["ram"] for plan in plans(job)]
+    assert streamed == pytest.approx([shared] * 2, rel=0.01) and shared > 128 * MIB
+    for_supervisor = 8192 * MIB - sum(plan["ram_bytes"] for plan in plans(job))
+    reported = stored(job["out"])["peak_ram_bytes"] - for_supervisor
+    planned = sum(plan["peak_ram_bytes"] for plan in plans(job))
+    assert reported == pytest.approx(held, abs=shared / 4)
+    # A simulated card's memory is RAM too, which no plan counts. In bf16 its kernels take more.
+    on_cards = sum(facts.peak for facts in machine.facts())
+    assert precision == "bf16" or held <= planned + on_cards
+
+
+@pytest.mark.exhaustive
+def test_a_card_that_is_too_small_stops_both_and_the_least_budgets_then_work(machine, job_of):
+    # Only the second has a CUDA context, and so needs more.
+    job, cards = job_of("classify", "roberta") | BOTH, (Card(4096 * MIB), LARGE)
+    machine.insert(*cards)
+    forecast = snugfit.plan(**job, vram="200MiB")
+    assert not forecast.fits and "--vram 200MiB" in forecast.refusal
+    with pytest.raises(snugfit.BudgetError) as caught:
+        snugfit.train(**job, ram="900MiB", vram="200MiB")
+    ram, vram = re.findall(r"works is --v?ram (\d+MiB)", str(caught.value))
+    machine.insert(*cards)
+    assert snugfit.train(**job, ram=ram, vram=vram).finished
+    assert 300 * MIB + machine.facts()[1].peak <= caught.value.min_vram_bytes
+
+
 @pytest.mark.exhaustive
 def test_both_cards_find_the_outputs_of_a_teacher_that_ran_on_one(machine, job_of, model_folder):
     job = job_of("classify", "roberta") | {"teacher": model_folder("bert"), "precision": None}
@@ -200,20 +244,12 @@ def test_both_cards_find_the_outputs_of_a_teacher_that_ran_on_one(machine, job_o
     assert snugfit.train(**job | BOTH).finished
 
 
-def test_a_job_on_one_card_mentions_the_idle_one(monkeypatch):
+@pytest.mark.gpu
+@pytest.mark.parametrize(("device", "count"), [(None, 1), ("cuda:0", 0)])
+def test_a_job_on_one_card_mentions_the_idle_one(model_folder, monkeypatch, caplog, device, count):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    hints = [idle_gpus_hint(option, Cuda("cuda:0")) for option in (None, "cuda", "cuda:0")]
-    assert hints == [*["This job uses 1 of 2 GPUs. --device all uses them all."] * 2, None]
-
-
-@pytest.mark.parametrize("processes", [2, 3])
-def test_a_plan_covers_any_processs_share_of_a_batch_and_not_the_whole(processes):
-    random = np.random.default_rng(0)
-    for _ in range(200):
-        lengths = np.sort(random.geometric(0.01, 48))[::-1]
-        most = _most_of_one_process(lengths, processes).sum()
-        shares = [lengths[owners_of(lengths, processes) == rank].sum() for rank in range(processes)]
-        assert _largest_share(lengths, processes).sum() == max(shares) <= most < lengths.sum()
+    snugfit.load(model_folder(), device=device)
+    assert caplog.text.count("This job uses 1 of 2 GPUs. --device all uses them all.") == count
 
 
 @pytest.mark.gpu

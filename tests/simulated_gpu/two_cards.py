@@ -18,6 +18,7 @@ from snugfit.engine.microbatch import MemorySettings
 from snugfit.engine.planner import Planner
 from snugfit.engine.processes import ProcessGroup
 from snugfit.system import launch
+from snugfit.training.learner import Learner
 from tests.simulated_gpu import graphs
 from tests.simulated_gpu.simulator import install
 
@@ -68,7 +69,7 @@ class TwoCards:
 
 # The rest runs in those processes.
 
-_here = types.SimpleNamespace(patches=ExitStack(), asked=set(), replays=0)
+_here = types.SimpleNamespace(patches=ExitStack(), asked=set(), replays=0, loss_scale=None)
 
 
 def _insert(supervisor, cards, patches):
@@ -92,7 +93,7 @@ def _insert(supervisor, cards, patches):
 
 
 def _facts(supervisor):
-    own = {"asked": _here.asked, "replays": _here.replays}
+    own = {"asked": _here.asked, "replays": _here.replays, "loss_scale": _here.loss_scale}
     own["peak"] = _here.simulator.memory.max_reserved
     return [types.SimpleNamespace(**facts) for facts in ProcessGroup.launched().all_gather(own)]
 
@@ -100,7 +101,7 @@ def _facts(supervisor):
 def main():
     _here.simulator = install(ARCHITECTURES[launch.rank()])
     torch.cuda.device_count = lambda: 2
-    initialize, replay = devices.Cuda.__init__, graphs.CUDAGraph.replay
+    initialize, replay, step = devices.Cuda.__init__, graphs.CUDAGraph.replay, Learner.step
 
     @functools.wraps(initialize)
     def noting_the_name(self, name):
@@ -111,5 +112,11 @@ def main():
         _here.replays += 1
         replay(self)
 
+    def noting_the_scale(self, batch, lr, progress, position):
+        result = step(self, batch, lr, progress, position)
+        _here.loss_scale = progress.loss_scale
+        return result
+
     devices.Cuda.__init__, graphs.CUDAGraph.replay = noting_the_name, counted
+    Learner.step = noting_the_scale
     worker.main()

@@ -25,10 +25,8 @@ def plan_jointly(
     wanted = [*filter(None, machine.all_gather(planner.frozen_in_ram(plan.settings)))]
     # A process that streams little must pay for its neighbour's matrices too. Those that one of
     # the processes cannot afford go to disk for all, from the first on.
-    start, stop = (
-        min((r.start for r in wanted), default=0),
-        max((r.stop for r in wanted), default=0),
-    )
+    start = min((matrices.start for matrices in wanted), default=0)
+    stop = max((matrices.stop for matrices in wanted), default=0)
     affordable = {n for n in range(start, stop) if planner.affords(plan.settings, range(n, stop))}
     in_ram = range(min(set.intersection(*machine.all_gather(affordable)), default=stop), stop)
     if wanted and plan.fits:
