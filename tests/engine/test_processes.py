@@ -216,7 +216,7 @@ def test_a_machines_processes_divide_its_free_memory(monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_two_processes_mine_the_negatives_that_one_does(launch_two, model_folder, tmp_path):
+def test_two_processes_mine_the_negatives_that_one_does(launch, model_folder, tmp_path):
     job = RECIPE | {"data": tiny.rows_for("embed", 40), "hard_negatives": 2}
     jobs = [
         job | {"model": model_folder("bert", "embed"), "out": tmp_path / "embed"},
@@ -224,7 +224,7 @@ def test_two_processes_mine_the_negatives_that_one_does(launch_two, model_folder
     ]
     # One process mines for the queries and stops, so the two start from its vectors.
     assert snugfit.train(**jobs[0], time_limit="0s").step == 0
-    assert launch_two(jobs)[0] == [0, 0]
+    assert launch(jobs)[0] == [0, 0]
     for own in jobs:
         assert_as_if_alone(own)
 

@@ -238,6 +238,14 @@ def test_a_card_that_is_too_small_stops_both_and_the_least_budgets_then_work(mac
 
 
 @pytest.mark.exhaustive
+def test_a_tracker_selects_no_gpu(machine, job_of):
+    pytest.importorskip("tensorboard")
+    machine.insert(LARGE, SMALL, patches={"torch.cuda.set_device": None})
+    run = snugfit.train(**job_of("classify", "roberta") | BOTH, log_to="tensorboard")
+    assert run.finished and any((run.out / "tensorboard").iterdir())
+
+
+@pytest.mark.exhaustive
 def test_both_cards_find_the_outputs_of_a_teacher_that_ran_on_one(machine, job_of, model_folder):
     job = job_of("classify", "roberta") | {"teacher": model_folder("bert"), "precision": None}
     machine.insert(LARGE, SMALL)

@@ -9,6 +9,7 @@ from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.records.events import Event, Listener, Notice, Started, Stepped, Validated, log_line
+from snugfit.system import launch
 
 
 class Trackers:
@@ -53,8 +54,9 @@ def _tracker(name: str, out: Path) -> Any:
         raise InputError(f"--log-to {name} needs a package: pip install 'snugfit[{name}]'")
     from accelerate import PartialState, tracking
 
-    # accelerate's logger raises unless this state exists.
-    PartialState()
+    # accelerate's logger raises unless this state exists. In a process that snugfit has started, it
+    # would select cuda:0, which need not be that process's GPU.
+    PartialState(cpu=launch.STORE in os.environ)
     # Import before planning, so that the plan counts the package's memory.
     importlib.import_module("torch.utils.tensorboard" if name == "tensorboard" else name)
     title = out.resolve().name
