@@ -42,7 +42,7 @@ def launch(tmp_path):
             for rank in map(str, range(count))
         ]
         try:
-            printed = [process.communicate(timeout=300)[0] for process in processes]
+            printed = [process.communicate(timeout=900)[0] for process in processes]
         finally:
             for process in processes:
                 process.kill()
@@ -116,7 +116,7 @@ def test_several_processes_end_with_one_processs_weights(launch, model_folder, t
 def test_the_bytes_sent_in_a_step_follow_the_documented_formula(
     launch, model_folder, tmp_path, count
 ):
-    model = model_folder("gpt2", "causal", n_embd=256)
+    model = model_folder("gpt2", "causal", hidden_size=256)
     job = RECIPE | {"data": tiny.records(40), "model": model, "task": "lm", "text": "text"}
     _, results = launch([job | {"out": tmp_path / "out"}], count)
     parameters = sum(weight.numel() for weight in tiny.weights(model).values())

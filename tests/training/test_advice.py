@@ -156,3 +156,8 @@ def test_the_baselines_of_other_tasks(model_folder):
     for average in ("micro", "macro", "weighted"):
         f1 = metrics.f1_score(truths, named, average=average, zero_division=0)
         assert found[f"{average}_f1"] == pytest.approx(f1)
+
+
+def test_validation_rows_with_nothing_to_score_say_nothing_of_the_run():
+    unscored = {"loss": None, "perplexity": None}
+    assert said("masked", unscored, {}, (3.0, 1.0), before=unscored) is None

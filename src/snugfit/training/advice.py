@@ -108,6 +108,8 @@ def _got_worse(
 
 
 def _is_unchanged(task: Task, metric: str, scores: ScoresByName, before: ScoresByName) -> bool:
+    if before[metric] is None:
+        return False
     had_room = metric in ("loss", *task.error_metrics) or (before[metric] or 0) < _NEARLY_PERFECT
     return had_room and all(_gain(task, name, scores, before) < 0.005 for name in (metric, "loss"))
 
