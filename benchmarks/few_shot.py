@@ -124,7 +124,9 @@ def with_frozen_encoder(shot: FewShot, model: str, train: list[dict], test: list
     scores, wanted = [], targets[len(train) :]
     for inputs in (normalize(vectors), standardised / vectors.shape[1] ** 0.5):
         for strength in (1, 10, 100, 1000):
-            linear = LogisticRegression(C=strength, max_iter=1000)
+            # About the weight that snugfit gives to the labels that a row has.
+            weights = {0: 1, 1: 5} if is_multi_label else None
+            linear = LogisticRegression(C=strength, class_weight=weights, max_iter=1000)
             linear = OneVsRestClassifier(linear) if is_multi_label else linear
             linear = Ridge(1 / strength) if shot.metric == "pearson" else linear
             linear.fit(inputs[: len(train)], targets[: len(train)])

@@ -89,6 +89,16 @@ def test_the_rows_choose_the_defaults_and_given_options_win(
     assert job.recipe.mean_pooling == job.recipe.fit_head
 
 
+def test_several_labels_weigh_their_positives_unless_an_option_decides(prepared, model_folder):
+    rows = [
+        row | {"label": [f"l{n % 10}", f"l{(n + 1) % 10}"]} for n, row in enumerate(tiny.records())
+    ]
+    base = model_folder("bert", "masked")
+    assert prepared(rows, base).task.loss.pos_weight.tolist() == [2.0] * 10
+    assert prepared(rows, base, threshold=0.5).task.loss.pos_weight is None
+    assert prepared(rows, base, class_weights="l0=3").task.loss.pos_weight.tolist() == [3] + [1] * 9
+
+
 def test_a_trained_head_is_never_fitted_anew(prepared, model_folder):
     for rows in (tiny.records(), [*tiny.records(), {"text": "w1", "label": "fish"}]):
         job = prepared(rows, model_folder())

@@ -29,6 +29,8 @@ class Recipe(RecipeOptions):
     """With `fit_head`: the head reads the mean of a row's tokens, and not the family's token."""
     keeps_hidden_layer: bool = False
     """With `fit_head`: the model is a classifier of other labels, so only its last layer is new."""
+    positive_weight: float | None = None
+    """With several labels a row: how many times a label that a row has counts in the loss."""
 
     @property
     def couples_decay(self) -> bool:

@@ -20,7 +20,8 @@ _OPTIMIZER_STATE = {
     "disk": "optimizer state on disk",
 }
 _SHOWN_IF_SET = (
-    *("momentum", "class_weights", "label_smoothing", "mask_rate", "layer_decay"),
+    *("momentum", "class_weights", "positive_weight", "label_smoothing"),
+    *("mask_rate", "layer_decay"),
     *("freeze", "unfreeze_every", "lora", "lora_dropout", "dora", "rslora", "quantize"),
     *("prefix", "max_target_length", "beams", "prompt_name", "allow_no_answer", "beta"),
     *("threshold", "calibrate", "folds", "fold", "group", "split_by_row"),

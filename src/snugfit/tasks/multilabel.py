@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _THRESHOLDS = np.arange(1, 1000) / 1000
+_MOST_POSITIVE_WEIGHT = 10.0
 
 
 def _logit(probability: Any) -> Any:
@@ -114,9 +115,21 @@ class MultiLabel(Task):
         return task
 
     @classmethod
+    def recipe_for_rows(cls, recipe: Recipe, train: Split) -> Recipe:
+        """Few rows seldom make a label likelier than not, so the model would name almost none."""
+        if not recipe.fit_head or recipe.class_weights or recipe.threshold or recipe.calibrate:
+            return recipe
+        positives = sum(len(row) for batch in train.in_order() for row in batch.targets)
+        odds = len(train) * len(train.store.label_places) / max(positives, 1) - 1
+        weight = min(round(odds**0.5, 1), _MOST_POSITIVE_WEIGHT) if odds > 1 else None
+        return replace(recipe, positive_weight=weight)
+
+    @classmethod
     def create(cls, context: TaskContext) -> Self:
         rows = len(context.train or ())
         weights = class_weights(context, lambda counts: (rows - counts).clip(min=1) / counts)
+        if weight := context.recipe.positive_weight:
+            weights = np.full(len(context.labels), weight)
         return cls(context.labels, weights, context.recipe)
 
     @property

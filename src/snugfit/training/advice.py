@@ -17,7 +17,14 @@ _TELLING_SCORES = ("mcc", "span_f1", "micro_f1", "f1", "accuracy")
 # As shares of the way from the baseline to a perfect score.
 _LITTLE, _GOOD = 0.1, 0.5
 _LEAST_ROWS, _LEAST_STEPS, _FEW_STEPS = 10, 10, 300
-_ALTER_THE_LOSS = ("class_weights", "label_smoothing", "weight", "mix", "teacher")
+_ALTER_THE_LOSS = (
+    "class_weights",
+    "positive_weight",
+    "label_smoothing",
+    "weight",
+    "mix",
+    "teacher",
+)
 _NEARLY_PERFECT = 0.95
 _FAR_FROM_USUAL_LR = 4
 
