@@ -83,6 +83,18 @@ def test_a_title_that_only_late_passages_have_is_read(reader):
     assert pairs(reader(("corpus.jsonl", early + FILES["corpus"]))) == PAIRS
 
 
+def test_a_second_text_of_the_passages_is_not_lost_in_silence(reader):
+    corpus = '{"_id": "7", "abstract": "short", "body": "long", "url": "a.org"}'
+    for _ in ("read", "cached"):
+        (warning,) = reader(("corpus.jsonl", corpus)).corpus.warnings()
+        assert warning.endswith("loses 'abstract'.")
+
+
+def test_a_header_lets_a_grade_be_any_number(reader):
+    qrels = reader(("qrels", "qid\tpid\tgrade\n1\t7\t100\n1\t007\t0.5\n")).qrels
+    assert qrels.grades("1") == {"7": 100, "007": 0.5}
+
+
 def test_half_of_an_emoji_does_not_stop_a_corpus(reader):
     corpus = reader(
         ("corpus.jsonl", FILES["corpus"] + '{"_id": "e", "text": "cut \\ud83d"}')
@@ -106,6 +118,8 @@ def test_missing_ids_are_named_and_their_grades_are_kept(reader):
     [
         (("qrels", "1 0 D7 1\n"), "No passage id is in .*corpus. The first is 'D7'"),
         (("qrels", "1 Q0 7 1 0.93 bm25\n"), "like a TREC run's results"),
+        (("qrels.tsv", "1\t007\t7\n"), "Line 1 ends in 7, which looks like an id"),
+        (("qrels.tsv", "1\t007\t7\t23.5\n"), "Line 1 ends in 23.5"),
         (("qrels", "1 0 7 1\n1 0 7 0\n"), "the grade 0 on line 2, and 1 before"),
         (("qrels.csv", "qid,pid,verdict\n1,7,0\n"), "Its columns are .*verdict"),
         (

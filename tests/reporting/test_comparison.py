@@ -83,7 +83,6 @@ def test_an_earlier_record_compares_only_where_it_shows_its_rows(tmp_path, chang
     ("task", "kind", "changes", "comparable", "reason"),
     [
         ("preference", "preference", {"options": {"model": "other"}}, False, "its --model"),
-        ("embed", "embed", {"options": {"corpus": "other"}}, False, "its --corpus"),
         ("tag", "tag", {"options": {"teacher": "b"}, "scores": {"agreement": 1}}, False, "teacher"),
         ("preference", "preference", {"recipe": {"beta": 0.5}}, True, "by accuracy"),
         ("lm", "masked", {"recipe": {"mask_rate": 0.4}}, False, "masks other tokens"),
@@ -98,6 +97,15 @@ def test_scores_of_the_same_rows_may_mean_other_things(
     assert not snugfit.compare(one, one).warnings
     comparison = snugfit.compare(one, changed_copy(one, tmp_path / "other", **changes))
     assert comparison.comparable == comparable and reason in comparison.warnings[0]
+
+
+def test_a_corpus_counts_by_its_texts_and_not_by_its_path(tmp_path):
+    def run(name, digest):
+        rows = {"valid_digest": digest, "search_digest": digest}
+        return changed_copy(FOLD, tmp_path / name, rows=rows, options={"corpus": name})
+
+    assert snugfit.compare(one := run("one", "same"), run("moved", "same")).comparable
+    assert "another corpus" in snugfit.compare(one, run("other", "other")).warnings[0]
 
 
 def test_what_is_no_run_is_refused_by_name(tmp_path):

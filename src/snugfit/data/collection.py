@@ -8,12 +8,12 @@ from typing import Any
 from snugfit.data.database import Database
 from snugfit.data.formats.retrieval import read_texts
 from snugfit.data.sources import digest_of_files, paths_in, reading
-from snugfit.errors import InputError
+from snugfit.errors import InputError, listing
 
 _TABLES = """
     CREATE TABLE texts (id TEXT PRIMARY KEY, source INTEGER, line INTEGER, text TEXT);
     CREATE TABLE numbers (number INTEGER PRIMARY KEY, id TEXT UNIQUE);
-    CREATE TABLE about (size INTEGER, repeats INTEGER, empty INTEGER, digest TEXT);
+    CREATE TABLE about (size INTEGER, repeats INTEGER, empty INTEGER, unread TEXT, digest TEXT);
 """
 _IN_ORDER = "SELECT id, text FROM texts ORDER BY id"
 
@@ -26,11 +26,11 @@ class TextCollection:
         assert paths
         self.paths, self.name = paths, paths.sources[0].address or str(paths[0])
         self._encoding, self._are_queries = encoding, queries
-        key = digest_of_files(paths, repr(("texts", encoding, queries)))
+        key = digest_of_files(paths, repr((_TABLES, encoding, queries)))
         self._database = Database(key, self._fill)
         about = next(self._database.rows("SELECT * FROM about"))
-        self._size, self._repeats, self._empty = about[:3]
-        self.digest: str = about[3]
+        self._size, self._repeats, self._empty, self._unread = about[:4]
+        self.digest: str = about[4]
         """The same for the same ids and texts, whatever files they come from."""
 
     def __len__(self) -> int:
@@ -57,14 +57,18 @@ class TextCollection:
 
     def warnings(self) -> list[str]:
         counts = {"repeat an earlier id and its text": self._repeats, "have no text": self._empty}
-        return [f"Rows of {self.name} that {what}: {n:,}." for what, n in counts.items() if n]
+        found = [f"Rows of {self.name} that {what}: {n:,}." for what, n in counts.items() if n]
+        unread = f"A passage is its title and one text, so {self.name} loses {self._unread}."
+        return found + [unread] * bool(self._unread)
 
     def _fill(self, database: sqlite3.Connection) -> None:
         database.executescript(_TABLES)
         size = repeats = empty = 0
+        unread: set[str] = set()
         for source, path in enumerate(self.paths):
             with reading(path):
-                for line, name, text in read_texts(path, self._encoding, queries=self._are_queries):
+                texts = read_texts(path, self._encoding, unread, queries=self._are_queries)
+                for line, name, text in texts:
                     row = name, source, line, text
                     if database.execute(
                         "INSERT OR IGNORE INTO texts VALUES (?,?,?,?)", row
@@ -85,5 +89,5 @@ class TextCollection:
         for number, (name, text) in enumerate(database.execute(_IN_ORDER)):
             database.execute("INSERT INTO numbers VALUES (?,?)", (number, name))
             digest.update(f"{name}\0{text}\0".encode())
-        about = size, repeats, empty, digest.hexdigest()
-        database.execute("INSERT INTO about VALUES (?,?,?,?)", about)
+        about = size, repeats, empty, listing(sorted(unread)), digest.hexdigest()
+        database.execute("INSERT INTO about VALUES (?,?,?,?,?)", about)

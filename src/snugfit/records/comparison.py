@@ -171,7 +171,9 @@ def _obstacle(one: _Folder, other: _Folder) -> str | None:
     if len(one.scored) == len(other.scored):
         same = list(map(_has_same_rows, one.scored, other.scored))
     if False in same:
-        return f"they were validated on different rows{remedy}"
+        # That digest covers the corpus's texts, wherever its files lie.
+        searches = " or against another corpus" * bool(first["rows"].get("search_digest"))
+        return f"they were validated on different rows{searches}{remedy}"
     if None in same:
         return f"an earlier snugfit stored too little to show that the rows are the same{remedy}"
     if first["task"] == "lm" and first["rows"]["digests"][-1] != second["rows"]["digests"][-1]:
@@ -188,7 +190,7 @@ def _obstacle(one: _Folder, other: _Folder) -> str | None:
 def _scored_against(record: Record) -> list[str]:
     """The options that name what a score is measured against, besides the validation rows."""
     is_dpo, lacks_labels = record["task"] == "preference", "agreement" in record["scores"]
-    return ["corpus"] + ["model"] * is_dpo + ["teacher"] * lacks_labels
+    return ["model"] * is_dpo + ["teacher"] * lacks_labels
 
 
 def _has_same_rows(first: Record, second: Record) -> bool | None:

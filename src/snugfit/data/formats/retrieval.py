@@ -30,7 +30,7 @@ _QRELS_FORM = (
     "With --corpus and --queries, each line must have a query's id, a passage's id and a grade, "
     "under a header such as query-id, corpus-id, score, or as in TREC: 7 0 doc12 1."
 )
-_RUN_COLUMNS = 6
+_RUN_COLUMNS, _HIGHEST_USUAL_GRADE = 6, 5
 _ANOTHER_ROW = re.compile(r"\n\S+\t")
 _TREC_LINE = re.compile(r"\s*\S+\s+Q?0\s+\S+\s+-?\d+\s*")
 
@@ -67,13 +67,21 @@ def _open(path: Path, names: Collection[str], **how: Any) -> Table:
     return open_table(path, Target.MATCH, set(names), None, has_columns=True, **how)
 
 
-def read_texts(path: Path, encoding: str | None, *, queries: bool) -> Iterator[Text]:
-    """No line is skipped, since a corpus that lacks some passages has other scores."""
+def read_texts(
+    path: Path, encoding: str | None, unread: set[str], *, queries: bool
+) -> Iterator[Text]:
+    """No line is skipped, since a corpus that lacks some passages has other scores.
+
+    `unread` gains the other columns whose names say that they hold a passage's text.
+    """
     id_names = ("_id", *(_QUERY_IDS if queries else _PASSAGE_IDS), "id")
     text_names = _QUERY_TEXTS if queries else _PASSAGE_TEXTS
     table = _open(path, {*id_names, *text_names, "title"}, encoding=encoding)
     ids, texts = _column(table, id_names), _column(table, text_names)
     titles = None if queries else _column(table, ["title"])
+    if not queries:
+        found = (_column(table, [name]) for name in (*text_names, "headline"))
+        unread.update(table.columns[n] for n in found if n is not None and n != texts)
     records = table.records
     if ids is None and texts is None and table.format in ("csv", "tsv"):
         records = _ids_and_texts(TextFile(path, table.details["encoding"]))
@@ -167,9 +175,23 @@ def judgments(table: Table) -> Iterator[tuple[int, Judgment | Unreadable | None]
         else:
             places = places or _places(table)
             try:
-                yield number, _judgment(cells, len(table.columns), *places)
+                judgment = _judgment(cells, len(table.columns), *places)
             except Unusable as reason:
                 yield number, Unreadable(str(reason))
+            else:
+                _check_grade(table, number, judgment.grade)
+                yield number, judgment
+
+
+def _check_grade(table: Table, number: int, grade: float) -> None:
+    """MS MARCO's triples of ids, and a search's results, have as many cells as qrels have."""
+    is_high = len(table.columns) == 3 and grade > _HIGHEST_USUAL_GRADE
+    if not table.named and (is_high or grade % 1):
+        raise InputError(
+            f"{table.unit.capitalize()} {number} ends in {grade:.10g}, which looks like an id, a "
+            "rank or a model's score, and not like a grade. If it is one, give the file a header "
+            "such as query-id, corpus-id, score."
+        )
 
 
 def _places(table: Table) -> tuple[int, int, int | None]:
