@@ -23,7 +23,7 @@ from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.workers import Workers
 from snugfit.errors import Interrupted
 from snugfit.system import launch
-from snugfit.system.units import MIB
+from snugfit.system.units import MIB, show_size
 from tests import tiny
 from tests.engine.test_processes import RECIPE, assert_as_if_alone
 
@@ -235,6 +235,22 @@ def test_the_processes_divide_the_threads_and_the_ram_that_the_data_leaves(monke
 
 
 @pytest.mark.exhaustive
+def test_a_finished_run_is_repeated_where_only_rank_0_sees_its_folder(job, tmp_path):
+    def train_twice(supervisor):
+        (own := tmp_path / str(launch.rank())).mkdir()
+        os.chdir(own)
+        finished = [snugfit.train(**job | {"out": "out"}).finished for _ in range(2)]
+        refused = snugfit.LostProcessError if launch.rank() else snugfit.InputError
+        with pytest.raises(refused, match="rows"):
+            snugfit.train(**job | {"out": "out", "data": tiny.records(30)})
+        return finished
+
+    with closing(Workers(["cpu", "cpu"])) as workers:
+        assert workers.run(train_twice, handlers=[]) == [True, True]
+    assert not any((tmp_path / "1").iterdir())
+
+
+@pytest.mark.exhaustive
 def test_folds_plan_and_find_lr_agree_with_one_device(job, tmp_path):
     sweeps = [snugfit.find_lr(**job | {"device": name}) for name in ("cpu", "cpu,cpu")]
     assert sweeps[1].losses == pytest.approx(sweeps[0].losses, rel=1e-3)
@@ -253,9 +269,12 @@ def test_all_the_processes_together_stay_inside_the_least_ram(job, model_folder,
     command = command_for(job | TWO | {"model": model, "precision": precision, "max_steps": 3})
     refused = measure([*command, "--ram", "900MiB"])
     assert refused.status == 3 and "for each of 2 processes" in refused.stderr
+    assert "Fewer devices need less" in refused.stderr
     least = int(re.search(r"works is --ram (\d+)MiB", refused.stderr)[1]) * MIB
     done = measure([*command, "--ram", least]).checked()
     assert 0.75 * least < done.peak_bytes <= least and "crossed" not in done.stderr
+    share = stored(job["out"])["plan"]["by_device"][0]["ram_bytes"]
+    assert f"/{show_size(share)} in process 0" in done.stderr
     assert stored(job["out"])["peak_ram_bytes"] == pytest.approx(done.peak_bytes, rel=0.05)
 
 

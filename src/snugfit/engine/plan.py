@@ -137,6 +137,8 @@ class Plan:
                 f"that works is {option} {pool.least(size) // MIB}MiB, counting the "
                 f"{show_size(pool.held_at_start)} that the process held at the start."
             )
+            if pool.in_all(size) > size:
+                lines[option] += " Fewer devices need less, since each has its own process."
         uses = ", ".join(f"{use} {show_size(size)}" for use, size in self.memory.items() if size)
         return lines | {"uses": f"Where it goes: {uses}."}
 

@@ -14,7 +14,9 @@ class ProgressLine:
     def after(self, event: Stepped) -> str:
         self._recent.append(event)
         first, *later = self._recent
-        steps, forecast = self.start.steps, self.start.forecast
+        steps, each = self.start.steps, self.start.forecast.by_device
+        # Of several processes, an event has only the first one's memory.
+        forecast = each[0] if each else self.start.forecast
         parts = [
             f"{event.step:,}/{steps:,}",
             f"loss {sum(step.loss for step in self._recent) / len(self._recent):.3f}",
@@ -26,4 +28,4 @@ class ProgressLine:
             parts.append(f"{show_size(event.vram_bytes)}/{show_size(forecast.vram_bytes)} VRAM")
         else:
             parts.append(f"{show_size(event.ram_bytes)}/{show_size(forecast.ram_bytes)}")
-        return "  ".join(parts)
+        return "  ".join(parts) + (" in process 0" if each else "")

@@ -174,6 +174,7 @@ def _plan_lines(forecast: Forecast) -> dict[str, str]:
     streamed = {name: line for name, line in streamed.items() if line}
     lines["Memory"] = f"about {peaks} (the least that works is {minimum})"
     lines[""] = ", ".join(f"{use} {show_size(size)}" for use, size in forecast.memory.items())
+    lines[""] += " (process 0)" if each else ""
     lines |= streamed
     state_on_disk = any(one.moments == "disk" for one in (forecast, *each))
     if forecast.disk_bytes and (streamed or state_on_disk or forecast.seconds):

@@ -58,13 +58,15 @@ def train_once(
         if options.log_to and group.is_main:
             listener = stack.enter_context(closing(Trackers(options.log_to, folder.path, listener)))
         if stored and stored.finished:
-            # If data is named, it must be the run's own for this to be the same command.
-            if data is not None:
-                data, options = with_files(data, options, record)
-                job = setup.prepare(data, options, stack, listener, stored, group, code).job
-                stored.check_rows(job.rows, options.given(ReadOptions))
+            # Another machine may not see the folder, so rank 0 checks alone.
             if group.is_main:
+                # If data is named, it must be the run's own for this to be the same command.
+                if data is not None:
+                    data, options = with_files(data, options, record)
+                    job = setup.prepare(data, options, stack, listener, stored, code=code).job
+                    stored.check_rows(job.rows, options.given(ReadOptions))
                 folder.checkpoints.remove()
+            group.sum()
             message = f"The run in {folder.path} is already finished. --overwrite trains it again."
             listener(Notice(message))
             return _result(folder, stored.record)
