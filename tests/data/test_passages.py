@@ -8,7 +8,7 @@ import pytest
 import snugfit
 from snugfit.config.options import ReadOptions
 from snugfit.data.reader import Reader
-from snugfit.data.schema import MATCHING_TEXTS
+from snugfit.data.schema import GRADED_PAIRS, MATCHING_TEXTS
 
 # Each query's positives, and its negatives.
 IDS = {f"what is w{n}": (range(n, n + 1 + n % 3), range(20, 20 + n % 4)) for n in range(8)}
@@ -104,3 +104,23 @@ def test_passages_may_be_given_by_their_ids_in_a_corpus(tmp_path, as_objects):
     Reader(records, ReadOptions(corpus=str(corpus))).refuse_unused_corpus()
     with pytest.raises(snugfit.InputError, match="Nothing would read --corpus"):
         Reader(TEVATRON, ReadOptions(corpus=str(corpus))).refuse_unused_corpus()
+
+
+@pytest.mark.parametrize(
+    ("key", "marks"), [("label", [2, 0]), ("has_answer", [True, False]), ("score", [81.5, 70])]
+)
+def test_a_passages_own_mark_is_its_grade_or_is_refused(key, marks):
+    objects = [{"text": f"about w{n}", "score": 9, key: mark} for n, mark in enumerate(marks)]
+    records = [{"query": query, "passages": objects} for query in IDS]
+
+    def grades(schema, **options):
+        reader = Reader(records, ReadOptions(text="query", text_pair="passages", **options), schema)
+        return [row.value for row in reader]
+
+    if key != "score":
+        assert grades(GRADED_PAIRS) == marks * len(IDS)
+    for schema in (MATCHING_TEXTS, GRADED_PAIRS)[: 1 + (key == "score")]:
+        with pytest.raises(snugfit.InputError, match=f"own marks in 'passages.{key}'"):
+            grades(schema)
+    ignored = (f"passages.{key}", "passages.score")
+    assert grades(GRADED_PAIRS, ignore=ignored) == [1] * 2 * len(IDS)

@@ -1,7 +1,7 @@
 """Cells that hold passages: as texts, as objects with a title and a text, or as a corpus's ids."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from snugfit.data.cells import Malformed, as_group, as_list, as_text, as_texts
@@ -11,6 +11,10 @@ from snugfit.errors import InputError, listing
 
 _TEXT_KEYS = ("text", "contents", "content", "passage", "body")
 _ID_KEYS = ("docid", "doc_id", "passage_id", "psg_id", "pid", "_id", "id")
+_GRADE_KEYS = (
+    *("label", "grade", "relevance", "relevance_score", "rel", "relevant", "is_relevant"),
+    *("selected", "is_selected", "positive", "is_positive", "has_answer"),
+)
 _OBJECTS_NAME = re.compile(r".*_(passages|ctxs)")
 _IDS_NAME = re.compile(r".*_(doc|p)?ids")
 _SERIALIZED = re.compile(r"""\s*\[\s*\{\s*["']""")
@@ -38,6 +42,28 @@ class PassageColumn:
 
     def texts(self, cell: Any) -> list[str]:
         """An object or an id whose passage is empty gives an empty text."""
+        return [self._text(item) for item in self._items(cell)]
+
+    def marks(self, cell: Any, ignored: Collection[str]) -> tuple[str, list[Any]] | None:
+        """If the objects say how relevant they are: that key's full name, and each one's value.
+
+        A column such as `positive_ctxs` has said so already, whatever scores its objects have.
+        """
+        if re.match(r"pos(itives?)?(_|$)", plain_name(self._name)):
+            return None
+        objects = [
+            {plain_name(str(key)): value for key, value in item.items()}
+            if isinstance(item, Mapping)
+            else {}
+            for item in self._items(cell)
+        ]
+        for key in (*_GRADE_KEYS, "score"):
+            name, values = f"{self._name}.{key}", [one.get(key) for one in objects]
+            if any(value is not None for value in values) and plain_name(name) not in ignored:
+                return name, values
+        return None
+
+    def _items(self, cell: Any) -> list[Any]:
         if self._parses and isinstance(cell, str) and _SERIALIZED.match(cell):
             cell = parsed(cell, "passages")
         if isinstance(cell, Mapping):
@@ -45,7 +71,7 @@ class PassageColumn:
         items = as_list(cell) if self.holds_ids or not isinstance(cell, str) else None
         if items is None or not (self.holds_ids or any(isinstance(i, Mapping) for i in items)):
             items = as_texts(cell)
-        return [self._text(item) for item in items if item is not None]
+        return [item for item in items if item is not None]
 
     def _text(self, item: Any) -> str:
         if not isinstance(item, Mapping):

@@ -214,6 +214,12 @@ class MatchRoles(Roles):
                 raise LeftOut("has an empty list of positives")
             raise Unusable("has no second text")
         limits.check_pairs(len(positives))
+        if not self._scored and (marks := self._marks(cells)):
+            raise InputError(
+                f"The passages have their own marks in {marks[0]!r}, but all would be read as "
+                "positives. Put them in lists of `positives` and `negatives`, or give --ignore "
+                f"{marks[0]} if all are relevant. --task rerank reads a `label` as their grade."
+            )
         if self._scored and not self._is_left_to_teacher(cells):
             row.value = self._score(cells[self._found["label"]])
         elif self._several:
@@ -224,6 +230,10 @@ class MatchRoles(Roles):
         """Whether a row without a second text is one for the teacher, with nothing to lose."""
         has_negatives = self._texts(row, cells, self._several.get("negative", ()))
         return self._is_left_to_teacher(cells) and not has_negatives
+
+    def _marks(self, cells: Cells) -> tuple[str, list[Any]] | None:
+        column = self._found["text-pair"]
+        return self._passages[column].marks(cells[column], self._table.ignored)
 
     def _texts(self, row: Row, cells: Cells, among: Sequence[int]) -> list[str]:
         texts = [text for n in among for text in self._passages[n].texts(cells[n])]

@@ -63,6 +63,10 @@ class RelevanceRoles(MatchRoles):
     def _examples(self, row: Row, cells: Cells) -> list[Row]:
         if self._scored and (grades := as_list(cells[self._found["label"]])) is not None:
             return self._graded_list(row, cells, grades)
+        marks = None if self._scored or self._several else self._marks(cells)
+        # A `score` is more often a retriever's than a grade.
+        if marks and not marks[0].endswith(".score"):
+            return self._graded_list(row, cells, marks[1])
         positives = super()._examples(row, cells)
         if self._scored or not self._has_positives:
             return positives
