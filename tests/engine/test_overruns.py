@@ -12,7 +12,9 @@ from tests import oracle, tiny
 
 
 @pytest.fixture
-def ram():
+def ram(model_folder):
+    # The first model imports much of transformers.
+    model_folder()
     host.trim()
     return host.resident() + 200 * MIB
 
