@@ -224,6 +224,14 @@ def test_a_run_on_qrels_is_validated_on_candidates_and_resumes_with_them(
         assert "For each of 6 queries, the model reranks its best 12" in (out / name).read_text()
 
 
+def test_triplets_keep_a_rerankers_head_unless_the_task_is_embed(published, model_folder, tmp_path):
+    rows = [{"query": f"w{n}", "positive": f"w{n} w9", "negative": f"w{n + 20}"} for n in range(6)]
+    assert snugfit.check(rows, model=published).task == "rerank"
+    assert snugfit.check(rows, model=model_folder("bert", "regress"), task="embed").task == "embed"
+    snugfit.train(rows, model=published, out=tmp_path, max_steps=1, warmup=1, **CPU)
+    assert tiny.same_bits(tiny.weights(tmp_path), tiny.weights(published))
+
+
 @pytest.mark.parametrize(("task", "key"), [("rerank", "score"), ("regress", "value")])
 def test_task_says_what_a_single_output_means(published, model_folder, task, key):
     folder = published if task == "regress" else model_folder("bert", "regress")

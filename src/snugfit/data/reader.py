@@ -60,6 +60,7 @@ class Reader:
         resuming: bool = False,
         known_tags: Collection[str] | None = None,
         can_write: bool = False,
+        can_rerank: bool = False,
         teacher_labels: Collection[str] | None = None,
         on_long_row: Callable[[Row, str], None] = lambda row, location: None,
     ) -> None:
@@ -71,6 +72,7 @@ class Reader:
         each long row and its location before tokenizing, and may raise. A tagger's `known_tags`
         help to tell a file of tagged words from a file of sentences. `can_write` says that the
         model is an encoder-decoder, for which free text is a target and not a label. With
+        `can_rerank`, queries with their passages are read for a reranker, and not to embed. With
         `resuming`, doubts about the columns refuse nothing, since the run has started already.
         """
         self.options, self.valid_column, self.group = options, valid_column, group
@@ -95,9 +97,10 @@ class Reader:
         self._unsampled: Spool[Row] | None = None
         self._has_looked_up = False
         self._sizes = [path.stat().st_size for path in self.paths or []]
-        self._check_search_options()
+        self._for_search = GRADED_PAIRS if can_rerank else MATCHING_TEXTS
         if options.queries:
-            self._given_schema = schema or MATCHING_TEXTS
+            self._given_schema = schema or self._for_search
+        self._check_search_options()
 
     def _check_search_options(self) -> None:
         options = self.options
@@ -168,7 +171,8 @@ class Reader:
             )
         request = self._request(table, LABELLED_TEXTS)
         with reading(self.paths[0] if self.paths else None):
-            return guess_schema(table, sample, request, can_write=self._can_write)
+            guess = guess_schema(table, sample, request, can_write=self._can_write)
+        return self._for_search if guess == MATCHING_TEXTS else guess
 
     @property
     def has_answers(self) -> bool:

@@ -43,7 +43,7 @@ from snugfit.records.run_files import (
 )
 from snugfit.system.disk import read_json
 from snugfit.system.units import MIB
-from snugfit.tasks.registry import search_task_name, task_of_kind, task_of_model
+from snugfit.tasks.registry import task_of_kind, task_of_model
 from snugfit.tasks.task import Task, TaskContext
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class TrainedModel:
         self.base, self.record = base, record
         if not (head := base.saved_head):
             raise InputError(f"{name} is a new model. Train it first: snugfit train.")
-        wanted = options.task or search_task_name(options, base)
+        wanted = options.task or ("rerank" if options.queries and base.can_rerank else None)
         self._task_class = task = (
             task_of_kind(record["kind"], base) if record else task_of_model(base, wanted)
         )

@@ -126,6 +126,11 @@ class BaseModel(ABC):
         """As a reranker, the class in torch.nn that turns its output into a score."""
         raise NotImplementedError
 
+    @property
+    def can_rerank(self) -> bool:
+        """Data for search suits two tasks, and only a reranker keeps a head with one output."""
+        return bool(self.saved_head and self.saved_head.has_one_output)
+
     def learnt_labels(self, head: Head) -> tuple[str, ...]:
         """The saved head's labels, if `head` can start from it."""
         saved = self.saved_head

@@ -50,7 +50,7 @@ def model_card(
     # A pipeline knows no recurrent model, nor how many labels an adapter's head has.
     if recurrent or record["options"].get("no_merge"):
         library = "snugfit" if recurrent else "peft"
-        usage = ["import snugfit", "", 'snugfit.load("path/to/this/folder").predict(["some text"])']
+        usage = ["import snugfit", "", 'snugfit.load("path/to/this/folder").predict("new.csv")']
     origin = "trained as a new" if base in NEW_MODELS else "fine-tuned from"
     metadata = ModelCardData(
         base_model=None if local or recurrent else base,

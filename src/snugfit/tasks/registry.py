@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from snugfit.config.options import ReadOptions
 from snugfit.data.schema import Schema
 from snugfit.errors import InputError, did_you_mean, listing
 from snugfit.tasks.classify import BinaryClassify, Classify
@@ -56,12 +55,6 @@ def schema_of(name: str | None) -> Schema | None:
 def default_task_name(schema: Schema) -> str:
     """For data whose task was not named."""
     return next(task.name for task in TASKS if task.schema == schema)
-
-
-def search_task_name(options: ReadOptions, model: "BaseModel | None") -> str | None:
-    """Qrels suit both search tasks. A model with one output keeps it, and so is a reranker."""
-    head = model and model.saved_head
-    return Rerank.name if options.queries and head and head.has_one_output else None
 
 
 def task_of_kind(kind: str, model: "BaseModel | None" = None) -> type[Task]:

@@ -21,7 +21,7 @@ from snugfit.errors import InputError, listing
 from snugfit.records.events import Listener, Reading
 from snugfit.records.results import Findings
 from snugfit.records.sources import unused_names
-from snugfit.tasks.registry import default_task_name, find_task, schema_of, search_task_name
+from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.task import Task
 from snugfit.training.token_options import model_and_tokenizer
 
@@ -38,11 +38,12 @@ def check(data: Any, options: CheckOptions, listener: Listener) -> Findings:
     model = _model(options.model)
     teacher = _teacher(options, model)
     options = options.updated(task=teacher.task) if teacher else options
-    schema = schema_of(options.task or search_task_name(options, model))
+    schema = schema_of(options.task)
     how: dict[str, Any] = {
         "purpose": "check",
         "teacher_labels": teacher.labels if teacher else None,
         "can_write": bool(model and model.is_encoder_decoder),
+        "can_rerank": bool(model and model.can_rerank),
     }
     columns: dict[str, Any] = {"valid_column": options.valid_column, "group": options.group}
     readers = [Reader(data, options, schema, weight=options.weight, **columns, **how)]

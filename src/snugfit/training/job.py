@@ -27,7 +27,7 @@ from snugfit.models.spec import BaseModel, ModelSpec, TrainingSetup
 from snugfit.records.events import Listener, Notice, Reading
 from snugfit.records.run_files import CHECKPOINT_FOLDER
 from snugfit.tasks.customised import customised
-from snugfit.tasks.registry import default_task_name, find_task, schema_of, search_task_name
+from snugfit.tasks.registry import default_task_name, find_task, schema_of
 from snugfit.tasks.search import CorpusSearch
 from snugfit.tasks.task import Task, TaskContext
 from snugfit.training import dataset, defaults, holdout, little_data
@@ -104,11 +104,10 @@ def open_readers(
     if len(options.given().keys() & {"valid", "valid_column", "valid_size", "folds"}) > 1:
         raise InputError("Give only one of --valid, --valid-column, --valid-size and --folds.")
     how: dict[str, Any] = {"one_label": one_label, "can_write": base.is_encoder_decoder}
-    how |= {"resuming": resuming, "group": options.group}
+    how |= {"resuming": resuming, "group": options.group, "can_rerank": base.can_rerank}
     if teacher:
         teacher.check_options(options.given())
         task, how["teacher_labels"] = teacher.task, teacher.labels
-    task = task or search_task_name(options, base)
     train = Reader(
         *(data, options, schema_of(task)),
         valid_column=options.valid_column,
