@@ -59,7 +59,7 @@ def tested(model: str | Path, folder: Path, texts: dict[str, Path], depth: int) 
 
 def quality(args: argparse.Namespace) -> None:
     texts = {name: args.folder / f"{name}.jsonl" for name in ("corpus", "queries")}
-    options = {"model": args.model, "task": "rerank", "epochs": 1, "out": args.out}
+    options = {"model": args.model, "task": "rerank", "out": args.out}
     run = snugfit.train(args.folder / "qrels/train.tsv", **options, **texts)
     print(f"Held-out training queries: {run.scores_before} before, {run.scores} after", flush=True)
     models = args.model, args.out

@@ -7,10 +7,11 @@ import time
 
 import torch
 from datasets import Dataset
-from setfit import SetFitModel, Trainer, TrainingArguments
 
 
 def main() -> None:
+    from setfit import SetFitModel, Trainer, TrainingArguments
+
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "train", "test"):
         parser.add_argument(name)

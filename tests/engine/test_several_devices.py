@@ -23,6 +23,7 @@ from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.workers import Workers
 from snugfit.errors import Interrupted
 from snugfit.system import launch
+from snugfit.system import launch
 from snugfit.system.units import MIB, show_size
 from tests import tiny
 from tests.engine.test_processes import RECIPE, assert_as_if_alone
@@ -353,3 +354,9 @@ def test_a_notebook_trains_on_two_devices_under_a_real_kernel(job):
     assert any("text/html" in output.get("data", ()) for output in notebook.cells[4].outputs)
     assert notebook.cells[-1].outputs[-1]["text"] == "[1, 2, 3, 4, 5, 6] 40\n"
     assert_as_if_alone(job)
+
+
+def test_a_module_that_trains_on_import_does_not_train_again_in_each_process(job, monkeypatch):
+    monkeypatch.setenv(launch.STORE, "as in a process that snugfit has started")
+    with pytest.raises(snugfit.InputError, match="must not train when it is imported"):
+        snugfit.train(**job | TWO)

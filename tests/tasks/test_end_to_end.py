@@ -63,7 +63,9 @@ def test_multi_label(trained):
     stock = pipeline("text-classification", folder)([row["text"] for row in rows], top_k=None)
     for ours, theirs in zip(predict(folder, rows), stock, strict=True):
         assert ours.scores == pytest.approx({a["label"]: a["score"] for a in theirs}, abs=1e-4)
-        assert ours.labels == [a["label"] for a in theirs if a["score"] > 0.5]
+        # The pipeline's fp32 scores can tie near 1, so the order is checked against our own.
+        assert set(ours.labels) == {a["label"] for a in theirs if a["score"] > 0.5}
+        assert ours.labels == sorted(ours.labels, key=ours.scores.get, reverse=True)
 
 
 def test_regression(trained):

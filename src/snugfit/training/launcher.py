@@ -5,6 +5,7 @@ Ctrl-C, and returns rank 0's result or raises the error that ended the run.
 """
 
 import functools
+import os
 import pkgutil
 import signal
 from collections.abc import Callable
@@ -79,6 +80,11 @@ def _run(
     stop: StopRequest,
     code: UserCode,
 ) -> Any:
+    if launch.STORE in os.environ:
+        raise InputError(
+            "One of the processes for several devices has begun a job of its own. They import the "
+            "module of your loss_fn or metrics, so that module must not train when it is imported."
+        )
     if len(devices) < 2 or launch.processes() > 1:
         # Under torchrun, a script may well call `plan` in only one of its processes.
         group = ProcessGroup.launched() if job == _TRAIN else ProcessGroup()
