@@ -98,12 +98,14 @@ def test_several_processes_end_with_one_processs_weights(launch, model_folder, t
         # Each process streams a different number of its matrices.
         job("classify", model_folder(), offloaded=[99, 4, 0], calibrate=True),
         job("masked", masked, offloaded=[0, 99, 4], batch_size=1, mask_rate=0.5),
-        job("masked", masked, offloaded=[99, 4, 0], block_major=True, batch_size=3, fault="memory"),
+        job("masked", masked, offloaded=[4, 99, 0], block_major=True, batch_size=2),
+        job("masked", masked, offloaded=[99, 4, 0], block_major=True, fault="memory"),
     ]
     jobs = [own | {"out": tmp_path / str(number)} for number, own in enumerate(jobs)]
     statuses, results = launch(jobs, count)
     assert statuses == [0] * count
     assert [[run["recoveries"] for run in own[:3]] for own in results[:2]] == [[0, 1, 0], [1, 0, 1]]
+    assert results[1][-1]["recoveries"] == 1
     for own in jobs:
         assert_as_if_alone(own)
     weight_bytes = sum(weight.nbytes for weight in tiny.weights(jobs[0]["out"]).values())
@@ -121,7 +123,6 @@ def test_the_bytes_sent_in_a_step_follow_the_documented_formula(
     _, results = launch([job | {"out": tmp_path / "out"}], count)
     parameters = sum(weight.numel() for weight in tiny.weights(model).values())
     for (facts,) in results:
-        print(parameters, facts)
         assert facts["sent"] == pytest.approx(8 * parameters * (count - 1) / count, rel=0.01)
 
 
