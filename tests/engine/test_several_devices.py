@@ -23,7 +23,6 @@ from snugfit.engine.processes import ProcessGroup
 from snugfit.engine.workers import Workers
 from snugfit.errors import Interrupted
 from snugfit.system import launch
-from snugfit.system import launch
 from snugfit.system.units import MIB, show_size
 from tests import tiny
 from tests.engine.test_processes import RECIPE, assert_as_if_alone
@@ -240,6 +239,9 @@ def test_a_finished_run_is_repeated_where_only_rank_0_sees_its_folder(job, tmp_p
     def train_twice(supervisor):
         (own := tmp_path / str(launch.rank())).mkdir()
         os.chdir(own)
+        # Once the processes have met, they act as torchrun's do.
+        ProcessGroup.launched()
+        del os.environ[launch.STORE]
         finished = [snugfit.train(**job | {"out": "out"}).finished for _ in range(2)]
         refused = snugfit.LostProcessError if launch.rank() else snugfit.InputError
         with pytest.raises(refused, match="rows"):
