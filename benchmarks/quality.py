@@ -60,8 +60,8 @@ def stock_score(trial: Trial, folder: Path, data: Path) -> float:
 
 
 def agreement(trial: Trial, folder: Path, data: Path) -> str:
-    """Between `predict` and the stock pipeline, on the first test rows."""
-    kind, model = trial.workload.kind, snugfit.load(folder, max_new_tokens=12)
+    """Between `predict` and the stock pipeline, on the first test rows. Both run in fp32."""
+    kind, model = trial.workload.kind, snugfit.load(folder, max_new_tokens=12, precision="fp32")
     count = 20 if kind == "causal" else 300
     given = [row for row, _ in stock.read_rows(trial.workload, data / trial.test_file)[:count]]
     name = {"tag": "token-classification", "masked": "fill-mask", "causal": "text-generation"}
