@@ -307,12 +307,10 @@ def _not_available(name: str) -> InputError:
 
 def idle_gpus_hint(option: str | None, device: Device) -> str | None:
     """For a job whose user chose no particular GPU."""
-    count = len(device_names("all"))
-    if option in (None, "auto", "cuda") and device.separate_memory and launch.processes() == 1:
-        return (
-            f"This job uses 1 of {count} GPUs. --device all uses them all." if count > 1 else None
-        )
-    return None
+    if option not in (None, "auto", "cuda") or not device.separate_memory or launch.processes() > 1:
+        return None
+    count = torch.cuda.device_count()
+    return f"This job uses 1 of {count} GPUs. --device all uses them all." if count > 1 else None
 
 
 def _default_gpu() -> int:

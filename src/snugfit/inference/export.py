@@ -31,7 +31,13 @@ from snugfit.models.huggingface.sparse_attention import longest_dense_row
 from snugfit.models.huggingface.spec import meta_model
 from snugfit.models.registry import model_name, open_model
 from snugfit.records.events import Listener, Notice
-from snugfit.records.export_files import DESCRIPTION, EXPORT_VERSION, GRAPH, run_to_store
+from snugfit.records.export_files import (
+    DESCRIPTION,
+    EXPORT_VERSION,
+    GRAPH,
+    graph_files,
+    run_to_store,
+)
 from snugfit.records.results import Export
 from snugfit.records.run_files import read_record, stored_recipe
 from snugfit.system.disk import read_json, real_path, rename, writing_to
@@ -114,7 +120,7 @@ def _export(
         about["run"] = run_to_store(task.kind, asdict(recipe) | length, record)
         about["files"] = sorted([DESCRIPTION, *(file.name for file in draft.iterdir())])
         (draft / DESCRIPTION).write_text(json.dumps(about, indent=2), encoding="utf-8")
-        size = sum(file.stat().st_size for file in draft.glob(f"{GRAPH}*"))
+        size = sum(file.stat().st_size for file in graph_files(draft))
         _move_in(draft, out, _earlier_export(out, overwrite=overwrite))
     report_overruns(budget, listener)
     return Export(out=out, size_bytes=size, inputs=model.inputs, outputs=model.outputs, error=error)

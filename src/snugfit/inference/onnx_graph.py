@@ -16,7 +16,7 @@ from snugfit.engine.budget import Budget
 from snugfit.engine.transfer import move
 from snugfit.errors import BudgetError, InputError
 from snugfit.models.huggingface.exported import ExportedModel
-from snugfit.records.export_files import GRAPH
+from snugfit.records.export_files import GRAPH, graph_files
 from snugfit.system.units import MIB
 from snugfit.tasks.task import Task
 
@@ -49,7 +49,7 @@ class OnnxGraph:
         import onnxruntime
 
         self._model, self._budget, path = model, budget, Path(model.name, GRAPH)
-        size = sum(file.stat().st_size for file in path.parent.glob(f"{GRAPH}*"))
+        size = sum(file.stat().st_size for file in graph_files(path.parent))
         # The rows are not known yet. One that is longer than this is checked when it comes.
         self._checked_length = min(max_length, _PLANNED_LENGTH)
         running = size + self._activation_bytes(self._checked_length) + spare

@@ -31,7 +31,7 @@ from snugfit.inference.outputs import claimed
 from snugfit.inference.trained_model import TrainedModel
 from snugfit.models.model_files import checksums
 from snugfit.models.registry import model_name
-from snugfit.records.events import Listener, Notice, Reading
+from snugfit.records.events import Listener, Notice, Reading, progress_to
 from snugfit.records.export_files import holds_an_export
 from snugfit.records.results import Prediction, Scores
 from snugfit.reporting.prediction_file import Identity
@@ -309,7 +309,7 @@ class Predictor:
         if not (qrels := reader.qrels):
             return None
         encoder, query_ids = self._encoder(self._first, reader), _query_ids(reader, split.store)
-        search = task.corpus_search(qrels, query_ids, encoder, self._show_progress)
+        search = task.corpus_search(qrels, query_ids, encoder, progress_to(self._listener))
         if search:
             for warning in search.warnings():
                 self._listener(Notice(warning))
@@ -321,10 +321,7 @@ class Predictor:
             with self._computing():
                 return self._first.predict_batch(task, task.with_targets(batch, None))
 
-        return search.scores(predict, self._show_progress)
-
-    def _show_progress(self, rows: int, fraction: float | None) -> None:
-        self._listener(Reading(rows, fraction))
+        return search.scores(predict, progress_to(self._listener))
 
     def _predicted(self, task: Task, splits: list[Split]) -> Iterator[tuple[np.ndarray, Batch]]:
         if task.needs_reference:
@@ -363,7 +360,7 @@ class Predictor:
 
     def _split(self, member: TrainedModel, reader: Reader, stack: ExitStack) -> Split:
         encoder = self._encoder(member, reader)
-        store = stack.enter_context(open_store(reader, encoder, self._show_progress))
+        store = stack.enter_context(open_store(reader, encoder, progress_to(self._listener)))
         labels = self.task.for_labels(store.label_places).labels
         return Split(store, np.arange(len(store)), labels, streamed=encoder.streamed)
 

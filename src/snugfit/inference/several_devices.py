@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from snugfit.config.options import UseOptions
 from snugfit.engine.devices import device_names
 from snugfit.engine.processes import ProcessGroup
-from snugfit.engine.worker import Supervisor
 from snugfit.errors import LostProcessError
 from snugfit.records.events import Listener, listener_for_rank
 from snugfit.records.results import Prediction, Scores
@@ -24,6 +23,7 @@ from snugfit.reporting.prediction_file import Identity
 from snugfit.system import launch
 
 if TYPE_CHECKING:
+    from snugfit.engine.worker import Supervisor
     from snugfit.engine.workers import Workers
     from snugfit.inference.predictor import Predictor
 
@@ -116,7 +116,7 @@ class ParallelPredictor:
 # The rest runs in the other processes.
 
 
-def _open(supervisor: Supervisor, folder: str, options: UseOptions, cwd: Path) -> _TaskOutline:
+def _open(supervisor: "Supervisor", folder: str, options: UseOptions, cwd: Path) -> _TaskOutline:
     from snugfit.inference.predictor import Predictor
 
     group = ProcessGroup.launched()
@@ -128,7 +128,7 @@ def _open(supervisor: Supervisor, folder: str, options: UseOptions, cwd: Path) -
 
 
 def _in_step(
-    supervisor: Supervisor, live: set[int], function: Callable[..., object], *arguments: object
+    supervisor: "Supervisor", live: set[int], function: Callable[..., object], *arguments: object
 ) -> object:
     for stream in supervisor.kept["streams"].keys() - live:
         del supervisor.kept["streams"][stream]
@@ -138,18 +138,18 @@ def _in_step(
     return result
 
 
-def _call(supervisor: Supervisor, method: str, *arguments: Any) -> Any:
+def _call(supervisor: "Supervisor", method: str, *arguments: Any) -> Any:
     *positional, keywords = arguments
     if launch.rank():
         keywords = {k: v for k, v in keywords.items() if k not in ("report", "mistakes")}
     return getattr(supervisor.kept["predictor"], method)(*positional, **keywords)
 
 
-def _begin(supervisor: Supervisor, stream: int, *call: Any) -> None:
+def _begin(supervisor: "Supervisor", stream: int, *call: Any) -> None:
     supervisor.kept["streams"][stream] = _call(supervisor, *call)
 
 
-def _hand_over(supervisor: Supervisor, stream: int) -> None:
+def _hand_over(supervisor: "Supervisor", stream: int) -> None:
     if stream not in supervisor.kept["streams"]:
         raise LostProcessError("An error in another call has ended the processes of this stream")
     answers: list[Prediction] = []

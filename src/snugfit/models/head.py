@@ -44,6 +44,11 @@ class Head:
         return self.problem_type == "binary"
 
     @property
+    def is_relevance(self) -> bool:
+        """A reranker's, whatever its one label is called."""
+        return self.with_labels(()) == RELEVANCE.with_labels(())
+
+    @property
     def has_one_output(self) -> bool:
         return self.is_binary or (not self.per_token and len(self.labels) == 1)
 

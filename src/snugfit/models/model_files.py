@@ -10,7 +10,7 @@ from pathlib import Path
 
 from snugfit.config.options import NEW_MODELS
 from snugfit.errors import InputError, listing
-from snugfit.records.export_files import DESCRIPTION, GRAPH, holds_an_export
+from snugfit.records.export_files import DESCRIPTION, graph_files, holds_an_export
 from snugfit.records.run_files import ADAPTER_CONFIG, ADAPTER_FOLDER, holds_a_run, read_record
 from snugfit.system.disk import build_once, read_json, stores_folder, write_json
 
@@ -59,7 +59,7 @@ def model_files(name: str) -> dict[str, Path]:
         return {path.name: path}
     files = _weights(path) | _settings(path)
     if holds_an_export(path):
-        files |= _named(path, [path / DESCRIPTION, *path.glob(f"{GRAPH}*")])
+        files |= _named(path, [path / DESCRIPTION, *graph_files(path)])
     if path.name == ADAPTER_FOLDER and holds_a_run(path.parent):
         files = _settings(path.parent) | files
     if (base := adapted_model(str(path))) and (base_path := local_path(base)):

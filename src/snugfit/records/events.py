@@ -73,6 +73,11 @@ Event = Notice | Reading | Started | ScoredBefore | Stepped | Validated
 Listener = Callable[[Event], None]
 
 
+def progress_to(listener: Listener) -> Callable[[int, float | None], None]:
+    """For code that reports its rows and its fraction done, and knows no events."""
+    return lambda rows, fraction: listener(Reading(rows, fraction))
+
+
 def listener_for_rank(rank: int, listener: Listener) -> Listener:
     """Rank 0 reports for all the processes. Another adds only the warnings about itself."""
 

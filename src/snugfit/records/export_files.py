@@ -20,6 +20,11 @@ def holds_an_export(folder: Path) -> bool:
     return (folder / DESCRIPTION).is_file() and not holds_a_run(folder)
 
 
+def graph_files(folder: Path) -> list[Path]:
+    """A large graph keeps its weights in a file beside it."""
+    return list(folder.glob(f"{GRAPH}*"))
+
+
 def read_description(folder: Path) -> dict[str, Any]:
     about = read_json(folder / DESCRIPTION)
     if about.get("format_version", 0) > EXPORT_VERSION:

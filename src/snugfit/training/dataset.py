@@ -14,7 +14,7 @@ from snugfit.data.roles.choice import check_same_roles
 from snugfit.data.splits import Mix, Split
 from snugfit.data.store import Store, open_store
 from snugfit.errors import InputError, did_you_mean
-from snugfit.records.events import Listener, Notice, Reading
+from snugfit.records.events import Listener, Notice, progress_to
 
 
 def open_stores(
@@ -23,7 +23,7 @@ def open_stores(
     for warning in encoder.warnings():
         listener(Notice(warning))
     stores = [
-        stack.enter_context(open_store(reader, encoder, lambda *done: listener(Reading(*done))))
+        stack.enter_context(open_store(reader, encoder, progress_to(listener)))
         for reader in readers
     ]
     for reader, store in zip(readers, stores, strict=True):

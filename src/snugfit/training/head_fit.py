@@ -59,7 +59,7 @@ def fit_head(learner: Learner) -> Iterator[Reading]:
         yield Reading(stop, stop / len(rows))
     # Every process has all the vectors. Machines may round differently, so all take rank 0's fit.
     solution = learner.runner.retry_on_oom(lambda: _solve(learner, head, vectors, rows, weights))
-    weight, bias = map(torch.from_numpy, learner.group.all_gather(solution)[0])
+    weight, bias = map(torch.from_numpy, learner.group.from_main(lambda: solution))
     learner.runner.retry_on_oom(lambda: head.assign(weight, bias))
 
 

@@ -24,7 +24,7 @@ from snugfit.data.store import Store, open_store
 from snugfit.errors import InputError
 from snugfit.models.registry import model_name
 from snugfit.models.spec import BaseModel, ModelSpec, TrainingSetup
-from snugfit.records.events import Listener, Notice, Reading
+from snugfit.records.events import Listener, Notice, progress_to
 from snugfit.records.run_files import CHECKPOINT_FOLDER
 from snugfit.tasks.customised import customised
 from snugfit.tasks.registry import default_task_name, find_task, schema_of
@@ -208,14 +208,12 @@ def prepare_job(
     search, judged, first_stage = None, "", None
     if valid and (qrels := readers[-1].qrels):
         queries = qrels.query_ids(None if readers[1:] else valid.store.row_indices()[valid.rows])
-        search = task.corpus_search(qrels, queries, encoder, lambda *done: listener(Reading(*done)))
+        search = task.corpus_search(qrels, queries, encoder, progress_to(listener))
         judged = qrels.digest(queries)
         if "candidates" in task.options:
             found = Candidates(readers[-1], queries)
             task, first_stage = task.for_candidates(found), found.description
-            store = stack.enter_context(
-                open_store(found, encoder, lambda *n: listener(Reading(*n)))
-            )
+            store = stack.enter_context(open_store(found, encoder, progress_to(listener)))
             valid, judged = Split(store, np.arange(len(store)), ()), f"{judged}-{found.depth}"
     for message in task.warnings() + (search.warnings() if search else []):
         warn(message)

@@ -12,13 +12,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snugfit.config.options import TrainOptions
 from snugfit.config.user_code import NO_CODE, UserCode
 from snugfit.engine.devices import device_names
 from snugfit.engine.processes import ProcessGroup
-from snugfit.engine.worker import Supervisor
 from snugfit.errors import InputError, LostProcessError
 from snugfit.records.events import Event, Listener, listener_for_rank
 from snugfit.records.results import Forecast, Run, Sweep
@@ -27,6 +26,9 @@ from snugfit.system import launch
 from snugfit.system.disk import read_json
 from snugfit.training.callbacks import asks_to_stop
 from snugfit.training.signals import StopRequest
+
+if TYPE_CHECKING:
+    from snugfit.engine.worker import Supervisor
 
 _TRAIN = "folds:train"
 
@@ -117,7 +119,7 @@ def _handle(function: Callable[[Event], object], event: Event) -> bool:
 
 
 def _run_in_worker(
-    supervisor: Supervisor,
+    supervisor: "Supervisor",
     job: str,
     data: Any,
     options: TrainOptions,

@@ -10,7 +10,7 @@ from snugfit.config.user_code import UserCode
 from snugfit.engine.processes import ProcessGroup
 from snugfit.errors import DivergedError
 from snugfit.inference.loader import report_overruns
-from snugfit.records.events import Listener, Reading, Stepped
+from snugfit.records.events import Listener, Stepped, progress_to
 from snugfit.records.results import Sweep
 from snugfit.reporting.chart import Line, chart
 from snugfit.training import setup
@@ -47,9 +47,7 @@ def find_lr(
             for reading in ReferenceOutputs(learner, None).compute(is_trained=False):
                 listener(reading)
         if job.mining:
-            job.mining.finish(
-                learner.predict, learner.group, None, lambda *done: listener(Reading(*done))
-            )
+            job.mining.finish(learner.predict, learner.group, None, progress_to(listener))
         events = train_steps(
             learner, learner.new_progress(), validate=False, lr_at=rates.__getitem__
         )

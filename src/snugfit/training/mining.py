@@ -32,7 +32,7 @@ from snugfit.engine.processes import ProcessGroup
 from snugfit.errors import DivergedError, InputError
 from snugfit.models.sentences import SentenceSettings
 from snugfit.models.spec import BaseModel
-from snugfit.records.events import Listener, Notice, Reading
+from snugfit.records.events import Listener, Notice, progress_to
 from snugfit.records.run_files import MINED_NEGATIVES, MINING_VECTORS
 from snugfit.system.disk import build_once, flush, replacing, stores_folder, writing_to
 from snugfit.tasks.nearest import nearest, nearest_bytes
@@ -145,8 +145,7 @@ def with_negatives(
     """`resumed_from` is the folder of a stopped run's checkpoints. `stack` closes new stores."""
     saved, stored = _load(resumed_from), dict[str, np.ndarray]()
 
-    def on_progress(done: int, fraction: float | None) -> None:
-        listener(Reading(done, fraction))
+    on_progress = progress_to(listener)
 
     def pool_for(reader: Reader, split: Split, passages: Iterator[Row]) -> NegativePool:
         rows, per_row = _rows_of(reader, split), recipe.hard_negatives or 0
@@ -315,4 +314,4 @@ class _Search:
         else:
             for _ in itertools.chain(*sides):
                 pass
-        return group.all_gather(mined)[0]
+        return group.from_main(lambda: mined)

@@ -307,7 +307,7 @@ class HuggingFaceModel(BaseModel):
             raise InputError(
                 f"--max-length {max_length} is more than the {limit} that {self.name} takes."
             )
-        if head.with_labels(()) == heads.RELEVANCE.with_labels(()) and not max_length:
+        if head.is_relevance and not max_length:
             saved = cross_encoder.saved_length(self.tokenizer_from)
             max_length = min(filter(None, (saved, limit)), default=None)
         if sentences and not max_length:

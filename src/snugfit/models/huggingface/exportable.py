@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from snugfit.data.encoders.tokenizer import SAMPLE
 from snugfit.errors import InputError
-from snugfit.models.head import EMBEDDING, RELEVANCE, SPANS
+from snugfit.models.head import EMBEDDING, SPANS
 from snugfit.models.huggingface.base_model import HuggingFaceModel
 from snugfit.models.huggingface.dense import DenseModules
 from snugfit.models.huggingface.hub import loading_from
@@ -57,8 +57,7 @@ class Exportable(torch.nn.Module):
         self.inputs = [name for name in names if name in tokenizer("a", "b")]
         by_head = {SPANS: ["start_logits", "end_logits"], EMBEDDING: ["sentence_embedding"]}
         self.outputs = by_head.get(self._head, ["logits"])
-        is_reranker = self._head.with_labels(()) == RELEVANCE.with_labels(())
-        self.activation = base.score_activation if is_reranker else None
+        self.activation = base.score_activation if self._head.is_relevance else None
         self.eval()
 
     def about(self) -> dict[str, Any]:
